@@ -1,0 +1,48 @@
+"""A network as a list of nodes in running order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from upfold.errors import Error
+from upfold.expr.core import Expr
+from upfold.ops.base import Array, Op, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[str, ...]
+    output: str
+    labels: tuple[str, ...] = ()  # the file's nodes that this one stands for
+    # Applied to the result, which is its operand 0; operand i is `inputs[i]`.
+    epilogue: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Tensors are float32 and go by name. A rewrite returns a new graph and keeps its outputs' names."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    constants: dict[str, Array] = field(default_factory=dict)
+
+    def producers(self) -> dict[str, Node]:
+        return {node.output: node for node in self.nodes}
+
+    def use_counts(self) -> Counter[str]:
+        """How many nodes read each tensor. Being an output counts as one more."""
+        return Counter([*(name for node in self.nodes for name in set(node.inputs)), *self.outputs])
+
+    def infer_shapes(self, input_shapes: Sequence[Shape]) -> dict[str, Shape]:
+        shapes = {name: array.shape for name, array in self.constants.items()}
+        shapes.update(zip(self.inputs, input_shapes, strict=True))
+        for node in self.nodes:
+            try:
+                shapes[node.output] = node.op.output_shape(*[shapes[name] for name in node.inputs])
+            except Error as error:
+                if not node.labels:
+                    raise
+                raise Error(f"at node {node.labels[0]!r}: {error}") from None
+        return shapes

@@ -1,0 +1,70 @@
+"""Convolution: ordinary, grouped, depthwise and transposed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from upfold.errors import Error
+from upfold.ops.base import Array, Shape
+from upfold.ops.window import TransposedWindow, Window, output_sizes
+
+
+def check_weight_shape(shape: Shape) -> None:
+    if not 3 <= len(shape) <= 5 or 0 in shape:
+        raise Error(f"weight must have two channel axes and 1 to 3 kernel axes, none empty; got shape {shape}")
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """`weight` is (out, in/groups, *kernel), or (in, out/groups, *kernel) with transposed windows."""
+
+    weight: Array
+    bias: Array | None
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        shape = self.weight.shape
+        check_weight_shape(shape)
+        kernel = tuple(window.kernel for window in self.windows)
+        if kernel != shape[2:]:
+            raise Error(f"the kernel shape {kernel} does not match the weight's shape {shape}")
+        if self.groups < 1 or shape[0] % self.groups:
+            raise Error(f"groups must divide the weight's first axis ({shape[0]}), got {self.groups}")
+        if self.bias is not None and self.bias.shape != (self.out_channels,):
+            raise Error(
+                f"bias must hold one value for each of {self.out_channels} output channels, "
+                f"got shape {self.bias.shape}"
+            )
+        # Kernels read zeros beyond the input's edge, which such a weight would turn into NaN.
+        if self.transposed and not self.finite:
+            raise Error("the weight of a transposed convolution must be finite, but holds NaN or infinity")
+
+    @cached_property
+    def transposed(self) -> bool:
+        return isinstance(self.windows[0], TransposedWindow)
+
+    @cached_property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.weight).all())
+
+    @cached_property
+    def in_channels(self) -> int:
+        return int(self.weight.shape[0] if self.transposed else self.weight.shape[1] * self.groups)
+
+    @cached_property
+    def out_channels(self) -> int:
+        return int(self.weight.shape[1] * self.groups if self.transposed else self.weight.shape[0])
+
+    def grouped_weight(self) -> Array:
+        """A view of the weight as (groups, in/groups, out/groups, *kernel)."""
+        grouped = self.weight.reshape(self.groups, -1, *self.weight.shape[1:])
+        return grouped if self.transposed else grouped.swapaxes(1, 2)
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        shape = shapes[0]
+        sizes = output_sizes(self.windows, shape)
+        if shape[1] != self.in_channels:
+            raise Error(f"the input has {shape[1]} channels, but the weight expects {self.in_channels}")
+        return (shape[0], self.out_channels, *sizes)

@@ -1,0 +1,70 @@
+"""Operators that move values without changing them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from upfold.errors import Error
+from upfold.ops.base import Shape
+
+
+@dataclass(frozen=True)
+class Copy:
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int  # not negative
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        head, tail = shapes[0][: self.axis], shapes[0][self.axis + 1 :]
+        if any(s[: self.axis] != head or s[self.axis + 1 :] != tail for s in shapes):
+            raise Error(f"shapes {', '.join(map(str, shapes))} cannot be joined along axis {self.axis}")
+        return (*head, sum(s[self.axis] for s in shapes), *tail)
+
+
+@dataclass(frozen=True)
+class Pad:
+    """`pads` has a (before, after) pair for every axis. Negative amounts crop, before any padding."""
+
+    pads: tuple[tuple[int, int], ...]
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant"
+    value: float = 0.0
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        result = []
+        for size, (before, after) in zip(shapes[0], self.pads, strict=True):
+            kept = size + min(before, 0) + min(after, 0)
+            if kept < 0 or (kept == 0 and self.mode != "constant" and max(before, after) > 0):
+                raise Error(f"an axis of size {size} is too small for {self.mode} padding ({before}, {after})")
+            result.append(size + before + after)
+        return tuple(result)
+
+
+@dataclass(frozen=True)
+class DepthToSpace:
+    """Input channels are (*position, channel), or (channel, *position) if `channel_major`."""
+
+    block: int
+    channel_major: bool = False
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        batch, channels, *sizes = shapes[0]
+        positions = self.block ** len(sizes)
+        if channels % positions:
+            raise Error(f"{channels} channels cannot be spread over blocks of {positions} positions")
+        return (batch, channels // positions, *(size * self.block for size in sizes))
+
+
+@dataclass(frozen=True)
+class UnitAxes:
+    """Adds and drops axes of size 1. `sources` has, for each output axis, an input axis or None."""
+
+    sources: tuple[int | None, ...]
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        shape = shapes[0]
+        if any(size != 1 for axis, size in enumerate(shape) if axis not in self.sources):
+            raise Error(f"only axes of size 1 can be dropped from shape {shape}")
+        return tuple(1 if axis is None else shape[axis] for axis in self.sources)
