@@ -1,0 +1,1 @@
+"""The mathematics that back ends share, in NumPy: no code is generated here."""

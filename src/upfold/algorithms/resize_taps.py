@@ -1,0 +1,41 @@
+"""Which inputs each output of a resize reads, along one axis."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upfold.ops.base import Shape
+from upfold.ops.resize import Resize
+
+
+class Taps(NamedTuple):
+    """Output `o` is `x[first[o]] * (1 - weight[o]) + x[second[o]] * weight[o]`.
+
+    Neither index ever decreases, and `second` is `first + 1`, or `first` where the weight is 0.
+    """
+
+    first: NDArray[np.int64]
+    second: NDArray[np.int64]
+    weight: NDArray[np.float32]
+
+
+def resize_taps(op: Resize, shape: Shape, axis: int) -> Taps:
+    """Positions are worked out in integers, so ties are exact and long axes lose nothing."""
+    size, step, start, denominator = op.sampling(shape, axis)
+    numerators = np.arange(size, dtype=np.int64)
+    numerators *= step
+    numerators += start
+    np.maximum(numerators, 0, out=numerators)
+    np.minimum(numerators, (shape[axis] - 1) * denominator, out=numerators)
+    if op.mode == "linear":
+        first, remainder = np.divmod(numerators, denominator)
+        return Taps(first, first + np.sign(remainder), (remainder / denominator).astype(np.float32))
+    numerators += {
+        "floor": 0,
+        "ceil": denominator - 1,
+        "round_prefer_floor": (denominator - 1) // 2,
+        "round_prefer_ceil": denominator // 2,
+    }[op.rounding]
+    nearest = numerators // denominator
+    return Taps(nearest, nearest, np.zeros(size, np.float32))
