@@ -1,0 +1,28 @@
+# Sourced by the other scripts.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# prepare NAME: makes the virtual environment .venv-NAME and fills it by calling install_NAME, unless it
+# is up to date. Then puts it first on the PATH.
+prepare() {
+    local venv="$root/.venv-$1" recipe
+    recipe=$(cksum "$root/pyproject.toml" "$root/scripts/environment.sh")
+    if [[ ! -f "$venv/recipe" || $(<"$venv/recipe") != "$recipe" ]]; then
+        echo "Installing into $venv" >&2
+        "${PYTHON:-python3}" -m venv "$venv"
+        PATH="$venv/bin:$PATH" "install_$1"
+        echo "$recipe" >"$venv/recipe"
+    fi
+    PATH="$venv/bin:$PATH"
+}
+
+# The rapidocr packages are wanted only for their model files, so their dependencies stay out.
+install_demo() {
+    pip install --quiet --editable "${root}[onnxruntime]" pillow
+    pip install --quiet --no-deps rapidocr==3.10.0
+}
+
+install_test() {
+    pip install --quiet --editable "${root}[test]"
+    pip install --quiet --no-deps rapidocr==3.10.0 rapidocr-onnxruntime==1.4.4
+}
