@@ -12,6 +12,9 @@ import math
 
 from upfold.expr.core import Expr, Scalar, Term, apply, at_least, at_most, where_less
 
+SELU_ALPHA = 1.6732632423543772
+SELU_GAMMA = 1.0507009873554805
+
 _SMALLEST_NORMAL = 2.0**-126
 _LARGEST = (2 - 2.0**-23) * 2.0**127
 _LOWEST_EXP_ARGUMENT = -87.3365  # just above the logarithm of the smallest normal
@@ -140,7 +143,7 @@ def elu(x: Expr, alpha: float = 1.0) -> Expr:
     return where_less(x, 0.0, _expm1_of_negative(x) * alpha, x)
 
 
-def selu(x: Expr, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Expr:
+def selu(x: Expr, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Expr:
     return elu(x, alpha) * gamma
 
 

@@ -1,0 +1,97 @@
+"""Convolutions that take over a neighbouring linear step.
+
+Weights are worked out in float64 and rounded once. Each function returns None if float32 cannot hold them.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from upfold.expr.affine import Affine, Constant
+from upfold.graph.known_sizes import reads_padding
+from upfold.ops.base import Array
+from upfold.ops.convolution import Convolution
+
+_LARGEST = float(np.finfo(np.float32).max)
+# Kernels flush weights below 2^-126. Beside a weight above this, that is less than its own rounding.
+_SMALLEST_SAFE = 2.0**-102
+# Trained networks have dead channels with weights this far below the rest. Those may go on underflowing.
+_DEAD_RATIO = 2.0**-60
+
+
+def scale_outputs(op: Convolution, affine: Affine) -> Convolution | None:
+    """`op`, then `affine`."""
+    bias = _bias(op) * affine.scale + affine.shift
+    return _scaled(op, _along_channels(op, affine.scale, outputs=True), bias)
+
+
+def scale_inputs(op: Convolution, affine: Affine) -> Convolution | None:
+    """`affine`, then `op`."""
+    bias = _bias(op)
+    if np.any(affine.shift):
+        if reads_padding(op):
+            return None
+        shifts = np.broadcast_to(affine.shift, op.in_channels).reshape(op.groups, -1)
+        weight = op.weight.reshape(op.groups, op.out_channels // op.groups, shifts.shape[1], -1)
+        bias = bias + np.einsum("goit,gi->go", weight, shifts).ravel()
+    return _scaled(op, _along_channels(op, affine.scale, outputs=False), bias)
+
+
+def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | None:
+    """`first`, then `second`. Both are pointwise and have one group."""
+    if not (first.finite and second.finite):
+        return None
+    inner, outer = (op.weight.reshape(op.out_channels, -1).astype(np.float64) for op in (first, second))
+    # Not `@`: it would wake the threads of NumPy's BLAS, which then spin beside ours through the first run.
+    weight = np.einsum("om,mi->oi", outer, inner)
+    if not _fits(_peaks(second, second.weight), _peaks(second, weight)):
+        return None
+    with np.errstate(invalid="ignore"):
+        bias = np.einsum("om,m->o", outer, _bias(first)) + _bias(second)
+    return _rebuilt(second, weight.reshape(*weight.shape, *second.weight.shape[2:]), bias)
+
+
+def _scaled(op: Convolution, factors: Constant, bias: Array) -> Convolution | None:
+    if not isinstance(factors, np.ndarray) and factors == 1:
+        return _rebuilt(op, op.weight, bias)
+    grouped = op.weight.reshape(op.groups, op.weight.shape[0] // op.groups, op.weight.shape[1], -1)
+    weight = np.empty(grouped.shape, np.float32)
+    with np.errstate(all="ignore"):
+        np.multiply(grouped, factors, out=weight, dtype=np.float64, casting="same_kind")
+        # A factor of zero, as in a pruned channel, is no underflow.
+        before = grouped if np.all(factors) else grouped * (factors != 0)
+    if not _fits(_peaks(op, before), _peaks(op, weight)):
+        return None
+    return _rebuilt(op, weight.reshape(op.weight.shape), bias)
+
+
+def _along_channels(op: Convolution, values: Constant, outputs: bool) -> Constant:
+    """`values`, shaped to multiply the weight as (groups, first axis / groups, second axis, taps)."""
+    if not isinstance(values, np.ndarray):
+        return values
+    return values.reshape((op.groups, 1, -1, 1) if outputs == op.transposed else (op.groups, -1, 1, 1))
+
+
+def _peaks(op: Convolution, weight: Array) -> Array:
+    """The largest magnitude in each output channel of a weight that is laid out like `op`'s."""
+    if op.transposed:
+        weight = weight.reshape(op.groups, op.in_channels // op.groups, op.weight.shape[1], -1).swapaxes(1, 2)
+    return np.asarray(np.abs(weight).reshape(op.out_channels, -1).max(axis=1), np.float64)
+
+
+def _fits(before: Array, after: Array) -> bool:
+    """Whether weights with these peaks overflow nowhere, and underflow only in dead channels."""
+    if not after.max() <= _LARGEST:
+        return False
+    alive = before > before.max() * _DEAD_RATIO
+    return bool((after[alive] >= _SMALLEST_SAFE).all())
+
+
+def _bias(op: Convolution) -> Array:
+    return np.zeros(op.out_channels) if op.bias is None else op.bias.astype(np.float64)
+
+
+def _rebuilt(op: Convolution, weight: Array, bias: Array) -> Convolution | None:
+    if not np.abs(bias).max() <= _LARGEST:
+        return None
+    return replace(op, weight=weight.astype(np.float32, copy=False), bias=bias.astype(np.float32))

@@ -1,0 +1,81 @@
+"""Converters for the operators that only move values."""
+
+from typing import Literal
+
+import onnx
+
+from upfold.errors import Error
+from upfold.importers.onnx.builder import Builder
+from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
+
+_PAD_MODES: tuple[Literal["constant", "edge", "reflect", "wrap"], ...] = (
+    "constant",
+    "edge",
+    "reflect",
+    "wrap",
+)
+
+
+def identity(builder: Builder, node: SourceNode) -> None:
+    builder.alias(node.output, node.input(0))
+
+
+def dropout(builder: Builder, node: SourceNode) -> None:
+    if node.has_input(2) and builder.constant(node, 2, "training_mode").any():
+        raise Unsupported("training_mode=1")
+    identity(builder, node)
+
+
+def cast(builder: Builder, node: SourceNode) -> None:
+    if node.integer("to") != onnx.TensorProto.FLOAT:
+        raise Unsupported("a type other than float32")
+    identity(builder, node)
+
+
+def concat(builder: Builder, node: SourceNode) -> None:
+    ranks = [builder.rank(name) for name in node.all_inputs()]
+    if len(set(ranks)) > 1:
+        raise Error(f"its inputs must have the same number of axes, got {ranks}")
+    (axis,) = positive_axes([node.integer("axis")], ranks[0])
+    builder.emit(node, Concat(axis), node.inputs)
+
+
+def pad(builder: Builder, node: SourceNode) -> None:
+    mode = node.choice("mode", _PAD_MODES[0], _PAD_MODES)
+    amounts = builder.integers(node, 1, "pads") or []
+    value = node.number("value", 0.0)
+    if node.has_input(2) and (given := builder.floats(node, 2, "a value")).size:
+        value = float(given.flat[0])
+    rank = builder.rank(node.input(0))
+    axes = builder.integers(node, 3, "axes")
+    axes = list(range(rank)) if axes is None else positive_axes(axes, rank)
+    if len(amounts) != 2 * len(axes):
+        raise Error(f"pads must have {2 * len(axes)} values, got {amounts}")
+    pairs = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
+    builder.emit(node, Pad(tuple(pairs.get(a, (0, 0)) for a in range(rank)), mode, value), [node.input(0)])
+
+
+def depth_to_space(builder: Builder, node: SourceNode) -> None:
+    channel_major = node.choice("mode", "DCR", ("DCR", "CRD")) == "CRD"
+    block, rank = node.integer("blocksize"), builder.rank(node.input(0))
+    if block < 1 or rank != 4:
+        raise Error(f"it needs a positive blocksize and an input with 4 axes, got {block} and {rank}")
+    builder.emit(node, DepthToSpace(block, channel_major), [node.input(0)])
+
+
+def squeeze(builder: Builder, node: SourceNode) -> None:
+    axes = builder.integers(node, 1, "axes")
+    if not axes:
+        raise Unsupported("no axes named")
+    rank = builder.rank(node.input(0))
+    dropped = positive_axes(axes, rank)
+    builder.emit(node, UnitAxes(tuple(a for a in range(rank) if a not in dropped)), [node.input(0)])
+
+
+def unsqueeze(builder: Builder, node: SourceNode) -> None:
+    axes = builder.integers(node, 1, "axes") or []
+    sources: list[int | None] = list(range(builder.rank(node.input(0))))
+    for axis in sorted(positive_axes(axes, len(sources) + len(axes))):
+        sources.insert(axis, None)
+    builder.emit(node, UnitAxes(tuple(sources)), [node.input(0)])

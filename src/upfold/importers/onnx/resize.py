@@ -1,0 +1,62 @@
+"""Converters for Resize and Upsample."""
+
+from fractions import Fraction
+from typing import get_args
+
+import numpy as np
+
+from upfold.errors import Error
+from upfold.importers.onnx.builder import Builder
+from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.ops.resize import AspectPolicy, Coordinates, Mode, Resize, ResizeAxis, Rounding
+
+
+def resize(builder: Builder, node: SourceNode) -> None:
+    if builder.opset < 11:
+        upsample(builder, node)
+        return
+    mode: Mode = node.choice("mode", "nearest", get_args(Mode))
+    coordinates: Coordinates = node.choice(
+        "coordinate_transformation_mode", "half_pixel", get_args(Coordinates)
+    )
+    rounding: Rounding = node.choice("nearest_mode", "round_prefer_floor", get_args(Rounding))
+    policy: AspectPolicy = node.choice("keep_aspect_ratio_policy", "stretch", get_args(AspectPolicy))
+    node.require("antialias", 0)
+    # exclude_outside changes nothing: with two taps, dropping the one outside is the same as clamping it.
+    scales = builder.floats(node, 2, "scales").ravel().tolist() if node.has_input(2) else []
+    sizes = builder.integers(node, 3, "sizes") or []
+    if bool(scales) == bool(sizes):
+        raise Error(f"exactly one of scales and sizes must be given, got {scales} and {sizes}")
+    axes = _for_every_axis(builder, node, [*map(_scaled, scales), *(ResizeAxis(size=size) for size in sizes)])
+    builder.emit(node, Resize(mode, axes, coordinates, rounding, policy), [node.input(0)])
+
+
+def upsample(builder: Builder, node: SourceNode) -> None:
+    mode: Mode = node.choice("mode", "nearest", get_args(Mode))
+    if "scales" in node.attributes:
+        scales = node.numbers("scales")
+    else:
+        scales = builder.floats(node, 1, "scales").ravel().tolist()
+    if mode == "nearest" and any(scale < 1 for scale in scales):
+        raise Unsupported("a scale below 1 before opset 11")  # its rounding was never specified
+    axes = _for_every_axis(builder, node, [_scaled(scale) for scale in scales])
+    builder.emit(node, Resize(mode, axes, "asymmetric", "floor"), [node.input(0)])
+
+
+def _for_every_axis(
+    builder: Builder, node: SourceNode, wanted: list[ResizeAxis | None]
+) -> tuple[ResizeAxis | None, ...]:
+    rank = builder.rank(node.input(0))
+    axes = positive_axes(node.integers("axes"), rank) if "axes" in node.attributes else range(rank)
+    if len(wanted) != len(axes):
+        raise Error(f"scales or sizes must have {len(axes)} values, got {len(wanted)}")
+    return tuple(map(dict(zip(axes, wanted, strict=True)).get, range(rank)))
+
+
+def _scaled(scale: float) -> ResizeAxis | None:
+    """float32 holds 0.7 as 0.69999999. Read as the 7/10 that was meant, it takes 10 inputs to 7, not 6."""
+    if scale == 1:
+        return None
+    as_stored = ResizeAxis(scale=scale)
+    simple = Fraction(scale).limit_denominator(1000)
+    return ResizeAxis(scale=simple) if simple != scale and np.float32(float(simple)) == scale else as_stored

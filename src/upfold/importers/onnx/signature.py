@@ -1,0 +1,71 @@
+"""The types and shapes of a cut's inputs and outputs."""
+
+import numpy as np
+import onnx
+
+from upfold.errors import Error
+from upfold.importers.imported import TensorInfo
+from upfold.importers.onnx.cut import Cut
+
+Dimensions = tuple[int | str | None, ...]
+
+
+def describe_inputs(model: onnx.ModelProto, cut: Cut) -> list[TensorInfo]:
+    types = _declared_types(model.graph, cut.inputs)
+    if any(name not in types or not types[name].HasField("shape") for name in cut.inputs):
+        types = _declared_types(_with_inferred_shapes(model).graph, cut.inputs)
+    infos = []
+    for name in cut.inputs:
+        declared = types.get(name, onnx.TypeProto.Tensor())
+        shape = _dimensions(declared) if declared.HasField("shape") else (None,) * _rank_from_use(name, cut)
+        try:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type or onnx.TensorProto.FLOAT)
+        except KeyError:
+            raise Error(f"input {name!r} has the unknown type {declared.elem_type}") from None
+        infos.append(TensorInfo(name, shape, np.dtype(dtype)))
+    return infos
+
+
+def describe_outputs(model: onnx.ModelProto, names: list[str], ranks: list[int]) -> list[TensorInfo]:
+    shapes = {name: _dimensions(kind) for name, kind in _declared_types(model.graph, names).items()}
+    infos = []
+    for name, rank in zip(names, ranks, strict=True):
+        shape = shapes.get(name, ())
+        infos.append(TensorInfo(name, shape if len(shape) == rank else (None,) * rank, np.dtype(np.float32)))
+    return infos
+
+
+def _declared_types(graph: onnx.GraphProto, names: list[str]) -> dict[str, onnx.TypeProto.Tensor]:
+    wanted = set(names)
+    values = (*graph.value_info, *graph.output, *graph.input)
+    return {value.name: value.type.tensor_type for value in values if value.name in wanted}
+
+
+def _dimensions(declared: onnx.TypeProto.Tensor) -> Dimensions:
+    # Some exporters write a free size as -1.
+    return tuple(
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+        for axis in declared.shape.dim
+    )
+
+
+def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return model  # the fault may lie outside the cut
+
+
+def _rank_from_use(name: str, cut: Cut) -> int:
+    """The rank of the first convolution or pool that `name` reaches with its rank unchanged."""
+    weight_ranks = {tensor.name: len(tensor.dims) for tensor in cut.initializers}
+    reached = {name}
+    for node in cut.nodes:
+        if reached.isdisjoint(node.inputs) or node.op_type.startswith(("Squeeze", "Unsqueeze", "Reduce")):
+            continue
+        if "kernel_shape" in node.attributes:
+            return len(node.integers("kernel_shape")) + 2
+        if node.op_type.startswith("Conv") and node.has_input(1) and node.inputs[1] in weight_ranks:
+            return weight_ranks[node.inputs[1]]
+        reached.update(node.outputs)
+    raise Error(f"the model does not say how many axes input {name!r} has")

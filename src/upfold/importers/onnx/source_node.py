@@ -1,0 +1,99 @@
+"""A node of the file, with checked access to its attributes."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+import onnx
+from onnx import AttributeProto
+
+from upfold.errors import Error
+from upfold.importers.onnx.file import STANDARD_DOMAINS
+
+Text = TypeVar("Text", bound=str)
+
+
+class Unsupported(Exception):
+    """Valid ONNX that upfold does not run. The message says which part, and may be empty."""
+
+
+class SourceNode:
+    """Fields are read once, because each access to a protobuf builds a new object."""
+
+    __slots__ = ("attributes", "inputs", "op_type", "outputs", "proto")
+
+    def __init__(self, proto: onnx.NodeProto) -> None:
+        self.proto = proto
+        self.op_type = (
+            proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}"
+        )
+        self.inputs: list[str] = proto.input[:]
+        self.outputs: list[str] = proto.output[:]
+        self.attributes: dict[str, AttributeProto] = {a.name: a for a in proto.attribute[:]}
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    @property
+    def label(self) -> str:
+        return str(self.proto.name or f"{self.op_type} {self.output}")
+
+    def has_input(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] != ""
+
+    def input(self, index: int) -> str:
+        if not self.has_input(index):
+            raise Error(f"input {index} is missing")
+        return self.inputs[index]
+
+    def all_inputs(self) -> list[str]:
+        """The inputs of a node that takes one or more."""
+        return [self.input(index) for index in range(len(self.inputs) or 1)]
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        """The attribute's value. Without a default, it must be there."""
+        if name not in self.attributes and default is not None:
+            return default
+        return self._attribute(name, AttributeProto.INT).i
+
+    def number(self, name: str, default: float) -> float:
+        return self._attribute(name, AttributeProto.FLOAT).f if name in self.attributes else default
+
+    def numbers(self, name: str) -> list[float]:
+        return list(self._attribute(name, AttributeProto.FLOATS).floats)
+
+    def integers(self, name: str, default: list[int] | None = None) -> list[int]:
+        """The attribute's values, which must be as many as the default's."""
+        if name not in self.attributes and default is not None:
+            return default
+        values: list[int] = self._attribute(name, AttributeProto.INTS).ints[:]
+        if default is not None and len(values) != len(default):
+            raise Error(f"{name} must have {len(default)} values, got {values}")
+        return values
+
+    def choice(self, name: str, default: Text, supported: Collection[Text]) -> Text:
+        if name not in self.attributes:
+            return default
+        text = self._attribute(name, AttributeProto.STRING).s.decode(errors="replace") or default
+        for option in supported:
+            if option == text:
+                return option
+        raise Unsupported(f"{name}={text!r}")
+
+    def require(self, name: str, supported: int) -> None:
+        """Refuses any other value of an attribute whose default is `supported`."""
+        if (value := self.integer(name, supported)) != supported:
+            raise Unsupported(f"{name}={value}")
+
+    def _attribute(self, name: str, kind: AttributeProto.AttributeType) -> AttributeProto:
+        attribute = self.attributes.get(name)
+        if attribute is None or attribute.type != kind:
+            raise Error(f"it needs an attribute {name} of type {AttributeProto.AttributeType.Name(kind)}")
+        return attribute
+
+
+def positive_axes(axes: list[int], rank: int) -> list[int]:
+    """`axes` counted from the front."""
+    if any(not -rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise Error(f"axes must be distinct and lie in [{-rank}, {rank}), got {axes}")
+    return [axis % rank for axis in axes]

@@ -1,0 +1,113 @@
+"""Converters for convolutions, pools and reductions."""
+
+from upfold.errors import Error
+from upfold.importers.onnx.builder import Builder
+from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.ops.base import MAX_RANK
+from upfold.ops.convolution import Convolution, check_weight_shape
+from upfold.ops.movement import UnitAxes
+from upfold.ops.pooling import Pool, Reduce, Statistic
+from upfold.ops.window import Padding, TransposedWindow, Window
+
+
+def convolution(builder: Builder, node: SourceNode) -> None:
+    weight = builder.floats(node, 1, "weights")
+    bias = builder.floats(node, 2, "a bias") if node.has_input(2) else None
+    check_weight_shape(weight.shape)
+    kernel = node.integers("kernel_shape", list(weight.shape[2:]))
+    windows = _transposed_windows(node, kernel) if node.op_type == "ConvTranspose" else _windows(node, kernel)
+    _emit_windowed(builder, node, Convolution(weight, bias, windows, node.integer("group", 1)))
+
+
+def pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
+    windows = _windows(node, node.integers("kernel_shape"))
+    _emit_windowed(builder, node, Pool(statistic, windows, bool(node.integer("count_include_pad", 0))))
+
+
+def global_pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
+    _emit_reduction(builder, node, statistic, list(range(2, builder.rank(node.input(0)))), keep_axes=True)
+
+
+def reduction(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
+    rank = builder.rank(node.input(0))
+    axes = positive_axes(builder.integers(node, 1, "axes") or [], rank)
+    if not axes and not node.integer("noop_with_empty_axes", 0):
+        axes = list(range(rank))
+    _emit_reduction(builder, node, statistic, sorted(axes), bool(node.integer("keepdims", 1)))
+
+
+def _emit_reduction(
+    builder: Builder, node: SourceNode, statistic: Statistic, axes: list[int], keep_axes: bool
+) -> None:
+    x = node.input(0)
+    if not axes:
+        builder.alias(node.output, x)
+        return
+    rank = builder.rank(x)
+    # Leading axes of size 1 make batch and channel axes spatial.
+    added = max(2 - axes[0], 0)
+    if rank + added > MAX_RANK:
+        raise Unsupported(f"axis {axes[0]} of {rank}")
+    if added:
+        x = builder.emit(node, UnitAxes((*[None] * added, *range(rank))), [x], builder.fresh(x))
+    op = Reduce(statistic, tuple(axis + added for axis in axes))
+    if keep_axes and not added:
+        builder.emit(node, op, [x])
+        return
+    reduced = builder.emit(node, op, [x], builder.fresh(x))
+    builder.emit(
+        node, UnitAxes(tuple(a + added for a in range(rank) if keep_axes or a not in axes)), [reduced]
+    )
+
+
+def _emit_windowed(builder: Builder, node: SourceNode, op: Convolution | Pool) -> None:
+    rank = builder.rank(node.input(0))
+    if not op.windows or rank != len(op.windows) + 2:
+        raise Error(f"a kernel with {len(op.windows)} axes does not fit an input with {rank}")
+    builder.emit(node, op, [node.input(0)])
+
+
+def _windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ...]:
+    # With automatic padding, the specification's output size is the same in both rounding modes.
+    ceil_mode = bool(node.integer("ceil_mode", 0)) and _auto_pad(node) == "NOTSET"
+    return tuple([Window(*axis, ceil_mode) for axis in _geometry(node, kernel)])
+
+
+def _transposed_windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ...]:
+    rank = len(kernel)
+    geometry = _geometry(node, kernel)
+    extras = node.integers("output_padding", [0] * rank)
+    if "output_shape" not in node.attributes:
+        return tuple(TransposedWindow(*a, output_padding=e) for a, e in zip(geometry, extras, strict=True))
+    sizes = node.integers("output_shape")
+    if len(sizes) not in (rank, rank + 2):  # some exporters include the batch and the channels
+        raise Error(f"output_shape must have {rank} values, got {sizes}")
+    padding: Padding = "same" if _auto_pad(node) == "SAME_UPPER" else "same_lower"
+    return tuple(
+        TransposedWindow(*axis[:3], padding, output_padding=extra, wanted_size=size)
+        for axis, extra, size in zip(geometry, extras, sizes[-rank:], strict=True)
+    )
+
+
+def _geometry(node: SourceNode, kernel: list[int]) -> list[tuple[int, int, int, Padding]]:
+    """The kernel size, stride, dilation and padding of each axis."""
+    rank = len(kernel)
+    paddings: list[Padding]
+    match _auto_pad(node):
+        case "NOTSET":
+            pads = node.integers("pads", [0] * 2 * rank)
+            paddings = list(zip(pads[:rank], pads[rank:], strict=True))
+        case "VALID":
+            paddings = [(0, 0)] * rank
+        case "SAME_UPPER":
+            paddings = ["same"] * rank
+        case _:
+            paddings = ["same_lower"] * rank
+    ones = [1] * rank
+    return list(
+        zip(kernel, node.integers("strides", ones), node.integers("dilations", ones), paddings, strict=True)
+    )
+
+
+def _auto_pad(node: SourceNode) -> str:
+    return node.choice("auto_pad", "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
