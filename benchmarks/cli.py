@@ -1,0 +1,223 @@
+"""The command line."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from benchmarks.contest import open_contest
+from benchmarks.generator import generate_layers
+from benchmarks.layer import Layer, read_layers
+from benchmarks.libraries import ONNX_READERS, UPFOLD, Settings, installed_peers
+from benchmarks.models import first_input_shape, model_problem
+from benchmarks.overhead import report_overhead
+from benchmarks.problems import LayerProblem
+from benchmarks.report import print_run
+from benchmarks.results import Result, Run, read_runs, write_runs
+from benchmarks.scaling import report_scaling
+from benchmarks.startup import report_startup
+
+app = typer.Typer(
+    help="Time upfold beside PyTorch, ONNX Runtime, OpenVINO, LiteRT, ncnn and MNN, in float32.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_USUAL_LAYERS = Path(__file__).parent.parent / "cases" / "layers.jsonl"
+
+LayerFile = Annotated[Path | None, Argument(help="A layer list; cases/layers.jsonl by default.")]
+Generate = Annotated[int, Option(min=0, help="Take this many random realistic layers instead.")]
+Seed = Annotated[int, Option(help="The seed of those layers.")]
+Only = Annotated[str, Option(help="Keep the layers whose name has one of these, separated by commas.")]
+Op = Annotated[
+    Literal["conv_transpose", "depthwise", "upsample", "conv"] | None, Option(help="Keep one kind.")
+]
+Method = Annotated[str, Option(help="Passed to upfold's convolutions, such as direct.")]
+Threads = Annotated[str, Option(help="Thread counts, separated by commas.")]
+Peers = Annotated[str, Option(help="Peers, separated by commas; all (those installed); or none.")]
+WithUpfold = Annotated[bool, Option(help="Whether upfold takes part.")]
+Duration = Annotated[float, Option("--time", min=0.001, help="Seconds for each median.")]
+JsonOut = Annotated[Path | None, Option("--json", help="Write every measurement here.")]
+EveryWay = Annotated[bool, Option("--every-way", help="Also print each way of each library.")]
+Model = Annotated[str, Argument(help="An ONNX file, ppocr-v4 or ppocr-v6.")]
+Shapes = Annotated[list[str] | None, Option(help="The first input's shape, as 1,3,736,736. May be repeated.")]
+
+
+@app.command()
+def layers(
+    file: LayerFile = None,
+    generate: Generate = 0,
+    seed: Seed = 0,
+    only: Only = "",
+    op: Op = None,
+    threads: Threads = "2",
+    peers: Peers = "all",
+    upfold: WithUpfold = True,
+    ways: Annotated[
+        str,
+        Option(
+            help="Keep upfold's ways whose name has one of these, separated by commas. A name is out, "
+            "prepared, function or model, then /channels_first or /channels_last."
+        ),
+    ] = "",
+    method: Method = "auto",
+    duration: Duration = 0.015,
+    peers_from: Annotated[Path | None, Option(help="Reuse the peers' times from this result file.")] = None,
+    every_way: EveryWay = False,
+    json: JsonOut = None,
+) -> None:
+    """Time each layer of a list beside the peers. Exits with 1 if upfold fails on any."""
+
+    def wanted(library: str, way: str) -> bool:
+        return library != UPFOLD or _matches(way, ways)
+
+    chosen = _choose_layers(file, generate, seed, only, op)
+    libraries = _choose_libraries("none" if peers_from else peers, upfold)
+    counts = _integers(threads)
+    earlier = {count: _earlier_run(peers_from, count) for count in counts} if peers_from else {}
+    runs = []
+    for count in counts:
+        with open_contest(libraries, Settings(count, method), duration, wanted) as contest:
+            run = contest.start_run()
+            with typer.progressbar(chosen, file=sys.stderr, hidden=not sys.stderr.isatty()) as progress:
+                for layer in progress:
+                    timings = contest.measure(LayerProblem.with_random_data(layer))
+                    run.results.append(Result(layer.name, timings, layer))
+        if peers_from:
+            run.borrow_peers(earlier[count], str(peers_from))
+        runs.append(run)
+        _publish(runs, json, every_way)
+    _exit_if_upfold_failed(runs)
+
+
+@app.command()
+def model(
+    model: Model,
+    shape: Shapes = None,
+    threads: Threads = "2",
+    peers: Peers = "all",
+    upfold: WithUpfold = True,
+    duration: Duration = 0.4,
+    json: JsonOut = None,
+) -> None:
+    """Time a whole model beside the peers that read ONNX, checked against ONNX Runtime."""
+    problems = [model_problem(model, each) for each in [*map(_integers, shape or [])] or [None]]
+    libraries = [it for it in _choose_libraries(peers, upfold) if it in (UPFOLD, *ONNX_READERS)]
+    runs = []
+    for count in _integers(threads):
+        with open_contest(libraries, Settings(count), duration) as contest:
+            run = contest.start_run()
+            for problem in problems:
+                name = f"{Path(model).name} {'x'.join(map(str, first_input_shape(problem)))}"
+                run.results.append(Result(name, contest.measure(problem)))
+        runs.append(run)
+        _publish(runs, json)
+    _exit_if_upfold_failed(runs)
+
+
+@app.command()
+def startup(
+    model: Model,
+    shape: Shapes = None,
+    threads: Threads = "2",
+    repeats: Annotated[int, Option(min=1, help="Fresh processes for each figure.")] = 2,
+) -> None:
+    """Time the way to the first result, new input sizes and peak memory, against ONNX Runtime."""
+    for count in _integers(threads):
+        report_startup(model, [*map(_integers, shape or [])], count, repeats)
+
+
+@app.command()
+def overhead(threads: Threads = "2", duration: Duration = 0.05) -> None:
+    """Time a prepared layer on a tiny input against PyTorch's same call."""
+    for count in _integers(threads):
+        report_overhead(count, duration)
+
+
+@app.command()
+def scaling(
+    file: LayerFile = None,
+    generate: Generate = 0,
+    seed: Seed = 0,
+    only: Only = "",
+    op: Op = None,
+    threads: Threads = "2",
+    layout: Literal["channels_first", "channels_last"] = "channels_last",
+    method: Method = "auto",
+    duration: Duration = 0.03,
+) -> None:
+    """Compare upfold's time for each output element, and its memory, at ten times the usual size."""
+    chosen = _choose_layers(file, generate, seed, only, op)
+    for count in _integers(threads):
+        report_scaling(chosen, Settings(count, method), layout, duration)
+
+
+@app.command()
+def show(
+    result: Path,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False,
+    every_way: EveryWay = False,
+) -> None:
+    """Print a result file."""
+    for run in read_runs(result):
+        print_run(run, markdown, every_way)
+
+
+@app.command()
+def chart(result: Path, out: Path) -> None:
+    """Draw a result file's ratios as an SVG bar chart."""
+    from benchmarks.chart import write_chart  # matplotlib is slow to import.
+
+    write_chart(read_runs(result), out)
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    parts = text.split(",")
+    if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"expected positive integers separated by commas, not {text!r}")
+    return tuple(map(int, parts))
+
+
+def _matches(name: str, substrings: str) -> bool:
+    return any(part in name for part in substrings.split(","))
+
+
+def _choose_layers(file: Path | None, generate: int, seed: int, only: str, op: str | None) -> list[Layer]:
+    if file and generate:
+        raise ValueError("give a layer list or --generate, not both")
+    listed = generate_layers(generate, seed, op) if generate else read_layers(file or _USUAL_LAYERS)
+    chosen = [layer for layer in listed if _matches(layer.name, only) and op in (None, layer.op)]
+    if not chosen:
+        raise ValueError("no layer matches")
+    return chosen
+
+
+def _choose_libraries(peers: str, with_upfold: bool) -> list[str]:
+    installed = installed_peers()
+    chosen = {"all": installed, "none": []}.get(peers, peers.split(","))
+    if unknown := set(chosen) - set(installed):
+        raise ValueError(f"no peer {', '.join(sorted(unknown))}; those installed are {', '.join(installed)}")
+    return [*chosen, UPFOLD] if with_upfold else chosen
+
+
+def _earlier_run(path: Path, threads: int) -> Run:
+    for run in read_runs(path):
+        if run.threads == threads:
+            return run
+    raise ValueError(f"{path} has no run at {threads} thread(s)")
+
+
+def _publish(runs: list[Run], json: Path | None, every_way: bool = False) -> None:
+    print_run(runs[-1], every_way=every_way)
+    if json:
+        write_runs(json, runs)
+
+
+def _exit_if_upfold_failed(runs: list[Run]) -> None:
+    timings = [timing for run in runs for result in run.results for timing in result.timings]
+    if any(it.failure for it in timings if it.library == UPFOLD):
+        raise typer.Exit(1)

@@ -1,0 +1,131 @@
+"""Times one problem in several libraries, side by side.
+
+Every way is first prepared, checked and timed briefly. The contenders then take turns for three rounds, so
+that the machine's drift hits all alike, and each keeps the best of its three medians.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from benchmarks.expected import expected_outputs
+from benchmarks.libraries import UPFOLD, Settings
+from benchmarks.problems import Array, LayerProblem, Problem
+from benchmarks.results import Run, Timing, fastest, processor_name
+from benchmarks.worker import Crashed, Refused, Worker
+
+_ROUNDS = 3
+_UPFOLD_LAYER_TOLERANCE, _PEER_LAYER_TOLERANCE, _MODEL_TOLERANCE = 1e-5, 1e-3, 2e-3
+# A peer's way this many times slower than the best cannot win, and keeps its brief timing.
+_FAR_BEHIND = 3.0
+
+
+@dataclass(frozen=True)
+class Contest:
+    workers: dict[str, Worker]
+    settings: Settings
+    duration: float  # Seconds for one median.
+    wanted: Callable[[str, str], bool]  # Given a library and a way.
+
+    def start_run(self) -> Run:
+        versions, peak = {}, None
+        for library, worker in self.workers.items():
+            with suppress(Refused, Crashed):  # The same failure is then reported for each problem.
+                versions[library] = worker.call("version")
+        if UPFOLD in self.workers:
+            with suppress(Refused, Crashed):
+                peak = self.workers[UPFOLD].call("peak")
+        return Run(self.settings.threads, self.settings.method, processor_name(), versions, peak)
+
+    def measure(self, problem: Problem) -> list[Timing]:
+        expected = expected_outputs(problem)
+        timings = [it for worker in self.workers.values() for it in self._enter(worker, problem, expected)]
+        contenders = _contenders(timings)
+        for timing in timings:
+            # A second look, so that one disturbed moment cannot put the true winner out.
+            if timing not in contenders and timing.seconds and timing.seconds < self.duration:
+                with suppress(Refused, Crashed):
+                    timing.seconds = min(timing.seconds, self._time_briefly(timing))
+        contenders = _contenders(timings)
+        for _ in range(_ROUNDS):
+            for timing in contenders:
+                if not timing.failure:
+                    self._take_turn(timing)
+            contenders.reverse()
+        return timings
+
+    def _enter(self, worker: Worker, problem: Problem, expected: list[Array]) -> list[Timing]:
+        """Prepares a library's ways. After a crash it starts again without the way that caused it."""
+        crashes: dict[str, Timing] = {}
+        while True:
+            try:
+                ways = worker.call("load", problem, expected)
+            except (Refused, Crashed) as error:
+                return [Timing(worker.library, "", failure=_describe(error))]
+            timings = [
+                Timing(worker.library, way, channels_first)
+                for way, channels_first in ways.items()
+                if self.wanted(worker.library, way) and way not in crashes
+            ]
+            for timing in timings:
+                try:
+                    self._check_and_time_briefly(timing, _tolerance(worker.library, problem))
+                except Refused as error:
+                    timing.failure = _describe(error)
+                except Crashed as error:
+                    timing.failure = _describe(error)
+                    crashes[timing.way] = timing
+                    break
+            else:
+                return timings + list(crashes.values())
+
+    def _check_and_time_briefly(self, timing: Timing, tolerance: float) -> None:
+        worker = self.workers[timing.library]
+        timing.error, timing.largest_difference = worker.call("prepare", timing.way)
+        if not timing.error <= tolerance:  # NaN fails too.
+            timing.failure = f"wrong: relative error {timing.error:.1e}"
+        elif timing.library != UPFOLD:
+            timing.seconds = self._time_briefly(timing)
+
+    def _time_briefly(self, timing: Timing) -> float:
+        return self.workers[timing.library].call("time", timing.way, self.duration / 3, 1)
+
+    def _take_turn(self, timing: Timing) -> None:
+        try:
+            timing.medians.append(self.workers[timing.library].call("time", timing.way, self.duration, 3))
+            timing.seconds = min(timing.medians)
+        except (Refused, Crashed) as error:
+            timing.seconds, timing.failure = None, _describe(error)
+
+
+@contextmanager
+def open_contest(
+    libraries: list[str],
+    settings: Settings,
+    duration: float,
+    wanted: Callable[[str, str], bool] = lambda library, way: True,
+) -> Iterator[Contest]:
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(closing(Worker(name, settings))) for name in libraries}
+        yield Contest(workers, settings, duration, wanted)
+
+
+def _contenders(timings: list[Timing]) -> list[Timing]:
+    def has_a_chance(timing: Timing) -> bool:
+        if timing.library == UPFOLD:
+            return True
+        # A channels-first way has only the other channels-first ways to beat.
+        best = fastest(timings, timing.channels_first)
+        return bool(best and best.seconds and timing.seconds and timing.seconds < _FAR_BEHIND * best.seconds)
+
+    return [timing for timing in timings if not timing.failure and has_a_chance(timing)]
+
+
+def _tolerance(library: str, problem: Problem) -> float:
+    if not isinstance(problem, LayerProblem):
+        return _MODEL_TOLERANCE
+    return _UPFOLD_LAYER_TOLERANCE if library == UPFOLD else _PEER_LAYER_TOLERANCE
+
+
+def _describe(error: Refused | Crashed) -> str:
+    return f"{type(error).__name__.lower()}: {error}"

@@ -1,0 +1,60 @@
+"""Finds model files, and makes their inputs."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks.problems import Array, ModelProblem
+
+# The package in which each text detector's makers publish it, and its place there.
+_DETECTORS = {
+    "ppocr-v4": ("rapidocr_onnxruntime", "models/ch_PP-OCRv4_det_infer.onnx"),
+    "ppocr-v6": ("rapidocr", "models/PP-OCRv6_det_small.onnx"),
+}
+USUAL_PAGE = (1, 3, 736, 736)
+
+
+def model_problem(model: str, shape: tuple[int, ...] | None) -> ModelProblem:
+    """`shape` is the first input's. A detector gets a scanned page, any other model random numbers."""
+    detector = model in _DETECTORS
+    path = _packaged_file(*_DETECTORS[model]) if detector else Path(model)
+    graph = onnx.load(path).graph
+    constants = {it.name for it in graph.initializer}
+    inputs = {}
+    for index, value in enumerate(it for it in graph.input if it.name not in constants):
+        given = shape if index == 0 else None
+        inputs[value.name] = _scanned_page(given or USUAL_PAGE) if detector else _random_input(value, given)
+    return ModelProblem(path, inputs, tuple(it.name for it in graph.output))
+
+
+def first_input_shape(problem: ModelProblem) -> tuple[int, ...]:
+    return next(iter(problem.inputs.values())).shape
+
+
+def _packaged_file(package: str, name: str) -> Path:
+    spec = find_spec(package)  # Not imported: only the file is needed.
+    if spec is None or spec.origin is None:
+        raise ValueError(f"{name} comes with the package {package}, which is not installed")
+    return Path(spec.origin).parent / name
+
+
+def _scanned_page(shape: tuple[int, ...]) -> Array:
+    from PIL import Image
+
+    if len(shape) != 4:
+        raise ValueError(f"a detector's input has four axes, not the shape {shape}")
+    page = Image.open(_packaged_file("skimage", "data/page.png")).convert("L")
+    grey = np.asarray(page.resize((shape[3], shape[2]), Image.Resampling.BILINEAR), np.float32)
+    return np.broadcast_to(grey / 127.5 - 1, shape).copy()
+
+
+def _random_input(value: onnx.ValueInfoProto, shape: tuple[int, ...] | None) -> Array:
+    tensor = value.type.tensor_type
+    if tensor.elem_type != onnx.TensorProto.FLOAT:
+        raise ValueError(f"the input {value.name} is not float32")
+    shape = shape or tuple(axis.dim_value for axis in tensor.shape.dim)
+    if min(shape, default=1) < 1:
+        raise ValueError(f"the input {value.name} has free sizes; --shape sets those of the first input")
+    return np.random.default_rng(0).standard_normal(shape, np.float32)

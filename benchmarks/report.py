@@ -1,0 +1,158 @@
+"""Turns a run into tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import geometric_mean
+
+from benchmarks.layer import KINDS
+from benchmarks.libraries import UPFOLD
+from benchmarks.results import Result, Run, Timing, fastest, speedup
+from benchmarks.tables import cell, microseconds, milliseconds, print_table
+
+_WORST_SHOWN = 5
+
+
+def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None:
+    peak = f", measured peak {run.peak_gflops:.0f} GFLOP/s" if run.peak_gflops else ""
+    print(f"\n{run.processor}, {run.threads} thread(s), method {run.method}{peak}.")
+    print(", ".join(f"{name} {version.partition('-')[0]}" for name, version in run.versions.items()) + ".")
+    print("A ratio is the peer's time over upfold's. NCHW: channels-first in and out, on both sides.")
+    if all(result.layer for result in run.results):
+        _print_layers(run, markdown)
+        _print_means(run.results, markdown)
+        _print_upfold_ways(run.results, markdown)
+    else:
+        _print_models(run.results, markdown)
+    if every_way:
+        _print_every_way(run.results, markdown)
+    _print_failures(run.results, markdown)
+    if run.peers_from:
+        print(f"NOT SIDE BY SIDE: the peers' times come from an earlier run, {run.peers_from}.")
+
+
+def _seconds(timing: Timing | None) -> float | None:
+    return timing.seconds if timing else None
+
+
+def _library(timing: Timing | None) -> str:
+    return timing.library if timing else "-"
+
+
+def _print_layers(run: Run, markdown: bool) -> None:
+    def row(result: Result) -> list[str]:
+        peer, ours = result.fastest_peer(), _seconds(result.upfold())
+        nchw_peer = result.fastest_peer(channels_first=True)
+        gflops = result.layer.flops / ours / 1e9 if ours and result.layer and result.layer.flops else None
+        return [
+            result.name,
+            _library(peer),
+            microseconds(_seconds(peer)),
+            microseconds(ours),
+            cell(result.ratio()),
+            cell(gflops, ".0f"),
+            cell(gflops / run.peak_gflops if gflops and run.peak_gflops else None, ".0%"),
+            _library(nchw_peer),
+            microseconds(_seconds(nchw_peer)),
+            microseconds(_seconds(result.upfold(channels_first=True))),
+            cell(result.ratio(channels_first=True)),
+        ]
+
+    headings = ["Layer", "Fastest peer", "Peer us", "upfold us", "Ratio", "GFLOP/s", "Of peak"]
+    headings += ["NCHW peer", "Peer us", "upfold us", "NCHW ratio"]
+    print_table(headings, map(row, run.results), 2, markdown)
+
+
+def _mean(ratios: Iterable[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    return cell(geometric_mean(known) if known else None)
+
+
+def _print_means(results: list[Result], markdown: bool) -> None:
+    kinds = {kind: [it for it in results if it.layer and it.layer.op == op] for op, kind in KINDS.items()}
+    rows = [
+        [
+            kind,
+            f"{sum(1 for it in members if it.ratio())} of {len(members)}",
+            _mean(it.ratio() for it in members),
+            _mean(it.ratio(channels_first=True) for it in members),
+        ]
+        for kind, members in (kinds | {"all": results}).items()
+        if any(it.ratio() for it in members)
+    ]
+    print_table(["Geometric mean", "Layers", "Ratio", "NCHW ratio"], rows, 1, markdown)
+    for title, channels_first in (("Worst", False), ("Worst NCHW", True)):
+        ranked = sorted((ratio, it.name) for it in results if (ratio := it.ratio(channels_first)))
+        if ranked:
+            print(
+                f"{title}: " + ", ".join(f"{name} {ratio:.2f}" for ratio, name in ranked[:_WORST_SHOWN]) + "."
+            )
+
+
+def _print_upfold_ways(results: list[Result], markdown: bool) -> None:
+    ways: dict[str, list[tuple[Timing, Result]]] = defaultdict(list)
+    for result in results:
+        for timing in result.timings:
+            if timing.library == UPFOLD and timing.seconds and result.fastest_peer():
+                ways[timing.way].append((timing, result))
+    rows = [
+        [
+            way,
+            f"{len(pairs)} of {len(results)}",
+            _mean(speedup(ours, result.fastest_peer()) for ours, result in pairs),
+            _mean(speedup(ours, result.fastest_peer(True)) for ours, result in pairs if ours.channels_first),
+        ]
+        for way, pairs in ways.items()
+    ]
+    print_table(["upfold's way", "Layers", "Ratio", "NCHW ratio"], rows, 1, markdown)
+
+
+def _print_models(results: list[Result], markdown: bool) -> None:
+    rows = [
+        [
+            result.name,
+            timing.library,
+            milliseconds(timing.seconds),
+            cell(speedup(result.upfold(), timing) if timing.library != UPFOLD else None),
+            cell(timing.error, ".1e"),
+            cell(timing.largest_difference, ".1e"),
+        ]
+        for result in results
+        for timing in result.timings
+        if timing.seconds
+    ]
+    print_table(
+        ["Model", "Library", "ms", "Ratio", "Relative error", "Largest difference"], rows, 2, markdown
+    )
+
+
+def _print_every_way(results: list[Result], markdown: bool) -> None:
+    rows = [
+        [
+            result.name,
+            timing.library,
+            timing.way,
+            microseconds(timing.seconds),
+            cell(speedup(fastest(result.timings), timing)),
+            " ".join(map(microseconds, timing.medians)),
+            cell(timing.error, ".0e"),
+        ]
+        for result in results
+        for timing in result.timings
+        if timing.seconds
+    ]
+    print_table(["Name", "Library", "Way", "us", "Over the best", "Medians", "Error"], rows, 3, markdown)
+
+
+def _print_failures(results: list[Result], markdown: bool) -> None:
+    """Leaves out a peer's refusal of one way when it has another that works."""
+    ways: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for result in results:
+        working = {it.library for it in result.timings if it.seconds} - {UPFOLD}
+        for timing in result.timings:
+            if timing.failure and not (timing.library in working and timing.failure.startswith("refused")):
+                ways[result.name, timing.library, timing.failure].append(timing.way or "all")
+    rows = [
+        [name, library, "; ".join(names) if len(names) < 3 else f"{len(names)} ways", failure]
+        for (name, library, failure), names in ways.items()
+    ]
+    print_table(["Not timed", "Library", "Way", "Why"], rows, 4, markdown)
