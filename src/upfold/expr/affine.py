@@ -38,8 +38,8 @@ class Affine(NamedTuple):
 
     def keeps_precision(self) -> bool:
         """Whether the scale survives as a float32 in kernels, which flush subnormals."""
-        subnormal = (self.scale != 0) & (abs(self.scale) < 2.0**-126)
-        return not (subnormal.any() if isinstance(subnormal, np.ndarray) else subnormal)
+        scales = self.scale.tolist() if isinstance(self.scale, np.ndarray) else [self.scale]
+        return not any(0 < abs(scale) < 2.0**-126 for scale in scales)
 
 
 def multiply_add(x: Expr, scale: Expr | None, shift: Expr | None) -> Expr:

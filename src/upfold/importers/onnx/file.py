@@ -39,8 +39,10 @@ class ModelFile:
 
 
 def read_model(source: str | os.PathLike[str] | bytes) -> ModelFile:
-    if isinstance(source, bytes):
-        data, folder, what = source, None, "the data given"
+    if isinstance(source, bytes | bytearray | memoryview):
+        data, folder, what = bytes(source), None, "the data given"
+    elif not isinstance(source, str | os.PathLike):
+        raise Error(f"source must be a path or bytes, got {type(source).__name__}")
     else:
         path = Path(source)
         folder, what = path.absolute().parent, repr(str(path))

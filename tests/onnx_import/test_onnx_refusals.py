@@ -1,0 +1,132 @@
+"""What cannot be loaded gets one clear error."""
+
+import random
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnx_sketch import Sketch, optimized
+
+import upfold
+
+
+def valid_model():
+    s = Sketch()
+    y = s.batch_norm(
+        s.conv(s.node("Pad", s.input(1, 2, "h", "w"), [0, 0, 1, 1] * 2), 2, 2, (2, 1), strides=[1, 2]), 2
+    )
+    y = s.node("Resize", s.node("MaxPool", y, kernel_shape=[2, 2]), "", [1.0, 1, 2, 2], mode="linear")
+    y = s.node("Mul", y, s.node("HardSigmoid", s.node("ReduceMean", y, [2, 3]), alpha=0.3))
+    return s.model(s.conv(s.node("Concat", y, y, axis=1), 4, 1, transposed=True))
+
+
+def test_everything_unsupported_is_listed_at_once():
+    s = Sketch()
+    x = s.input(1, 2, 4, 4)
+    y = s.node("Softmax", s.node("Softmax", s.node("Conv", x, x)))
+    y = s.node("Resize", s.node("Relu", y), "", [1.0, 1, 2, 2], mode="cubic")
+    y = s.node("Relu", s.node("Gelu", y, domain="com.example"), novel=1)
+    with pytest.raises(upfold.Error) as caught:
+        upfold.load(s.model(y, s.node("Neg", s.input(3, kind=TensorProto.INT64))))
+    assert str(caught.value).partition(": ")[2].split("; ") == [
+        "input 'x1' with type int64",
+        "Conv with weights computed at run time",
+        "Softmax (2 nodes)",
+        "Resize with mode='cubic'",
+        "com.example.Gelu",
+        "Relu with attributes ['novel']",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "constants", "attributes", "message"),
+    [
+        ("Conv", [np.ones((2, 2, 3, 3))], {"strides": [1]}, "strides must have 2 values"),
+        ("Conv", [np.ones((2, 2, 3, 3))], {"strides": 1.5}, "attribute strides of type INTS"),
+        ("Conv", [np.ones((2, 2, 3))], {}, "does not fit an input with 4"),
+        ("Conv", [], {}, "input 1 is missing"),
+        ("Concat", [], {"axis": 4}, "axes must be distinct and lie in"),
+        ("Pad", [[1, 1]], {}, "pads must have 8 values"),
+        ("Resize", ["", [1.0, 1, 0, 2]], {}, "scale must be positive"),
+        ("Resize", ["", [1.0, 1, 2, 2]], {"antialias": 1}, "Resize with antialias=1"),
+        ("Add", [np.ones((2,) * 6)], {}, "more than 5 axes"),
+        ("Add", [[1, 2]], {}, "Add with type int64"),
+        ("Pow", [1.7], {}, "Pow with an exponent other than"),
+        ("Shape", [], {}, "Shape with free input sizes"),
+        ("Add", ["nowhere"], {}, "does not define"),
+        ("Add", ["t0"], {}, "cycle"),
+    ],
+)
+def test_a_faulty_node(op_type, constants, attributes, message):
+    s = Sketch()
+    with pytest.raises(upfold.Error, match=message):
+        upfold.load(s.model(s.node(op_type, s.input(1, 2, "h", "w"), *constants, **attributes)))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"outputs": ["nowhere"]}, "outputs must name tensors of the model"),
+        ({"outputs": "t1"}, "outputs must be a list"),
+        ({"inputs": ["t1", "t1"]}, "inputs must be distinct"),
+        ({"inputs": ["t6"]}, r"also depend on \['x0'\]"),
+    ],
+)
+def test_a_faulty_cut(keywords, message):
+    with pytest.raises(upfold.Error, match=message):
+        upfold.load(valid_model(), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "not an ONNX model"),
+        (b"\x89PNG\r\n\x1a\n", "not an ONNX model"),
+        (valid_model()[:200], "cut short"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+    ids=["empty", "picture", "truncated", "pointer"],
+)
+def test_a_file_that_is_no_model(data, message):
+    with pytest.raises(upfold.Error, match=message):
+        upfold.load(data)
+
+
+def test_a_source_that_cannot_be_read(tmp_path):
+    with pytest.raises(upfold.Error, match=r"cannot read .*absent\.onnx"):
+        upfold.load(tmp_path / "absent.onnx")
+    with pytest.raises(upfold.Error, match="source must be a path or bytes, got int"):
+        upfold.load(3)
+
+
+def test_a_tensor_whose_shape_lies():
+    model = onnx.load_from_string(valid_model())
+    model.graph.initializer[1].dims[0] = 2**40
+    with pytest.raises(upfold.Error, match="cannot read tensor 'c1'"):
+        upfold.load(model.SerializeToString())
+
+
+def test_external_data_outside_the_model_s_folder(tmp_path):
+    model = onnx.load_from_string(valid_model())
+    weight = model.graph.initializer[1]
+    (tmp_path / "outside.bin").write_bytes(weight.raw_data)
+    onnx.external_data_helper.set_external_data(weight, "../outside.bin")
+    weight.ClearField("raw_data")
+    path = tmp_path / "folder" / "model.onnx"
+    path.parent.mkdir()
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(upfold.Error, match="cannot read tensor 'c1'"):
+        upfold.load(path)
+
+
+def test_damaged_files_load_or_are_refused():
+    rng, original, refused = random.Random(0), valid_model(), 0
+    for _ in range(3000):
+        data = bytearray(original)
+        data[rng.randrange(len(data))] = rng.choice([rng.randrange(8), rng.randrange(256)])
+        try:
+            optimized(bytes(data)).infer_shapes([(1, 2, 6, 6)])
+        except upfold.Error:
+            refused += 1
+    assert 1000 < refused < 3000
