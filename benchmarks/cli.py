@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from benchmarks.contest import open_contest
+from benchmarks.contest import run_contest
 from benchmarks.generator import generate_layers
 from benchmarks.layer import Layer, read_layers
 from benchmarks.libraries import ONNX_READERS, UPFOLD, Settings, installed_peers
@@ -15,9 +15,10 @@ from benchmarks.models import first_input_shape, model_problem
 from benchmarks.overhead import report_overhead
 from benchmarks.problems import LayerProblem
 from benchmarks.report import print_run
-from benchmarks.results import Result, Run, read_runs, write_runs
+from benchmarks.results import Run, read_runs, write_runs
 from benchmarks.scaling import report_scaling
 from benchmarks.startup import report_startup
+from benchmarks.tables import shape_text
 
 app = typer.Typer(
     help="Time upfold beside PyTorch, ONNX Runtime, OpenVINO, LiteRT, ncnn and MNN, in float32.",
@@ -81,12 +82,9 @@ def layers(
     earlier = {count: _earlier_run(peers_from, count) for count in counts} if peers_from else {}
     runs = []
     for count in counts:
-        with open_contest(libraries, Settings(count, method), duration, wanted) as contest:
-            run = contest.start_run()
-            with typer.progressbar(chosen, file=sys.stderr, hidden=not sys.stderr.isatty()) as progress:
-                for layer in progress:
-                    timings = contest.measure(LayerProblem.with_random_data(layer))
-                    run.results.append(Result(layer.name, timings, layer))
+        with typer.progressbar(chosen, file=sys.stderr, hidden=not sys.stderr.isatty()) as progress:
+            problems = ((layer.name, LayerProblem.with_random_data(layer)) for layer in progress)
+            run = run_contest(problems, libraries, Settings(count, method), duration, wanted)
         if peers_from:
             run.borrow_peers(earlier[count], str(peers_from))
         runs.append(run)
@@ -106,15 +104,11 @@ def model(
 ) -> None:
     """Time a whole model beside the peers that read ONNX, checked against ONNX Runtime."""
     problems = [model_problem(model, each) for each in [*map(_integers, shape or [])] or [None]]
+    named = [(f"{Path(model).name} {shape_text(first_input_shape(it))}", it) for it in problems]
     libraries = [it for it in _choose_libraries(peers, upfold) if it in (UPFOLD, *ONNX_READERS)]
     runs = []
     for count in _integers(threads):
-        with open_contest(libraries, Settings(count), duration) as contest:
-            run = contest.start_run()
-            for problem in problems:
-                name = f"{Path(model).name} {'x'.join(map(str, first_input_shape(problem)))}"
-                run.results.append(Result(name, contest.measure(problem)))
-        runs.append(run)
+        runs.append(run_contest(named, libraries, Settings(count), duration))
         _publish(runs, json)
     _exit_if_upfold_failed(runs)
 

@@ -4,30 +4,33 @@ Every way is first prepared, checked and timed briefly. The contenders then take
 that the machine's drift hits all alike, and each keeps the best of its three medians.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from benchmarks.expected import expected_outputs
 from benchmarks.libraries import UPFOLD, Settings
+from benchmarks.machine import OtherLoad, processor_name
 from benchmarks.problems import Array, LayerProblem, Problem
-from benchmarks.results import Run, Timing, fastest, processor_name
+from benchmarks.results import Result, Run, Timing, fastest
 from benchmarks.worker import Crashed, Refused, Worker
 
 _ROUNDS = 3
 _UPFOLD_LAYER_TOLERANCE, _PEER_LAYER_TOLERANCE, _MODEL_TOLERANCE = 1e-5, 1e-3, 2e-3
-# A peer's way this many times slower than the best cannot win, and keeps its brief timing.
-_FAR_BEHIND = 3.0
+# A peer's way this many times slower than the best, in two brief timings, cannot win and sits the rounds out.
+# A model's few ways always take part, since each is reported.
+_FAR_BEHIND = 2.0
+_WORTH_A_SECOND_LOOK = 0.02  # Seconds. A longer call outlasts most disturbances.
 
 
 @dataclass(frozen=True)
-class Contest:
+class _Contest:
     workers: dict[str, Worker]
     settings: Settings
-    duration: float  # Seconds for one median.
-    wanted: Callable[[str, str], bool]  # Given a library and a way.
+    duration: float
+    wanted: Callable[[str, str], bool]
 
-    def start_run(self) -> Run:
+    def describe_run(self) -> Run:
         versions, peak = {}, None
         for library, worker in self.workers.items():
             with suppress(Refused, Crashed):  # The same failure is then reported for each problem.
@@ -40,19 +43,22 @@ class Contest:
     def measure(self, problem: Problem) -> list[Timing]:
         expected = expected_outputs(problem)
         timings = [it for worker in self.workers.values() for it in self._enter(worker, problem, expected)]
-        contenders = _contenders(timings)
-        for timing in timings:
-            # A second look, so that one disturbed moment cannot put the true winner out.
-            if timing not in contenders and timing.seconds and timing.seconds < self.duration:
-                with suppress(Refused, Crashed):
-                    timing.seconds = min(timing.seconds, self._time_briefly(timing))
-        contenders = _contenders(timings)
+        contenders = self._shortlist(timings) if isinstance(problem, LayerProblem) else timings.copy()
         for _ in range(_ROUNDS):
             for timing in contenders:
                 if not timing.failure:
                     self._take_turn(timing)
             contenders.reverse()
         return timings
+
+    def _shortlist(self, timings: list[Timing]) -> list[Timing]:
+        # A second look, so that one disturbed moment cannot put the true winner out.
+        hopeful = _contenders(timings)
+        for timing in timings:
+            if timing not in hopeful and timing.seconds and timing.seconds < _WORTH_A_SECOND_LOOK:
+                with suppress(Refused, Crashed):
+                    timing.seconds = min(timing.seconds, self._time_briefly(timing))
+        return _contenders(timings)
 
     def _enter(self, worker: Worker, problem: Problem, expected: list[Array]) -> list[Timing]:
         """Prepares a library's ways. After a crash it starts again without the way that caused it."""
@@ -98,16 +104,24 @@ class Contest:
             timing.seconds, timing.failure = None, _describe(error)
 
 
-@contextmanager
-def open_contest(
+def run_contest(
+    problems: Iterable[tuple[str, Problem]],
     libraries: list[str],
     settings: Settings,
     duration: float,
     wanted: Callable[[str, str], bool] = lambda library, way: True,
-) -> Iterator[Contest]:
+) -> Run:
+    """Times named problems. `duration` is for one median; `wanted` is given a library and a way."""
+    other_load = OtherLoad()
     with ExitStack() as stack:
         workers = {name: stack.enter_context(closing(Worker(name, settings))) for name in libraries}
-        yield Contest(workers, settings, duration, wanted)
+        contest = _Contest(workers, settings, duration, wanted)
+        run = contest.describe_run()
+        for name, problem in problems:
+            layer = problem.layer if isinstance(problem, LayerProblem) else None
+            run.results.append(Result(name, contest.measure(problem), layer))
+    run.other_load = other_load.mean_cores()
+    return run
 
 
 def _contenders(timings: list[Timing]) -> list[Timing]:

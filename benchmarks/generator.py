@@ -7,6 +7,7 @@ from math import prod
 from random import Random
 
 from benchmarks.layer import Layer
+from benchmarks.tables import shape_text
 
 _WIDE = (16, 24, 32, 40, 48, 64, 72, 96, 120, 128, 144, 160, 192, 256, 320, 386, 512, 672, 960)
 _NARROW = (1, 1, 2, 3, 3, 4, 8, 12, 19, 21)
@@ -145,7 +146,7 @@ def _upsample(random: Random) -> Layer:
 
 
 def _describe(layer: Layer) -> str:
-    shape = "x".join(map(str, layer.input_shape))
+    shape = shape_text(layer.input_shape)
     if layer.op == "upsample":
         return f"{layer.mode}-{shape}-x{layer.scale[0]}"
     kind = {"conv_transpose": "up", "depthwise": "dw", "conv": "conv"}[layer.op]

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from benchmarks.contest import open_contest
+from benchmarks.contest import run_contest
 from benchmarks.layer import Layer
 from benchmarks.libraries import UPFOLD, Settings
 from benchmarks.problems import LayerProblem
+from benchmarks.report import print_caveats
 from benchmarks.results import speedup
 from benchmarks.tables import cell, print_table
 
@@ -23,15 +24,13 @@ def report_overhead(threads: int, duration: float) -> None:
     def wanted(library: str, way: str) -> bool:
         return way in (_WAYS[1:] if library == UPFOLD else _WAYS[:1])
 
+    problems = ((layer.name, LayerProblem.with_random_data(layer)) for layer in _TINY_LAYERS)
+    run = run_contest(problems, ["pytorch", UPFOLD], Settings(threads), duration, wanted)
     rows = []
-    with open_contest(["pytorch", UPFOLD], Settings(threads), duration, wanted) as contest:
-        for layer in _TINY_LAYERS:
-            timings = {it.way: it for it in contest.measure(LayerProblem.with_random_data(layer))}
-            for timing in timings.values():
-                if timing.failure:
-                    print(f"{layer.name}, {timing.library} {timing.way}: {timing.failure}")
-            eager, prepared, with_out = (timings.get(way) for way in _WAYS)
-            times = [cell(it.seconds if it else None, scale=1e6) for it in (eager, prepared, with_out)]
-            rows.append([layer.name, *times, cell(speedup(prepared, eager)), cell(speedup(with_out, eager))])
+    for result in run.results:
+        eager, prepared, with_out = map({it.way: it for it in result.timings}.get, _WAYS)
+        times = [cell(it.seconds if it else None, scale=1e6) for it in (eager, prepared, with_out)]
+        rows.append([result.name, *times, cell(speedup(prepared, eager)), cell(speedup(with_out, eager))])
     print(f"Input 1x4x4x4, channels-first, {threads} thread(s). A ratio is PyTorch's time over upfold's.")
     print_table(["Operator", "PyTorch us", "upfold us", "With out= us", "Ratio", "With out="], rows)
+    print_caveats(run)

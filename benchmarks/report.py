@@ -10,6 +10,7 @@ from benchmarks.results import Result, Run, Timing, fastest, speedup
 from benchmarks.tables import cell, microseconds, milliseconds, print_table
 
 _WORST_SHOWN = 5
+_NOTICEABLE_LOAD = 0.1
 
 
 def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None:
@@ -25,7 +26,13 @@ def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None
         _print_models(run.results, markdown)
     if every_way:
         _print_every_way(run.results, markdown)
+    print_caveats(run, markdown)
+
+
+def print_caveats(run: Run, markdown: bool = False) -> None:
     _print_failures(run.results, markdown)
+    if run.other_load and run.other_load > _NOTICEABLE_LOAD:
+        print(f"DISTURBED: other programs kept {run.other_load:.2f} cores busy, on average, during this run.")
     if run.peers_from:
         print(f"NOT SIDE BY SIDE: the peers' times come from an earlier run, {run.peers_from}.")
 

@@ -1,7 +1,6 @@
 """Measurements, and the file that holds them."""
 
 import json
-import platform
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -53,6 +52,7 @@ class Run:
     processor: str
     versions: dict[str, str]
     peak_gflops: float | None = None
+    other_load: float | None = None  # Cores that other programs kept busy, on average.
     peers_from: str = ""  # The earlier file that the peers' times came from, if they are not side by side.
     results: list[Result] = field(default_factory=list)
 
@@ -73,13 +73,6 @@ def fastest(timings: Iterable[Timing], channels_first: bool = False) -> Timing |
 def speedup(ours: Timing | None, peer: Timing | None) -> float | None:
     """Above one, upfold is faster."""
     return peer.seconds / ours.seconds if ours and peer and ours.seconds and peer.seconds else None
-
-
-def processor_name() -> str:
-    description = Path("/proc/cpuinfo")
-    lines = description.read_text().splitlines() if description.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
 
 
 def write_runs(path: Path, runs: list[Run]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.fresh import in_fresh_process
 from benchmarks.models import first_input_shape, model_problem
 from benchmarks.startup_probe import SizeTiming, Start, probe
-from benchmarks.tables import cell, mebibytes, milliseconds, print_table
+from benchmarks.tables import cell, mebibytes, milliseconds, print_table, shape_text
 
 # Heights and widths that a text detector meets: multiples of 32.
 _PAGES = (
@@ -36,15 +36,9 @@ def report_startup(model: str, shapes: list[tuple[int, ...]], threads: int, repe
                 library = "onnxruntime" if name == _PEER else "upfold"
                 inputs = files[:1] if name == _WARM else files
                 found.append(in_fresh_process(probe, library, first.path, inputs, cache, threads))
-    print(
-        f"{model} at {_format(shape)}, {threads} thread(s). Each figure is the least of {repeats} processes."
-    )
+    print(f"{model} at {shape_text(shape)}, {threads} thread(s). The least of {repeats} processes.")
     _print_starts(starts)
     _print_sizes(later, starts[_EMPTY], starts[_PEER])
-
-
-def _format(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
 
 
 def _print_starts(starts: dict[str, list[Start]]) -> None:
@@ -77,7 +71,7 @@ def _print_sizes(shapes: list[tuple[int, ...]], ours: list[Start], peers: list[S
 
     rows = [
         [
-            _format(shape),
+            shape_text(shape),
             *cells([it.sizes[index] for it in ours]),
             str(max(it.sizes[index].new_cache_files for it in ours)),
             *cells([it.sizes[index] for it in peers]),

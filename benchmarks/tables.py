@@ -19,7 +19,10 @@ def print_table(
     for row in rows:
         table.add_row(*row)
     if table.row_count:
-        Console(width=_WIDER_THAN_ANY_TABLE, markup=False, emoji=False).print(table)
+        console = Console(width=_WIDER_THAN_ANY_TABLE, markup=False, emoji=False)
+        with console.capture() as captured:
+            console.print(table)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def cell(value: float | None, form: str = ".2f", scale: float = 1) -> str:
@@ -36,3 +39,7 @@ def milliseconds(seconds: float | None) -> str:
 
 def mebibytes(size: int | None) -> str:
     return cell(size, ",.1f", 2**-20)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
