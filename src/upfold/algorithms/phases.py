@@ -1,0 +1,116 @@
+"""Every convolution as plain correlations, one axis at a time.
+
+A transposed convolution with stride s splits into s phases: the outputs of one residue modulo s all use the
+same taps, on neighbouring inputs. No zeros are inserted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd
+
+import numpy as np
+
+from upfold.ops.base import Array
+from upfold.ops.window import TransposedWindow, Window
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Output `g * out_step + out_offset` sums `kernel[indices[j]] * x[g * in_step + in_offset + j * gap]`."""
+
+    indices: tuple[int, ...] = (0,)
+    in_offset: int = 0
+    in_step: int = 1
+    gap: int = 1
+    out_offset: int = 0
+    out_step: int = 1
+
+    @property
+    def count(self) -> int:
+        return len(self.indices)
+
+    @property
+    def spacing(self) -> int:
+        """How far apart, in `g`, outputs must be to read from one lattice of inputs, `gap` apart."""
+        return self.gap // gcd(self.gap, self.in_step)
+
+    @property
+    def advance(self) -> int:
+        """How many points of that lattice lie between two such outputs."""
+        return self.in_step // gcd(self.gap, self.in_step)
+
+
+def split_phases(window: Window, before: int) -> tuple[Taps, ...]:
+    """The correlations that together give every output of an axis. A phase may have no taps."""
+    kernel, stride = window.kernel, window.stride
+    dilation = window.dilation if kernel > 1 else 1
+    if not isinstance(window, TransposedWindow):
+        return (Taps(tuple(range(kernel)), -before, stride, dilation),)
+    phases = []
+    for residue in range(stride):
+        indices = [i for i in reversed(range(kernel)) if (residue + before - i * dilation) % stride == 0]
+        first = (residue + before - indices[0] * dilation) // stride if indices else 0
+        gap = dilation // gcd(stride, dilation) if len(indices) > 1 else 1
+        phases.append(Taps(tuple(indices), first, 1, gap, residue, stride))
+    return tuple(phases)
+
+
+def stacked_taps(window: Window, before: int) -> Taps:
+    """The correlation that gives all phases of an undilated transposed axis at once, as extra channels.
+
+    Its position `g` holds the outputs from `g * stride - before % stride` on.
+    """
+    count = -(-window.kernel // window.stride)
+    return Taps(tuple(range(count)), before // window.stride - (count - 1))
+
+
+def stack_phases(weight: Array, strides: tuple[int, ...]) -> Array:
+    """(in, out, *kernel) as (in, phases * out, *taps), for `stacked_taps`. Missing taps are zero."""
+    rank = len(strides)
+    padded = np.pad(
+        weight, [(0, 0)] * 2 + [(0, -k % s) for k, s in zip(weight.shape[2:], strides, strict=True)]
+    )
+    counts = [k // s for k, s in zip(padded.shape[2:], strides, strict=True)]
+    split = padded.reshape(
+        *weight.shape[:2], *(n for pair in zip(counts, strides, strict=True) for n in pair)
+    )
+    tap_axes, phase_axes = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
+    ordered = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 1, *tap_axes)
+    return ordered.reshape(weight.shape[0], -1, *counts)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """An axis's taps in groups of equal length. An index of -1 stands for a weight of zero."""
+
+    taps: Taps  # its `gap` is the one within a group
+    starts: tuple[int, ...]  # each group's `in_offset`
+    indices: tuple[tuple[int, ...], ...]
+
+
+def chunk_taps(taps: Taps, length: int, interleave: int = 1) -> Chunks:
+    """Groups every `interleave`-th tap. With `taps.advance`, that turns a stride into more groups."""
+    firsts = [j for residue in range(interleave) for j in range(residue, taps.count, length * interleave)]
+    indices = tuple(
+        tuple(
+            taps.indices[j] if j < taps.count else -1
+            for j in range(first, first + length * interleave, interleave)
+        )
+        for first in firsts
+    )
+    starts = tuple(taps.in_offset + first * taps.gap for first in firsts)
+    return Chunks(replace(taps, gap=taps.gap * interleave), starts, indices)
+
+
+def chunk_weights(weight: Array, chunks: Sequence[Chunks]) -> Array:
+    """(..., z, y, x) as (chunk, z tap, y tap, x tap, ...), the chunks in z, y, x order."""
+    z, y, x = (
+        np.array(axis.indices, np.intp).reshape(len(axis.indices), -1 if axis.indices else 1)
+        for axis in chunks
+    )
+    picks = np.broadcast_arrays(
+        z[:, None, None, :, None, None], y[None, :, None, None, :, None], x[None, None, :, None, None, :]
+    )
+    picked: Array = np.moveaxis(weight, (-3, -2, -1), (0, 1, 2))[tuple(picks)]
+    picked[np.minimum.reduce(picks) < 0] = 0
+    return picked.reshape(len(z) * len(y) * len(x), *picked.shape[3:])

@@ -1,0 +1,155 @@
+"""Chooses how to cut a step into boxes: small enough for the cache and the threads, large enough to pay."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import lcm, prod
+
+from upfold.backends.cpu import target as rates
+from upfold.backends.cpu.codegen.builder import FLOAT
+from upfold.backends.cpu.kernels.kernel import AXES, C, Order
+from upfold.backends.cpu.stage import SAME, Box, Reach, Stage
+from upfold.backends.cpu.target import Target
+
+_STAGE_CYCLES = 250  # to set up a stage's views and call it
+_HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
+_RUN_CYCLES = 70  # for the prefetcher to pick up a new run of memory
+_LAG = 0.1  # by this share of a task, the last thread finishes late
+_MOST_SCRATCH = 6 << 20
+
+
+@dataclass(frozen=True)
+class Tensor:
+    extent: Box
+    order: Order
+
+
+@dataclass(frozen=True)
+class Cut:
+    unit: Box
+    shift: Box
+    boxes: Box  # how many along each axis
+    cycles: float
+
+
+def count_units(extent: Box, unit: Box, shift: Box) -> list[int]:
+    """Along channels, a short last unit joins the one before it: kernels need a whole vector."""
+    units = [-(-(size + ahead) // step) for size, step, ahead in zip(extent, unit, shift, strict=True)]
+    units[C] = max(extent[C] // unit[C], 1)
+    return units
+
+
+def scratch_bytes(stage: Stage, box: Box) -> tuple[int, int]:
+    """Upper bounds for the local views under `stage`, and for the largest workspace."""
+    local, workspace = 0, stage.workspace(box, False)
+    for source, reach in stage.inputs:
+        if isinstance(source, Stage) and reach:
+            sizes = (r.size(n, aligned=False) for r, n in zip(reach, box, strict=True))
+            needed = tuple(n + 2 * (multiple - 1) for n, multiple in zip(sizes, source.multiple, strict=True))
+            below = scratch_bytes(source, needed)
+            local, workspace = local + prod(needed) * FLOAT + below[0], max(workspace, below[1])
+    return local, workspace
+
+
+def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> float:
+    """A quick first estimate: the whole step as one task, if its scratch stayed in cache."""
+    return _Estimate(stage, extent, tensors, target).in_cache(extent)
+
+
+def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target, threads: int) -> Cut:
+    """Halves the box again and again, each time along the axis where that costs least."""
+    unit, shift = _alignment(stage)
+    units, estimate = count_units(extent, unit, shift), _Estimate(stage, extent, tensors, target)
+
+    def price(boxes: Box) -> tuple[float, int, Box]:
+        most = [-(-n // count) for n, count in zip(units, boxes, strict=True)]
+        box = tuple(
+            [min(n * u, e) if b > 1 else e for n, u, e, b in zip(most, unit, extent, boxes, strict=True)]
+        )
+        cycles, scratch = estimate.task(box)
+        tasks = prod(boxes)
+        rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else -(-tasks // threads)
+        if threads > 1 and tasks > 1:
+            return cycles * (max(rounds, 1) + _LAG) + _HANDOVER_CYCLES, scratch, boxes
+        return cycles * rounds, scratch, boxes
+
+    best = current = price((1,) * len(AXES))
+    while options := [
+        price((*current[2][:axis], min(2 * count, units[axis]), *current[2][axis + 1 :]))
+        for axis, count in enumerate(current[2])
+        if count < units[axis]
+    ]:
+        current = min(options)
+        if current[0] < best[0] or best[1] > _MOST_SCRATCH:
+            best = current
+        elif current[0] > 1.1 * best[0] and current[1] < target.l2_bytes / 2:
+            break
+    return Cut(unit, shift, best[2], best[0])
+
+
+def _alignment(stage: Stage) -> tuple[Box, Box]:
+    """The unit and shift that suit all the stages whose boxes are the output's, axis by axis."""
+    unit, shift = list(stage.unit), list(stage.shift)
+    for source, reach in stage.inputs:
+        if isinstance(source, Stage) and reach:
+            for axis, (wanted, ahead) in enumerate(zip(*_alignment(source), strict=True)):
+                if reach[axis] == SAME and axis == C:
+                    unit[axis] = lcm(unit[axis], wanted)
+                elif reach[axis] == SAME and wanted > unit[axis]:
+                    unit[axis], shift[axis] = wanted, ahead
+    return tuple(unit), tuple(shift)
+
+
+class _Estimate:
+    """The cycles and scratch of one task."""
+
+    def __init__(self, stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> None:
+        self._root, self._output, self._tensors = stage, Tensor(extent, stage.order), tensors
+        self._l2_bytes = target.l2_bytes
+
+    def in_cache(self, box: Box) -> float:
+        self._cycles = self._streamed = self._local = self._workspace = self._weights = 0.0
+        self._stream(box, self._output)
+        self._add(self._root, box)
+        return self._cycles + self._weights / rates.L3_BYTES_PER_CYCLE
+
+    def task(self, box: Box) -> tuple[float, int]:
+        self.in_cache(box)
+        scratch = self._local + self._workspace
+        # What passes through the cache between two uses pushes some of the reused data out.
+        spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - 0.6, 0), 1)
+        far = rates.L3_BYTES_PER_CYCLE if self._weights < rates.L3_BYTES else rates.MEMORY_BYTES_PER_CYCLE
+        cycles = self._cycles + spilled * (self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE)
+        if scratch > rates.L1_BYTES:
+            cycles += self._local / rates.L2_BYTES_PER_CYCLE
+        return cycles, int(scratch)
+
+    def _add(self, stage: Stage, box: Box) -> None:
+        self._cycles += stage.cycles(box) + _STAGE_CYCLES
+        self._workspace = max(self._workspace, stage.workspace(box, True))
+        self._weights += stage.weight_bytes * box[C]
+        for source, reach in stage.inputs:
+            if reach is None:
+                continue
+            if isinstance(source, str):
+                self._stream(_needed(reach, box, self._tensors[source]), self._tensors[source])
+            elif isinstance(source, Stage):
+                needed = _needed(reach, box, self._tensors[source.output] if source.output else None)
+                self._local += prod(needed) * FLOAT
+                self._add(source, needed)
+
+    def _stream(self, box: Box, tensor: Tensor) -> None:
+        run = 1
+        for axis in reversed(tensor.order):
+            run *= box[axis]
+            if box[axis] < tensor.extent[axis]:
+                break
+        size = prod(box)
+        self._streamed += size * FLOAT
+        self._cycles += size * FLOAT / rates.L3_BYTES_PER_CYCLE + size / run * _RUN_CYCLES
+
+
+def _needed(reach: tuple[Reach, ...], box: Box, tensor: Tensor | None) -> Box:
+    if tensor is None:
+        return tuple([n if r is SAME else r.size(n, True) for r, n in zip(reach, box, strict=True)])
+    sizes = zip(reach, box, tensor.extent, strict=True)
+    return tuple([min(n if r is SAME else r.size(n, True), most) for r, n, most in sizes])

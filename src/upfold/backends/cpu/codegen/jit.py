@@ -1,0 +1,137 @@
+"""Compiles generated functions, at most once each, and loads them into the process for good."""
+
+import ctypes
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.cache import ObjectCache
+from upfold.backends.cpu.codegen.values import Int
+from upfold.backends.cpu.isa.base import Isa
+
+
+class Generator(Protocol):
+    """A frozen dataclass. Its `repr` keys the disk cache, so its fields must settle all of its code."""
+
+    argument_count: ClassVar[int]
+
+    def generate(self, k: Builder) -> Int | None: ...
+
+
+_lock = threading.Lock()
+_addresses: dict[tuple[Isa, Generator], int] = {}
+_progress: ContextVar[Callable[[int, int], None]] = ContextVar("progress", default=lambda done, total: None)
+
+if os.name == "posix":
+    # A child must not inherit LLVM halfway through a compilation.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextmanager
+def compile_progress(callback: Callable[[int, int], None]) -> Iterator[None]:
+    """Calls `callback(done, total)` while kernels that are not on disk get compiled."""
+    token = _progress.set(callback)
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+
+
+def load_functions(isa: Isa, generators: Iterable[Generator]) -> dict[Generator, int]:
+    """The address of each generator's function."""
+    wanted = dict.fromkeys(generators)
+    missing = {g: _symbol(isa, g) for g in wanted if (isa, g) not in _addresses}
+    if missing:
+        disk = ObjectCache()
+        objects = {generator: disk.read(symbol) for generator, symbol in missing.items()}
+        total, done = sum(code is None for code in objects.values()), 0
+        for generator, code in objects.items():
+            if code is None:
+                _progress.get()(done, total)
+                code = compile_object(isa, generator)
+                disk.write(missing[generator], code)
+                done += 1
+            _load(isa, generator, code)
+        if total:
+            _progress.get()(total, total)
+    return {generator: _addresses[isa, generator] for generator in wanted}
+
+
+def native_function(isa: Isa, generator: Generator, *argument_types: type) -> Callable[..., int]:
+    """A generated function that Python can call. The GIL is released meanwhile."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *argument_types)(load_functions(isa, [generator])[generator])
+
+
+def compile_object(isa: Isa, generator: Generator) -> bytes:
+    with _lock, _module(isa, generator) as module:
+        return bytes(_machine(isa).emit_object(module))
+
+
+def assembly(isa: Isa, generator: Generator) -> str:
+    with _lock, _module(isa, generator) as module:
+        return str(_machine(isa).emit_assembly(module))
+
+
+@contextmanager
+def _module(isa: Isa, generator: Generator) -> Iterator[llvm.ModuleRef]:
+    k = Builder(isa, generator.argument_count)
+    text = k.finish(_symbol(isa, generator), generator.generate(k))
+    # LLVM frees constants only with their context.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = llvm.get_process_triple()
+        module.data_layout = str(_machine(isa).target_data)
+        module.verify()
+        yield module
+
+
+def _load(isa: Isa, generator: Generator, code: bytes) -> None:
+    with _lock:
+        if (isa, generator) not in _addresses:
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _addresses[isa, generator] = _engine().get_function_address(_symbol(isa, generator))
+
+
+def _symbol(isa: Isa, generator: Generator) -> str:
+    digest = hashlib.sha256(f"{_generator_version()} {isa!r} {generator!r}".encode()).hexdigest()
+    return f"{type(generator).__name__}_{digest[:32]}"
+
+
+@cache
+def _generator_version() -> str:
+    """Changes with any source that generated code depends on."""
+    cpu = Path(__file__).parents[1]
+    folders = [cpu / "codegen", cpu / "isa", cpu / "kernels", cpu / "runtime", cpu.parents[1] / "algorithms"]
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    for path in sorted(path for folder in folders for path in folder.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _target() -> llvm.Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple())
+
+
+@cache
+def _machine(isa: Isa) -> llvm.TargetMachine:
+    return _target().create_target_machine(isa.cpu, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target().create_target_machine())
+    # Worker threads still run its code while the interpreter shuts down, so it is never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine

@@ -1,0 +1,125 @@
+"""Argument records: rows of 64-bit words, laid out once for the Python that packs and the code that reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
+from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.ops.base import Array
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def aligned_empty(count: int, dtype: type[np.generic], alignment: int = CACHE_LINE) -> Array:
+    size = count * np.dtype(dtype).itemsize
+    raw = np.empty(size + alignment, np.uint8)
+    start = -address_of(raw) % alignment
+    return raw[start : start + size].view(dtype)
+
+
+def aligned_floats(values: Array) -> Array:
+    """A float32 copy that starts on a cache line."""
+    copy = aligned_empty(values.size, np.float32).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+class Packed:
+    """Records in memory. Keeps alive the arrays and records that they point to."""
+
+    def __init__(self, words: list[Any]) -> None:
+        self._targets = [word for word in words if not isinstance(word, int)]
+        self.words = np.array([w if isinstance(w, int) else _address(w) for w in words], np.int64)
+        self.address = address_of(self.words)
+
+
+def _address(target: Packed | Array) -> int:
+    return target.address if isinstance(target, Packed) else address_of(target)
+
+
+class _Field:
+    width = 1
+
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self.offset = owner.size
+        owner.size += self.width * WORD
+        owner.fields = {**owner.fields, name: self}
+
+
+class Number(_Field):
+    def __get__(self, record: Record, owner: type) -> Int:
+        return record.k.load_int(record.address + self.offset)
+
+    def __set__(self, record: Record, value: Int | int) -> None:
+        record.k.write(record.address + self.offset, record.k.integer(value))
+
+
+class Address(_Field):
+    def __get__(self, record: Record, owner: type) -> Pointer:
+        return record.k.load_pointer(record.address + self.offset)
+
+    def __set__(self, record: Record, value: Pointer) -> None:
+        record.k.write(record.address + self.offset, value)
+
+
+class Shared(_Field):
+    """A word for atomic access: reading the field gives its address."""
+
+    def __get__(self, record: Record, owner: type) -> Pointer:
+        return record.address + self.offset
+
+
+class Numbers(_Field):
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def __get__(self, record: Record, owner: type) -> Row:
+        return Row(record.k, record.address + self.offset, self.width)
+
+
+class Row:
+    def __init__(self, k: Builder, address: Pointer, width: int) -> None:
+        self._k, self._address, self._width = k, address, width
+
+    def __getitem__(self, index: Int | int) -> Int:
+        return self._k.load_int(self._address + index * WORD)
+
+    def __setitem__(self, index: Int | int, value: Int | int) -> None:
+        self._k.write(self._address + index * WORD, self._k.integer(value))
+
+    def __iter__(self) -> Iterator[Int]:
+        return (self[i] for i in range(self._width))
+
+
+class Record:
+    """Subclasses list their fields. In generated code, each use of a field is a load or a store."""
+
+    size: ClassVar[int] = 0
+    fields: ClassVar[dict[str, _Field]] = {}
+
+    def __init__(self, k: Builder, address: Pointer) -> None:
+        self.k, self.address = k, address
+
+    @classmethod
+    def at(cls, k: Builder, table: Pointer, index: Int | int) -> Self:
+        return cls(k, table + index * cls.size)
+
+    @classmethod
+    def words(cls, **values: Any) -> list[Any]:
+        words: list[Any] = []
+        for name, field in cls.fields.items():
+            value = values.pop(name)
+            words += value if isinstance(field, Numbers) else [value]
+        if values or len(words) * WORD != cls.size:
+            raise TypeError(f"the values do not fit {cls.__name__}")
+        return words
+
+    @classmethod
+    def pack(cls, **values: Any) -> Packed:
+        return Packed(cls.words(**values))

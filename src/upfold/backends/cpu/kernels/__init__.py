@@ -1,0 +1,1 @@
+"""Kernel generators. Each computes one box of its output, and knows no sizes until it runs."""

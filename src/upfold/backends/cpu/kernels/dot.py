@@ -1,0 +1,100 @@
+"""The register tile of every matrix product: a few rows of inputs against a panel of packed weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.records import aligned_empty
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather
+from upfold.ops.base import Array
+
+
+@dataclass(frozen=True)
+class DotTile:
+    """`rows` x `columns` sums.
+
+    Each column takes `fold` lanes, one for each of `fold` neighbouring inputs, which are added at the end.
+    That keeps vectors full when there are few columns. `fold` must divide the depth.
+    """
+
+    rows: int
+    columns: int
+    fold: int
+    lanes: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}" + (f" folded by {self.fold}" if self.fold > 1 else "")
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.columns * self.fold // self.lanes)
+
+    @property
+    def step_bytes(self) -> int:
+        """The size of the weights for `fold` inputs."""
+        return self.vectors * self.lanes * FLOAT
+
+    def block_starts(self, columns: int) -> list[int]:
+        """Each panel's first column. The last overlaps the one before, so that all are equally wide."""
+        return [min(start, columns - self.columns) for start in range(0, columns, self.columns)]
+
+    def pack(self, matrices: Array) -> Array:
+        """(..., depth, columns) as (..., panel, step, lane)."""
+        *batch, depth, columns = matrices.shape
+        starts, steps = self.block_starts(columns), depth // self.fold
+        shape = (*batch, len(starts), steps, self.vectors * self.lanes // self.fold, self.fold)
+        packed = aligned_empty(int(np.prod(shape)), np.float32).reshape(shape)
+        packed[..., self.columns :, :] = 0
+        for panel, start in enumerate(starts):
+            block = matrices[..., start : start + self.columns].reshape(
+                *batch, steps, self.fold, self.columns
+            )
+            packed[..., panel, :, : self.columns, :] = block.swapaxes(-1, -2)
+        return packed
+
+    def load_step(self, k: Builder, weights: Pointer) -> list[Float]:
+        return [k.load(weights + i * self.lanes * FLOAT) for i in range(self.vectors)]
+
+    def accumulate(
+        self,
+        k: Builder,
+        sums: list[Float],
+        rows: Sequence[Pointer],
+        span: tuple[Int, Int],
+        weights: Pointer,
+        upcoming: Pointer | None = None,
+    ) -> Pointer:
+        """Adds the products over the bytes `span` of each row, and returns the end of the weights used.
+
+        `sums` holds `vectors` vectors for each row. Memory from `upcoming` on is fetched, a line each step.
+        """
+        state: Carry = [*sums, weights] if upcoming is None else [*sums, upcoming, weights]
+        with k.repeat(*span, self.fold * FLOAT, state) as offset:
+            panel = self.load_step(k, state[-1])
+            for r, row in enumerate(rows):
+                inputs = k.broadcast(row + offset, self.fold)
+                for v, weight in enumerate(panel, r * self.vectors):
+                    state[v] = state[v].plus_product(inputs, weight)
+            if upcoming is not None:
+                k.prefetch(state[-2])
+                state[-2] += CACHE_LINE
+            state[-1] += self.step_bytes
+        sums[:] = state[: len(sums)]
+        end: Pointer = state[-1]
+        return end
+
+    def finish(self, sums: list[Float]) -> list[list[Float]]:
+        """For each row, its columns in order."""
+        rows, pitch = len(sums) // self.vectors, self.vectors * self.lanes // self.fold
+        for _ in range(self.fold.bit_length() - 1):
+            sums = add_neighbours(sums)
+        return [
+            [
+                gather(sums, range(row * pitch + start, row * pitch + min(start + self.lanes, self.columns)))
+                for start in range(0, self.columns, self.lanes)
+            ]
+            for row in range(rows)
+        ]

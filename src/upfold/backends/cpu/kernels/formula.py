@@ -1,0 +1,114 @@
+"""Elementwise expressions as vector code."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.expr.core import Apply, Expr, Operand, Scalar, nodes
+
+_MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An expression without its numbers, so that layers which differ only in those share a kernel.
+
+    Each step is an operation and the earlier steps that it uses; "operand" and "scalar" take an index.
+    `broadcast` says, for each operand, whether one element stands for a whole vector.
+    """
+
+    steps: tuple[tuple[str, tuple[int, ...]], ...] = (("operand", (0,)),)
+    broadcast: tuple[bool, ...] = (False,)
+
+    @property
+    def operations(self) -> int:
+        return sum(name not in ("operand", "scalar") for name, _ in self.steps)
+
+    def load_operand(
+        self, k: Builder, index: int, row: Pointer, offset: Int, lanes: Int | int | None
+    ) -> Float:
+        return k.broadcast(row) if self.broadcast[index] else k.load(row + offset, lanes)
+
+    def load_scalars(self, k: Builder, scalars: Pointer) -> list[Float]:
+        return [k.broadcast(scalars + at[0] * FLOAT) for name, at in self.steps if name == "scalar"]
+
+    def emit(self, k: Builder, operands: Sequence[Float], scalars: Sequence[Float]) -> Float:
+        values: list[Float] = []
+        for name, at in self.steps:
+            if name in ("operand", "scalar"):
+                values.append((operands if name == "operand" else scalars)[at[0]])
+            else:
+                values.append(_operate(k, name, *(values[i] for i in at)))
+        return values[-1]
+
+
+def compile_formula(expr: Expr, broadcast: tuple[bool, ...]) -> tuple[Formula, list[float]]:
+    """The formula, and the numbers that its scalars stand for."""
+    ordered = nodes(expr)
+    uses = Counter(a for node in ordered if isinstance(node, Apply) for a in node.arguments)
+    # Fusing is decided here, not by LLVM, so that every kernel rounds an expression in the same way.
+    products = {
+        node: product
+        for node in ordered
+        if isinstance(node, Apply) and node.primitive in ("add", "sub")
+        for product in node.arguments
+        if isinstance(product, Apply) and product.primitive == "mul" and uses[product] == 1
+    }
+    fused = set(products.values())
+    steps: list[tuple[str, tuple[int, ...]]] = []
+    scalars: list[float] = []
+    places: dict[Expr, int] = {}
+    for node in ordered:
+        if node in fused:
+            continue
+        places[node] = len(steps)
+        match node:
+            case Operand(index):
+                steps.append(("operand", (index,)))
+            case Scalar(value):
+                steps.append(("scalar", (len(scalars),)))
+                scalars.append(value)
+            case Apply(name, (left, right)) if node in products:
+                product = products[node]
+                other = right if product is left else left
+                kind = (
+                    "add_product" if name == "add" else "product_less" if product is left else "less_product"
+                )
+                steps.append((kind, tuple(places[a] for a in (other, *product.arguments))))
+            case Apply(name, arguments):
+                steps.append((name, tuple(places[a] for a in arguments)))
+    return Formula(tuple(steps), broadcast), scalars
+
+
+def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:
+    match name, rest:
+        case "add", (y,):
+            return x + y
+        case "sub", (y,):
+            return x - y
+        case "mul", (y,):
+            return x * y
+        case "div", (y,):
+            return x / y
+        case "add_product", (a, b):
+            return x.plus_product(a, b)
+        case "less_product", (a, b):
+            return x.plus_product(-a, b)
+        case "product_less", (a, b):
+            return (-x).plus_product(a, b)
+        case "where_less", (y, then, otherwise):
+            return k.select(x < y, then, otherwise)
+        case "abs", ():
+            return x.apply("fabs")
+        case "sqrt", ():
+            return x.apply("sqrt")
+        case "floor", ():
+            return k.isa.floor(k, x)
+        case "pow2", ():
+            return ((x.to_int() + _EXPONENT_BIAS) << _MANTISSA_BITS).as_float()
+        case "exponent", ():
+            return ((x.bits() >> _MANTISSA_BITS) - _EXPONENT_BIAS).to_float()
+    raise NotImplementedError(name)

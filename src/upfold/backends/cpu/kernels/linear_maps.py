@@ -1,0 +1,73 @@
+"""Multiplies vectors by small constant matrices, using the symmetry of Cook-Toom's pairs of points."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.values import Float
+from upfold.ops.base import Array
+
+
+def multiply(k: Builder, matrix: Array, values: Sequence[Float]) -> list[Float]:
+    """matrix @ values."""
+    matrix, values = _merge_columns(matrix), _merge_values(matrix, values)
+    results: list[Float] = []
+    while len(results) < len(matrix):
+        rows = matrix[len(results) : len(results) + 2]
+        if len(rows) == 2 and _are_mirrored(*rows):
+            same, opposite = (
+                _combine(k, zip((rows[0] + sign * rows[1]) / 2, values, strict=True)) for sign in (1, -1)
+            )
+            results += [same + opposite, same - opposite]
+        else:
+            results.append(_combine(k, zip(rows[0], values, strict=True)))
+    return results
+
+
+def operation_count(matrix: Array) -> int:
+    """About how many instructions `multiply` emits."""
+    merged = _merge_columns(matrix)
+    count, row = 2 * len(_mirrored_columns(matrix)), 0
+    while row < len(merged):
+        paired = row + 1 < len(merged) and _are_mirrored(merged[row], merged[row + 1])
+        count += int(np.count_nonzero(merged[row])) - (0 if paired else 1)
+        row += 1 + paired
+    return count
+
+
+def _are_mirrored(a: Array, b: Array) -> bool:
+    """Whether the two differ only in some signs."""
+    return bool((np.abs(a) == np.abs(b)).all() and (a * b > 0).any() and (a * b < 0).any())
+
+
+def _mirrored_columns(matrix: Array) -> list[int]:
+    return [c for c in range(matrix.shape[1] - 1) if _are_mirrored(matrix[:, c], matrix[:, c + 1])]
+
+
+def _merge_columns(matrix: Array) -> Array:
+    """The matrix that acts on the sum and difference of each two values whose columns are mirrored."""
+    merged = matrix.copy()
+    for c in _mirrored_columns(matrix):
+        merged[:, c], merged[:, c + 1] = ((matrix[:, c] + sign * matrix[:, c + 1]) / 2 for sign in (1, -1))
+    return merged
+
+
+def _merge_values(matrix: Array, values: Sequence[Float]) -> list[Float]:
+    merged = list(values)
+    for c in _mirrored_columns(matrix):
+        merged[c : c + 2] = values[c] + values[c + 1], values[c] - values[c + 1]
+    return merged
+
+
+def _combine(k: Builder, terms: Iterable[tuple[float, Float]]) -> Float:
+    # Starting from a term whose factor is 1 saves a multiplication.
+    (factor, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    if factor != 1:
+        total *= k.constant(factor)
+    for factor, value in rest:
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = total.plus_product(value, k.constant(factor))
+    return total

@@ -1,0 +1,50 @@
+"""Copies with a shift, and fills whatever the source does not cover: padding, cropping and plain copies."""
+
+from dataclasses import dataclass
+
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.records import Numbers, Record
+from upfold.backends.cpu.codegen.values import Int
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, copy_run, sweep
+
+
+class ShiftRecord(Record):
+    before = Numbers(5)  # output index = source index + before
+
+
+@dataclass(frozen=True)
+class Shift(Kernel):
+    """The value to fill with is the first scalar."""
+
+    order: Order
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        output, source = arguments.output, arguments.source
+        before, filler = ShiftRecord(k, arguments.record).before, k.broadcast(arguments.scalars)
+        *outer, second, inner = self.order
+
+        def covered(axis: int) -> tuple[Int, Int]:
+            """The part of the box that the source covers, counted from the box's start."""
+            shift, size = before[axis] - output.lo[axis], output.length(axis)
+            lo = (source.lo[axis] + shift).at_least(0).at_most(size)
+            return lo, (source.hi[axis] + shift).at_least(lo).at_most(size)
+
+        width, inner_part, second_part = output.length(inner), covered(inner), covered(second)
+        # Where nothing lies between the innermost runs, they make one long run.
+        joined = output.is_dense(self.order, width) & source.is_dense(self.order, width)
+        joined &= (inner_part[1] - inner_part[0]).equals(width)
+        step = k.select(joined, output.length(second), k.integer(1))
+        part = [
+            k.select(joined, whole * width, run) for whole, run in zip(second_part, inner_part, strict=True)
+        ]
+        with output.positions(outer) as position, k.repeat(output.lo[second], output.hi[second], step) as row:
+            position |= {second: row, inner: output.lo[inner]}
+            origin = {axis: index - before[axis] for axis, index in position.items()}
+            exists = joined | source.holds(second, origin[second])
+            for axis in outer:
+                exists &= source.holds(axis, origin[axis])
+            lo, hi = (k.select(exists, end, k.integer(0)) for end in part)
+            target = output.address_at(position)
+            sweep(k, lo, lambda at, lanes: k.store(target + at, filler, lanes))
+            copy_run(k, target + lo * FLOAT, source.address_at(origin) + lo * FLOAT, hi - lo)
+            sweep(k, width * step - hi, lambda at, lanes: k.store(target + hi * FLOAT + at, filler, lanes))

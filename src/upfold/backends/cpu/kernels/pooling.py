@@ -1,0 +1,98 @@
+"""Maxima and means over windows, which may be as large as a whole axis."""
+
+from dataclasses import dataclass
+
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.records import Numbers, Record
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, N, View, X, Y, Z
+from upfold.ops.pooling import Statistic
+
+# A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.
+_PIECE = 256
+
+
+class PoolRecord(Record):
+    kernel = Numbers(4)
+    stride = Numbers(4)
+    dilation = Numbers(4)
+    before = Numbers(4)
+    # How much of the padding counts toward a mean's divisor.
+    counted_before = Numbers(4)
+    counted_after = Numbers(4)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Along one axis, the bytes to loop over, and how many taps count."""
+
+    start: Int
+    taps: Int
+    step: Int
+    counted: Int
+
+
+@dataclass(frozen=True)
+class Pooling(Kernel):
+    statistic: Statistic
+    width: int  # channels in a vector
+    vectors: int  # at a time
+    dilated: bool
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        record, output, source = PoolRecord(k, arguments.record), arguments.output, arguments.source
+        with output.positions((N, Z, Y)) as position:
+            z, y = (self._window(record, source, axis, position[axis]) for axis in (Z, Y))
+            origin, target = (
+                source.address_at({N: position[N]}) + (z.start + y.start),
+                output.address_at(position),
+            )
+            with k.repeat(output.lo[X], output.hi[X]) as index:
+                x = self._window(record, source, X, index)
+                divisor = (z.counted * y.counted * x.counted).to_float().splat(k.lanes)
+                with k.repeat(output.lo[C], output.hi[C], self.width * self.vectors) as channel:
+                    last = output.hi[C] - self.width
+                    offsets = [(channel + i * self.width).at_most(last) * FLOAT for i in range(self.vectors)]
+                    totals = self._reduce(k, origin + x.start, offsets, z, y, x)
+                    for offset, total in zip(offsets, totals, strict=True):
+                        result = total if self.statistic == "max" else total / divisor
+                        k.store(target + (index * output.stride[X] + offset), result, self.width)
+
+    def _window(self, record: PoolRecord, source: View, axis: int, index: Int) -> _Window:
+        origin, dilation = index * record.stride[axis] - record.before[axis], record.dilation[axis]
+
+        def taps_before(bound: Int) -> Int:
+            count = (bound - origin).ceil_div(dilation) if self.dilated else bound - origin
+            return count.at_least(0).at_most(record.kernel[axis])
+
+        first = taps_before(source.lo[axis])
+        counted = taps_before(source.hi[axis] + record.counted_after[axis]) - taps_before(
+            source.lo[axis] - record.counted_before[axis]
+        )
+        start = (origin + first * dilation) * source.stride[axis]
+        return _Window(start, taps_before(source.hi[axis]) - first, dilation * source.stride[axis], counted)
+
+    def _reduce(
+        self, k: Builder, origin: Pointer, offsets: list[Int], z: _Window, y: _Window, x: _Window
+    ) -> list[Float]:
+        neutral = [k.constant(float("-inf") if self.statistic == "max" else 0)] * self.vectors
+        totals = list(neutral)
+        with (
+            k.loop(0, z.taps, 1, totals) as plane,
+            k.loop(0, y.taps, 1, totals) as row,
+            k.loop(0, x.taps, _PIECE, totals) as piece,
+        ):
+            start = origin + (plane * z.step + row * y.step)
+            parts = list(totals if self.statistic == "max" else neutral)
+            with k.repeat(piece, (piece + _PIECE).at_most(x.taps), 1, parts) as column:
+                values = [k.load(start + column * x.step + offset, self.width) for offset in offsets]
+                parts[:] = [self._combine(k, a, b) for a, b in zip(parts, values, strict=True)]
+            totals[:] = (
+                parts if self.statistic == "max" else [a + b for a, b in zip(totals, parts, strict=True)]
+            )
+        return totals
+
+    def _combine(self, k: Builder, total: Float, value: Float) -> Float:
+        if self.statistic == "mean":
+            return total + value
+        return k.select((total < value) | value.is_nan(), value, total)

@@ -1,0 +1,67 @@
+"""Converts between planar and interleaved channels."""
+
+from dataclasses import dataclass
+
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Arguments, C, Kernel, N, X, Y, Z, channel_vectors
+from upfold.backends.cpu.kernels.shuffles import gather, transpose
+
+
+@dataclass(frozen=True)
+class Relayout(Kernel):
+    interleave: bool  # the direction
+    width: int  # channels at a time: a vector, or all of them if that is fewer
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        box = arguments.output
+        planes, pixels = (arguments.source, box) if self.interleave else (box, arguments.source)
+        plane_step, pixel_step = planes.stride[C], pixels.stride[X]
+        # Rows that follow each other with no gap on both sides make one long row.
+        joined = planes.stride[Y].equals(box.length(X) * FLOAT) & pixels.stride[Y].equals(
+            box.length(X) * pixel_step
+        )
+        step = k.select(joined, box.length(Y), k.integer(1))
+        length = box.length(X) * step
+        by_vectors = length >= k.lanes
+        if self.width < k.lanes:
+            by_vectors &= pixels.is_dense(INTERLEAVED, k.integer(self.width))
+        with box.positions((N, Z)) as position, k.repeat(box.lo[Y], box.hi[Y], step) as y:
+            position |= {Y: y, X: box.lo[X]}
+            plane_row, pixel_row = planes.address_at(position), pixels.address_at(position)
+            with (
+                k.when(by_vectors),
+                channel_vectors(k, box.lo[C], box.hi[C], self.width) as channel,
+                k.repeat(0, length, k.lanes) as nominal,
+            ):
+                x = nominal.at_most(length - k.lanes)
+                plane = plane_row + ((channel >> 2) * plane_step + x * FLOAT)
+                pixel = pixel_row + (x * pixel_step + channel)
+                self._convert_block(k, (plane, plane_step), (pixel, pixel_step))
+            with k.when(~by_vectors), k.repeat(0, length) as x, k.repeat(box.lo[C], box.hi[C]) as c:
+                ends = [plane_row + (c * plane_step + x * FLOAT), pixel_row + (x * pixel_step + c * FLOAT)]
+                k.write(ends[self.interleave], k.read(Float, "float", ends[not self.interleave]))
+
+    def _convert_block(
+        self, k: Builder, planes: tuple[Pointer, Int], pixels: tuple[Pointer, Int | int]
+    ) -> None:
+        """Converts a vector's worth of pixels. Each side is a first address and the step to the next vector."""
+        lanes, width = k.lanes, self.width
+        if width < lanes:
+            pixels = (pixels[0], lanes * FLOAT)
+        (source, source_step), (target, target_step) = (
+            (planes, pixels) if self.interleave else (pixels, planes)
+        )
+        vectors = []
+        for _ in range(width):
+            vectors.append(k.load(source))
+            source += source_step
+        if width == lanes:
+            vectors = transpose(vectors)
+        else:
+            rows, columns = (width, lanes) if self.interleave else (lanes, width)
+            order = [row * columns + column for column in range(columns) for row in range(rows)]
+            vectors = [gather(vectors, order[i : i + lanes]) for i in range(0, len(order), lanes)]
+        for vector in vectors:
+            k.store(target, vector)
+            target += target_step

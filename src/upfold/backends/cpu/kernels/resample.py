@@ -1,0 +1,116 @@
+"""Resamples one axis through a table: resizing, reflected padding, and repeating or reordering channels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, View, Y, sweep
+from upfold.ops.base import Array
+
+
+def sample_table(first: Array, second: Array, weight: Array) -> Array:
+    """The table as a tensor of three rows of words: both source indices, and the second's weight."""
+    return np.stack([first, second, weight.astype(np.float32).view(np.int32)], dtype=np.int64)
+
+
+class Table:
+    FIRST, SECOND, WEIGHT = range(3)
+
+    def __init__(self, k: Builder, start: Pointer, row_bytes: Int) -> None:
+        self._k, self._rows = k, [start + row_bytes * row for row in range(3)]
+
+    def read(self, row: int, index: Int, lanes: int = 0) -> Int:
+        return self._k.read(Int, "i64", self._rows[row] + index * 8, lanes)
+
+    def weight(self, index: Int, lanes: int = 0) -> Float:
+        return self.read(self.WEIGHT, index, lanes).resized("i32").as_float()
+
+
+@dataclass(frozen=True)
+class Resample(Kernel):
+    """The table is the second input."""
+
+    order: Order
+    axis: int
+    linear: bool
+    narrow: int = 0  # the length of the innermost runs, if that is fixed and less than a vector
+
+    def workspace(self, inner_size: int, lanes: int) -> int:
+        return (inner_size // lanes + 1) * 4 * lanes * FLOAT if self.axis == self.order[-1] else 0
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        table = Table(k, arguments.input(1).base, arguments.input(1).stride[Y])
+        if self.axis == self.order[-1]:
+            self._emit_within_runs(k, arguments, table)
+        else:
+            self._emit_between_runs(k, arguments.output, arguments.source, table)
+
+    @property
+    def _taps(self) -> tuple[int, ...]:
+        return (Table.FIRST, Table.SECOND) if self.linear else (Table.FIRST,)
+
+    def _blend(self, k: Builder, values: list[Float], weight: Float) -> Float:
+        if not self.linear:
+            return values[0]
+        # Not a + w * (b - a): that difference can overflow, and turns one infinity into NaN.
+        return (values[0] * (k.constant(1) - weight)).plus_product(values[1], weight)
+
+    def _emit_between_runs(self, k: Builder, output: View, source: View, table: Table) -> None:
+        *outer, second, inner = self.order
+        step, width = k.integer(1), output.length(inner)
+        if self.axis != second:
+            joined = output.is_dense(self.order, width) & source.is_dense(self.order, width)
+            step = k.select(joined, output.length(second), step)
+        count = self.narrow or width * step
+        source_step, rest = source.stride[self.axis], {second: output.lo[second], inner: output.lo[inner]}
+        with output.positions(outer) as position:
+            position |= rest
+            rows = [
+                output.address_at(position),
+                source.address_at({axis: index for axis, index in position.items() if axis != self.axis}),
+            ]
+            steps = [output.stride[second], k.integer(0) if self.axis == second else source.stride[second]]
+            with k.repeat(output.lo[second], output.hi[second], step, rows) as row:
+                index = row if self.axis == second else position[self.axis]
+                runs = [rows[1] + table.read(tap, index) * source_step for tap in self._taps]
+                weight = table.weight(index).splat(k.lanes)
+
+                def sample(offset: Int, lanes: Int | int | None) -> None:
+                    values = [k.load(run + offset, lanes) for run in runs]
+                    k.store(rows[0] + offset, self._blend(k, values, weight), lanes)
+
+                sweep(k, count, sample)
+                rows[:] = [address + bytes_ for address, bytes_ in zip(rows, steps, strict=True)]
+
+    def _emit_within_runs(self, k: Builder, arguments: Arguments, table: Table) -> None:
+        """Permutes one vector of the source into each vector of the output, if all their taps lie that near."""
+        output, source, inner, lanes = arguments.output, arguments.source, self.axis, k.lanes
+        vector_bytes, length, lo = lanes * FLOAT, output.length(inner), output.lo[inner]
+        available = source.length(inner).at_most(lanes)
+        # For each output vector, four vectors of notes: where to load, two permutations, the weights.
+        near = [length >= lanes]
+        with k.when(near[0], near), k.repeat(0, length, lanes, near) as nominal:
+            index, notes = lo + nominal.at_most(length - lanes), arguments.workspace + nominal * (4 * FLOAT)
+            start = table.read(Table.FIRST, index).at_most(source.hi[inner] - available)
+            k.write(notes, start * FLOAT)
+            for slot, tap in enumerate(self._taps, 1):
+                relative = table.read(tap, index, lanes) - start
+                near[0] &= ~(~relative.within(0, lanes)).any()
+                k.write(notes + slot * vector_bytes, relative.resized("i32"))
+            k.write(notes + 3 * vector_bytes, table.weight(index, lanes))
+        with output.positions(self.order[:-1]) as position:
+            run, target = source.address_at(position), output.address_at(position | {inner: lo})
+            with k.when(near[0]), k.repeat(0, length * FLOAT, vector_bytes) as offset:
+                notes = arguments.workspace + offset * 4
+                loaded = k.load(run + k.load_int(notes), available)
+                values = [
+                    k.isa.permute(loaded, k.read(Int, "i32", notes + (1 + tap) * vector_bytes, lanes))
+                    for tap in self._taps
+                ]
+                blended = self._blend(k, values, k.load(notes + 3 * vector_bytes))
+                k.store(target + offset.at_most((length - lanes) * FLOAT), blended)
+            with k.when(~near[0]), k.repeat(0, length) as i:
+                values = [k.broadcast(run + table.read(tap, lo + i) * FLOAT) for tap in self._taps]
+                k.store(target + i * FLOAT, self._blend(k, values, table.weight(lo + i).splat(lanes)), 1)

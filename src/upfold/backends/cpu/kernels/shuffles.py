@@ -1,0 +1,47 @@
+"""Moving lanes between vectors."""
+
+from collections.abc import Sequence
+
+from upfold.backends.cpu.codegen.values import Float
+
+
+def gather(vectors: Sequence[Float], indices: Sequence[int]) -> Float:
+    """The given elements of `vectors` laid end to end. Any further lanes repeat the last one."""
+    lanes = vectors[0].lanes
+    places = [divmod(indices[min(lane, len(indices) - 1)], lanes) for lane in range(lanes)]
+    first, *others = dict.fromkeys(source for source, _ in places)
+    result = vectors[first]
+    chosen: list[int | None] = [lane if source == first else None for source, lane in places]
+    if not others:
+        return result if chosen[: len(indices)] == list(range(len(indices))) else result.shuffle(chosen)
+    for other in others:
+        chosen = [
+            lanes + lane if source == other else old
+            for (source, lane), old in zip(places, chosen, strict=True)
+        ]
+        result = result.shuffle(chosen, vectors[other])
+        chosen = [None if old is None else lane for lane, old in enumerate(chosen)]
+    return result
+
+
+def add_neighbours(vectors: Sequence[Float]) -> list[Float]:
+    """The sums of each two neighbouring elements, in half as many vectors."""
+    lanes = vectors[0].lanes
+    sums = []
+    for start in range(0, len(vectors), 2):
+        a, b = vectors[start], vectors[min(start + 1, len(vectors) - 1)]
+        sums.append(a.shuffle([*range(0, 2 * lanes, 2)], b) + a.shuffle([*range(1, 2 * lanes, 2)], b))
+    return sums
+
+
+def transpose(rows: Sequence[Float]) -> list[Float]:
+    """The columns of a square of vectors. Each round swaps one bit of the row with that bit of the lane."""
+    lanes, result = len(rows), list(rows)
+    bit = 1
+    while bit < lanes:
+        for low in (row for row in range(lanes) if not row & bit):
+            a, b = result[low], result[low + bit]
+            result[low] = a.shuffle([lanes + i - bit if i & bit else i for i in range(lanes)], b)
+            result[low + bit] = a.shuffle([lanes + i if i & bit else i + bit for i in range(lanes)], b)
+        bit *= 2
+    return result

@@ -1,0 +1,208 @@
+"""Winograd convolution, as three kernels that run in turn on one box and share their workspace.
+
+`Spread` transforms each tile's inputs to points, `Products` does one matrix product for each point, and
+`Collect` transforms the products back to pixels.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from upfold.algorithms.cook_toom import Transform, cook_toom
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.records import Address, Number, Record
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.correlation import Correlation
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.epilogue import Epilogue
+from upfold.backends.cpu.kernels.formula import Formula
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vectors
+from upfold.backends.cpu.kernels.lattice import Lattice, tiles
+from upfold.backends.cpu.kernels.linear_maps import multiply
+from upfold.ops.base import Array
+
+
+class WinogradRecord(Correlation):
+    weights = Address()  # for each point, its panels
+    panel_bytes = Number()
+    point_bytes = Number()
+    bias = Address()  # indexed by output channel
+    zeros = Address()
+    channels = Number()  # of the input, for this group
+    points = Number()
+    table_bytes = Number()  # room for the lattice's tables and the dump
+
+
+class _Header(Record):
+    tile_count = Number()
+
+
+class _Workspace:
+    """A header, the tables, then a row of points for each tile's inputs, then one for each tile's products."""
+
+    def __init__(self, k: Builder, arguments: Arguments) -> None:
+        self.record = record = WinogradRecord(k, arguments.record)
+        self.header = _Header(k, arguments.workspace)
+        self.tables = arguments.workspace + CACHE_LINE
+        self.inputs = self.tables + record.table_bytes
+        self.first = (arguments.output.lo[C] - record.out_channel).at_least(0)
+        self.stop = (arguments.output.hi[C] - record.out_channel).at_most(record.columns)
+        self.input_point = _whole_vectors(k, record.chunk_count * record.channels)
+        self.product_point = _whole_vectors(k, self.stop - self.first)
+        # An odd number of lines keeps the rows of a register tile in different sets of the cache.
+        self.input_row, self.product_row = (
+            (record.points * point + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE
+            for point in (self.input_point, self.product_point)
+        )
+
+    def products(self) -> Pointer:
+        """Where column 0 of the first tile's first point would be."""
+        return self.inputs + (self.header.tile_count * self.input_row - self.first * FLOAT)
+
+
+def _whole_vectors(k: Builder, floats: Int) -> Int:
+    return ((floats + k.lanes - 1) & -k.lanes) * FLOAT
+
+
+def workspace_bytes(
+    table_bytes: int, tile_count: int, points: int, depth: int, columns: int, lanes: int
+) -> int:
+    rows = (points * -(-floats // lanes) * lanes * FLOAT + 2 * CACHE_LINE for floats in (depth, columns))
+    return CACHE_LINE + table_bytes + tile_count * sum(rows)
+
+
+def transforms(lattice: Lattice) -> tuple[Transform, Transform]:
+    return cook_toom(lattice.outputs[0], lattice.taps[0]), cook_toom(lattice.outputs[1], lattice.taps[1])
+
+
+def _multiply_both_ways(
+    k: Builder,
+    down: Array,
+    across: Array,
+    load: Callable[[int, int], Float],
+    use: Callable[[list[Float]], None],
+) -> None:
+    """Passes each row of `down @ values @ across.T` to `use`."""
+    columns = [multiply(k, down, [load(y, x) for y in range(down.shape[1])]) for x in range(across.shape[1])]
+    for row in zip(*columns, strict=True):
+        use(multiply(k, across, row))
+
+
+@dataclass(frozen=True)
+class Spread(Kernel):
+    lattice: Lattice
+    width: int  # channels at a time
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        space, lattice = _Workspace(k, arguments), self.lattice
+        record, (down, across) = space.record, transforms(lattice)
+        space.header.tile_count = 0
+        reading = (arguments.source, record.zeros)
+        with (
+            k.when(space.first < space.stop),
+            tiles(k, lattice, record, arguments.output, space.tables, reading, None) as tile,
+        ):
+            index = space.header.tile_count
+            space.header.tile_count = index + 1
+            with k.repeat(0, record.chunk_count) as chunk:
+                table = tile.first_chunk + chunk * lattice.chunk_bytes
+                row = space.inputs + (
+                    index * space.input_row + (chunk * record.channels - record.in_channel) * FLOAT
+                )
+                with channel_vectors(
+                    k, record.in_channel, record.in_channel + record.channels, self.width
+                ) as at:
+                    target = [row + at]
+
+                    def store(points: list[Float]) -> None:
+                        for point in points:
+                            k.store(target[0], point, self.width)
+                            target[0] += space.input_point
+
+                    _multiply_both_ways(
+                        k,
+                        down.data,
+                        across.data,
+                        lambda y, x: k.load(tile.input(table, y, x) + at, self.width),
+                        store,
+                    )
+
+
+@dataclass(frozen=True)
+class Products(Kernel):
+    tile: DotTile
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        space, tile = _Workspace(k, arguments), self.tile
+        record, count = space.record, space.header.tile_count
+        products, depth = space.products(), record.chunk_count * record.channels
+        first_panel = record.weights + space.first // tile.columns * record.panel_bytes
+        with k.when(count > 0), k.repeat(0, record.points) as point:
+            inputs = space.inputs + point * space.input_point
+            panel = [first_panel + point * record.point_bytes]
+            with k.repeat(space.first, space.stop, tile.columns, panel) as column:
+                start = column.at_most(record.columns - tile.columns)
+                target = products + (point * space.product_point + start * FLOAT)
+                following = k.select(
+                    column + tile.columns < space.stop,
+                    panel[0] + record.panel_bytes,
+                    first_panel + (point + 1) * record.point_bytes,
+                )
+                # The next panel comes from far away, so the first few tiles each fetch a part of it.
+                upcoming: Carry = [k.integer(0)]
+                with k.repeat(0, count, tile.rows, upcoming) as row:
+                    left = count - row
+                    for least, rows in self.heights():
+                        with k.when((left >= least) if rows == tile.rows else left.within(least, rows + 1)):
+                            at = [(row + i).at_most(count - 1) for i in range(rows)]
+                            sums = [k.constant(0)] * (rows * tile.vectors)
+                            sources = [inputs + i * space.input_row for i in at]
+                            span = (k.integer(0), depth * FLOAT)
+                            tile.accumulate(k, sums, sources, span, panel[0], following + upcoming[0])
+                            for i, vectors in zip(at, tile.finish(sums), strict=True):
+                                for v, vector in enumerate(vectors):
+                                    address = target + i * space.product_row + v * k.lanes * FLOAT
+                                    k.store(address, vector, tile.columns - v * k.lanes)
+                    fetched = upcoming[0] + depth // tile.fold * CACHE_LINE
+                    upcoming[0] = k.select(fetched < record.panel_bytes, fetched, upcoming[0])
+                panel[0] += record.panel_bytes
+
+    def heights(self) -> list[tuple[int, int]]:
+        """The tiles emitted, as (fewest rows that it is used for, rows): lower ones finish a short list."""
+        rows = [*range(2, self.tile.rows, 2), self.tile.rows]
+        return list(zip([1, *(r + 1 for r in rows)], rows, strict=False))
+
+
+@dataclass(frozen=True)
+class Collect(Kernel):
+    lattice: Lattice
+    width: int
+    formula: Formula
+
+    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
+        space, lattice = _Workspace(k, arguments), self.lattice
+        record, (down, across) = space.record, transforms(lattice)
+        epilogue = Epilogue(k, arguments, self.formula, watch=True)
+        writing = (epilogue.views, space.tables + lattice.table_bytes(0, len(epilogue.views)))
+        products = space.products() + record.out_channel * -FLOAT
+        channels = (record.out_channel + space.first, record.out_channel + space.stop)
+        space.header.tile_count = 0
+        with (
+            k.when(space.first < space.stop),
+            tiles(k, lattice, record, arguments.output, space.tables, None, writing) as tile,
+        ):
+            index = space.header.tile_count
+            space.header.tile_count = index + 1
+            with channel_vectors(k, *channels, self.width) as at:
+                source = [products + (index * space.product_row + at)]
+                bias, pixels = k.load(record.bias + at, self.width), []
+
+                def load(x: int, y: int) -> Float:
+                    point = k.load(source[0], self.width)
+                    source[0] += space.product_point
+                    return point
+
+                # Rows first, so that the points are read in order. That yields the pixels by columns.
+                _multiply_both_ways(k, across.inverse, down.inverse, load, pixels.append)
+                by_rows = [[value + bias] for row in zip(*pixels, strict=True) for value in row]
+                epilogue.store(by_rows, self.width, at, tile.outputs)
+        return epilogue.result()

@@ -1,0 +1,106 @@
+"""Decides how each tensor lies in memory, and adds the conversions and copies that this takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, Order
+from upfold.graph.graph import Graph, Node
+from upfold.ops.base import Layout, Shape
+from upfold.ops.convolution import Convolution
+from upfold.ops.movement import Concat, Copy, DepthToSpace, UnitAxes
+from upfold.ops.pooling import Pool, Reduce
+
+# These keep channels in the vector lanes. The others work in either order.
+_INTERLEAVED_ONLY = (Convolution, Pool, Reduce, DepthToSpace)
+
+
+@dataclass(frozen=True)
+class Inside:
+    """A tensor that has no memory of its own.
+
+    It is the part of `whole` that follows `earlier` along `axis`; with no axis, all of it, in another shape.
+    """
+
+    whole: str
+    axis: int | None = None
+    earlier: tuple[str, ...] = ()
+
+
+class Layouts:
+    """`nodes` lack Concat and UnitAxes, which `inside` replaces. A Copy between two orders converts."""
+
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], layout: Layout) -> None:
+        self.nodes: list[Node] = []
+        self.orders: dict[str, Order] = {}
+        self.inside: dict[str, Inside] = {}
+        self.twins: dict[str, str] = {}  # for each added tensor, the graph's one that has its shape
+        self.constants = dict(graph.constants)
+        self._graph, self._shapes = graph, shapes
+        self._made: dict[tuple[str, Order], str] = {}
+        self._movable: set[str] = set()
+        outside = {
+            name: INTERLEAVED if layout == "channels_last" and len(shapes[name]) > 2 else PLANAR
+            for name in (*graph.inputs, *graph.outputs)
+        }
+        self.orders.update({name: outside[name] for name in graph.inputs})
+        self.orders.update(dict.fromkeys(graph.constants, PLANAR))
+        for node in graph.nodes:
+            order = self._order_for(node)
+            if outside.get(node.output, order) == order and not (
+                node.output in outside and isinstance(node.op, UnitAxes)
+            ):
+                self._add(node, order)
+                continue
+            inner = self._twin(node.output)
+            self._add(replace(node, output=inner), order)
+            self._made[node.output, order] = inner
+            self._add_copy(inner, node.output, outside[node.output])
+
+    def _order_for(self, node: Node) -> Order:
+        if isinstance(node.op, UnitAxes):
+            return PLANAR
+        interleaved = isinstance(node.op, _INTERLEAVED_ONLY) or any(
+            self.orders[name] == INTERLEAVED or (name, INTERLEAVED) in self._made for name in node.inputs
+        )
+        return INTERLEAVED if interleaved else PLANAR
+
+    def _add(self, node: Node, order: Order) -> None:
+        inputs = tuple(self._in_order(name, order) for name in node.inputs)
+        self.orders[node.output] = order
+        if isinstance(node.op, UnitAxes):
+            # The copy is dense, which a part of a concatenation is not.
+            self.inside[node.output] = Inside(self._add_copy(inputs[0], self._twin(inputs[0]), order))
+        elif isinstance(node.op, Concat):
+            parts: list[str] = []
+            for name in inputs:
+                part = name if name in self._movable else self._add_copy(name, self._twin(name), order)
+                self._movable.discard(part)
+                self.inside[part] = Inside(node.output, node.op.axis, tuple(parts))
+                parts.append(part)
+        else:
+            self.nodes.append(replace(node, inputs=inputs))
+        if node.output not in self._graph.outputs and not isinstance(node.op, UnitAxes):
+            self._movable.add(node.output)
+
+    def _in_order(self, name: str, order: Order) -> str:
+        if self.orders[name] == order:
+            return name
+        if (name, order) not in self._made:
+            converted = self._made[name, order] = self._twin(name)
+            if name in self.constants:
+                self.constants[converted], self.orders[converted] = self.constants[name], order
+            else:
+                self._add_copy(name, converted, order)
+        return self._made[name, order]
+
+    def _add_copy(self, source: str, output: str, order: Order) -> str:
+        self.nodes.append(Node(Copy(), (source,), output))
+        self.orders[output] = order
+        return output
+
+    def _twin(self, name: str) -> str:
+        twin = f"{name}'{len(self.twins)}"
+        while twin in self._shapes:
+            twin += "'"
+        self.twins[twin] = self.twins.get(name, name)
+        return twin

@@ -1,0 +1,1 @@
+"""From the graph's nodes to stages: which kernels compute each operator, and at what cost."""

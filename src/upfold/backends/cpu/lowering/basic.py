@@ -1,0 +1,153 @@
+"""Stages that compute or move each element by itself. Other lowerings build on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from upfold.backends.cpu.kernels.elementwise import Map
+from upfold.backends.cpu.kernels.formula import Formula
+from upfold.backends.cpu.kernels.kernel import AXES, INTERLEAVED, PLANAR, C, Order, X, Y
+from upfold.backends.cpu.kernels.padding import Shift, ShiftRecord
+from upfold.backends.cpu.kernels.relayout import Relayout
+from upfold.backends.cpu.kernels.resample import Resample, sample_table
+from upfold.backends.cpu.kernels.unstack import Unstack, UnstackRecord
+from upfold.backends.cpu.stage import (
+    SAME,
+    SAME_BOX,
+    Box,
+    Call,
+    Input,
+    Reach,
+    SizedTable,
+    Stage,
+    all_of,
+    pixels,
+)
+from upfold.backends.cpu.target import Target
+from upfold.ops.base import Array
+
+Source = str | Stage
+
+
+@dataclass(frozen=True)
+class Finish:
+    """A formula on a stage's result, with its numbers and its other operands."""
+
+    formula: Formula
+    scalars: tuple[float, ...] = ()
+    operands: tuple[Input, ...] = ()
+
+
+UNCHANGED = Finish(Formula())
+
+
+def along(axis: int, value: int, rest: int = 1) -> Box:
+    return tuple(value if a == axis else rest for a in AXES)
+
+
+def reach_along(axis: int, reach: Reach) -> tuple[Reach, ...]:
+    return tuple(reach if a == axis else SAME for a in AXES)
+
+
+def map_stage(first: Input, finish: Finish, order: Order, target: Target) -> Stage:
+    per_vector = 1 + finish.formula.operations / 2 + len(finish.operands) / 2
+    return Stage(
+        "elementwise",
+        (first, *finish.operands),
+        lambda: [Call(Map(order, finish.formula))],
+        lambda box: _run_cycles(box, order, target, per_vector),
+        order,
+        finish.scalars,
+        unit=along(order[-1], target.lanes),
+    )
+
+
+def shift_stage(
+    given: Input, order: Order, target: Target, before: Sequence[int] = (0,) * 5, value: float = 0.0
+) -> Stage:
+    return Stage(
+        "padded copy" if any(before) else "copy",
+        (given,),
+        lambda: [Call(Shift(order), ShiftRecord.pack(before=before))],
+        lambda box: _run_cycles(box, order, target, 1.5),
+        order,
+        (value,),
+        unit=along(order[-1], target.lanes),
+    )
+
+
+def relayout_stage(source: Source, order: Order, channels: int, target: Target) -> Stage:
+    lanes, width = target.lanes, min(channels, target.lanes)
+
+    def cycles(box: Box) -> float:
+        return prod(box) * (3 / lanes if box[X] * box[Y] >= lanes else 2) + pixels(box) / box[X] * 10
+
+    return Stage(
+        "to planes" if order == PLANAR else "from planes",
+        (Input(source, SAME_BOX),),
+        lambda: [Call(Relayout(order == INTERLEAVED, width))],
+        cycles,
+        order,
+        unit=(1, 1, 1, lanes, lanes),
+    )
+
+
+def resample_stage(
+    given: Input, table: SizedTable | Array, kernel: Resample, description: str, target: Target
+) -> Stage:
+    inner = kernel.order[-1]
+    per_vector = (1.5 if kernel.linear else 1) * (2 if kernel.axis == inner else 1)
+
+    def cycles(box: Box) -> float:
+        if kernel.axis in kernel.order[:3]:
+            return _run_cycles(box, kernel.order, target, per_vector)
+        return prod(box) / box[inner] * (target.vectors(box[inner]) * per_vector + 4)
+
+    return Stage(
+        description,
+        (given, Input(table)),
+        lambda: [Call(kernel)],
+        cycles,
+        kernel.order,
+        workspace=lambda box, aligned: kernel.workspace(box[inner], target.lanes),
+        unit=along(inner, target.lanes),
+    )
+
+
+def pick_channels_stage(source: Source, channels: Array, target: Target) -> Stage:
+    given = Input(source, reach_along(C, all_of(int(channels.max()) + 1)))
+    table = sample_table(channels, channels, np.zeros(len(channels)))
+    return resample_stage(given, table, Resample(INTERLEAVED, C, linear=False), "pick channels", target)
+
+
+def unstack_stage(
+    source: Source, block: Sequence[int], crop: Sequence[int], channels: int, unit: Box, target: Target
+) -> Stage:
+    """`block` and `crop` are along (Z, Y, X). `unit` is the source's."""
+    run = block[-1] * channels
+    reach = (
+        SAME,
+        *(Reach(b, shift=c) for b, c in zip(block, crop, strict=True)),
+        all_of(prod(block) * channels),
+    )
+    return Stage(
+        "depth to space",
+        (Input(source, reach),),
+        lambda: [
+            Call(
+                Unstack(run if run <= target.lanes else 0),
+                UnstackRecord.pack(block=[0, *block], crop=[0, *crop]),
+            )
+        ],
+        lambda box: pixels(box) / block[-1] * (1.5 * target.vectors(run) + 0.5) + pixels(box) / box[X] * 80,
+        unit=(1, *(b * u for b, u in zip(block, unit[1:C], strict=True)), channels),
+        shift=(0, *crop, 0),
+    )
+
+
+def _run_cycles(box: Box, order: Order, target: Target, per_vector: float) -> float:
+    """For kernels that join the two innermost axes into one run."""
+    run = box[order[-1]] * box[order[-2]]
+    return prod(box) / run * (target.vectors(run) * per_vector + 15)

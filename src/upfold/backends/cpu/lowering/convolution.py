@@ -1,0 +1,103 @@
+"""A convolution node: its method at each size, and its weights packed for that method."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from math import log2, prod
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED
+from upfold.backends.cpu.lowering.basic import UNCHANGED, Finish, map_stage
+from upfold.backends.cpu.lowering.methods import Geometry
+from upfold.backends.cpu.lowering.problem import Method, Weights
+from upfold.backends.cpu.stage import SAME_BOX, Box, Input, Stage, as_box
+from upfold.ops.base import Shape
+from upfold.ops.convolution import Convolution
+from upfold.ops.window import Window
+
+# Given the geometry, the output's size, and whether the method must be exact.
+Chooser = Callable[[Geometry, Box, bool], Method]
+
+_MOST_FUSED_OPERANDS = 7
+
+
+class PreparedConvolution:
+    """With `varied_sizes`, few sizes are told apart, so that new inputs soon stop needing new kernels."""
+
+    def __init__(self, op: Convolution, choose: Chooser, varied_sizes: bool) -> None:
+        self._op, self._choose = op, choose
+        self._nominal = _rough_size if varied_sizes else _close_size
+        self._methods: dict[tuple[object, ...], Method] = {}
+        self._sized_padding = [
+            i
+            for i, w in enumerate(op.windows)
+            if (isinstance(w.padding, str) and w.stride > 1) or op.transposed
+        ]
+        self._records = lru_cache(maxsize=4)(self._pack)
+
+    def method(self, source: Shape, output: Shape, exact: bool) -> Method:
+        windows, size = self._op.windows, self._nominal(output)
+        key = (
+            size,
+            exact,
+            *[(windows[i].pads(source[i + 2]), source[i + 2] == 1) for i in self._sized_padding],
+        )
+        method = self._methods.get(key)
+        if method is None:
+            if len(self._methods) > 256:
+                self._methods.clear()
+            method = self._choose(self._geometry(source), size, exact or not self._op.finite)
+            method = self._methods[key] = next(
+                (m for m in list(self._methods.values()) if m == method), method
+            )
+        return method
+
+    def stage(self, method: Method, source: str, finish: Finish, dense: bool) -> Stage:
+        """`dense` says that nothing lies between the output's pixels."""
+        target, records = method.problem.target, partial(self._records, method)
+        wasteful = finish.formula.operations > 3 and 2 * method.lanes_used < target.lanes
+        unable = len(finish.operands) > _MOST_FUSED_OPERANDS or (
+            method.mixes_pixels and (finish.operands or not dense)
+        )
+        if wasteful or unable:
+            return map_stage(
+                Input(method.stage(source, UNCHANGED, records), SAME_BOX), finish, INTERLEAVED, target
+            )
+        return method.stage(source, finish, records)
+
+    def _geometry(self, source: Shape) -> Geometry:
+        op, missing = self._op, 3 - len(self._op.windows)
+        pads = [window.pads(size) for window, size in zip(op.windows, source[2:], strict=True)]
+        windows: list[Window] = [
+            # A single input fills each output through one tap, just as with a stride as long as the kernel.
+            replace(window, stride=max(window.stride, window.span)) if op.transposed and size == 1 else window
+            for window, size in zip(op.windows, source[2:], strict=True)
+        ]
+        return Geometry(
+            (*[type(windows[0])(1)] * missing, *windows),
+            (*[(0, 0)] * missing, *pads),
+            op.groups,
+            op.in_channels // op.groups,
+            op.out_channels // op.groups,
+        )
+
+    def _pack(self, method: Method) -> Sequence[Packed]:
+        op = self._op
+        weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
+        bias = np.zeros(op.out_channels, np.float32) if op.bias is None else op.bias
+        return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
+
+
+def _close_size(shape: Shape) -> Box:
+    """Small sizes exactly, because tiles must fit them; large ones as a multiple of every tile."""
+    batch, *spatial, channels = as_box(shape)
+    sizes = [n if n <= 64 else 120 << min(max(round(log2(n / 120)), 0), 6) for n in spatial]
+    return (min(1 << max(batch, 1).bit_length() - 1, 16), *sizes, channels)
+
+
+def _rough_size(shape: Shape) -> Box:
+    count, axes = prod(shape[2:]), len(shape) - 2
+    side = 1 if count == 1 else (120, 12, 6)[axes - 1] if count < 200 else (3840, 120, 24)[axes - 1]
+    return (1, *[1] * (3 - axes), *[side] * axes, shape[1])

@@ -1,0 +1,128 @@
+"""Turns each node into a stage.
+
+Stages are reused at other sizes. So they may depend on a shape only through its channel count and through
+the node's `variant`; the rest of it serves just to estimate costs.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from upfold.backends.cpu.kernels.formula import compile_formula
+from upfold.backends.cpu.kernels.kernel import C
+from upfold.backends.cpu.layouts import Layouts
+from upfold.backends.cpu.lowering import basic, pooling, resampling
+from upfold.backends.cpu.lowering.basic import UNCHANGED, Finish
+from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
+from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of, as_box, tensor_axes
+from upfold.backends.cpu.target import Target
+from upfold.expr.core import Expr
+from upfold.graph.graph import Graph, Node
+from upfold.ops.base import Shape
+from upfold.ops.convolution import Convolution
+from upfold.ops.elementwise import Elementwise
+from upfold.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
+from upfold.ops.pooling import Pool, Reduce
+from upfold.ops.resize import Resize
+
+
+class Lowering:
+    def __init__(self, graph: Graph, target: Target, choose: Chooser, varied_sizes: bool) -> None:
+        self._target = target
+        self._convolutions = {
+            node.op: PreparedConvolution(node.op, choose, varied_sizes)
+            for node in graph.nodes
+            if isinstance(node.op, Convolution)
+        }
+
+    def variant(self, node: Node, shapes: Mapping[str, Shape], exact: bool) -> Any:
+        """All that the node's stage takes from the shapes. It is hashable."""
+        op, source = node.op, shapes[node.inputs[0]]
+        match op:
+            case Convolution():
+                return self._convolutions[op].method(source, shapes[node.output], exact)
+            case Elementwise() if len(node.inputs) > 1:
+                return _broadcast_axes(node, shapes)
+            case Resize():
+                return resampling.resized_axes(op, source)
+            case Pool():
+                return tuple([window.pads(size) for window, size in zip(op.windows, source[2:], strict=True)])
+            case UnitAxes():
+                return as_box(shapes[node.output])[C]
+        return None
+
+    def stage(self, node: Node, shapes: Mapping[str, Shape], layouts: Layouts, exact: bool) -> Stage:
+        stage = self._stage(node, self.variant(node, shapes, exact), shapes, layouts)
+        return replace(stage, output=node.output, edges=node.output, labels=node.labels)
+
+    def _stage(self, node: Node, variant: Any, shapes: Mapping[str, Shape], layouts: Layouts) -> Stage:
+        op, source, target = node.op, node.inputs[0], self._target
+        shape, order = shapes[source], layouts.orders[node.output]
+        match op:
+            case Convolution():
+                finish = _finish(node.epilogue, node, shapes, order[-1])[1] if node.epilogue else UNCHANGED
+                return self._convolutions[op].stage(
+                    variant, source, finish, node.output not in layouts.inside
+                )
+            case Elementwise():
+                return basic.map_stage(*_finish(op.expr, node, shapes, order[-1]), order, target)
+            case Resize():
+                return resampling.resize_stage(op, variant, source, shape, order, target)
+            case Pool():
+                return pooling.pool_stage(op, variant, source, shape[1], target)
+            case Reduce():
+                return pooling.reduce_stage(op, source, shape, target)
+            case Pad(mode="constant"):
+                return self._pad(op, source, shape, layouts)
+            case Pad():
+                (axis,) = (axis for axis, pads in enumerate(op.pads) if any(pads))
+                return resampling.repeat_padding_stage(op, axis, source, len(shape), order, target)
+            case DepthToSpace():
+                return self._depth_to_space(op, source, shape)
+            case Copy() if layouts.orders[source] != order:
+                return basic.relayout_stage(source, order, shape[1], target)
+            case Copy():
+                return basic.shift_stage(Input(source, SAME_BOX), order, target)
+        raise NotImplementedError(op)
+
+    def _pad(self, op: Pad, source: str, shape: Shape, layouts: Layouts) -> Stage:
+        before, reach = [0] * 5, list(SAME_BOX)
+        for axis, (ahead, behind) in zip(tensor_axes(len(shape)), op.pads, strict=True):
+            before[axis] = ahead
+            if ahead or behind:
+                reach[axis] = (
+                    all_of(shape[1]) if axis == C else Reach(before=-ahead, after=-ahead) if ahead else SAME
+                )
+        return basic.shift_stage(
+            Input(source, tuple(reach)), layouts.orders[source], self._target, before, op.value
+        )
+
+    def _depth_to_space(self, op: DepthToSpace, source: basic.Source, shape: Shape) -> Stage:
+        block = [*[1] * (5 - len(shape)), *[op.block] * (len(shape) - 2)]
+        channels = op.output_shape(shape)[1]
+        if op.channel_major:
+            picks = np.arange(shape[1]).reshape(channels, -1).T.ravel()
+            source = basic.pick_channels_stage(source, picks, self._target)
+        return basic.unstack_stage(source, block, (0, 0, 0), channels, (1,) * 5, self._target)
+
+
+def _broadcast_axes(node: Node, shapes: Mapping[str, Shape]) -> Hashable:
+    output = shapes[node.output]
+    return tuple(
+        [shapes[name] == output or tuple(map(int.__eq__, shapes[name], output)) for name in node.inputs]
+    )
+
+
+def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], inner: int) -> tuple[Input, Finish]:
+    """The first operand, and the formula with the others. A convolution's first operand is its own sum."""
+    output = shapes[node.output]
+    operands = [output if i == 0 and node.epilogue else shapes[name] for i, name in enumerate(node.inputs)]
+    broadcast = tuple(as_box(shape)[inner] != as_box(output)[inner] for shape in operands)
+    formula, scalars = compile_formula(expr, broadcast)
+    first, *rest = (
+        Input(name, SAME_BOX if shape == output else None)
+        for name, shape in zip(node.inputs, operands, strict=True)
+    )
+    return first, Finish(formula, tuple(scalars), tuple(rest))

@@ -1,0 +1,68 @@
+"""Pooling, and reductions over whole axes."""
+
+from collections.abc import Sequence
+from math import prod
+
+from upfold.backends.cpu.kernels.kernel import C
+from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
+from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage, pixels
+from upfold.backends.cpu.target import Target
+from upfold.ops.base import Shape
+from upfold.ops.pooling import Pool, Reduce
+from upfold.ops.window import Window
+
+_WHOLE_AXIS = 1 << 60
+_MOST_VECTORS = 4
+
+
+def pool_stage(
+    op: Pool, pads: Sequence[tuple[int, int]], source: str, channels: int, target: Target
+) -> Stage:
+    missing = 3 - len(op.windows)
+    windows, pads = [*[Window(1)] * missing, *op.windows], [*[(0, 0)] * missing, *pads]
+    reach = [
+        Reach(1, w.stride, -before, w.span - 1 - before) for w, (before, _) in zip(windows, pads, strict=True)
+    ]
+    # A divisor that counts the padding needs to see where the input ends, and a local box does not show that.
+    given = Input(source, None if op.count_padding and any(map(any, pads)) else (SAME, *reach, SAME))
+    return _stage(op, given, windows, pads, prod(w.kernel for w in windows), channels, target)
+
+
+def reduce_stage(op: Reduce, source: str, shape: Shape, target: Target) -> Stage:
+    windows = [
+        Window(_WHOLE_AXIS if axis >= 2 and axis in op.axes else 1)
+        for axis in range(len(shape) - 3, len(shape))
+    ]
+    return _stage(
+        op, Input(source), windows, [(0, 0)] * 3, prod(shape[axis] for axis in op.axes), shape[1], target
+    )
+
+
+def _stage(
+    op: Pool | Reduce,
+    given: Input,
+    windows: Sequence[Window],
+    pads: Sequence[tuple[int, int]],
+    taps: int,
+    channels: int,
+    target: Target,
+) -> Stage:
+    width, vectors = min(channels, target.lanes), target.vectors(channels)
+    at_once = -(-vectors // -(-vectors // _MOST_VECTORS))
+    counted = pads if isinstance(op, Pool) and op.count_padding else [(0, 0)] * 3
+    record = PoolRecord.pack(
+        **{name: [0, *(getattr(w, name) for w in windows)] for name in ("kernel", "stride", "dilation")},
+        before=[0, *(before for before, _ in pads)],
+        counted_before=[0, *(before for before, _ in counted)],
+        counted_after=[0, *(after for _, after in counted)],
+    )
+    kernel = Pooling(op.statistic, width, at_once, any(w.dilation > 1 for w in windows))
+    return Stage(
+        f"{op.statistic} pooling" if isinstance(op, Pool) else f"{op.statistic} over axes {list(op.axes)}",
+        (given,),
+        lambda: [Call(kernel, record)],
+        lambda box: (
+            pixels(box) * (10 + -(-box[C] // (width * at_once)) * (12 + taps * max(2.5 * at_once, 4)))
+        ),
+        unit=(1, 1, 1, 1, width * at_once),
+    )

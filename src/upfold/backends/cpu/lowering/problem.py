@@ -1,0 +1,113 @@
+"""A convolution as its methods see it, and what they have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+from upfold.algorithms.phases import Chunks, Taps
+from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.correlation import correlation_fields
+from upfold.backends.cpu.lowering.basic import Finish, Source
+from upfold.backends.cpu.stage import SAME, Reach, Stage
+from upfold.backends.cpu.target import Target
+from upfold.ops.base import Array
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Geometry alone: equal problems get the same method, whatever their weights."""
+
+    target: Target
+    axes: tuple[tuple[Taps, ...], ...]  # the phases along Z, Y and X
+    groups: int
+    depth: int  # input channels in a group
+    columns: int  # output channels in a group
+    bordered: bool  # whether any tap falls outside the input
+
+    @cached_property
+    def phases(self) -> list[tuple[Taps, ...]]:
+        return list(product(*self.axes))
+
+    @cached_property
+    def out_steps(self) -> tuple[int, ...]:
+        return tuple(axis[0].out_step for axis in self.axes)
+
+    @property
+    def tap_count(self) -> int:
+        """Over all phases."""
+        return prod(sum(taps.count for taps in axis) for axis in self.axes)
+
+    def reach(
+        self, channels: Reach, tiles: Sequence[int] = (1, 1, 1), lengths: Sequence[int] = (1, 1, 1)
+    ) -> tuple[Reach, ...]:
+        """For methods that compute whole `tiles`, with taps padded to multiples of `lengths`."""
+        spatial = []
+        for axis, tile, length in zip(self.axes, tiles, lengths, strict=True):
+            used = [taps for taps in axis if taps.count]
+            block = tile * max(taps.spacing for taps in used) if tile > 1 else 1
+            before = min(taps.in_offset for taps in used)
+            after = max(t.in_offset + (-(-t.count // length) * length - 1) * t.gap for t in used)
+            reach = Reach(
+                block * axis[0].out_step,
+                block * axis[0].in_step,
+                before,
+                after + (block - 1) * axis[0].in_step,
+            )
+            spatial.append(SAME if reach == SAME else reach)
+        return (SAME, *spatial, channels)
+
+    def record_fields(self, chunks: Sequence[Chunks], group: int) -> dict[str, Any]:
+        starts = list(product(*(axis.starts for axis in chunks)))
+        taps = [axis.taps for axis in chunks]
+        return correlation_fields(taps, starts, group * self.depth, group * self.columns, self.columns)
+
+
+def count_tiles(size: int, taps: Taps, tile: int) -> int:
+    """How many tiles of each phase cover `size` outputs."""
+    positions, spacing = -(-size // taps.out_step), taps.spacing
+    blocks, rest = divmod(positions, tile * spacing)
+    return blocks * spacing + min(rest, spacing)
+
+
+class Weights(NamedTuple):
+    weight: Array  # (groups, depth, columns, z, y, x)
+    bias: Array  # (groups, columns)
+
+
+Records = Callable[[], Sequence[Packed]]
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way to compute a problem."""
+
+    problem: Problem
+
+    @property
+    def name(self) -> str:
+        """Its row in the table of methods."""
+        raise NotImplementedError
+
+    @property
+    def exact(self) -> bool:
+        """Whether it multiplies just what the definition does. If not, it watches for non-finite sums."""
+        return True
+
+    @property
+    def mixes_pixels(self) -> bool:
+        """Whether its vectors span several pixels. Its output must then be dense, with no other operands."""
+        return False
+
+    @property
+    def lanes_used(self) -> int:
+        """How many lanes its epilogue can fill at most."""
+        return self.problem.columns
+
+    def pack(self, weights: Weights) -> Sequence[Packed]:
+        raise NotImplementedError
+
+    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+        raise NotImplementedError

@@ -1,0 +1,76 @@
+"""Resizing, and padding that repeats the input: one stage for each axis that changes."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from upfold.algorithms.resize_taps import resize_taps
+from upfold.backends.cpu.kernels.kernel import C, Order, X
+from upfold.backends.cpu.kernels.resample import Resample, sample_table
+from upfold.backends.cpu.lowering.basic import Source, reach_along, resample_stage, shift_stage
+from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of, tensor_axes
+from upfold.backends.cpu.target import Target
+from upfold.ops.base import Array, Shape
+from upfold.ops.movement import Pad
+from upfold.ops.resize import Resize
+
+_RUN = 8
+
+
+class ResizedAxis(NamedTuple):
+    axis: int
+    advance: int  # the most inputs that `_RUN` more outputs take
+
+
+def resized_axes(op: Resize, shape: Shape) -> tuple[ResizedAxis, ...]:
+    samplings = [(axis, op.sampling(shape, axis)) for axis, wanted in enumerate(op.axes) if wanted]
+    return tuple(
+        ResizedAxis(axis, -(-_RUN * s.step // s.denominator))
+        for axis, s in samplings
+        if s != (shape[axis], 1, 0, 1)
+    )
+
+
+def resize_stage(
+    op: Resize, axes: tuple[ResizedAxis, ...], name: str, shape: Shape, order: Order, target: Target
+) -> Stage:
+    places = tensor_axes(len(shape))
+    channels_change = any(places[axis] == C for axis, _ in axes)
+    channels = shape[1] if order[-1] == C and not channels_change else target.lanes
+
+    def turn(resized: ResizedAxis) -> tuple[bool, int]:
+        """Shrink first and grow last, so that the costly innermost axis has the least to do."""
+        depth = order.index(places[resized.axis])
+        return (False, depth) if resized.advance > _RUN else (True, -depth)
+
+    source: Source = name
+    for axis, advance in sorted(axes, key=turn):
+        place, table = places[axis], SizedTable(partial(_resize_table, op, name, axis))
+        # Stages that feed this one may need whole vectors of channels.
+        reach = all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
+        kernel = Resample(
+            order, place, op.mode == "linear", channels if place == X and channels < target.lanes else 0
+        )
+        description = f"{op.mode} resize of axis {axis}"
+        source = resample_stage(Input(source, reach_along(place, reach)), table, kernel, description, target)
+    return source if isinstance(source, Stage) else shift_stage(Input(source, SAME_BOX), order, target)
+
+
+def repeat_padding_stage(op: Pad, axis: int, name: str, rank: int, order: Order, target: Target) -> Stage:
+    """Pads one axis. Its table turns back, so the whole input must exist."""
+    table = SizedTable(partial(_padding_table, op, name, axis))
+    kernel = Resample(order, tensor_axes(rank)[axis], linear=False)
+    return resample_stage(Input(name), table, kernel, f"{op.mode} padding of axis {axis}", target)
+
+
+def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
+    return sample_table(*resize_taps(op, shapes[name], axis))
+
+
+def _padding_table(op: Pad, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
+    before, after = op.pads[axis]
+    kept = np.arange(max(-before, 0), shapes[name][axis] - max(-after, 0))
+    indices = np.pad(kept, (max(before, 0), max(after, 0)), op.mode)
+    return sample_table(indices, indices, np.zeros(len(indices)))

@@ -1,0 +1,59 @@
+"""A transposed convolution whose phases are stacked as extra output channels of an ordinary one.
+
+All phases then share the loads, or the transforms, of their input, and together fill the vector lanes.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from upfold.algorithms.phases import stack_phases
+from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.lowering.basic import Finish, Source, unstack_stage
+from upfold.backends.cpu.lowering.problem import Method, Records, Weights
+from upfold.backends.cpu.stage import Stage
+
+
+@dataclass(frozen=True)
+class StackedMethod(Method):
+    """`inner` computes `strides` phases at once. With `crop`, a second stage puts them in their places.
+
+    Without, only X is stacked: whole rows of phases already lie as the output wants them.
+    """
+
+    inner: Method
+    strides: tuple[int, ...]
+    crop: tuple[int, ...] | None
+    padded: bool  # whether some phases got taps of zero
+
+    @property
+    def name(self) -> str:
+        return f"stacked {self.inner.name}"
+
+    @property
+    def exact(self) -> bool:
+        return self.inner.exact and not self.padded
+
+    @property
+    def mixes_pixels(self) -> bool:
+        return True
+
+    @property
+    def lanes_used(self) -> int:
+        return self.inner.lanes_used
+
+    def pack(self, weights: Weights) -> list[Packed]:
+        weight = stack_phases(weights.weight[0], self.strides)
+        if self.crop is None:
+            # Stacking reversed the taps of every axis, but only those along X are read that way.
+            weight = weight[:, :, ::-1, ::-1]
+        return list(self.inner.pack(Weights(weight[None], np.tile(weights.bias, np.prod(self.strides)))))
+
+    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+        inner = self.inner.stage(source, finish, records)
+        inner = replace(inner, description=f"stacked {inner.description}")
+        if self.crop is None:
+            return inner
+        return unstack_stage(
+            inner, self.strides, self.crop, self.problem.columns, inner.unit, self.problem.target
+        )

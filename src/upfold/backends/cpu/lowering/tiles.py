@@ -1,0 +1,39 @@
+"""Chooses the register tile for a matrix product."""
+
+from functools import lru_cache
+
+from upfold.backends.cpu import target as rates
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.target import Target
+
+# Each row takes a general register for its address.
+_MOST_ROWS = 8
+_MOST_VECTORS = 6
+
+
+def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
+    """For one tile, from the first load to the last store."""
+    sums, steps = tile.rows * tile.vectors, depth // tile.fold
+    step = max(
+        sums / rates.FMAS_PER_CYCLE, (tile.rows + tile.vectors + 1) / rates.LOADS_PER_CYCLE, rates.FMA_LATENCY
+    )
+    # Even when loads are not the limit, each takes a little from the multiplications.
+    step += 0.04 * tile.rows + tile.step_bytes / rates.L2_BYTES_PER_CYCLE * (
+        0.1 if steps * tile.step_bytes > rates.L1_BYTES else 0.03
+    )
+    folding = 1.5 * sums * (1 - 1 / tile.fold) + (tile.rows if tile.fold > 1 else 0)
+    return steps * step + folding + tile.rows * (0.5 + 0.7 * target.vectors(tile.columns)) + 8
+
+
+@lru_cache(maxsize=1024)
+def best_tile(run: int, runs: int, columns: int, rows: int, target: Target) -> DotTile:
+    """For `rows` x `columns` results that each sum `runs` runs of `run` contiguous inputs."""
+    lanes, options = target.lanes, []
+    for fold in (1 << bit for bit in range(lanes.bit_length())):
+        for vectors in range(1, _MOST_VECTORS + 1) if run % fold == 0 else ():
+            height = min((target.isa.registers - 1) // vectors - 1, _MOST_ROWS, rows)
+            tile = DotTile(height, min(vectors * lanes // fold, columns), fold, lanes)
+            if tile.vectors == vectors and height >= min(rows, 4):
+                panels = -(-columns // tile.columns)
+                options.append((panels * tile_cycles(tile, run * runs, target) / height, len(options), tile))
+    return min(options)[2]

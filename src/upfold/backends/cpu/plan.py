@@ -1,0 +1,112 @@
+"""A schedule at one exact size. Making one is on the path of every new input size, so it does little."""
+
+from collections.abc import Mapping
+from math import ceil, prod
+
+from upfold.backends.cpu.boxes import count_units
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD
+from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.kernel import PLANAR, C, N, Order, X, Y, Z
+from upfold.backends.cpu.runtime.tables import NONE, Launch, PlanHeader
+from upfold.backends.cpu.runtime.threads import get_pool
+from upfold.backends.cpu.schedule import Schedule
+from upfold.backends.cpu.stage import Box, SizedTable, as_box, tensor_axes
+from upfold.ops.base import Array, Shape
+
+# A run's arrays are the scratch, the arena, the inputs and then the outputs.
+_ARENA = 1
+_FIRST_INPUT = 2
+
+# Which of the run's arrays, the offset into it or the constant itself, and the strides.
+_Place = tuple[int, int | Array, list[int]]
+
+
+class Plan:
+    def __init__(self, schedule: Schedule, shapes: Mapping[str, Shape]) -> None:
+        self.schedule, self._shapes = schedule, schedule.with_twins(shapes)
+        recipes = schedule.recipes
+        self._arrays: dict[str, tuple[int, int | Array]] = {
+            name: (index, 0)
+            for index, name in enumerate((*schedule.graph.inputs, *schedule.graph.outputs), _FIRST_INPUT)
+        }
+        self._arrays.update({name: (NONE, array) for name, array in schedule.constants.items()})
+        self.arena_bytes = 0
+        for names in schedule.buffers:
+            self._arrays.update(dict.fromkeys(names, (_ARENA, self.arena_bytes)))
+            size = max([prod(self._shapes[name]) for name in names]) * FLOAT
+            self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        self._tensors = Packed([word for tensor in schedule.tensors for word in self._entry(tensor)])
+        self._launches = Packed(
+            [word for i, recipe in enumerate(recipes) for word in self._launch(i, recipe)]
+        )
+        self._header = self.header(0, len(recipes))
+        self.address = self._header.address
+        self.scratch_bytes = schedule.scratch_bytes * schedule.threads
+        self.pool = get_pool()
+        self.pool.start_workers(schedule.threads)
+
+    def header(self, first: int, count: int) -> Packed:
+        """What the executor takes to run `count` steps from `first` on."""
+        return PlanHeader.pack(
+            tensors=self._tensors,
+            launches=self._launches.address + first * Launch.size,
+            launch_count=count,
+            threads=self.schedule.threads,
+            scratch_bytes=self.schedule.scratch_bytes,
+        )
+
+    def _entry(self, tensor: str | SizedTable | Array) -> list[int | Array]:
+        """The words of a `TensorEntry`."""
+        if isinstance(tensor, str):
+            array, offset, strides = self._place(tensor)
+            extent = as_box(self._shapes[tensor])
+            return [
+                array,
+                offset,
+                *extent,
+                *[s if n > 1 else 0 for s, n in zip(strides, extent, strict=True)],
+            ]
+        table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
+        return [NONE, table, *as_box(table.shape), 0, 0, table.shape[1] * WORD, WORD, 0]
+
+    def _place(self, name: str) -> _Place:
+        layouts, shapes = self.schedule.layouts, self._shapes
+        inside = layouts.inside.get(name)
+        if inside is None:
+            # A tensor that is only ever local has no memory, but its views need its extent.
+            return (*self._arrays.get(name, (NONE, 0)), _strides(as_box(shapes[name]), layouts.orders[name]))
+        array, offset, strides = self._place(inside.whole)
+        if inside.axis is None:
+            return array, offset, _strides(as_box(shapes[name]), PLANAR)
+        start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
+        return array, offset + start * strides[tensor_axes(len(shapes[name]))[inside.axis]], strides
+
+    def _launch(self, index: int, recipe: Packed) -> list[int | Packed]:
+        """The words of a `Launch`. Boxes keep about the volume that the schedule chose."""
+        schedule = self.schedule
+        step, nominal = schedule.steps[index], schedule.extents[index]
+        cut, extent = step.cut, as_box(self._shapes[step.output])
+        units = count_units(extent, cut.unit, cut.shift)
+        if 0 in extent:
+            return [recipe, 0, *units, *units]
+        boxes = [-(-n // most) for n, most in zip(units, schedule.most_units[index], strict=True)]
+        boxes[C] = cut.boxes[C]
+        wanted = prod(cut.boxes)
+        if wanted > 1:
+            wanted = max(round(wanted * prod(extent) / prod(nominal)), prod(boxes))
+            wanted += -wanted % schedule.threads
+            for axis in (N, Z, Y, X):
+                if cut.boxes[axis] > 1 or extent[axis] > nominal[axis]:
+                    boxes[axis] = min(ceil(wanted * boxes[axis] / prod(boxes)), units[axis])
+                    if prod(boxes) >= wanted:
+                        break
+        return [recipe, prod(boxes), *units, *boxes]
+
+
+def _strides(extent: Box, order: Order) -> list[int]:
+    _, z, y, x, c = extent
+    if order == PLANAR:
+        plane = z * y * x * FLOAT
+        return [plane * c, y * x * FLOAT, x * FLOAT, FLOAT, plane]
+    row = x * c * FLOAT
+    return [row * y * z, row * y, row, c * FLOAT, FLOAT]

@@ -1,0 +1,168 @@
+"""A graph made runnable on the CPU, at any input size."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from math import prod
+from statistics import median
+from typing import Any, Literal
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import FLOAT
+from upfold.backends.cpu.isa import select_isa
+from upfold.backends.cpu.kernels.kernel import C
+from upfold.backends.cpu.lowering.methods import Geometry, best_method
+from upfold.backends.cpu.lowering.nodes import Lowering
+from upfold.backends.cpu.lowering.problem import Method
+from upfold.backends.cpu.plan import Plan
+from upfold.backends.cpu.runtime.buffers import RECYCLED_BYTES, Arenas, Outputs, Scratch
+from upfold.backends.cpu.runtime.threads import Settings, get_num_threads
+from upfold.backends.cpu.schedule import Schedule
+from upfold.backends.cpu.stage import Box, as_box
+from upfold.backends.cpu.target import Target, host_target
+from upfold.backends.report import StepReport
+from upfold.errors import Error
+from upfold.graph.graph import Graph
+from upfold.graph.passes.split_by_axis import split_by_axis
+from upfold.ops.base import MAX_RANK, Array, Layout, Shape, from_channels_first, to_channels_first
+
+_MOST_PLANS = 64
+_MOST_SCHEDULES = 8
+
+_scratch = Scratch()
+_NO_ARENA = np.empty(0)
+
+
+class _Ready:
+    """A plan, with what a call needs at hand."""
+
+    __slots__ = ("epoch", "makers", "plan", "shapes")
+
+    def __init__(self, plan: Plan, shapes: list[Shape], outputs: list[Outputs]) -> None:
+        self.plan, self.shapes, self.epoch = plan, shapes, Settings.epoch
+        self.makers = [
+            (pool.new if prod(shape) * FLOAT >= RECYCLED_BYTES else _new_small, shape)
+            for pool, shape in zip(outputs, shapes, strict=True)
+        ]
+
+
+def _new_small(shape: Shape) -> Array:
+    return np.empty(shape, np.float32)
+
+
+class Program:
+    """`layout` is that of every input and output array.
+
+    `varied_sizes` says that inputs will come in many sizes: methods and schedules then serve a wide range of
+    them. `choose` stands in for the cost model, so that tests and benchmarks can force any method.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        layout: Layout = "channels_first",
+        method: Literal["auto", "direct"] = "auto",
+        varied_sizes: bool = False,
+        choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
+    ) -> None:
+        self._arguments = (graph, layout, method, varied_sizes, choose)
+        self._graph, self._layout, self._exact = split_by_axis(graph), layout, method == "direct"
+        self._target = target = host_target(select_isa())
+        self._lowering = Lowering(
+            self._graph,
+            target,
+            lambda geometry, size, exact: choose(geometry, size, target, exact),
+            varied_sizes,
+        )
+        self._tolerance = 3.0 if varied_sizes else 1.25
+        self._schedules: list[tuple[object, Schedule]] = []
+        self._plans: dict[Hashable, _Ready] = {}
+        self._arenas, self._outputs = Arenas(), [Outputs() for _ in graph.outputs]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, self._arguments
+
+    def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
+        """Arrays must be C-contiguous, aligned float32. `out` is for graphs with one output."""
+        key = arrays[0].shape if len(arrays) == 1 else tuple([array.shape for array in arrays])
+        ready = self._plans.get(key)
+        if ready is None or ready.epoch != Settings.epoch:
+            ready = self._prepare(key, arrays, self._exact)
+        if out is None:
+            results = tuple([make(shape) for make, shape in ready.makers])
+        elif out.shape != ready.shapes[0]:
+            raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
+        elif np.may_share_memory(out, arrays[0]):
+            out[...] = self.run(arrays)[0]
+            return (out,)
+        else:
+            results = (out,)
+        if self._execute(ready.plan, arrays + results):
+            # A fast method met a value that is not finite, and may have spread it too far.
+            ready = self._plans.get((key, "exact"))
+            if ready is None or ready.epoch != Settings.epoch:
+                ready = self._prepare((key, "exact"), arrays, exact=True)
+            self._execute(ready.plan, arrays + results)
+        return results
+
+    def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
+        all_shapes = self._infer(shapes)
+        return self._schedule(all_shapes, self._exact).reports(all_shapes)
+
+    def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+        """The median time of each step, over whole runs, so that each finds the caches as it would in use."""
+        shapes = self._infer([array.shape for array in arrays])
+        plan = Plan(self._schedule(shapes, self._exact), shapes)
+        arena = self._arenas.take(plan.arena_bytes)
+        memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays))
+        headers = [plan.header(index, 1) for index in range(len(plan.schedule.steps))]
+        times: list[list[float]] = [[] for _ in headers]
+        for _ in range(repeats + 1):
+            for header, record in zip(headers, times, strict=True):
+                start = time.perf_counter()
+                plan.pool.execute(header.address, memory, plan.pool.address)
+                record.append(time.perf_counter() - start)
+        self._arenas.give_back(arena)
+        return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
+
+    def _execute(self, plan: Plan, arrays: tuple[Array, ...]) -> int:
+        scratch, pool = _scratch.memory, plan.pool
+        if len(scratch) < plan.scratch_bytes:
+            scratch = _scratch.grow(plan.scratch_bytes)
+        if not plan.arena_bytes:
+            return pool.execute(plan.address, (scratch, _NO_ARENA, *arrays), pool.address)
+        arena = self._arenas.take(plan.arena_bytes)
+        flags = pool.execute(plan.address, (scratch, arena, *arrays), pool.address)
+        self._arenas.give_back(arena)
+        return flags
+
+    def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool) -> _Ready:
+        """Two threads may prepare one shape at once: each gets a good plan, and one is kept."""
+        shapes = self._infer([array.shape for array in arrays])
+        outputs = [from_channels_first(shapes[name], self._layout) for name in self._graph.outputs]
+        ready = _Ready(Plan(self._schedule(shapes, exact), shapes), outputs, self._outputs)
+        self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :]) | {key: ready}
+        return ready
+
+    def _infer(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
+        for shape in shapes:
+            if len(shape) > MAX_RANK:
+                raise Error(f"an input may have at most {MAX_RANK} axes, got shape {shape}")
+        return self._graph.infer_shapes([to_channels_first(shape, self._layout) for shape in shapes])
+
+    def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
+        """Which of the schedules with the right variants runs affects only speed, never results."""
+        graph, threads = self._graph, get_num_threads()
+        inputs = [shapes[name] for name in graph.inputs]
+        variants = [self._lowering.variant(node, shapes, exact) for node in graph.nodes]
+        key = (threads, [as_box(shape)[C] for shape in inputs], variants)
+        for known, schedule in self._schedules:
+            if known == key and all(
+                1 / self._tolerance <= max(new, 1) / max(old, 1) <= self._tolerance
+                for shape, seen in zip(inputs, schedule.input_shapes, strict=True)
+                for new, old in zip(shape, seen, strict=True)
+            ):
+                return schedule
+        schedule = Schedule(graph, shapes, self._layout, self._lowering, self._target, threads, exact)
+        self._schedules = [(key, schedule), *self._schedules[: _MOST_SCHEDULES - 1]]
+        return schedule

@@ -1,0 +1,75 @@
+"""Writes a step down as the tables that the executor walks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from upfold.backends.cpu.chains import Step
+from upfold.backends.cpu.codegen.jit import Generator
+from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.runtime.tables import NONE, CallRecipe, StepRecipe, ViewRecipe
+from upfold.backends.cpu.stage import SAME_BOX, Call, Input, SizedTable, Stage
+from upfold.ops.base import Array
+
+TensorNumber = Callable[[str | SizedTable | Array], int]
+
+
+def view_count(stage: Stage) -> int:
+    return 1 + sum(len(nested.inputs) for nested in stage.in_running_order())
+
+
+def write_recipe(
+    step: Step,
+    number: TensorNumber,
+    calls: Mapping[Stage, Sequence[Call]],
+    functions: Mapping[Generator, int],
+) -> Packed:
+    views = [_view(Input(step.output), NONE, number)]
+    call_words: list[Any] = []
+
+    def add(stage: Stage, output: int) -> None:
+        first_input = len(views)
+        views.extend(_view(given, output, number) for given in stage.inputs)
+        for index, (source, _) in enumerate(stage.inputs, first_input):
+            if isinstance(source, Stage):
+                add(source, index)
+        with np.errstate(over="ignore"):
+            scalars = np.array(stage.scalars, np.float32)
+        for kernel, record in calls[stage]:
+            call_words.extend(
+                CallRecipe.words(
+                    function=functions[kernel],
+                    record=record or 0,
+                    scalars=scalars,
+                    output=output,
+                    first_input=first_input,
+                )
+            )
+
+    add(step.stage, 0)
+    return StepRecipe.pack(
+        views=Packed([word for view in views for word in view]),
+        view_count=len(views),
+        calls=Packed(call_words),
+        call_count=len(call_words) // len(CallRecipe.fields),
+        unit=step.cut.unit,
+        shift=step.cut.shift,
+    )
+
+
+def _view(given: Input, parent: int, number: TensorNumber) -> list[Any]:
+    source, reach = given.source, given.reach or SAME_BOX
+    if isinstance(source, Stage):
+        tensor = number(source.edges) if source.edges else NONE
+        how = {"tensor": tensor, "parent": parent, "order": source.order, "multiple": source.multiple}
+    else:
+        how = {"tensor": number(source), "parent": NONE, "order": [0] * 5, "multiple": [1] * 5}
+    return ViewRecipe.words(
+        **how,
+        **{
+            name: [getattr(r, name) for r in reach]
+            for name in ("divisor", "step", "before", "after", "shift")
+        },
+        table=[number(r.table) if r.table else NONE for r in reach],
+    )

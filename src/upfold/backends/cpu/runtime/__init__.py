@@ -1,0 +1,1 @@
+"""What runs a plan: the generated executor, its threads and its memory."""

@@ -1,0 +1,78 @@
+"""Memory for runs. It is reused, because touching fresh pages costs more than many layers do."""
+
+import sys
+import threading
+from math import prod
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
+from upfold.backends.cpu.codegen.records import address_of, aligned_empty
+from upfold.ops.base import Array, Shape
+
+# Smaller outputs come straight from NumPy.
+RECYCLED_BYTES = 1 << 15
+# Larger ones are given back to the system as soon as the caller drops them.
+_MOST_KEPT_BYTES = 1 << 28
+
+
+class Scratch(threading.local):
+    """The tasks' memory. Each calling thread has one, for all its runs, so it stays warm in the caches."""
+
+    memory = aligned_empty(0, np.uint8)
+
+    def grow(self, size: int) -> Array:
+        self.memory = aligned_empty(size, np.uint8)
+        return self.memory
+
+
+class Arenas:
+    """Memory for a program's intermediate tensors: one block for each run under way."""
+
+    def __init__(self) -> None:
+        self._idle: list[Array] = []
+
+    def take(self, size: int) -> Array:
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            pass
+        else:
+            if arena.size >= size:
+                return arena
+            del arena
+        # Pages that are never touched cost nothing, and the room spares a larger input from starting afresh.
+        return aligned_empty(2 * size, np.uint8)
+
+    def give_back(self, arena: Array) -> None:
+        self._idle.append(arena)
+
+
+class Outputs:
+    """Aligned arrays for one output. A block is used again once nothing else refers to it."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[Array, int]] = []
+        self._lock = threading.Lock()
+
+    def new(self, shape: Shape) -> Array:
+        size = prod(shape) * FLOAT + CACHE_LINE
+        if size > _MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
+            return aligned_empty(prod(shape), np.float32).reshape(shape)
+        try:
+            for entry in self._blocks:
+                # Every view of a block refers to it.
+                if size <= entry[0].size <= 2 * size and sys.getrefcount(entry[0]) <= _UNUSED:
+                    break
+            else:
+                block = np.empty(size, np.uint8)
+                entry = (block, -address_of(block) % CACHE_LINE)
+                # Two, because in `y = layer(x)` the last result lives until the call returns.
+                self._blocks = [entry, *self._blocks[:1]]
+            return np.ndarray(shape, np.float32, *entry)
+        finally:
+            self._lock.release()
+
+
+_PROBE = (np.empty(0), 0)
+_UNUSED = sys.getrefcount(_PROBE[0])

@@ -1,0 +1,64 @@
+"""The tables that the executor walks.
+
+A step's recipe is the same at every size. A plan adds the sizes: its tensors, and how each step is split.
+"""
+
+from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record
+
+NONE = -1
+
+
+class TensorEntry(Record):
+    array = Number()  # which of the run's arrays holds it; NONE if `offset` is an address
+    offset = Number()
+    extent = Numbers(5)
+    stride = Numbers(5)
+
+
+class ViewRecipe(Record):
+    """How a task makes one view. The first is the step's output, and `parent` always names an earlier one."""
+
+    tensor = Number()  # NONE for a local view that has no edges
+    parent = Number()  # NONE for a whole tensor; otherwise the view is local and holds what the parent needs
+    order = Numbers(5)
+    # See `Reach`.
+    divisor = Numbers(5)
+    step = Numbers(5)
+    before = Numbers(5)
+    after = Numbers(5)
+    shift = Numbers(5)
+    table = Numbers(5)
+    multiple = Numbers(5)  # of which the box's ends must be
+
+
+class CallRecipe(Record):
+    function = Address()
+    record = Address()
+    scalars = Address()
+    output = Number()
+    first_input = Number()
+
+
+class StepRecipe(Record):
+    views = Address()
+    view_count = Number()
+    calls = Address()
+    call_count = Number()
+    # Boxes start at multiples of `unit`, less `shift`.
+    unit = Numbers(5)
+    shift = Numbers(5)
+
+
+class Launch(Record):
+    recipe = Address()
+    tasks = Number()
+    units = Numbers(5)
+    boxes = Numbers(5)
+
+
+class PlanHeader(Record):
+    tensors = Address()
+    launches = Address()
+    launch_count = Number()
+    threads = Number()
+    scratch_bytes = Number()  # for each thread, in the run's first array

@@ -1,0 +1,146 @@
+"""The process's worker threads, and how many of them a run uses."""
+
+import ctypes
+import math
+import operator
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upfold.backends.cpu.codegen.builder import WORD
+from upfold.backends.cpu.codegen.jit import load_functions, native_function
+from upfold.backends.cpu.codegen.records import Record, address_of, aligned_empty
+from upfold.backends.cpu.isa import available_sets
+from upfold.backends.cpu.runtime.executor import Executor, PoolState, WorkerLoop, WorkerState
+from upfold.backends.cpu.runtime.task import TaskRunner
+from upfold.errors import Error
+from upfold.ops.base import Array
+
+MAX_THREADS = 1024
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    """CPython's own threads and locks work on every system, and need no GIL."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _set_fields(words: Array, record: type[Record], **values: int) -> None:
+    for name, value in values.items():
+        words[record.fields[name].offset // WORD] = value
+
+
+class Pool:
+    """`execute(plan, arrays, pool.address)` runs a plan. Workers start when first needed and never end."""
+
+    def __init__(self) -> None:
+        self._isa = available_sets()["portable"]
+        functions = load_functions(self._isa, [Executor(), TaskRunner()])
+        self.execute: Callable[..., int] = native_function(
+            self._isa, Executor(), ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+        self._state = aligned_empty(PoolState.size // WORD, np.int64, 128)
+        self._workers = aligned_empty(MAX_THREADS * WorkerState.size // WORD, np.int64, 128).reshape(
+            MAX_THREADS, -1
+        )
+        self.address = address_of(self._state)
+        self._fields = {
+            "run_task": functions[TaskRunner()],
+            "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock),
+            "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
+            "yield_core": _address(ctypes.CDLL(None).sched_yield),
+            "workers": address_of(self._workers),
+        }
+        self.forget_workers()
+        # Workers still read this memory while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def forget_workers(self) -> None:
+        self._state[:], self._workers[:] = 0, 0
+        _set_fields(self._state, PoolState, **self._fields)
+        self._threads = 1
+
+    def start_workers(self, threads: int) -> None:
+        if threads <= self._threads:
+            return
+        loop = load_functions(self._isa, [WorkerLoop()])[WorkerLoop()]
+        pointer = ctypes.c_void_p
+        with _lock:
+            for index in range(self._threads, threads):
+                lock = _python_function("PyThread_allocate_lock", pointer)()
+                _python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+                _set_fields(self._workers[index], WorkerState, lock=lock, pool=self.address, index=index)
+                # If the system refuses a thread, the others take its share of every step.
+                start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)
+                start(loop, address_of(self._workers[index]))
+                self._threads = index + 1
+
+
+class Settings:
+    """`epoch` changes whenever plans made before it must be made again."""
+
+    threads = 0  # until first asked for
+    epoch = 0
+
+
+_lock = threading.RLock()
+_pools: list[Pool] = []
+
+
+def get_pool() -> Pool:
+    with _lock:
+        if not _pools:
+            _pools.append(Pool())
+        return _pools[0]
+
+
+def set_num_threads(count: int) -> None:
+    """Sets how many threads a run uses, the caller included."""
+    try:
+        count = operator.index(count)
+    except TypeError:
+        raise Error(f"the number of threads must be an integer, got {count!r}") from None
+    if not 1 <= count <= MAX_THREADS:
+        raise Error(f"the number of threads must be from 1 to {MAX_THREADS}, got {count}")
+    if count != Settings.threads:
+        Settings.threads = count
+        Settings.epoch += 1
+
+
+def get_num_threads() -> int:
+    """How many threads a run uses: `UPFOLD_NUM_THREADS`, or else as many as there are cores for this process."""
+    if not Settings.threads:
+        text = os.environ.get("UPFOLD_NUM_THREADS") or str(min(_usable_cores(), MAX_THREADS))
+        if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+            raise Error(f"UPFOLD_NUM_THREADS must be an integer from 1 to {MAX_THREADS}, got {text!r}")
+        Settings.threads = int(text)
+    return Settings.threads
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container's quota. The file says "max" when there is none.
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for pool in _pools:
+        pool.forget_workers()
+    Settings.epoch += 1
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_after_fork)

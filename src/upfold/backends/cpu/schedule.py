@@ -1,0 +1,131 @@
+"""A graph's steps, for inputs of about one size: what runs together, in which boxes, and in which memory."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from upfold.backends.cpu.boxes import Tensor, count_units, scratch_bytes
+from upfold.backends.cpu.chains import Step, form_steps, tensors_read
+from upfold.backends.cpu.codegen.jit import load_functions
+from upfold.backends.cpu.codegen.records import Packed, aligned_floats
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
+from upfold.backends.cpu.layouts import Layouts
+from upfold.backends.cpu.lowering.nodes import Lowering
+from upfold.backends.cpu.recipes import view_count, write_recipe
+from upfold.backends.cpu.runtime.task import scratch_for_views
+from upfold.backends.cpu.stage import Box, SizedTable, as_box
+from upfold.backends.cpu.target import Target
+from upfold.backends.report import StepReport
+from upfold.graph.graph import Graph
+from upfold.graph.memory import share_buffers
+from upfold.graph.passes.attach_epilogues import attach_epilogues
+from upfold.ops.base import Array, Layout, Shape
+
+_PAGE = 4096
+# A box that spans an axis may grow this much with the input, rather than being cut.
+_STRETCH = 3
+
+
+class Schedule:
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        layout: Layout,
+        lowering: Lowering,
+        target: Target,
+        threads: int,
+        exact: bool,
+    ) -> None:
+        self.graph, self.threads, self._target = graph, threads, target
+        self.input_shapes = [shapes[name] for name in graph.inputs]
+        self.layouts = layouts = Layouts(attach_epilogues(graph, shapes), shapes, layout)
+        shapes = self.with_twins(shapes)
+        # An empty tensor needs no work, but its steps must suit the next input too.
+        tensors = {
+            name: Tensor(tuple(max(n, 1) for n in as_box(shapes[name])), order)
+            for name, order in layouts.orders.items()
+        }
+        stages = [
+            lowering.stage(node, shapes, layouts, exact)
+            for node in layouts.nodes
+            if as_box(shapes[node.output])[C]
+        ]
+        kept = {*graph.outputs, *layouts.inside, *(place.whole for place in layouts.inside.values())}
+        self.steps = form_steps(stages, kept, tensors, target, threads)
+        self.extents = [tensors[step.output].extent for step in self.steps]
+        self.most_units = [
+            _most_units(step, extent) for step, extent in zip(self.steps, self.extents, strict=True)
+        ]
+        self.scratch_bytes = max(map(_scratch, self.steps, self.extents, self.most_units), default=0)
+        self.buffers = self._share_buffers(
+            {name: int(np.prod(tensor.extent)) for name, tensor in tensors.items()}
+        )
+        # The rows of a plan's table of tensors. An array is a constant, stored in the order of its reader.
+        self.tensors: list[str | SizedTable | Array] = []
+        self._numbers: dict[str | int, int] = {}
+
+    def with_twins(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {**shapes, **{twin: shapes[name] for twin, name in self.layouts.twins.items()}}
+
+    def reports(self, shapes: Mapping[str, Shape]) -> list[StepReport]:
+        shapes, reports = self.with_twins(shapes), []
+        for step in self.steps:
+            stages = step.stage.in_running_order()
+            labels = tuple(dict.fromkeys(label for stage in stages for label in stage.labels))
+            methods = tuple(stage.description for stage in stages)
+            reports.append(StepReport(labels, methods, shapes[step.output], f"cpu {self._target.isa.name}"))
+        return reports
+
+    @cached_property
+    def recipes(self) -> list[Packed]:
+        """Packs the weights and compiles the kernels. It also fills `tensors`."""
+        calls = {stage: stage.calls() for step in self.steps for stage in step.stage.in_running_order()}
+        functions = load_functions(
+            self._target.isa, (call.kernel for some in calls.values() for call in some)
+        )
+        return [write_recipe(step, self._number, calls, functions) for step in self.steps]
+
+    @cached_property
+    def constants(self) -> dict[str, Array]:
+        layouts, read = self.layouts, {name for step in self.steps for name in tensors_read(step.stage)}
+        return {
+            name: aligned_floats(np.moveaxis(array, 1, -1) if layouts.orders[name] == INTERLEAVED else array)
+            for name, array in layouts.constants.items()
+            if name in read
+        }
+
+    def _number(self, tensor: str | SizedTable | Array) -> int:
+        key = tensor if isinstance(tensor, str) else id(tensor)
+        if key not in self._numbers:
+            self._numbers[key] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._numbers[key]
+
+    def _share_buffers(self, sizes: Mapping[str, int]) -> list[list[str]]:
+        lifetimes: dict[str, tuple[int, int]] = {}
+        outside = {*self.graph.inputs, *self.graph.outputs, *self.layouts.constants}
+        for index, step in enumerate(self.steps):
+            for name in (step.output, *tensors_read(step.stage)):
+                while name in self.layouts.inside:
+                    name = self.layouts.inside[name].whole
+                if name not in outside:
+                    lifetimes[name] = (lifetimes.get(name, (index,))[0], index)
+        return share_buffers(lifetimes, sizes)
+
+
+def _most_units(step: Step, extent: Box) -> list[int]:
+    """The largest box that the scratch will hold."""
+    units = count_units(extent, step.cut.unit, step.cut.shift)
+    most = [
+        -(-n // boxes) if boxes > 1 else n * _STRETCH for n, boxes in zip(units, step.cut.boxes, strict=True)
+    ]
+    return [1 if size == 1 else n for n, size in zip(most, extent, strict=True)]
+
+
+def _scratch(step: Step, extent: Box, most_units: list[int]) -> int:
+    box = [n * unit for n, unit in zip(most_units, step.cut.unit, strict=True)]
+    box[C] = min(box[C] + step.cut.unit[C], extent[C])
+    size = scratch_for_views(view_count(step.stage)) + sum(scratch_bytes(step.stage, tuple(box)))
+    return -(-size // _PAGE) * _PAGE

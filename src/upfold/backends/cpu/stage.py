@@ -1,0 +1,104 @@
+"""Stages: kernels, with what the scheduler must know to run them box by box.
+
+A stage's input may be another stage. That one then computes just what the box needs, into the thread's
+scratch, so the values are still in cache when they are read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, SPATIAL, C, Kernel, N, Order
+from upfold.ops.base import Array, Shape
+
+# Sizes along (N, Z, Y, X, C).
+Box = tuple[int, ...]
+
+
+def tensor_axes(rank: int) -> tuple[int, ...]:
+    """Which of the five axes each axis of a (batch, channels, *spatial) shape is."""
+    return (N, C, *SPATIAL[5 - rank :]) if rank > 2 else SPATIAL[3 - rank :]
+
+
+def as_box(shape: Shape) -> Box:
+    rank = len(shape)
+    if rank > 2:
+        return (shape[0], *(1,) * (5 - rank), *shape[2:], shape[1])
+    return (*(1,) * (4 - rank), *shape, 1)
+
+
+def pixels(box: Box) -> int:
+    return box[0] * box[1] * box[2] * box[3]
+
+
+@dataclass(frozen=True, eq=False)
+class SizedTable:
+    """A resampling table that depends on the input's size."""
+
+    make: Callable[[Mapping[str, Shape]], Array]
+
+
+class Reach(NamedTuple):
+    """Along one axis, output `o` reads inputs from `b * step + before` through `b * step + after`.
+
+    Here `b = (o + shift) // divisor`. With a `table`, that gives the inputs, and the rest only bounds how many.
+    """
+
+    divisor: int = 1
+    step: int = 1
+    before: int = 0
+    after: int = 0
+    shift: int = 0
+    table: SizedTable | None = None
+
+    def size(self, outputs: int, aligned: bool) -> int:
+        """How many inputs a run of outputs reads: at most, or if it starts at a multiple of the divisor."""
+        blocks = (outputs - 1 if aligned else outputs + self.divisor - 2) // self.divisor
+        return blocks * self.step + self.after - self.before + 1
+
+
+SAME = Reach()
+SAME_BOX = (SAME,) * 5
+
+
+def all_of(size: int) -> Reach:
+    return Reach(step=0, after=size - 1)
+
+
+class Input(NamedTuple):
+    source: str | Stage | SizedTable | Array  # a string names a tensor of the graph
+    reach: tuple[Reach, ...] | None = None  # None if the whole must exist beforehand
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    record: Packed | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    description: str
+    inputs: tuple[Input, ...]
+    calls: Callable[[], Sequence[Call]]  # put off, because it may pack weights
+    cycles: Callable[[Box], float]  # for one box, with everything in cache
+    order: Order = INTERLEAVED
+    scalars: tuple[float, ...] = ()
+    # Bytes for a box: if it is aligned to `unit`, or else at most.
+    workspace: Callable[[Box, bool], int] = lambda box, aligned: 0
+    weight_bytes: int = 0  # for each output channel
+    # Boxes should start at multiples of `unit`, less `shift`; along channels they must.
+    unit: Box = (1, 1, 1, 1, 1)
+    shift: Box = (0, 0, 0, 0, 0)
+    multiple: Box = (1, 1, 1, 1, 1)  # of which both ends of a box must be
+    output: str | None = None  # None for a value within one node
+    edges: str | None = None  # the tensor whose batch and spatial size it has; None if it goes on for ever
+    labels: tuple[str, ...] = ()
+
+    def children(self) -> list[Stage]:
+        return [source for source, _ in self.inputs if isinstance(source, Stage)]
+
+    def in_running_order(self) -> list[Stage]:
+        return [*(stage for child in self.children() for stage in child.in_running_order()), self]

@@ -1,0 +1,47 @@
+"""The processor, as the cost model sees it. Costs are in cycles of one core.
+
+The rates were fitted on one server core. They only have to rank alternatives, and err by tens of percent.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from upfold.backends.cpu.codegen.builder import FLOAT
+from upfold.backends.cpu.isa.base import Isa
+
+FMAS_PER_CYCLE = 2
+LOADS_PER_CYCLE = 2
+FMA_LATENCY = 4
+L1_BYTES = 32 << 10
+L2_BYTES_PER_CYCLE = 40
+L3_BYTES_PER_CYCLE = 20
+# Data larger than this is taken to come from main memory.
+L3_BYTES = 12 << 20
+MEMORY_BYTES_PER_CYCLE = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: Isa
+    l2_bytes: int
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.isa.lanes * FLOAT
+
+    def vectors(self, floats: int) -> int:
+        return -(-floats // self.isa.lanes)
+
+
+@cache
+def host_target(isa: Isa) -> Target:
+    l2_bytes = 512 << 10
+    with suppress(OSError, ValueError):
+        l2_bytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
+    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20))
