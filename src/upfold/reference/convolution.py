@@ -99,7 +99,8 @@ def conv_transpose(
         for tap in np.ndindex(*kernel):
             products = np.einsum("ni...,io->no...", source, taps[..., *tap])
             target[_positions(tap, inputs.tolist(), strides, dilations)] += products
-    return finish(canvas[..., *map(slice, starts, starts + sizes)], bias, activation, layout)
+    kept: tuple[Any, ...] = (..., *map(slice, starts, starts + sizes))
+    return finish(canvas[kept], bias, activation, layout)
 
 
 def _geometry(weight: Doubles, stride: Any, dilation: Any) -> tuple[list[int], ...]:

@@ -1,0 +1,91 @@
+"""Reads the keywords that layers, functions and models share."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
+
+from upfold.errors import Error
+from upfold.ops.base import Layout, Shape
+from upfold.ops.window import Padding
+
+Integers = int | Sequence[int]
+Scales = float | Sequence[float]
+PaddingArgument = int | Sequence[int | Sequence[int]] | Literal["valid", "same", "same_lower"]
+Method = Literal["auto", "direct"]
+T = TypeVar("T")
+
+# Products of two such numbers still fit the kernels' 64-bit offsets.
+LARGEST_INTEGER = 2**31 - 1
+
+
+def choice(name: str, value: T, choices: Sequence[str]) -> T:
+    if not isinstance(value, str) or value not in choices:
+        raise Error(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def check_target(layout: Layout, method: Method, device: str) -> None:
+    choice("layout", layout, get_args(Layout))
+    choice("method", method, get_args(Method))
+    choice("device", device, ["cpu"])
+
+
+def integer(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise Error(f"{name} takes whole numbers, got {value!r}")
+    if int(value) > LARGEST_INTEGER:
+        raise Error(f"{name} must be at most {LARGEST_INTEGER}, got {value}")
+    return int(value)
+
+
+def sequence(value: Any) -> tuple[Any, ...] | None:
+    """The items of a list, tuple or array; None for a single value."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else None
+
+
+def per_axis(name: str, value: object, axes: int) -> tuple[Any, ...]:
+    """One item for each spatial axis, repeating a single value."""
+    items = sequence(value)
+    if items is None:
+        return (value,) * axes
+    if len(items) != axes:
+        raise Error(f"{name} must be one value, or one for each spatial axis ({axes} here), got {value!r}")
+    return items
+
+
+def integers(name: str, value: object, axes: int) -> tuple[int, ...]:
+    return tuple(integer(name, item) for item in per_axis(name, value, axes))
+
+
+def scales(value: object, axes: int) -> tuple[float, ...]:
+    items = per_axis("scale", value, axes)
+    if not all(isinstance(item, Real) and not isinstance(item, bool) for item in items):
+        raise Error(f"scale takes numbers, got {value!r}")
+    return tuple(map(float, items))
+
+
+def paddings(value: PaddingArgument, axes: int) -> tuple[Padding, ...]:
+    if isinstance(value, str):
+        choice("padding", value, ["valid", "same", "same_lower"])
+        return ((0, 0) if value == "valid" else value,) * axes
+    return tuple(_before_and_after(item) for item in per_axis("padding", value, axes))
+
+
+def _before_and_after(value: object) -> tuple[int, int]:
+    sides = sequence(value)
+    if sides is None:
+        sides = (value, value)
+    if len(sides) != 2:
+        raise Error(f"padding of one axis must be a number or a (before, after) pair, got {value!r}")
+    return integer("padding", sides[0]), integer("padding", sides[1])
+
+
+def shape_of(name: str, value: object) -> Shape:
+    sizes = sequence(value)
+    if sizes is None or not all(isinstance(size, Integral) and int(size) >= 0 for size in sizes):
+        raise Error(f"{name} must be a tuple of sizes, got {value!r}")
+    return tuple(map(int, sizes))

@@ -1,0 +1,30 @@
+"""Plans as plain text."""
+
+from collections.abc import Sequence
+
+from upfold.backends.report import StepReport
+from upfold.ops.base import Layout, from_channels_first
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe_shape(shape: Sequence[int | str | None]) -> str:
+    return printable(f"({', '.join('?' if size is None else str(size) for size in shape)})")
+
+
+def describe_methods(step: StepReport) -> str:
+    return ", then ".join(step.methods)
+
+
+def describe_steps(steps: Sequence[StepReport], layout: Layout) -> str:
+    """For each step: its methods, where it runs, its result's shape, and the nodes that it stands for."""
+    lines = []
+    for number, step in enumerate(steps, 1):
+        shape = from_channels_first(step.shape, layout)
+        lines.append(f"{number:3}. {describe_methods(step)} on {step.where} -> {describe_shape(shape)}")
+        if step.labels:
+            lines.append(f"     {printable(', '.join(step.labels))}")
+    return "\n".join(lines)

@@ -1,0 +1,110 @@
+"""Whole networks, loaded from a file."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TypeVar
+
+from numpy.typing import ArrayLike
+
+from upfold.arguments import Method, check_target, integer, shape_of
+from upfold.arrays import as_float32
+from upfold.backends.cpu import Program
+from upfold.backends.report import StepReport
+from upfold.errors import Error
+from upfold.explain import describe_shape, describe_steps
+from upfold.graph.passes import optimize
+from upfold.importers.imported import Imported, TensorInfo
+from upfold.ops.base import Array, Shape
+
+T = TypeVar("T")
+
+
+class Model:
+    """A network, ready for inputs of any size that its file allows. `upfold.load` makes one."""
+
+    def __init__(self, imported: Imported, method: Method = "auto") -> None:
+        self._inputs = tuple(imported.inputs)
+        self._outputs = tuple(imported.outputs)
+        varied = any(not isinstance(size, int) for info in self._inputs for size in info.shape[2:])
+        self._program = Program(optimize(imported.graph), method=method, varied_sizes=varied)
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """Name, shape and dtype of each input. A free size is a string or None."""
+        return list(self._inputs)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(self._outputs)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Every output by name, in new arrays."""
+        results = self._program.run(self._arrays(self._in_order(inputs)))
+        return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
+
+    def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
+        """Takes inputs and gives outputs in order. A single output comes back bare."""
+        if len(inputs) != len(self._inputs):
+            raise Error(f"the model takes the inputs {self._input_names()}, got {len(inputs)} arrays")
+        results = self._program.run(self._arrays(inputs))
+        return results[0] if len(results) == 1 else results
+
+    def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
+        """The steps that would run on inputs of these shapes. Nothing is compiled."""
+        checked = tuple(shape_of("an input's shape", shape) for shape in self._in_order(shapes))
+        for info, shape in zip(self._inputs, checked, strict=True):
+            _check_shape(info, shape)
+        return describe_steps(self._program.explain(checked), "channels_first")
+
+    def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
+        """Each step, with the seconds that it takes on `inputs`."""
+        if integer("repeats", repeats) < 1:
+            raise Error(f"repeats must be at least 1, got {repeats}")
+        return self._program.profile(self._arrays(self._in_order(inputs)), repeats)
+
+    def _input_names(self) -> list[str]:
+        return [info.name for info in self._inputs]
+
+    def _in_order(self, by_name: Mapping[str, T]) -> list[T]:
+        names = self._input_names()
+        if not isinstance(by_name, Mapping):
+            raise Error(f"expected a dict with the keys {names}, got a {type(by_name).__name__}")
+        if by_name.keys() != set(names):
+            raise Error(f"the model takes the inputs {names}, got {list(by_name)}")
+        return [by_name[name] for name in names]
+
+    def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
+        arrays = []
+        for info, value in zip(self._inputs, values, strict=True):
+            array = as_float32(f"input {info.name!r}", value)
+            _check_shape(info, array.shape)
+            arrays.append(array)
+        return tuple(arrays)
+
+
+def _check_shape(info: TensorInfo, shape: Shape) -> None:
+    if len(shape) != len(info.shape) or any(
+        isinstance(wanted, int) and wanted != size for wanted, size in zip(info.shape, shape, strict=True)
+    ):
+        raise Error(f"input {info.name!r} must have shape {describe_shape(info.shape)}, got {shape}")
+
+
+def load(
+    source: str | PathLike[str] | bytes,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    method: Method = "auto",
+    device: str = "cpu",
+    fallback: bool = True,
+) -> Model:
+    """Reads an ONNX model from a path or from bytes.
+
+    `inputs` and `outputs` name tensors at which to cut the graph. A model with operators that upfold
+    lacks is refused, with all of them listed, whatever `fallback` says: nothing else can run them yet.
+    """
+    # Importing onnx takes longer than all of upfold, and layers do without it.
+    from upfold.importers.onnx import import_onnx
+
+    check_target("channels_first", method, device)
+    return Model(import_onnx(source, inputs, outputs), method)
