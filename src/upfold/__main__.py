@@ -1,0 +1,5 @@
+"""`python -m upfold`."""
+
+from upfold.cli import main
+
+main()

@@ -1,0 +1,119 @@
+"""The commands that work on any model."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from upfold import hardware
+from upfold.backends.cpu import get_num_threads, set_num_threads
+from upfold.cli.files import next_input, read_inputs, replacing, split_name, write_arrays
+from upfold.cli.timing import median_seconds
+from upfold.errors import Error
+from upfold.explain import describe_methods, describe_shape, printable
+from upfold.importers.imported import TensorInfo
+from upfold.model import load
+from upfold.ops.base import Shape
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="[NAME=]SHAPE", help="Such as 1x3x640x640, for each input that has free sizes."
+    ),
+]
+Threads = Annotated[int | None, typer.Option(help="How many threads to use. [default: one for each core]")]
+
+
+def run(
+    model_file: ModelFile,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="[NAME=]FILE...", help="The inputs: .npy, .npz or pictures.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("outputs.npz"),
+    threads: Threads = None,
+) -> None:
+    """Run a model on arrays or pictures, and save its outputs."""
+    use_threads(threads)
+    if output.suffix.lower() != ".npz":
+        raise Error(f"the output must be an .npz file, got {output}")
+    model = load(model_file)
+    files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
+    with replacing(output, [model_file, *(path for _, path in files)]) as scratch:
+        results = model.run(read_inputs(files, model.inputs))
+        write_arrays(scratch, results)
+    for name, array in results.items():
+        print(printable(f"{name} {array.shape} -> {output}"))
+
+
+def explain(model_file: ModelFile, shapes: Shapes = None) -> None:
+    """Show a model's steps: their nodes and methods, and where they run."""
+    model = load(model_file)
+    steps = model.explain(_input_shapes(shapes or [], model.inputs))
+    for role, tensors in (("input", model.inputs), ("output", model.outputs)):
+        for info in tensors:
+            print(role, printable(info.name), describe_shape(info.shape), info.dtype)
+    print(steps)
+
+
+def bench(
+    model_file: ModelFile,
+    shapes: Shapes = None,
+    repeats: Annotated[int, typer.Option(help="How many runs to time.")] = 20,
+    threads: Threads = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds.")] = False,
+) -> None:
+    """Time a model and each of its steps, on random inputs."""
+    use_threads(threads)
+    model = load(model_file)
+    sizes = _input_shapes(shapes or [], model.inputs)
+    random = np.random.default_rng(0)
+    inputs = {name: random.standard_normal(shape, np.float32) for name, shape in sizes.items()}
+    steps = model.profile(inputs, repeats)
+    [whole] = median_seconds([lambda: model.run(inputs)], repeats)
+    if as_json:
+        rows = [{**asdict(step), "seconds": seconds} for step, seconds in steps]
+        print(json.dumps({"shapes": sizes, "threads": get_num_threads(), "seconds": whole, "steps": rows}))
+        return
+    total = sum(seconds for _, seconds in steps)
+    print("step        ms  share")
+    for number, (step, seconds) in enumerate(steps, 1):
+        what = printable(f"{describe_methods(step)} -> {step.shape}  {', '.join(step.labels[:1])}")
+        print(f"{number:4} {seconds * 1e3:9.3f} {seconds / total:6.1%}  {what}")
+    print(f"whole run: {whole * 1e3:.3f} ms (median of {repeats}, threads: {get_num_threads()})")
+
+
+def devices() -> None:
+    """List the devices that upfold can run on."""
+    for device in hardware.devices():
+        print(f"{device.name}: {device.description}")
+
+
+def use_threads(threads: int | None) -> None:
+    if threads is not None:
+        set_num_threads(threads)
+
+
+def _input_shapes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> dict[str, Shape]:
+    """The shapes given with --shape, and the file's own for the other inputs."""
+    shapes: dict[str, Shape] = {}
+    for argument in arguments:
+        name, text = split_name(argument, inputs)
+        if not re.fullmatch(r"[0-9]{1,9}([x,][0-9]{1,9})*", text):
+            raise Error(
+                f"--shape takes sizes such as 1x3x640x640 or {inputs[0].name}=1x3x640x640, got {text!r}"
+            )
+        shapes[next_input(name, inputs, shapes).name] = tuple(map(int, re.split("[x,]", text)))
+    for info in inputs:
+        fixed = tuple(size for size in info.shape if isinstance(size, int))
+        if info.name not in shapes and fixed != info.shape:
+            raise Error(
+                f"input {info.name!r} has free sizes, {describe_shape(info.shape)}: set them with --shape"
+            )
+        shapes.setdefault(info.name, fixed)
+    return shapes

@@ -1,0 +1,83 @@
+"""Reads a model's inputs, and writes results without harming what is there."""
+
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from upfold.cli.extras import require
+from upfold.errors import Error
+from upfold.importers.imported import TensorInfo
+from upfold.ops.base import Array
+
+
+def split_name(argument: str, inputs: Sequence[TensorInfo]) -> tuple[str | None, str]:
+    """NAME=VALUE as a pair. Without the name of one of `inputs` in front, all of it is the value."""
+    for info in inputs:
+        if argument.startswith(f"{info.name}="):
+            return info.name, argument[len(info.name) + 1 :]
+    return None, argument
+
+
+def next_input(name: str | None, inputs: Sequence[TensorInfo], given: Mapping[str, object]) -> TensorInfo:
+    """The input called `name`, or else the first that has no value yet."""
+    for info in inputs:
+        if info.name not in given and name in (None, info.name):
+            return info
+    names = [info.name for info in inputs]
+    raise Error(f"the model takes each of the inputs {names} once, got a surplus {name or 'one'}")
+
+
+def read_inputs(sources: Sequence[tuple[str | None, Path]], inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+    """Arrays by input name, from .npy files, .npz files and pictures."""
+    arrays: dict[str, Array] = {}
+    for name, path in sources:
+        if path.suffix.lower() in (".npy", ".npz"):
+            stored = _read_arrays(path)
+            for key, array in stored.items():
+                # An archive of one array can feed any input, whatever the array is called.
+                by_key = len(stored) > 1 or (name is None and any(info.name == key for info in inputs))
+                arrays[next_input(key if by_key else name, inputs, arrays).name] = array
+        else:
+            require("PIL")
+            from upfold.cli.pictures import read_picture, to_tensor
+
+            info = next_input(name, inputs, arrays)
+            arrays[info.name] = to_tensor(read_picture(path), grey=info.shape[1:2] == (1,))
+    return arrays
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file)
+            return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise Error(f"{path} is not a whole .npy or .npz file of numbers") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # `np.savez` takes the names as keywords, so it cannot store an output called "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+@contextmanager
+def replacing(path: Path, inputs: Sequence[Path]) -> Iterator[Path]:
+    """A scratch file that becomes `path` if the block succeeds. `path` may not be one of `inputs`."""
+    if path.exists() and not path.is_file():
+        raise Error(f"the output {path} must be a file")
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise Error(f"the output {path} is also an input: choose another with --output")
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".upfold-") as folder:
+        scratch = Path(folder, path.name)
+        yield scratch
+        scratch.replace(path)
