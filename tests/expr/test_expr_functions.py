@@ -10,6 +10,10 @@ from upfold.expr import functions
 from upfold.expr.activations import Clamp, LeakyRelu, activation_expr
 from upfold.expr.core import Operand, Scalar
 from upfold.expr.evaluate import evaluate
+from upfold.graph.graph import Graph, Node
+from upfold.importers.imported import Imported, TensorInfo
+from upfold.model import Model
+from upfold.ops.elementwise import Elementwise
 
 # Name: the exact function, and the share of |x| that is added to |exact| in the error's divisor.
 # That share is 1 only where the definition itself subtracts nearly equal terms.
@@ -38,10 +42,22 @@ MAGNITUDES = np.concatenate(
 POINTS = np.concatenate([MAGNITUDES, -MAGNITUDES, [np.inf, -np.inf, np.nan]]).astype(np.float32)
 
 
+def in_numpy(expr):
+    return evaluate(expr, [POINTS])
+
+
+def in_a_kernel(expr):
+    """Simplified, with fused products, and with subnormals flushed."""
+    graph = Graph(("x",), ("y",), (Node(Elementwise(expr), ("x",), "y"),))
+    x, y = (TensorInfo(name, POINTS.shape, POINTS.dtype) for name in "xy")
+    return Model(Imported(graph, [x], [y]))(POINTS)
+
+
+@pytest.mark.parametrize("run", [in_numpy, in_a_kernel])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_function_is_accurate_everywhere(name):
+def test_function_is_accurate_everywhere(name, run):
     exact_function, share = FUNCTIONS[name]
-    got = evaluate(getattr(functions, name)(Operand(0)), [POINTS])
+    got = run(getattr(functions, name)(Operand(0)))
     exact = exact_function(torch.from_numpy(POINTS).double())
     finite = exact.float().isfinite().numpy()
     np.testing.assert_array_equal(got[~finite], exact.float().numpy()[~finite])

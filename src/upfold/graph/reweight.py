@@ -46,8 +46,7 @@ def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | 
     weight = np.einsum("om,mi->oi", outer, inner)
     if not _fits(_peaks(second, second.weight), _peaks(second, weight)):
         return None
-    with np.errstate(invalid="ignore"):
-        bias = np.einsum("om,m->o", outer, _bias(first)) + _bias(second)
+    bias = np.einsum("om,m->o", outer, _bias(first)) + _bias(second)
     return _rebuilt(second, weight.reshape(*weight.shape, *second.weight.shape[2:]), bias)
 
 
@@ -56,10 +55,9 @@ def _scaled(op: Convolution, factors: Constant, bias: Array) -> Convolution | No
         return _rebuilt(op, op.weight, bias)
     grouped = op.weight.reshape(op.groups, op.weight.shape[0] // op.groups, op.weight.shape[1], -1)
     weight = np.empty(grouped.shape, np.float32)
-    with np.errstate(all="ignore"):
-        np.multiply(grouped, factors, out=weight, dtype=np.float64, casting="same_kind")
-        # A factor of zero, as in a pruned channel, is no underflow.
-        before = grouped if np.all(factors) else grouped * (factors != 0)
+    np.multiply(grouped, factors, out=weight, dtype=np.float64, casting="same_kind")
+    # A factor of zero, as in a pruned channel, is no underflow.
+    before = grouped if np.all(factors) else grouped * (factors != 0)
     if not _fits(_peaks(op, before), _peaks(op, weight)):
         return None
     return _rebuilt(op, weight.reshape(op.weight.shape), bias)

@@ -1,5 +1,7 @@
 """Rewrites of a graph, one a file. All but `attach_epilogues` need no shapes, and come before it."""
 
+import numpy as np
+
 from upfold.graph.graph import Graph
 from upfold.graph.passes.drop_dead import drop_dead
 from upfold.graph.passes.fold_pads import fold_pads
@@ -16,6 +18,7 @@ _REWRITES = (fold_pads, fold_scales, hoist_means, merge_pointwise, fuse_elementw
 def optimize(graph: Graph) -> Graph:
     """An equivalent graph that is cheaper to run at every input size."""
     graph = drop_dead(graph)
-    for rewrite in _REWRITES:
-        graph = drop_dead(rewrite(graph))
+    with np.errstate(all="ignore"):  # folds check their results, and step back from any that are not finite
+        for rewrite in _REWRITES:
+            graph = drop_dead(rewrite(graph))
     return graph

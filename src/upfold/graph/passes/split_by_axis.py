@@ -32,7 +32,9 @@ def _parts(op: Op) -> Iterator[Op]:
         yield from (replace(op, axes=(inner,)), replace(op, axes=tuple(outer)))
     elif isinstance(op, Pad) and op.mode != "constant":
         none = ((0, 0),) * len(op.pads)
-        parts = [replace(op, pads=(*none[:i], pads, *none[i + 1 :])) for i, pads in enumerate(op.pads) if any(pads)]
+        parts = [
+            replace(op, pads=(*none[:i], pads, *none[i + 1 :])) for i, pads in enumerate(op.pads) if any(pads)
+        ]
         yield from parts or [Copy()]
     else:
         yield op
