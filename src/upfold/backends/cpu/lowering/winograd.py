@@ -70,7 +70,8 @@ class WinogradMethod(Method):
         passes = []
         for phase in self.problem.phases:
             y, x = (_split(*along) for along in zip(phase[1:], self.outputs, self.lengths, strict=True))
-            lattice = Lattice((y.outputs, x.outputs), (y.length, x.length), anchored=True)
+            advance = (y.chunks.taps.advance, x.chunks.taps.advance)
+            lattice = Lattice((y.outputs, x.outputs), (y.length, x.length), advance, anchored=True)
             chunks = [chunk_taps(phase[0], 1), y.chunks, x.chunks]
             passes.append(
                 _Pass(phase, chunks, lattice, prod(len(c.starts) for c in chunks), prod(lattice.inputs))
