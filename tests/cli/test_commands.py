@@ -1,0 +1,152 @@
+"""The commands, entered where the `upfold` script enters them."""
+
+import json
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from small_models import double, sum_and_difference
+
+from upfold.cli import main, progress
+
+X = np.arange(24, dtype=np.float32).reshape(1, 3, 2, 4)
+A, B = X[0, :1, :, :3], X[0, 1:2, :, :3]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(double(), "double.onnx")
+    onnx.save(double(channels=1), "grey.onnx")
+    onnx.save(sum_and_difference(), "two.onnx")
+    for name, array in {"x": X, "a": A, "b": B, "whole": X.astype(int)}.items():
+        np.save(name, array)
+    np.save("objects", np.array([{}]), allow_pickle=True)
+    np.savez("both", b=B, a=A)
+    np.savez("unnamed", X)
+    np.savez("outputs", earlier=X)
+    Image.new("RGB", (4, 2), (255, 0, 51)).save("mon été.png")
+    for name in ("broken.onnx", "broken.npy", "broken.png"):
+        Path(name).write_text("not what the name says")
+    Path("short.npz").write_bytes(Path("both.npz").read_bytes()[:200])
+
+
+@pytest.fixture
+def upfold(monkeypatch, capsys):
+    """Runs a command. Gives what it printed, or with `fails` the message with which it exited."""
+
+    def run(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["upfold", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert bool(stop.value.code) == fails, stop.value.code
+        return stop.value.code if fails else capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("source", ["x.npy", "x=x.npy", "unnamed.npz"])
+def test_run_on_an_array(upfold, source):
+    assert upfold("run", "double.onnx", source) == "y (1, 3, 2, 4) -> outputs.npz\n"
+    np.testing.assert_array_equal(np.load("outputs.npz")["y"], 2 * X)
+
+
+@pytest.mark.parametrize("sources", [["a.npy", "b.npy"], ["b=b.npy", "a.npy"], ["both.npz"]], ids=" ".join)
+def test_run_on_two_inputs(upfold, sources):
+    upfold("run", "two.onnx", *sources, "-o", "result.npz")
+    np.testing.assert_equal(dict(np.load("result.npz")), {"sum": A + B, "difference": A - B})
+
+
+@pytest.mark.parametrize(("model", "pixel"), [("double.onnx", [255, 0, 51]), ("grey.onnx", [82])])
+def test_run_on_a_picture(upfold, model, pixel):
+    upfold("run", model, "mon été.png")
+    y = np.load("outputs.npz")["y"]
+    assert y.shape == (1, len(pixel), 2, 4)
+    np.testing.assert_allclose(y[0, :, 0, 0], np.multiply(pixel, 2 / 255), rtol=1e-6)
+
+
+def test_explain(upfold):
+    text = upfold("explain", "double.onnx", "--shape", "x=1x3x8x6")
+    assert "input x (n, 3, h, w) float32" in text
+    assert "on cpu" in text and "(1, 3, 8, 6)" in text
+
+
+def test_bench_as_json(upfold):
+    report = json.loads(upfold("bench", "two.onnx", "--json", "--repeats", "2", "--threads", "1"))
+    assert (report["shapes"], report["threads"]) == ({"a": [1, 2, 3], "b": [1, 2, 3]}, 1)
+    assert report["seconds"] > 0 and report["steps"]
+    assert all(step["seconds"] > 0 and step["methods"] for step in report["steps"])
+
+
+def test_names_from_a_file_print_as_plain_text(upfold):
+    model = double()
+    model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.output[0].name = "[red]\x1b[2J\n"
+    onnx.save(model, "odd.onnx")
+    shape = ["--shape", "1,3,2,4"]
+    for command, *arguments in (["explain", *shape], ["bench", *shape], ["run", "x.npy"]):
+        text = upfold(command, "odd.onnx", *arguments)
+        assert r"[red]\x1b[2J\n" in text and "\x1b" not in text
+
+
+def test_demo_marks_text_and_nothing_else(upfold):
+    text = upfold("demo")
+    assert "upfold-demo.png" in text and "ONNX Runtime" in text
+    red = (np.asarray(Image.open("upfold-demo.png")) == (0xE0, 0x30, 0x1E)).all(axis=2)
+    title, chart = red[40:130], red[560:820, 60:400]
+    assert title.any() and not chart.any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run missing.onnx x.npy", "missing.onnx"),
+        ("run broken.onnx x.npy", "ONNX"),
+        ("run double.onnx missing.npy", "missing.npy"),
+        ("run double.onnx broken.npy", "broken.npy is not"),
+        ("run double.onnx objects.npy", "objects.npy is not"),
+        ("run two.onnx short.npz", "short.npz is not"),
+        ("run double.onnx broken.png", "cannot read broken.png"),
+        ("run double.onnx whole.npy", "float32"),
+        ("run double.onnx a.npy", "must have shape (n, 3, h, w)"),
+        ("run double.onnx x.npy x.npy", "surplus"),
+        ("run two.onnx a.npy", "takes the inputs ['a', 'b']"),
+        ("run two.onnx both.npz -o both.npz", "also an input"),
+        ("run double.onnx x.npy -o double.onnx", "must be an .npz"),
+        ("run double.onnx x.npy -o nowhere/y.npz", "no folder nowhere"),
+        ("run double.onnx x.npy --threads 0", "thread"),
+        ("explain double.onnx", "set them with --shape"),
+        ("explain double.onnx --shape big", "--shape takes sizes"),
+        ("bench double.onnx --shape 1x4x8x8", "must have shape"),
+        ("bench two.onnx --repeats 0", "repeats must be at least 1"),
+        ("demo missing.png", "cannot read missing.png"),
+        ("demo broken.png -o broken.png", "also an input"),
+        ("demo -o marked.txt", "cannot write a picture"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_no_file(upfold, arguments, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    line = upfold(*arguments.split(), fails=True)
+    assert message in line and "\n" not in line
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_long_compilation_is_announced(monkeypatch, capsys):
+    callbacks = []
+    monkeypatch.setattr(progress, "QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress, "compile_progress", lambda report: nullcontext(callbacks.append(report)))
+    with progress.show_compile_progress():
+        for done in range(4):
+            callbacks[0](done, 3)
+    assert capsys.readouterr() == ("", "Compiling 3 kernels; later runs reuse them.\n")
+
+
+def test_as_a_module():
+    command = [sys.executable, "-m", "upfold"]
+    assert subprocess.check_output([*command, "devices"], text=True).startswith("cpu: ")
+    failed = subprocess.run([*command, "explain", "missing.onnx"], capture_output=True, text=True)
+    assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)
