@@ -51,9 +51,11 @@ def test_positions_are_exact_on_a_long_axis():
     assert (first[1], weight[1]) == (2**25, 0.5)
 
 
-def test_changed_axes():
+def test_unscaled_axes_stay_in_place():
     axes = (None, ResizeAxis(size=3), ResizeAxis(scale=1.1), ResizeAxis(scale=2))
-    assert Resize("nearest", axes, "tf_half_pixel_for_nn", "ceil").changed_axes((2, 3, 5, 5)) == (2, 3)
+    op, shape = Resize("nearest", axes, "tf_half_pixel_for_nn", "ceil"), (2, 3, 5, 5)
+    kept = [op.sampling(shape, axis) == (size, 1, 0, 1) for axis, size in enumerate(shape)]
+    assert kept == [True, True, False, False]
 
 
 def test_a_resize_to_nothing_is_refused():

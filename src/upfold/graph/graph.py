@@ -40,7 +40,9 @@ class Graph:
         shapes.update(zip(self.inputs, input_shapes, strict=True))
         for node in self.nodes:
             try:
-                shapes[node.output] = node.op.output_shape(*[shapes[name] for name in node.inputs])
+                shape = shapes[node.output] = node.op.output_shape(*[shapes[name] for name in node.inputs])
+                if node.epilogue and shapes[node.inputs[1]] != shape:
+                    raise Error(f"its inputs differ in size: {shape} and {shapes[node.inputs[1]]}")
             except Error as error:
                 if not node.labels:
                     raise

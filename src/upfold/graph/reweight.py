@@ -11,6 +11,7 @@ from upfold.expr.affine import Affine, Constant
 from upfold.graph.known_sizes import reads_padding
 from upfold.ops.base import Array
 from upfold.ops.convolution import Convolution
+from upfold.ops.window import TransposedWindow
 
 _LARGEST = float(np.finfo(np.float32).max)
 # Kernels flush weights below 2^-126. Beside a weight above this, that is less than its own rounding.
@@ -48,6 +49,26 @@ def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | 
         return None
     bias = np.einsum("om,m->o", outer, _bias(first)) + _bias(second)
     return _rebuilt(second, weight.reshape(*weight.shape, *second.weight.shape[2:]), bias)
+
+
+def absorb_repeats(op: Convolution, factors: tuple[int, ...]) -> Convolution | None:
+    """Each pixel repeated `factors` times, then `op`, as one transposed convolution."""
+    weight, windows = op.grouped_weight().astype(np.float64), []
+    for axis, (window, factor) in enumerate(zip(op.windows, factors, strict=True), 3):
+        # With a stride of 1, the padding is the same at any size.
+        crops = [window.kernel - 1 - pad for pad in window.pads(1)]
+        if window.stride > 1 or window.dilation > 1 or min(crops) < 0 or max(factors) == 1:
+            return None
+        windows.append(TransposedWindow(window.kernel + factor - 1, factor, padding=(crops[0], crops[1])))
+        shifted = (
+            [(0, 0)] * axis + [(i, factor - 1 - i)] + [(0, 0)] * (weight.ndim - axis - 1)
+            for i in range(factor)
+        )
+        weight = np.sum([np.pad(np.flip(weight, axis), pads) for pads in shifted], axis=0)
+    if not np.abs(weight).max() <= _LARGEST:
+        return None
+    weight = weight.reshape(op.in_channels, *weight.shape[2:])
+    return replace(op, weight=weight.astype(np.float32), windows=tuple(windows))
 
 
 def _scaled(op: Convolution, factors: Constant, bias: Array) -> Convolution | None:

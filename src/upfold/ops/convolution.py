@@ -12,7 +12,9 @@ from upfold.ops.window import TransposedWindow, Window, output_sizes
 
 def check_weight_shape(shape: Shape) -> None:
     if not 3 <= len(shape) <= 5 or 0 in shape:
-        raise Error(f"weight must have two channel axes and 1 to 3 kernel axes, none empty; got shape {shape}")
+        raise Error(
+            f"weight must have two channel axes and 1 to 3 kernel axes, none empty; got shape {shape}"
+        )
 
 
 @dataclass(frozen=True, eq=False)

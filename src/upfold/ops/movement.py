@@ -37,7 +37,9 @@ class Pad:
         for size, (before, after) in zip(shapes[0], self.pads, strict=True):
             kept = size + min(before, 0) + min(after, 0)
             if kept < 0 or (kept == 0 and self.mode != "constant" and max(before, after) > 0):
-                raise Error(f"an axis of size {size} is too small for {self.mode} padding ({before}, {after})")
+                raise Error(
+                    f"an axis of size {size} is too small for {self.mode} padding ({before}, {after})"
+                )
             result.append(size + before + after)
         return tuple(result)
 

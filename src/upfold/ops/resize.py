@@ -98,13 +98,24 @@ class Resize:
             raise Error(f"the input must have {len(self.axes)} axes, got {len(shape)}")
         return tuple([self._output_size(shape, axis) for axis in range(len(shape))])
 
-    def changed_axes(self, shape: Shape) -> tuple[int, ...]:
-        """The axes that are not the identity for an input of `shape`."""
-        return tuple(
-            axis
-            for axis, wanted in enumerate(self.axes)
-            if wanted is not None and self.sampling(shape, axis) != (shape[axis], 1, 0, 1)
-        )
+    @property
+    def spatial_only(self) -> bool:
+        return all(axis is None or axis.scale == 1 for axis in self.axes[:2])
+
+    def repeats(self) -> tuple[int, ...] | None:
+        """How often each pixel is repeated along each spatial axis, if that is all that this does."""
+        scales = [1 if axis is None else axis.scale for axis in self.axes[2:]]
+        centred = "half_pixel" in self.coordinates and self.coordinates != "tf_half_pixel_for_nn"
+        repeating = self.rounding.startswith("round") if centred else self.rounding == "floor"
+        if (
+            self.mode != "nearest"
+            or self.coordinates == "align_corners"
+            or not repeating
+            or not self.spatial_only
+        ):
+            return None
+        factors = tuple(int(scale) for scale in scales if scale and scale == int(scale))
+        return factors if len(factors) == len(scales) and max(factors, default=1) > 1 else None
 
     def sampling(self, shape: Shape, axis: int) -> Sampling:
         """Where the outputs lie along `axis` of an input of `shape`."""

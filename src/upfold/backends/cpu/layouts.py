@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, Order
 from upfold.graph.graph import Graph, Node
+from upfold.graph.names import FreshNames
 from upfold.ops.base import Layout, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.movement import Concat, Copy, DepthToSpace, UnitAxes
@@ -35,7 +36,7 @@ class Layouts:
         self.inside: dict[str, Inside] = {}
         self.twins: dict[str, str] = {}  # for each added tensor, the graph's one that has its shape
         self.constants = dict(graph.constants)
-        self._graph, self._shapes = graph, shapes
+        self._graph, self._fresh = graph, FreshNames(shapes)
         self._made: dict[tuple[str, Order], str] = {}
         self._movable: set[str] = set()
         outside = {
@@ -99,8 +100,6 @@ class Layouts:
         return output
 
     def _twin(self, name: str) -> str:
-        twin = f"{name}'{len(self.twins)}"
-        while twin in self._shapes:
-            twin += "'"
+        twin = self._fresh(name)
         self.twins[twin] = self.twins.get(name, name)
         return twin

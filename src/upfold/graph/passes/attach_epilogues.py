@@ -16,7 +16,7 @@ def attach_epilogues(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
     nodes: dict[str, Node] = {}
     free: dict[str, int] = {}  # the position of each convolution that can take an epilogue
     for position, node in enumerate(graph.nodes):
-        if isinstance(node.op, Convolution) and node.epilogue is None and uses[node.output] == 1:
+        if isinstance(node.op, Convolution) and uses[node.output] == 1:
             free[node.output] = position
         elif isinstance(node.op, Elementwise):
             hosts = [name for name in node.inputs if name in free and shapes[name] == shapes[node.output]]
@@ -28,11 +28,13 @@ def attach_epilogues(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
 
 
 def _merge(convolution: Node, reader: Node, op: Elementwise) -> Node:
-    operands = list(dict.fromkeys([convolution.output, *reader.inputs]))
+    operands = list(dict.fromkeys([convolution.output, *convolution.inputs[1:], *reader.inputs]))
+    values = [Operand(operands.index(name)) for name in reader.inputs]
+    result = convolution.epilogue or Operand(0)
     return Node(
         convolution.op,
         (convolution.inputs[0], *operands[1:]),
         reader.output,
         convolution.labels + reader.labels,
-        substitute(op.expr, [Operand(operands.index(name)) for name in reader.inputs]),
+        substitute(op.expr, [value if value.index else result for value in values]),
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from upfold.graph.graph import Graph, Node
+from upfold.graph.names import FreshNames
 from upfold.ops.base import Op
 from upfold.ops.movement import Copy, Pad
 from upfold.ops.pooling import Reduce
@@ -11,17 +12,13 @@ from upfold.ops.pooling import Reduce
 
 def split_by_axis(graph: Graph) -> Graph:
     """A reduction takes its rows first: many threads can share those, and the sums stay short."""
-    taken = {*graph.inputs, *graph.constants, *(node.output for node in graph.nodes)}
+    fresh = FreshNames.for_graph(graph)
     nodes: list[Node] = []
     for node in graph.nodes:
         *earlier, last = _parts(node.op)
         for op in earlier:
-            name = f"{node.output}'"
-            while name in taken:
-                name += "'"
-            taken.add(name)
-            nodes.append(Node(op, node.inputs, name, node.labels))
-            node = replace(node, inputs=(name,))
+            nodes.append(Node(op, node.inputs, fresh(node.output), node.labels))
+            node = replace(node, inputs=(nodes[-1].output,))
         nodes.append(replace(node, op=last))
     return replace(graph, nodes=tuple(nodes))
 
@@ -35,6 +32,6 @@ def _parts(op: Op) -> Iterator[Op]:
         parts = [
             replace(op, pads=(*none[:i], pads, *none[i + 1 :])) for i, pads in enumerate(op.pads) if any(pads)
         ]
-        yield from parts or [Copy()]
+        yield from parts if parts else [Copy()]
     else:
         yield op

@@ -21,7 +21,9 @@ class Map(Kernel):
         joined = output.is_dense(self.order, output.length(inner))
         for view, broadcast in zip(inputs, formula.broadcast, strict=True):
             joined &= (
-                view.stride[second].equals(0) if broadcast else view.is_dense(self.order, output.length(inner))
+                view.stride[second].equals(0)
+                if broadcast
+                else view.is_dense(self.order, output.length(inner))
             )
         step = k.select(joined, output.length(second), k.integer(1))
         count, scalars = output.length(inner) * step, formula.load_scalars(k, arguments.scalars)

@@ -66,7 +66,7 @@ class Tile:
     def outputs(self, pixel: Int | int) -> list[Pointer]:
         """The addresses in each output view of the tile's pixel number `pixel`, counted along rows."""
         (rows, columns), pitch = self._lattice.outputs, self._lattice.pitch
-        entry = self._outputs + (pixel // columns * (pitch - columns * WORD) + pixel * WORD)
+        entry = self._outputs + pixel // columns * (pitch - columns * WORD) + pixel * WORD
         return [self._k.load_pointer(entry + view * rows * pitch) for view in range(self._views)]
 
 

@@ -194,7 +194,8 @@ class Collect(Kernel):
             space.header.tile_count = index + 1
             with channel_vectors(k, *channels, self.width) as at:
                 source = [products + (index * space.product_row + at)]
-                bias, pixels = k.load(record.bias + at, self.width), []
+                bias = k.load(record.bias + at, self.width)
+                pixels: list[list[Float]] = []
 
                 def load(x: int, y: int) -> Float:
                     point = k.load(source[0], self.width)

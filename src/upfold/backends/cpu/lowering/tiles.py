@@ -28,7 +28,8 @@ def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
 @lru_cache(maxsize=1024)
 def best_tile(run: int, runs: int, columns: int, rows: int, target: Target) -> DotTile:
     """For `rows` x `columns` results that each sum `runs` runs of `run` contiguous inputs."""
-    lanes, options = target.lanes, []
+    lanes = target.lanes
+    options: list[tuple[float, int, DotTile]] = []
     for fold in (1 << bit for bit in range(lanes.bit_length())):
         for vectors in range(1, _MOST_VECTORS + 1) if run % fold == 0 else ():
             height = min((target.isa.registers - 1) // vectors - 1, _MOST_ROWS, rows)
