@@ -33,7 +33,7 @@ Threads = Annotated[int | None, typer.Option(help="How many threads to use. [def
 def run(
     model_file: ModelFile,
     sources: Annotated[
-        list[str], typer.Argument(metavar="[NAME=]FILE...", help="The inputs: .npy, .npz or pictures.")
+        list[str], typer.Argument(metavar="[NAME=]FILE", help="The inputs: .npy, .npz or pictures.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("outputs.npz"),
     threads: Threads = None,
