@@ -117,6 +117,10 @@ class Builder:
         read, second_level, data = (self.integer(flag, "i32") for flag in (0, 2, 1))
         self.code.intrinsic("llvm.prefetch.p0", "void", address, read, second_level, data)
 
+    def keep_order(self) -> None:
+        """Stops LLVM from moving instructions across this point, which in a full tile makes it spill."""
+        self.code.lines.append('call void asm sideeffect "", ""()')
+
     def _in_pieces(self, count: int) -> bool:
         return count.bit_count() == 1 or not self.isa.cheap_masks
 

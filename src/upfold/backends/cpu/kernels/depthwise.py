@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address
@@ -63,10 +64,12 @@ class Depthwise(Kernel):
             for row, column, dy, dx in product(*map(range, (*lattice.outputs, *lattice.taps)))
         ]
         # Go input by input if the weights fit in the registers, and otherwise weight by weight.
-        weights_fit = len(sums) + lattice.taps[0] * lattice.taps[1] < k.isa.registers
+        weights_fit = prod(lattice.outputs) + prod(lattice.taps) < k.isa.registers
         inputs: dict[tuple[int, int], Float] = {}
         taps: dict[int, Float] = {}
         for place, tap, pixel in sorted(products, key=None if weights_fit else lambda p: p[1:]):
+            if place not in inputs or tap not in taps:
+                k.keep_order()
             if place not in inputs:
                 inputs[place] = k.load(tile.input(chunk, *place) + offset, self.width)
             if tap not in taps:
