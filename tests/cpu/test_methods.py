@@ -1,29 +1,55 @@
 """Every method, forced on random geometry and cut into random boxes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from forcing import forcing_boxes, forcing_method
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from instruction_sets import INSTRUCTION_SETS, using
-from problems import problems
+from problems import CHANNELS, Problem, problems
 
+
+@st.composite
+def stackable(draw, ranks):
+    """Undilated transposed layers of one group, with kernels longer than their strides."""
+    axes = draw(st.sampled_from(ranks))
+    sizes = [draw(st.integers(3, 40 // axes)) for _ in range(axes)]
+    strides = [draw(st.integers(1 if axis else 2, 3)) for axis in range(axes)]
+    kernel = [draw(st.integers(stride + 1, 3 * stride)) for stride in strides]
+    padding = [(draw(st.integers(0, k - 1)), draw(st.integers(0, 2))) for k in kernel]
+    depth, columns = draw(CHANNELS.filter(lambda n: n >= 4)), draw(CHANNELS)
+    shape, geometry = (draw(st.integers(1, 2)), depth, *sizes), {"stride": strides, "padding": padding}
+    layout = draw(st.sampled_from(["channels_first", "channels_last"]))
+    return Problem("conv_transpose", shape, (depth, columns, *kernel), geometry, layout=layout)
+
+
+def widened(problem):
+    """Channels-first, with rows that fill a vector."""
+    geometry = {key: value for key, value in problem.geometry.items() if key != "output_size"}
+    shape = (*problem.shape[:-1], problem.shape[-1] + 18)
+    return replace(problem, shape=shape, geometry=geometry, layout="channels_first")
+
+
+CONVOLUTIONS = ["conv", "conv_transpose", "depthwise_conv"]
 METHODS = {
-    "direct": ["conv", "conv_transpose", "depthwise_conv"],
-    "depthwise": ["depthwise_conv", "conv_transpose"],
-    "winograd": ["conv", "conv_transpose"],
-    "cook-toom": ["conv", "conv_transpose"],
-    "stacked direct": ["conv_transpose"],
-    "stacked winograd": ["conv_transpose"],
-    "stacked cook-toom": ["conv_transpose"],
+    "direct": problems(CONVOLUTIONS),
+    "planar": problems(CONVOLUTIONS).map(widened),
+    "depthwise": problems(["depthwise_conv", "conv_transpose"]),
+    "winograd": problems(["conv", "conv_transpose"]) | stackable([2, 3]),
+    "cook-toom": problems(["conv", "conv_transpose"]),
+    "stacked direct": problems(["conv_transpose"]),
+    "stacked winograd": stackable([2, 2, 3]),
+    "stacked cook-toom": stackable([1, 2]),
 }
 
 
 @pytest.mark.parametrize("name", METHODS)
-@settings(suppress_health_check=list(HealthCheck))
+@settings(max_examples=80, suppress_health_check=list(HealthCheck))
 @given(data=st.data(), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
 def test_forced_method(name, data, seed, isa):
-    problem = data.draw(problems(METHODS[name]))
+    problem = data.draw(METHODS[name])
     with using(isa), forcing_method(name, seed) as used:
         layer, cut_layer = problem.layer(), problem.layer()
         layer.explain(problem.x.shape)

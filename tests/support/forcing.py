@@ -34,7 +34,7 @@ def forcing_boxes(seed):
 
     def random_cut(stage, extent, *rest):
         cut = boxes.best_cut(stage, extent, *rest)
-        units = boxes.count_units(extent, cut.unit, cut.shift)
+        units = cut.units(extent)
         counts = tuple(generator.randint(1, min(n, 4)) for n in units)
         return replace(cut, boxes=counts, cycles=1.0)
 

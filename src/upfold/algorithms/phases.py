@@ -24,6 +24,7 @@ class Taps:
     gap: int = 1
     out_offset: int = 0
     out_step: int = 1
+    stacked: bool = False  # whether `indices` are into the result of `stack_phases`
 
     @property
     def count(self) -> int:
@@ -61,22 +62,20 @@ def stacked_taps(window: Window, before: int) -> Taps:
     Its position `g` holds the outputs from `g * stride - before % stride` on.
     """
     count = -(-window.kernel // window.stride)
-    return Taps(tuple(range(count)), before // window.stride - (count - 1))
+    return Taps(tuple(range(count)), before // window.stride - (count - 1), stacked=True)
 
 
 def stack_phases(weight: Array, strides: tuple[int, ...]) -> Array:
-    """(in, out, *kernel) as (in, phases * out, *taps), for `stacked_taps`. Missing taps are zero."""
-    rank = len(strides)
-    padded = np.pad(
-        weight, [(0, 0)] * 2 + [(0, -k % s) for k, s in zip(weight.shape[2:], strides, strict=True)]
-    )
-    counts = [k // s for k, s in zip(padded.shape[2:], strides, strict=True)]
-    split = padded.reshape(
-        *weight.shape[:2], *(n for pair in zip(counts, strides, strict=True) for n in pair)
-    )
-    tap_axes, phase_axes = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
-    ordered = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 1, *tap_axes)
-    return ordered.reshape(weight.shape[0], -1, *counts)
+    """(in, out, *kernel) as (in, phases * out, *taps), for `stacked_taps`. Missing taps are zero.
+
+    `strides` are those of the last axes, and any axes before them stay as they are.
+    """
+    for axis, stride in enumerate(reversed(strides), 1):
+        taps = np.moveaxis(weight, -axis, -1)
+        taps = np.pad(taps, [(0, 0)] * (taps.ndim - 1) + [(0, -taps.shape[-1] % stride)])
+        by_phase = np.moveaxis(taps.reshape(*taps.shape[:-1], -1, stride)[..., ::-1, :], -1, 1)
+        weight = np.moveaxis(by_phase.reshape(len(weight), -1, *by_phase.shape[3:]), -1, -axis)
+    return weight
 
 
 @dataclass(frozen=True)

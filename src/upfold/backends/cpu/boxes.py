@@ -1,18 +1,21 @@
 """Chooses how to cut a step into boxes: small enough for the cache and the threads, large enough to pay."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lcm, prod
 
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.kernels.kernel import AXES, C, Order
+from upfold.backends.cpu.runtime.task import TASK_ORDER
 from upfold.backends.cpu.stage import SAME, Box, Reach, Stage
 from upfold.backends.cpu.target import Target
 
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
 _HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
 _RUN_CYCLES = 70  # for the prefetcher to pick up a new run of memory
+_CONTENDED_CYCLES_PER_BYTE = 0.25
+_MOST_CONTENDED_CYCLES = 1500  # in one run
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20
 
@@ -27,15 +30,16 @@ class Tensor:
 class Cut:
     unit: Box
     shift: Box
-    boxes: Box  # how many along each axis
-    cycles: float
+    # Along these, a short last unit joins the one before it, because kernels need a whole vector.
+    vector_axes: frozenset[int]
+    boxes: Box = (1, 1, 1, 1, 1)  # how many along each axis
+    cycles: float = 0
 
-
-def count_units(extent: Box, unit: Box, shift: Box) -> list[int]:
-    """Along channels, a short last unit joins the one before it: kernels need a whole vector."""
-    units = [-(-(size + ahead) // step) for size, step, ahead in zip(extent, unit, shift, strict=True)]
-    units[C] = max(extent[C] // unit[C], 1)
-    return units
+    def units(self, extent: Box) -> list[int]:
+        units = [-(-(n + ahead) // unit) for n, unit, ahead in zip(extent, self.unit, self.shift, strict=True)]
+        for axis in self.vector_axes:
+            units[axis] = max(extent[axis] // self.unit[axis], 1)
+        return units
 
 
 def scratch_bytes(stage: Stage, box: Box) -> tuple[int, int]:
@@ -58,7 +62,8 @@ def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], targe
 def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target, threads: int) -> Cut:
     """Halves the box again and again, each time along the axis where that costs least."""
     unit, shift = _alignment(stage)
-    units, estimate = count_units(extent, unit, shift), _Estimate(stage, extent, tensors, target)
+    cut = Cut(unit, shift, frozenset((C, stage.order[-1])))
+    units, estimate = cut.units(extent), _Estimate(stage, extent, tensors, target)
 
     def price(boxes: Box) -> tuple[float, int, Box]:
         most = [-(-n // count) for n, count in zip(units, boxes, strict=True)]
@@ -69,12 +74,18 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
         tasks = prod(boxes)
         rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else -(-tasks // threads)
         if threads > 1 and tasks > 1:
-            return cycles * (max(rounds, 1) + _LAG) + _HANDOVER_CYCLES, scratch, boxes
+            sharing = _HANDOVER_CYCLES + _contention(boxes, Tensor(extent, stage.order), threads)
+            return cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes
         return cycles * rounds, scratch, boxes
 
     best = current = price((1,) * len(AXES))
+    from knob import K
+
+    if "box" in K:
+        b = tuple(map(min, K["box"], units))
+        return replace(cut,boxes=b,cycles=price(b)[0])
     while options := [
-        price((*current[2][:axis], min(2 * count, units[axis]), *current[2][axis + 1 :]))
+        price((*current[2][:axis], _halved(count, units[axis]), *current[2][axis + 1 :]))
         for axis, count in enumerate(current[2])
         if count < units[axis]
     ]:
@@ -83,7 +94,12 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
             best = current
         elif current[0] > 1.1 * best[0] and current[1] < target.l2_bytes / 2:
             break
-    return Cut(unit, shift, best[2], best[0])
+    return replace(cut, boxes=best[2], cycles=best[0])
+
+
+def _halved(boxes: int, units: int) -> int:
+    """About twice as many boxes, nearly all of one size."""
+    return -(-units // -(-units // (2 * boxes)))
 
 
 def _alignment(stage: Stage) -> tuple[Box, Box]:
@@ -117,7 +133,7 @@ class _Estimate:
         scratch = self._local + self._workspace
         # What passes through the cache between two uses pushes some of the reused data out.
         spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - 0.6, 0), 1)
-        far = rates.L3_BYTES_PER_CYCLE if self._weights < rates.L3_BYTES else rates.MEMORY_BYTES_PER_CYCLE
+        far = rates.far_rate(self._weights)
         cycles = self._cycles + spilled * (self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE)
         if scratch > rates.L1_BYTES:
             cycles += self._local / rates.L2_BYTES_PER_CYCLE
@@ -138,14 +154,29 @@ class _Estimate:
                 self._add(source, needed)
 
     def _stream(self, box: Box, tensor: Tensor) -> None:
-        run = 1
-        for axis in reversed(tensor.order):
-            run *= box[axis]
-            if box[axis] < tensor.extent[axis]:
-                break
-        size = prod(box)
+        size, run = prod(box), _run_length(box, tensor)
         self._streamed += size * FLOAT
-        self._cycles += size * FLOAT / rates.L3_BYTES_PER_CYCLE + size / run * _RUN_CYCLES
+        self._cycles += size * FLOAT / rates.far_rate(prod(tensor.extent) * FLOAT) + size / run * _RUN_CYCLES
+
+
+def _run_length(box: Box, tensor: Tensor) -> int:
+    """How many of the box's elements lie together in memory."""
+    run = 1
+    for axis in reversed(tensor.order):
+        run *= box[axis]
+        if box[axis] < tensor.extent[axis]:
+            break
+    return run
+
+
+def _contention(boxes: Box, output: Tensor, threads: int) -> float:
+    """Where two threads write near each other, each one's prefetcher takes lines away from the other."""
+    region = list(output.extent)
+    for axis in TASK_ORDER:
+        parts = min(boxes[axis], threads)
+        region[axis], threads = -(-region[axis] // parts), -(-threads // parts)
+    run = _run_length(tuple(region), output)
+    return prod(region) / run * min(run * FLOAT * _CONTENDED_CYCLES_PER_BYTE, _MOST_CONTENDED_CYCLES)
 
 
 def _needed(reach: tuple[Reach, ...], box: Box, tensor: Tensor | None) -> Box:

@@ -3,13 +3,17 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from upfold.backends.cpu.boxes import Cut, Tensor, best_cut
+from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.stage import Input, Stage
 from upfold.backends.cpu.target import Target
 
 # Longer chains gain little, and take long to plan.
 _MOST_STAGES = 8
+# In a near tie, nesting wins: it needs no tensor, and suffers less when other programs load the memory.
+_DOUBT = 1.03
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,10 @@ def form_steps(
             nested = _nest(step.stage, steps[source].stage)
             if len(step.stage.in_running_order()) < len(nested.in_running_order()) <= _MOST_STAGES:
                 cut = best_cut(nested, tensors[name].extent, tensors, target, threads)
-                if cut.cycles < step.cut.cycles + steps[source].cut.cycles:
+                # A converted copy of a user's array would make a lone layer's memory grow with the picture.
+                spare = stage.converts or steps[source].stage.converts
+                large = prod(tensors[source].extent) * FLOAT > target.l2_bytes
+                if (spare and large) or cut.cycles < (step.cut.cycles + steps[source].cut.cycles) * _DOUBT:
                     step = Step(nested, name, cut)
                     del steps[source]
         steps[name] = step

@@ -1,18 +1,13 @@
 """Decides how each tensor lies in memory, and adds the conversions and copies that this takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, Order
 from upfold.graph.graph import Graph, Node
 from upfold.graph.names import FreshNames
 from upfold.ops.base import Layout, Shape
-from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Concat, Copy, DepthToSpace, UnitAxes
-from upfold.ops.pooling import Pool, Reduce
-
-# These keep channels in the vector lanes. The others work in either order.
-_INTERLEAVED_ONLY = (Convolution, Pool, Reduce, DepthToSpace)
+from upfold.ops.movement import Concat, Copy, UnitAxes
 
 
 @dataclass(frozen=True)
@@ -30,13 +25,13 @@ class Inside:
 class Layouts:
     """`nodes` lack Concat and UnitAxes, which `inside` replaces. A Copy between two orders converts."""
 
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], layout: Layout) -> None:
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], layout: Layout, required: Callable[[Node], Order | None]) -> None:
         self.nodes: list[Node] = []
         self.orders: dict[str, Order] = {}
         self.inside: dict[str, Inside] = {}
         self.twins: dict[str, str] = {}  # for each added tensor, the graph's one that has its shape
         self.constants = dict(graph.constants)
-        self._graph, self._fresh = graph, FreshNames(shapes)
+        self._graph, self._required, self._fresh = graph, required, FreshNames(shapes)
         self._made: dict[tuple[str, Order], str] = {}
         self._movable: set[str] = set()
         outside = {
@@ -45,8 +40,12 @@ class Layouts:
         }
         self.orders.update({name: outside[name] for name in graph.inputs})
         self.orders.update(dict.fromkeys(graph.constants, PLANAR))
+        # With one channel, both orders are the same, unless the tensor is part of a larger one.
+        self._either = {name for name in outside if shapes[name][1:2] == (1,)}
         for node in graph.nodes:
             order = self._order_for(node)
+            if node.output in self._either:
+                outside[node.output] = order
             if outside.get(node.output, order) == order and not (
                 node.output in outside and isinstance(node.op, UnitAxes)
             ):
@@ -58,12 +57,8 @@ class Layouts:
             self._add_copy(inner, node.output, outside[node.output])
 
     def _order_for(self, node: Node) -> Order:
-        if isinstance(node.op, UnitAxes):
-            return PLANAR
-        interleaved = isinstance(node.op, _INTERLEAVED_ONLY) or any(
-            self.orders[name] == INTERLEAVED or (name, INTERLEAVED) in self._made for name in node.inputs
-        )
-        return INTERLEAVED if interleaved else PLANAR
+        interleaved = any(self.orders[n] == INTERLEAVED or (n, INTERLEAVED) in self._made for n in node.inputs)
+        return self._required(node) or (INTERLEAVED if interleaved else PLANAR)
 
     def _add(self, node: Node, order: Order) -> None:
         inputs = tuple(self._in_order(name, order) for name in node.inputs)
@@ -84,7 +79,7 @@ class Layouts:
             self._movable.add(node.output)
 
     def _in_order(self, name: str, order: Order) -> str:
-        if self.orders[name] == order:
+        if self.orders[name] == order or name in self._either:
             return name
         if (name, order) not in self._made:
             converted = self._made[name, order] = self._twin(name)

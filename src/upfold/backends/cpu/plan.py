@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from math import ceil, prod
 
-from upfold.backends.cpu.boxes import count_units
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import PLANAR, C, N, Order, X, Y, Z
@@ -86,7 +85,7 @@ class Plan:
         schedule = self.schedule
         step, nominal = schedule.steps[index], schedule.extents[index]
         cut, extent = step.cut, as_box(self._shapes[step.output])
-        units = count_units(extent, cut.unit, cut.shift)
+        units = cut.units(extent)
         if 0 in extent:
             return [recipe, 0, *units, *units]
         boxes = [-(-n // most) for n, most in zip(units, schedule.most_units[index], strict=True)]

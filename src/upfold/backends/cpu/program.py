@@ -70,6 +70,7 @@ class Program:
         self._target = target = host_target(select_isa())
         self._lowering = Lowering(
             self._graph,
+            layout,
             target,
             lambda geometry, size, exact: choose(geometry, size, target, exact),
             varied_sizes,

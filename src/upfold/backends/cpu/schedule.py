@@ -1,11 +1,11 @@
 """A graph's steps, for inputs of about one size: what runs together, in which boxes, and in which memory."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from upfold.backends.cpu.boxes import Tensor, count_units, scratch_bytes
+from upfold.backends.cpu.boxes import Tensor, scratch_bytes
 from upfold.backends.cpu.chains import Step, form_steps, tensors_read
 from upfold.backends.cpu.codegen.jit import load_functions
 from upfold.backends.cpu.codegen.records import Packed, aligned_floats
@@ -40,7 +40,8 @@ class Schedule:
     ) -> None:
         self.graph, self.threads, self._target = graph, threads, target
         self.input_shapes = [shapes[name] for name in graph.inputs]
-        self.layouts = layouts = Layouts(attach_epilogues(graph, shapes), shapes, layout)
+        required = partial(lowering.required_order, shapes, exact)
+        self.layouts = layouts = Layouts(attach_epilogues(graph, shapes), shapes, layout, required)
         shapes = self.with_twins(shapes)
         # An empty tensor needs no work, but its steps must suit the next input too.
         tensors = {
@@ -117,7 +118,7 @@ class Schedule:
 
 def _most_units(step: Step, extent: Box) -> list[int]:
     """The largest box that the scratch will hold."""
-    units = count_units(extent, step.cut.unit, step.cut.shift)
+    units = step.cut.units(extent)
     most = [
         -(-n // boxes) if boxes > 1 else n * _STRETCH for n, boxes in zip(units, step.cut.boxes, strict=True)
     ]
@@ -126,6 +127,8 @@ def _most_units(step: Step, extent: Box) -> list[int]:
 
 def _scratch(step: Step, extent: Box, most_units: list[int]) -> int:
     box = [n * unit for n, unit in zip(most_units, step.cut.unit, strict=True)]
-    box[C] = min(box[C] + step.cut.unit[C], extent[C])
+    for axis in step.cut.vector_axes:
+        box[axis] += step.cut.unit[axis]
+    box[C] = min(box[C], extent[C])
     size = scratch_for_views(view_count(step.stage)) + sum(scratch_bytes(step.stage, tuple(box)))
     return -(-size // _PAGE) * _PAGE

@@ -93,6 +93,7 @@ class Stage:
     unit: Box = (1, 1, 1, 1, 1)
     shift: Box = (0, 0, 0, 0, 0)
     multiple: Box = (1, 1, 1, 1, 1)  # of which both ends of a box must be
+    converts: bool = False  # whether it only changes the order
     output: str | None = None  # None for a value within one node
     edges: str | None = None  # the tensor whose batch and spatial size it has; None if it goes on for ever
     labels: tuple[str, ...] = ()

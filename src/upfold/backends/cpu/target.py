@@ -16,10 +16,16 @@ LOADS_PER_CYCLE = 2
 FMA_LATENCY = 4
 L1_BYTES = 32 << 10
 L2_BYTES_PER_CYCLE = 40
-L3_BYTES_PER_CYCLE = 20
-# Data larger than this is taken to come from main memory.
-L3_BYTES = 12 << 20
+L3_BYTES_PER_CYCLE = 25
 MEMORY_BYTES_PER_CYCLE = 8
+# The last cache is shared with other data and other programs, so less than all of it can be counted on.
+L3_BYTES = 16 << 20
+
+
+def far_rate(size: float) -> float:
+    """Bytes a cycle for data of `size` bytes that is not in the core's own caches."""
+    missing = min(size / L3_BYTES, 1)
+    return 1 / ((1 - missing) / L3_BYTES_PER_CYCLE + missing / MEMORY_BYTES_PER_CYCLE)
 
 
 @dataclass(frozen=True)

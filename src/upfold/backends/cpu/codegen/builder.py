@@ -112,10 +112,10 @@ class Builder:
             name = f"llvm.masked.store.{value.suffix}.p0"
             self.code.intrinsic(name, "void", value, address, self._first_lanes(count))
 
-    def prefetch(self, address: Pointer) -> None:
-        """Asks for a line in the second-level cache. Any address is harmless."""
-        read, second_level, data = (self.integer(flag, "i32") for flag in (0, 2, 1))
-        self.code.intrinsic("llvm.prefetch.p0", "void", address, read, second_level, data)
+    def prefetch(self, address: Pointer, level: int) -> None:
+        """Asks for a line in the cache of that level. Any address is harmless."""
+        read, locality, data = (self.integer(flag, "i32") for flag in (0, 4 - level, 1))
+        self.code.intrinsic("llvm.prefetch.p0", "void", address, read, locality, data)
 
     def keep_order(self) -> None:
         """Stops LLVM from moving instructions across this point, which in a full tile makes it spill."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address
@@ -10,7 +11,7 @@ from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vectors
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vectors, larger
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 
@@ -19,11 +20,28 @@ class DepthwiseRecord(Correlation):
     zeros = Address()
 
 
+class _Product(NamedTuple):
+    row: int  # of the input
+    column: int
+    dy: int
+    dx: int
+    y: int  # of the output
+    x: int
+
+
+def keeps_weights(lattice: Lattice, registers: int) -> bool:
+    """Whether a chunk's weights stay in registers. If not, a window of inputs slides along each row."""
+    return prod(lattice.outputs) + prod(lattice.taps) < registers - 1
+
+
 @dataclass(frozen=True)
 class Depthwise(Kernel):
+    """With `maximum` it pools instead: it ignores the weights, and `zeros` must hold minus infinity."""
+
     lattice: Lattice
     width: int  # channels at a time: a vector, or all of them if that is fewer
     formula: Formula
+    maximum: bool = False
 
     def workspace(self, channels: int, chunks: int) -> int:
         return self.lattice.table_bytes(chunks, len(self.formula.broadcast)) + channels * FLOAT
@@ -53,25 +71,21 @@ class Depthwise(Kernel):
     def _add_chunk(
         self, k: Builder, sums: list[Float], tile: Tile, chunk: Pointer, offset: Int, weights: Pointer
     ) -> None:
-        """Loads each input and each weight once. Every pixel adds its taps in the same order."""
+        """Loads each input once. Every pixel adds its taps in the same order, whatever the tile."""
         lattice = self.lattice
         products = [
-            (
-                (row * lattice.advance[0] + dy, column * lattice.advance[1] + dx),
-                dy * lattice.taps[1] + dx,
-                row * lattice.outputs[1] + column,
-            )
-            for row, column, dy, dx in product(*map(range, (*lattice.outputs, *lattice.taps)))
+            _Product(y * lattice.advance[0] + dy, x * lattice.advance[1] + dx, dy, dx, y, x)
+            for y, x, dy, dx in product(*map(range, (*lattice.outputs, *lattice.taps)))
         ]
-        # Go input by input if the weights fit in the registers, and otherwise weight by weight.
-        weights_fit = prod(lattice.outputs) + prod(lattice.taps) < k.isa.registers
+        resident = keeps_weights(lattice, k.isa.registers)
         inputs: dict[tuple[int, int], Float] = {}
-        taps: dict[int, Float] = {}
-        for place, tap, pixel in sorted(products, key=None if weights_fit else lambda p: p[1:]):
-            if place not in inputs or tap not in taps:
+        taps: dict[tuple[int, int], Float] = {}
+        for p in sorted(products, key=None if resident else lambda p: (p.row, p.dx, p.y, p.x)):
+            if (p.row, p.column) not in inputs:
                 k.keep_order()
-            if place not in inputs:
-                inputs[place] = k.load(tile.input(chunk, *place) + offset, self.width)
-            if tap not in taps:
-                taps[tap] = k.load(weights + tap * k.lanes * FLOAT)
-            sums[pixel] = sums[pixel].plus_product(inputs[place], taps[tap])
+                inputs[p.row, p.column] = tile.load(chunk, p.row, p.column, offset, self.width)
+            if (p.dy, p.dx) not in taps or (p.x == 0 and not resident):
+                k.keep_order()
+                taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
+            pixel, value = p.y * lattice.outputs[1] + p.x, inputs[p.row, p.column]
+            sums[pixel] = larger(k, sums[pixel], value) if self.maximum else sums[pixel].plus_product(value, taps[p.dy, p.dx])

@@ -79,7 +79,7 @@ class DotTile:
                 for v, weight in enumerate(panel, r * self.vectors):
                     state[v] = state[v].plus_product(inputs, weight)
             if upcoming is not None:
-                k.prefetch(state[-2])
+                k.prefetch(state[-2], level=2)
                 state[-2] += CACHE_LINE
             state[-1] += self.step_bytes
         sums[:] = state[: len(sums)]

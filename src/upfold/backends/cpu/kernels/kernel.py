@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Numbers, Record
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 
 # Every tensor has these five axes. Missing spatial ones have size 1.
 N, Z, Y, X, C = AXES = range(5)
@@ -95,6 +95,11 @@ def sweep(k: Builder, count: Int | int, body: Callable[[Int, Int | int | None], 
             body(offset.at_most(last), None)
     with k.when(count.within(1, k.lanes)):
         body(k.integer(0), count)
+
+
+def larger(k: Builder, a: Float, b: Float) -> Float:
+    """NaN if either is."""
+    return k.select(b.is_nan(), b, k.select(a < b, b, a))
 
 
 def copy_run(k: Builder, target: Pointer, source: Pointer, count: Int | int) -> None:

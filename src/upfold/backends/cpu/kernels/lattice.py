@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.kernel import N, View, X, Y, Z
 
@@ -60,8 +60,12 @@ class Tile:
         self._k, self._lattice, self._outputs, self._views = k, lattice, outputs, views
         self.first_chunk = inputs  # the next is `chunk_bytes` further
 
-    def input(self, chunk: Pointer, row: int, column: int) -> Pointer:
-        return self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD))
+    def load(self, chunk: Pointer, row: int, column: int, offset: Int, width: int) -> Float:
+        """`width` channels of one input pixel, from byte `offset` on."""
+        pixel = self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD))
+        # A tile reads more rows than the hardware follows. Two lines on: an unaligned vector spans two.
+        self._k.prefetch(pixel + offset + 2 * CACHE_LINE, level=1)
+        return self._k.load(pixel + offset, width)
 
     def outputs(self, pixel: Int | int) -> list[Pointer]:
         """The addresses in each output view of the tile's pixel number `pixel`, counted along rows."""

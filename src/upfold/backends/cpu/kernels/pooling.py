@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, N, View, X, Y, Z
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, N, View, X, Y, Z, larger
 from upfold.ops.pooling import Statistic
 
 # A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.
@@ -93,6 +93,4 @@ class Pooling(Kernel):
         return totals
 
     def _combine(self, k: Builder, total: Float, value: Float) -> Float:
-        if self.statistic == "mean":
-            return total + value
-        return k.select((total < value) | value.is_nan(), value, total)
+        return total + value if self.statistic == "mean" else larger(k, total, value)

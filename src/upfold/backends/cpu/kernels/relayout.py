@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Arguments, C, Kernel, N, X, Y, Z, channel_vectors
-from upfold.backends.cpu.kernels.shuffles import gather, transpose
+from upfold.backends.cpu.kernels.shuffles import transpose, transpose_flat
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Relayout(Kernel):
     def _convert_block(
         self, k: Builder, planes: tuple[Pointer, Int], pixels: tuple[Pointer, Int | int]
     ) -> None:
-        """Converts a vector's worth of pixels. Each side is a first address and the step to the next vector."""
+        """Converts a vector of pixels. Each side is a first address and the step to the next vector."""
         lanes, width = k.lanes, self.width
         if width < lanes:
             pixels = (pixels[0], lanes * FLOAT)
@@ -55,13 +55,13 @@ class Relayout(Kernel):
         vectors = []
         for _ in range(width):
             vectors.append(k.load(source))
+            if self.interleave:
+                k.prefetch(source + 2 * CACHE_LINE, level=1)
             source += source_step
         if width == lanes:
             vectors = transpose(vectors)
         else:
-            rows, columns = (width, lanes) if self.interleave else (lanes, width)
-            order = [row * columns + column for column in range(columns) for row in range(rows)]
-            vectors = [gather(vectors, order[i : i + lanes]) for i in range(0, len(order), lanes)]
+            vectors = transpose_flat(vectors, *((width, lanes) if self.interleave else (lanes, width)))
         for vector in vectors:
             k.store(target, vector)
             target += target_step

@@ -1,13 +1,17 @@
-"""Resamples one axis through a table: resizing, reflected padding, and repeating or reordering channels."""
+"""Resamples through tables: resizing, reflected padding, and repeating or reordering channels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, View, Y, sweep
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, Y, sweep
 from upfold.ops.base import Array
+
+
+_Origin = Callable[[dict[int, Int]], Pointer]
 
 
 def sample_table(first: Array, second: Array, weight: Array) -> Array:
@@ -30,22 +34,31 @@ class Table:
 
 @dataclass(frozen=True)
 class Resample(Kernel):
-    """The table is the second input."""
+    """After the source, the inputs are a table for each of `axes`. Only the last of those can be linear."""
 
     order: Order
-    axis: int
+    axes: tuple[int, ...]  # from outer to inner
     linear: bool
     narrow: int = 0  # the length of the innermost runs, if that is fixed and less than a vector
+
+    @property
+    def axis(self) -> int:
+        return self.axes[-1]
 
     def workspace(self, inner_size: int, lanes: int) -> int:
         return (inner_size // lanes + 1) * 4 * lanes * FLOAT if self.axis == self.order[-1] else 0
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        table = Table(k, arguments.input(1).base, arguments.input(1).stride[Y])
-        if self.axis == self.order[-1]:
-            self._emit_within_runs(k, arguments, table)
-        else:
-            self._emit_between_runs(k, arguments.output, arguments.source, table)
+        views = [arguments.input(i + 1) for i in range(len(self.axes))]
+        *others, table = (Table(k, view.base, view.stride[Y]) for view in views)
+
+        def origin(position: dict[int, Int]) -> Pointer:
+            """The source's address for an output position, but at 0 along the last of the axes."""
+            picked = {a: t.read(Table.FIRST, position[a]) for a, t in zip(self.axes, others, strict=False)}
+            return arguments.source.address_at({a: i for a, i in (position | picked).items() if a != self.axis})
+
+        emit = self._emit_within_runs if self.axis == self.order[-1] else self._emit_between_runs
+        emit(k, arguments, table, origin)
 
     @property
     def _taps(self) -> tuple[int, ...]:
@@ -57,7 +70,8 @@ class Resample(Kernel):
         # Not a + w * (b - a): that difference can overflow, and turns one infinity into NaN.
         return (values[0] * (k.constant(1) - weight)).plus_product(values[1], weight)
 
-    def _emit_between_runs(self, k: Builder, output: View, source: View, table: Table) -> None:
+    def _emit_between_runs(self, k: Builder, arguments: Arguments, table: Table, origin: _Origin) -> None:
+        output, source = arguments.output, arguments.source
         *outer, second, inner = self.order
         step, width = k.integer(1), output.length(inner)
         if self.axis != second:
@@ -67,10 +81,7 @@ class Resample(Kernel):
         source_step, rest = source.stride[self.axis], {second: output.lo[second], inner: output.lo[inner]}
         with output.positions(outer) as position:
             position |= rest
-            rows = [
-                output.address_at(position),
-                source.address_at({axis: index for axis, index in position.items() if axis != self.axis}),
-            ]
+            rows = [output.address_at(position), origin(position)]
             steps = [output.stride[second], k.integer(0) if self.axis == second else source.stride[second]]
             with k.repeat(output.lo[second], output.hi[second], step, rows) as row:
                 index = row if self.axis == second else position[self.axis]
@@ -84,8 +95,8 @@ class Resample(Kernel):
                 sweep(k, count, sample)
                 rows[:] = [address + bytes_ for address, bytes_ in zip(rows, steps, strict=True)]
 
-    def _emit_within_runs(self, k: Builder, arguments: Arguments, table: Table) -> None:
-        """Permutes one vector of the source into each vector of the output, if all their taps lie that near."""
+    def _emit_within_runs(self, k: Builder, arguments: Arguments, table: Table, origin: _Origin) -> None:
+        """Makes each output vector by permuting one source vector, if all its taps lie that near."""
         output, source, inner, lanes = arguments.output, arguments.source, self.axis, k.lanes
         vector_bytes, length, lo = lanes * FLOAT, output.length(inner), output.lo[inner]
         available = source.length(inner).at_most(lanes)
@@ -101,7 +112,7 @@ class Resample(Kernel):
                 k.write(notes + slot * vector_bytes, relative.resized("i32"))
             k.write(notes + 3 * vector_bytes, table.weight(index, lanes))
         with output.positions(self.order[:-1]) as position:
-            run, target = source.address_at(position), output.address_at(position | {inner: lo})
+            run, target = origin(position), output.address_at(position | {inner: lo})
             with k.when(near[0]), k.repeat(0, length * FLOAT, vector_bytes) as offset:
                 notes = arguments.workspace + offset * 4
                 loaded = k.load(run + k.load_int(notes), available)

@@ -24,6 +24,12 @@ def gather(vectors: Sequence[Float], indices: Sequence[int]) -> Float:
     return result
 
 
+def transpose_flat(vectors: Sequence[Float], rows: int, columns: int) -> list[Float]:
+    """A matrix of any shape, laid out row after row, as column after column."""
+    order, lanes = [row * columns + column for column in range(columns) for row in range(rows)], vectors[0].lanes
+    return [gather(vectors, order[i : i + lanes]) for i in range(0, len(order), lanes)]
+
+
 def add_neighbours(vectors: Sequence[Float]) -> list[Float]:
     """The sums of each two neighbouring elements, in half as many vectors."""
     lanes = vectors[0].lanes

@@ -46,28 +46,24 @@ class _Workspace:
         self.inputs = self.tables + record.table_bytes
         self.first = (arguments.output.lo[C] - record.out_channel).at_least(0)
         self.stop = (arguments.output.hi[C] - record.out_channel).at_most(record.columns)
-        self.input_point = _whole_vectors(k, record.chunk_count * record.channels)
-        self.product_point = _whole_vectors(k, self.stop - self.first)
-        # An odd number of lines keeps the rows of a register tile in different sets of the cache.
-        self.input_row, self.product_row = (
-            (record.points * point + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE
-            for point in (self.input_point, self.product_point)
-        )
+        self.input_point = _odd_lines(record.chunk_count * record.channels * FLOAT)
+        self.product_point = _odd_lines((self.stop - self.first) * FLOAT)
+        self.input_row = _odd_lines(record.points * self.input_point)
+        self.product_row = _odd_lines(record.points * self.product_point)
 
     def products(self) -> Pointer:
         """Where column 0 of the first tile's first point would be."""
         return self.inputs + (self.header.tile_count * self.input_row - self.first * FLOAT)
 
 
-def _whole_vectors(k: Builder, floats: Int) -> Int:
-    return ((floats + k.lanes - 1) & -k.lanes) * FLOAT
+def _odd_lines(size: Int) -> Int:
+    """An odd number of lines, so that rows of this size fall into different sets of the cache."""
+    return (size + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE
 
 
-def workspace_bytes(
-    table_bytes: int, tile_count: int, points: int, depth: int, columns: int, lanes: int
-) -> int:
-    rows = (points * -(-floats // lanes) * lanes * FLOAT + 2 * CACHE_LINE for floats in (depth, columns))
-    return CACHE_LINE + table_bytes + tile_count * sum(rows)
+def workspace_bytes(table_bytes: int, tile_count: int, points: int, depth: int, columns: int) -> int:
+    rows = (points * (-(-floats * FLOAT // CACHE_LINE) | 1) | 1 for floats in (depth, columns))
+    return CACHE_LINE + table_bytes + tile_count * sum(rows) * CACHE_LINE
 
 
 def transforms(lattice: Lattice) -> tuple[Transform, Transform]:
@@ -82,9 +78,13 @@ def _multiply_both_ways(
     use: Callable[[list[Float]], None],
 ) -> None:
     """Passes each row of `down @ values @ across.T` to `use`."""
-    columns = [multiply(k, down, [load(y, x) for y in range(down.shape[1])]) for x in range(across.shape[1])]
+    columns = []
+    for x in range(across.shape[1]):
+        columns.append(multiply(k, down, [load(y, x) for y in range(down.shape[1])]))
+        k.keep_order()
     for row in zip(*columns, strict=True):
         use(multiply(k, across, row))
+        k.keep_order()
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,9 @@ class Spread(Kernel):
                 ) as at:
                     target = [row + at]
 
+                    def load(y: int, x: int) -> Float:
+                        return tile.load(table, y, x, at, self.width)
+
                     def store(points: list[Float]) -> None:
                         for point in points:
                             k.store(target[0], point, self.width)
@@ -122,7 +125,7 @@ class Spread(Kernel):
                         k,
                         down.data,
                         across.data,
-                        lambda y, x: k.load(tile.input(table, y, x) + at, self.width),
+                        load,
                         store,
                     )
 

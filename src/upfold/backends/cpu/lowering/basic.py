@@ -91,11 +91,12 @@ def relayout_stage(source: Source, order: Order, channels: int, target: Target) 
         cycles,
         order,
         unit=(1, 1, 1, lanes, lanes),
+        converts=True,
     )
 
 
 def resample_stage(
-    given: Input, table: SizedTable | Array, kernel: Resample, description: str, target: Target
+    given: Input, tables: Sequence[SizedTable | Array], kernel: Resample, description: str, target: Target
 ) -> Stage:
     inner = kernel.order[-1]
     per_vector = (1.5 if kernel.linear else 1) * (2 if kernel.axis == inner else 1)
@@ -107,7 +108,7 @@ def resample_stage(
 
     return Stage(
         description,
-        (given, Input(table)),
+        (given, *map(Input, tables)),
         lambda: [Call(kernel)],
         cycles,
         kernel.order,
@@ -119,7 +120,7 @@ def resample_stage(
 def pick_channels_stage(source: Source, channels: Array, target: Target) -> Stage:
     given = Input(source, reach_along(C, all_of(int(channels.max()) + 1)))
     table = sample_table(channels, channels, np.zeros(len(channels)))
-    return resample_stage(given, table, Resample(INTERLEAVED, C, linear=False), "pick channels", target)
+    return resample_stage(given, [table], Resample(INTERLEAVED, (C,), linear=False), "pick channels", target)
 
 
 def unstack_stage(

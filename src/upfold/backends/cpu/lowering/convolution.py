@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from math import log2, prod
+from math import prod
 
 import numpy as np
 
@@ -26,8 +26,8 @@ _MOST_FUSED_OPERANDS = 7
 class PreparedConvolution:
     """With `varied_sizes`, few sizes are told apart, so that new inputs soon stop needing new kernels."""
 
-    def __init__(self, op: Convolution, choose: Chooser, varied_sizes: bool) -> None:
-        self._op, self._choose = op, choose
+    def __init__(self, op: Convolution, choose: Chooser, varied_sizes: bool, planar: bool) -> None:
+        self._op, self._choose, self._planar = op, choose, planar
         self._nominal = _rough_size if varied_sizes else _close_size
         self._methods: dict[tuple[object, ...], Method] = {}
         self._sized_padding = [
@@ -81,6 +81,7 @@ class PreparedConvolution:
             op.groups,
             op.in_channels // op.groups,
             op.out_channels // op.groups,
+            self._planar,
         )
 
     def _pack(self, method: Method) -> Sequence[Packed]:
@@ -91,9 +92,12 @@ class PreparedConvolution:
 
 
 def _close_size(shape: Shape) -> Box:
-    """Small sizes exactly, because tiles must fit them; large ones as a multiple of every tile."""
+    """Small sizes exactly, because tiles must fit them; large ones as a multiple of every tile.
+
+    It never rounds up, so a method may count on rows being this long.
+    """
     batch, *spatial, channels = as_box(shape)
-    sizes = [n if n <= 64 else 120 << min(max(round(log2(n / 120)), 0), 6) for n in spatial]
+    sizes = [n if n <= 64 else 60 << min((n // 60).bit_length() - 1, 7) for n in spatial]
     return (min(1 << max(batch, 1).bit_length() - 1, 16), *sizes, channels)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -10,7 +11,7 @@ from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_floats
-from upfold.backends.cpu.kernels.depthwise import Depthwise, DepthwiseRecord
+from upfold.backends.cpu.kernels.depthwise import Depthwise, DepthwiseRecord, keeps_weights
 from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
@@ -18,6 +19,7 @@ from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weigh
 from upfold.backends.cpu.stage import SAME, Box, Call, Input, Stage
 
 _MOST_TAPS_IN_ROW = 32
+_MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
 _CALL_CYCLES = 200
 
 
@@ -25,6 +27,7 @@ _CALL_CYCLES = 200
 class DepthwiseMethod(Method):
     outputs: tuple[int, int]  # the tile's rows and columns
     whole_plane: bool  # whether a chunk is all rows of taps, and not just one
+    maximum: bool = False  # pool instead: the bias must be minus infinity
 
     @property
     def name(self) -> str:
@@ -48,7 +51,7 @@ class DepthwiseMethod(Method):
         channels, lanes = self.lanes_used, self.problem.target.lanes
         starts = np.minimum(np.arange(0, channels, lanes), max(channels - lanes, 0))
         picks = np.minimum(starts[:, None] + np.arange(lanes), channels - 1)
-        zeros, records = aligned_floats(np.zeros(channels)), []
+        zeros, records = aligned_floats(np.full(channels, -np.inf if self.maximum else 0)), []
         for phase in self.problem.phases:
             chunks = self.chunks(phase)
             rows = np.vstack(
@@ -62,16 +65,10 @@ class DepthwiseMethod(Method):
 
     def vector_cycles(self) -> float:
         """For one tile of every phase, and one vector of channels."""
-        cycles, sums = 0.0, prod(self.outputs)
-        for phase in self.problem.phases:
-            lattice = self.lattice(phase)
-            taps, rows = prod(lattice.taps), min(lattice.inputs[0], self.outputs[0] * lattice.taps[0])
-            loads = rows * min(lattice.inputs[1], self.outputs[1] * lattice.taps[1])
-            chunk = max(sums * taps / rates.FMAS_PER_CYCLE, taps * rates.FMA_LATENCY, loads + taps / 2)
-            cycles += prod(t.count for t in phase) / taps * (chunk + 0.25 * loads + 2) + 0.7 * sums + 4
-            # Rows that the tile shares with the one above come from the second-level cache again.
-            cycles += phase[1].count * self.outputs[1] * self.problem.target.vector_bytes / 100
-        return cycles
+        return sum(
+            _tile_cycles(self.lattice(phase), prod(taps.count for taps in phase))
+            for phase in self.problem.phases
+        )
 
     def tile_count(self, box: Box) -> float:
         """In each phase."""
@@ -85,13 +82,11 @@ class DepthwiseMethod(Method):
             repeated = pick_channels_stage(source, np.arange(channels) // problem.columns, target)
             source = replace(repeated, edges=source if isinstance(source, str) else source.edges)
         width, phases = min(channels, target.lanes), problem.phases
-        kernels = [Depthwise(self.lattice(phase), width, finish.formula) for phase in phases]
+        kernels = [Depthwise(self.lattice(phase), width, finish.formula, self.maximum) for phase in phases]
         per_vector = self.vector_cycles() + len(phases) * prod(self.outputs) * finish.formula.operations / 2
-        workspace = max(
-            kernel.workspace(channels, prod(t.count for t in phase) // prod(kernel.lattice.taps))
-            for kernel, phase in zip(kernels, phases, strict=True)
-        )
-        per_tile = len(phases) * (10 + workspace / kernels[0].lattice.segment_tiles / 50)
+        chunks = [prod(t.count for t in p) // prod(kernel.lattice.taps) for kernel, p in zip(kernels, phases, strict=True)]
+        workspace = max(kernel.workspace(channels, n) for kernel, n in zip(kernels, chunks, strict=True))
+        per_tile = sum(6 + 0.25 * prod(kernel.lattice.inputs) * n for kernel, n in zip(kernels, chunks, strict=True))
 
         def cycles(box: Box) -> float:
             rows = self.tile_count((*box[:X], 1, 1))
@@ -100,7 +95,7 @@ class DepthwiseMethod(Method):
 
         _, y, x = (axis[0] for axis in problem.axes)
         return Stage(
-            f"depthwise, tile {self.outputs[0]}x{self.outputs[1]}",
+            f"{'max pooling' if self.maximum else 'depthwise'}, tile {self.outputs[0]}x{self.outputs[1]}",
             (Input(source, problem.reach(SAME)), *finish.operands),
             lambda: list(map(Call, kernels, records())),
             cycles,
@@ -116,25 +111,37 @@ class DepthwiseMethod(Method):
         )
 
 
+def _tile_cycles(lattice: Lattice, taps: int) -> float:
+    sums, chunk_taps = prod(lattice.outputs), prod(lattice.taps)
+    loads = prod(min(n, m * r) for n, m, r in zip(lattice.inputs, lattice.outputs, lattice.taps, strict=True))
+    # Each sum waits for its last product, and mostly a row of sums is in flight.
+    in_flight = min(lattice.outputs[1] * min(lattice.outputs[0], lattice.taps[0]) + 3, sums)
+    products = sums * chunk_taps * max(1 / rates.FMAS_PER_CYCLE, rates.FMA_LATENCY / in_flight)
+    return taps / chunk_taps * (products + 0.6 * loads + 0.01 * prod(lattice.inputs) + 4) + 0.5 * sums + 4
+
+
 def propose_depthwise(problem: Problem, size: Box) -> Iterator[DepthwiseMethod]:
     if problem.depth > 1 or (problem.groups == 1 and problem.columns > 1):
         return
-    options = [
-        method
-        for whole_plane in (True, False)
-        for rows in range(1, 5)
-        for columns in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
-        if _fits_registers(method := DepthwiseMethod(problem, (rows, columns), whole_plane))
-    ]
-    # Phases differ little, so the first stands for all.
-    first = replace(problem, axes=tuple((max(axis, key=lambda taps: taps.count),) for axis in problem.axes))
-    yield min(options, key=lambda m: m.tile_count(size) * replace(m, problem=first).vector_cycles())
+    # Phases differ little, so the one with the most taps stands for all.
+    phase = tuple(max(axis, key=lambda taps: taps.count) for axis in problem.axes)
+    taps, options = prod(taps.count for taps in phase), []
+    for whole_plane, rows, columns in product(
+        (True, False), (1, 2, 3, 4, 5), (1, 2, 3, 4, 5, 6, 7, 8, 12, 14)
+    ):
+        if rows > size[Y] or rows * columns >= problem.target.isa.registers:
+            continue
+        method = DepthwiseMethod(problem, (rows, columns), whole_plane)
+        lattice = method.lattice(phase)
+        if _fits(lattice, problem.target.isa.registers):
+            options.append((method.tile_count(size) * _tile_cycles(lattice, taps), method))
+    from knob import K
+    if "DW" in K: yield DepthwiseMethod(problem,K["DW"][:2],K["DW"][2]); return
+    yield min(options, key=lambda option: option[0])[1]
 
 
-def _fits_registers(method: DepthwiseMethod) -> bool:
-    lattice = method.lattice(tuple(max(axis, key=lambda taps: taps.count) for axis in method.problem.axes))
-    sums, spare = prod(method.outputs), method.problem.target.isa.registers - 1
-    if sums + prod(lattice.taps) <= spare:
-        return True
-    # Weight by weight, each input stays in a register until the last tap that reads it.
-    return not method.whole_plane and (sums == 1 or sums * (1 + lattice.advance[1]) <= spare)
+def _fits(lattice: Lattice, registers: int) -> bool:
+    sums, window = prod(lattice.outputs), lattice.outputs[1] * min(lattice.advance[1], lattice.taps[1])
+    if sums * prod(lattice.taps) > _MOST_PRODUCTS:
+        return False
+    return sums == 1 or keeps_weights(lattice, registers) or sums + window < registers - registers // 16

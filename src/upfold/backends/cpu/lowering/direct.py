@@ -73,7 +73,8 @@ class DirectMethod(Method):
         per_channel = -(-problem.columns // tile.columns) * per_tile / channels
 
         def cycles(box: Box) -> float:
-            tiles = -(-pixels(box) // (stride * tile.rows))
+            # Boxes differ a little in size, so on average half of the last tile is wasted.
+            tiles = pixels(box) / (stride * tile.rows) + 0.5
             lists = (
                 _CALL_CYCLES
                 + tiles * tile.rows * 0.5

@@ -7,14 +7,15 @@ from math import prod
 
 from upfold.algorithms.phases import split_phases, stacked_taps
 from upfold.backends.cpu.boxes import Tensor, best_cut, whole_cycles
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, N
-from upfold.backends.cpu.lowering.basic import UNCHANGED
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, N, Z
+from upfold.backends.cpu.lowering.basic import UNCHANGED, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
-from upfold.backends.cpu.lowering.direct import DirectMethod, propose_direct
+from upfold.backends.cpu.lowering.direct import propose_direct
+from upfold.backends.cpu.lowering.planar import propose_planar
 from upfold.backends.cpu.lowering.problem import Method, Problem
 from upfold.backends.cpu.lowering.stacked import StackedMethod
 from upfold.backends.cpu.lowering.winograd import propose_winograd
-from upfold.backends.cpu.stage import Box
+from upfold.backends.cpu.stage import Box, Stage
 from upfold.backends.cpu.target import Target
 from upfold.ops.window import TransposedWindow, Window
 
@@ -36,19 +37,23 @@ class Geometry:
     groups: int
     depth: int
     columns: int
+    planar: bool  # whether its input comes, and its output must go, in planes
 
 
 def candidates(geometry: Geometry, size: Box, target: Target) -> list[Method]:
     """Every method that can compute the layer, set up for an output of `size`."""
-    axes = tuple(
-        split_phases(w, before) for w, (before, _) in zip(geometry.windows, geometry.pads, strict=True)
-    )
-    bordered = any(map(_reads_outside, geometry.windows, geometry.pads))
+    windows, pads = geometry.windows, geometry.pads
+    axes = tuple(split_phases(window, before) for window, (before, _) in zip(windows, pads, strict=True))
+    bordered = any(map(_reads_outside, windows, pads))
     problem = Problem(target, axes, geometry.groups, geometry.depth, geometry.columns, bordered)
-    return [
-        *(m for propose in _PROPOSERS for m in propose(problem, size)),
-        *_stacked(geometry, problem, size),
-    ]
+    methods: list[Method] = [method for propose in _PROPOSERS for method in propose(problem, size)]
+    if len(problem.phases) > 1 and geometry.groups == 1 and all(w.span == w.kernel for w in windows):
+        methods += _all_stacked(geometry, problem, size)
+    if len(axes[-1]) == 1:
+        methods += propose_planar(problem, size, None, False) if geometry.planar else ()
+    elif windows[-1].span == windows[-1].kernel:
+        methods += _rows_stacked(geometry, problem, size)
+    return methods
 
 
 @lru_cache(maxsize=4096)
@@ -56,16 +61,20 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
     methods = [method for method in candidates(geometry, size, target) if method.exact or not exact]
     if len(methods) == 1:
         return methods[0]
-    spatial = (
-        -(-n * axis[0].in_step // axis[0].out_step)
-        for n, axis in zip(size[N + 1 : C], methods[0].problem.axes, strict=True)
-    )
-    tensors = {"input": Tensor((size[N], *spatial, geometry.groups * geometry.depth), INTERLEAVED)}
-    stages = {method: method.stage("input", UNCHANGED, list) for method in methods}
+    steps = zip(size[Z:C], methods[0].problem.axes, strict=True)
+    channels = geometry.groups * geometry.depth
+    extent = (size[N], *(-(-n * axis[0].in_step // axis[0].out_step) for n, axis in steps), channels)
+    tensors = {"input": Tensor(extent, PLANAR if geometry.planar else INTERLEAVED)}
+
+    def whole_layer(method: Method) -> Stage:
+        if method.order == tensors["input"].order:
+            return method.stage("input", UNCHANGED, list)
+        source = replace(relayout_stage("input", INTERLEAVED, channels, target), output="input", edges="input")
+        return relayout_stage(method.stage(source, UNCHANGED, list), PLANAR, size[C], target)
+
+    stages = {method: whole_layer(method) for method in methods}
     methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target))
-    return min(
-        methods[:_FINALISTS], key=lambda m: best_cut(stages[m], size, tensors, target, _PRICED_THREADS).cycles
-    )
+    return min(methods[:_FINALISTS], key=lambda m: best_cut(stages[m], size, tensors, target, _PRICED_THREADS).cycles)
 
 
 def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:
@@ -74,38 +83,26 @@ def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:
     return pads != (0, 0)
 
 
-def _stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Method]:
-    windows, pads = geometry.windows, geometry.pads
-    last = windows[-1]
-    if (
-        not isinstance(last, TransposedWindow)
-        or len(problem.phases) == 1
-        or geometry.groups > 1
-        or any(window.span > window.kernel for window in windows)
-    ):
-        return
-    strides = tuple(window.stride for window in windows)
-    taps = [stacked_taps(window, before) for window, (before, _) in zip(windows, pads, strict=True)]
-    crop = tuple(before % stride for (before, _), stride in zip(pads, strides, strict=True))
-    padded = [window.kernel % window.stride > 0 for window in windows]
+def _all_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Method]:
+    axes = [(window, before) for window, (before, _) in zip(geometry.windows, geometry.pads, strict=True)]
+    strides, crop = problem.out_steps, tuple(before % window.stride for window, before in axes)
+    padded = any(window.kernel % window.stride for window in geometry.windows)
+    inner = replace(problem, axes=tuple((stacked_taps(*axis),) for axis in axes), columns=size[C] * prod(strides))
+    spatial = zip(size[Z:C], crop, strides, strict=True)
+    grid = (size[N], *(-(-(n + ahead) // stride) for n, ahead, stride in spatial), inner.columns)
+    for method in (*(replace(m, watch=padded) for m in propose_direct(inner, grid)), *propose_winograd(inner, grid)):
+        yield StackedMethod(problem, method, strides, crop, padded)
 
-    spatial = zip(size[N + 1 : C], crop, strides, strict=True)
-    grid = (size[N], *(-(-(n + ahead) // stride) for n, ahead, stride in spatial), size[C] * prod(strides))
-    inner = replace(problem, axes=tuple((t,) for t in taps), columns=problem.columns * prod(strides))
-    for propose in (propose_direct, propose_winograd):
-        for method in propose(inner, grid):
-            watching = replace(method, watch=any(padded)) if isinstance(method, DirectMethod) else method
-            yield StackedMethod(problem, watching, strides, crop, any(padded))
 
-    if (
-        last.stride > 1
-        and not padded[-1]
-        and not crop[-1]
-        and (last.output_padding - pads[-1][1]) % last.stride == 0
-    ):
-        row = (replace(taps[-1], out_step=last.stride),)
-        inner = replace(problem, axes=(*problem.axes[:2], row), columns=problem.columns * last.stride)
-        for direct in propose_direct(inner, size):
-            yield StackedMethod(
-                problem, replace(direct, pixels_in_row=last.stride), (1, 1, last.stride), None, False
-            )
+def _rows_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Method]:
+    """Methods that stack only the phases along X, which are neighbours in the output."""
+    window, (before, after) = geometry.windows[-1], geometry.pads[-1]
+    assert isinstance(window, TransposedWindow)
+    stride, padded = window.stride, window.kernel % window.stride > 0
+    whole_rows = before % stride == 0 and (window.kernel + window.output_padding - after) % stride == 0
+    rows = replace(problem, axes=(*problem.axes[:2], (replace(stacked_taps(window, before), out_step=stride),)))
+    if geometry.planar:
+        yield from propose_planar(rows, size, None if whole_rows else before % stride, padded)
+    if whole_rows and not padded and geometry.groups == 1:
+        for direct in propose_direct(replace(rows, columns=problem.columns * stride), size):
+            yield StackedMethod(problem, replace(direct, pixels_in_row=stride), (stride,), None, False)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from upfold.backends.cpu.kernels.formula import compile_formula
-from upfold.backends.cpu.kernels.kernel import C
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, Order
 from upfold.backends.cpu.layouts import Layouts
 from upfold.backends.cpu.lowering import basic, pooling, resampling
 from upfold.backends.cpu.lowering.basic import UNCHANGED, Finish
@@ -20,7 +20,7 @@ from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_o
 from upfold.backends.cpu.target import Target
 from upfold.expr.core import Expr
 from upfold.graph.graph import Graph, Node
-from upfold.ops.base import Shape
+from upfold.ops.base import Layout, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
@@ -29,13 +29,27 @@ from upfold.ops.resize import Resize
 
 
 class Lowering:
-    def __init__(self, graph: Graph, target: Target, choose: Chooser, varied_sizes: bool) -> None:
+    def __init__(self, graph: Graph, layout: Layout, target: Target, choose: Chooser, varied_sizes: bool) -> None:
         self._target = target
+        first, *rest = graph.nodes
+        # A lone layer is cheap to plan anew at each size, and must pay for any conversion by itself.
+        alone = len(rest) < 2 and all(isinstance(n.op, Elementwise) and n.inputs == (first.output,) for n in rest)
         self._convolutions = {
-            node.op: PreparedConvolution(node.op, choose, varied_sizes)
+            node.op: PreparedConvolution(node.op, choose, varied_sizes and not alone, alone and layout == "channels_first")
             for node in graph.nodes
             if isinstance(node.op, Convolution)
         }
+
+    def required_order(self, shapes: Mapping[str, Shape], exact: bool, node: Node) -> Order | None:
+        """None if the node works in either order."""
+        match node.op:
+            case Convolution() as op:
+                return self._convolutions[op].method(shapes[node.inputs[0]], shapes[node.output], exact).order
+            case Pool() | Reduce() | DepthToSpace():
+                return INTERLEAVED
+            case UnitAxes():
+                return PLANAR
+        return None
 
     def variant(self, node: Node, shapes: Mapping[str, Shape], exact: bool) -> Any:
         """All that the node's stage takes from the shapes. It is hashable."""
@@ -71,11 +85,11 @@ class Lowering:
             case Resize():
                 return resampling.resize_stage(op, variant, source, shape, order, target)
             case Pool():
-                return pooling.pool_stage(op, variant, source, shape[1], target)
+                return pooling.pool_stage(op, variant, source, shapes[node.output], target)
             case Reduce():
                 return pooling.reduce_stage(op, source, shape, target)
             case Pad(mode="constant"):
-                return self._pad(op, source, shape, layouts)
+                return self._pad(op, source, shape, order)
             case Pad():
                 (axis,) = (axis for axis, pads in enumerate(op.pads) if any(pads))
                 return resampling.repeat_padding_stage(op, axis, source, len(shape), order, target)
@@ -87,7 +101,7 @@ class Lowering:
                 return basic.shift_stage(Input(source, SAME_BOX), order, target)
         raise NotImplementedError(op)
 
-    def _pad(self, op: Pad, source: str, shape: Shape, layouts: Layouts) -> Stage:
+    def _pad(self, op: Pad, source: str, shape: Shape, order: Order) -> Stage:
         before, reach = [0] * 5, list(SAME_BOX)
         for axis, (ahead, behind) in zip(tensor_axes(len(shape)), op.pads, strict=True):
             before[axis] = ahead
@@ -96,7 +110,7 @@ class Lowering:
                     all_of(shape[1]) if axis == C else Reach(before=-ahead, after=-ahead) if ahead else SAME
                 )
         return basic.shift_stage(
-            Input(source, tuple(reach)), layouts.orders[source], self._target, before, op.value
+            Input(source, tuple(reach)), order, self._target, before, op.value
         )
 
     def _depth_to_space(self, op: DepthToSpace, source: basic.Source, shape: Shape) -> Stage:

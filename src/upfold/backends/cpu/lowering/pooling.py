@@ -1,8 +1,16 @@
 """Pooling, and reductions over whole axes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
+import numpy as np
+
+from upfold.algorithms.phases import split_phases
+from upfold.backends.cpu.lowering.basic import UNCHANGED
+from upfold.backends.cpu.lowering.depthwise import propose_depthwise
+from upfold.backends.cpu.lowering.problem import Problem, Weights
+from upfold.backends.cpu.stage import Box, as_box
 from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
 from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage, pixels
@@ -16,16 +24,28 @@ _MOST_VECTORS = 4
 
 
 def pool_stage(
-    op: Pool, pads: Sequence[tuple[int, int]], source: str, channels: int, target: Target
+    op: Pool, pads: Sequence[tuple[int, int]], source: str, output: Shape, target: Target
 ) -> Stage:
     missing = 3 - len(op.windows)
     windows, pads = [*[Window(1)] * missing, *op.windows], [*[(0, 0)] * missing, *pads]
+    if op.statistic == "max":
+        return _max_pool_stage(windows, pads, source, as_box(output), target)
     reach = [
         Reach(1, w.stride, -before, w.span - 1 - before) for w, (before, _) in zip(windows, pads, strict=True)
     ]
     # A divisor that counts the padding needs to see where the input ends, and a local box does not show that.
     given = Input(source, None if op.count_padding and any(map(any, pads)) else (SAME, *reach, SAME))
-    return _stage(op, given, windows, pads, prod(w.kernel for w in windows), channels, target)
+    return _stage(op, given, windows, pads, prod(w.kernel for w in windows), output[1], target)
+
+
+def _max_pool_stage(
+    windows: Sequence[Window], pads: Sequence[tuple[int, int]], source: str, size: Box, target: Target
+) -> Stage:
+    axes = tuple(split_phases(window, before) for window, (before, _) in zip(windows, pads, strict=True))
+    (tiled,) = propose_depthwise(Problem(target, axes, size[C], 1, 1, bordered=True), size)
+    method = replace(tiled, maximum=True)
+    weights = Weights(np.zeros((size[C], 1, 1, *(w.kernel for w in windows))), np.full(size[C], -np.inf))
+    return method.stage(source, UNCHANGED, lambda: method.pack(weights))
 
 
 def reduce_stage(op: Reduce, source: str, shape: Shape, target: Target) -> Stage:

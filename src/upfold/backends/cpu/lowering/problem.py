@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from upfold.algorithms.phases import Chunks, Taps
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.correlation import correlation_fields
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Order
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.stage import SAME, Reach, Stage
 from upfold.backends.cpu.target import Target
@@ -95,6 +96,11 @@ class Method:
     def exact(self) -> bool:
         """Whether it multiplies just what the definition does. If not, it watches for non-finite sums."""
         return True
+
+    @property
+    def order(self) -> Order:
+        """Of its input and its output."""
+        return INTERLEAVED
 
     @property
     def mixes_pixels(self) -> bool:

@@ -1,4 +1,4 @@
-"""Resizing, and padding that repeats the input: one stage for each axis that changes."""
+"""Resizing, and padding that repeats the input: mostly one stage for each axis."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 from upfold.algorithms.resize_taps import resize_taps
 from upfold.backends.cpu.kernels.kernel import C, Order, X
 from upfold.backends.cpu.kernels.resample import Resample, sample_table
-from upfold.backends.cpu.lowering.basic import Source, reach_along, resample_stage, shift_stage
+from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
 from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of, tensor_axes
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import Array, Shape
@@ -45,24 +45,33 @@ def resize_stage(
         depth = order.index(places[resized.axis])
         return (False, depth) if resized.advance > _RUN else (True, -depth)
 
+    ordered = sorted(axes, key=turn)
+    groups = [[resized] for resized in ordered]
+    # A second stage pays only if its long runs make up for short ones in the first, or repeat them often.
+    if op.mode == "nearest" and (order[-1] != C or channels >= 2 * target.lanes):
+        together = [resized for resized in ordered if resized.advance >= _RUN // 3]
+        groups = [together, *([resized] for resized in ordered if resized not in together)]
+
     source: Source = name
-    for axis, advance in sorted(axes, key=turn):
-        place, table = places[axis], SizedTable(partial(_resize_table, op, name, axis))
-        # Stages that feed this one may need whole vectors of channels.
-        reach = all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
-        kernel = Resample(
-            order, place, op.mode == "linear", channels if place == X and channels < target.lanes else 0
-        )
-        description = f"{op.mode} resize of axis {axis}"
-        source = resample_stage(Input(source, reach_along(place, reach)), table, kernel, description, target)
+    for group in filter(None, groups):
+        reach, tables = list(SAME_BOX), {}
+        for axis, advance in sorted(group, key=lambda resized: order.index(places[resized.axis])):
+            place = places[axis]
+            table = tables[place] = SizedTable(partial(_resize_table, op, name, axis))
+            # Stages that feed this one may need whole vectors of channels.
+            reach[place] = all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
+        narrow = channels if place == X and channels < target.lanes else 0
+        kernel = Resample(order, tuple(tables), op.mode == "linear", narrow)
+        description = f"{op.mode} resize of axes {sorted(axis for axis, _ in group)}"
+        source = resample_stage(Input(source, tuple(reach)), list(tables.values()), kernel, description, target)
     return source if isinstance(source, Stage) else shift_stage(Input(source, SAME_BOX), order, target)
 
 
 def repeat_padding_stage(op: Pad, axis: int, name: str, rank: int, order: Order, target: Target) -> Stage:
     """Pads one axis. Its table turns back, so the whole input must exist."""
     table = SizedTable(partial(_padding_table, op, name, axis))
-    kernel = Resample(order, tensor_axes(rank)[axis], linear=False)
-    return resample_stage(Input(name), table, kernel, f"{op.mode} padding of axis {axis}", target)
+    kernel = Resample(order, (tensor_axes(rank)[axis],), linear=False)
+    return resample_stage(Input(name), [table], kernel, f"{op.mode} padding of axis {axis}", target)
 
 
 def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:

@@ -44,9 +44,6 @@ class StackedMethod(Method):
 
     def pack(self, weights: Weights) -> list[Packed]:
         weight = stack_phases(weights.weight[0], self.strides)
-        if self.crop is None:
-            # Stacking reversed the taps of every axis, but only those along X are read that way.
-            weight = weight[:, :, ::-1, ::-1]
         return list(self.inner.pack(Weights(weight[None], np.tile(weights.bias, np.prod(self.strides)))))
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:

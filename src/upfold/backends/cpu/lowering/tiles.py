@@ -18,9 +18,7 @@ def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
         sums / rates.FMAS_PER_CYCLE, (tile.rows + tile.vectors + 1) / rates.LOADS_PER_CYCLE, rates.FMA_LATENCY
     )
     # Even when loads are not the limit, each takes a little from the multiplications.
-    step += 0.04 * tile.rows + tile.step_bytes / rates.L2_BYTES_PER_CYCLE * (
-        0.1 if steps * tile.step_bytes > rates.L1_BYTES else 0.03
-    )
+    step += 0.03 * tile.rows + 0.05 * tile.vectors + 0.1
     folding = 1.5 * sums * (1 - 1 / tile.fold) + (tile.rows if tile.fold > 1 else 0)
     return steps * step + folding + tile.rows * (0.5 + 0.7 * target.vectors(tile.columns)) + 8
 
@@ -29,6 +27,11 @@ def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
 def best_tile(run: int, runs: int, columns: int, rows: int, target: Target) -> DotTile:
     """For `rows` x `columns` results that each sum `runs` runs of `run` contiguous inputs."""
     lanes = target.lanes
+    from knob import K
+
+    if "tile" in K:
+        r, c, f = K["tile"]
+        return DotTile(r, min(c, columns), f, lanes)
     options: list[tuple[float, int, DotTile]] = []
     for fold in (1 << bit for bit in range(lanes.bit_length())):
         for vectors in range(1, _MOST_VECTORS + 1) if run % fold == 0 else ():

@@ -171,7 +171,6 @@ class WinogradMethod(Method):
                     one.points,
                     one.chunk_count * problem.depth,
                     columns,
-                    lanes,
                 )
                 for one, *_ in priced
             )

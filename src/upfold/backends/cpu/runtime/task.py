@@ -19,6 +19,10 @@ from upfold.backends.cpu.runtime.tables import (
 )
 
 
+# Tasks are numbered with channels varying slowest, so that a thread keeps to the same weights.
+TASK_ORDER = (C, N, Z, Y, X)
+
+
 class Job(Record):
     """What the threads need to know of the step under way."""
 
@@ -98,8 +102,7 @@ def _whole_tensor(k: Builder, job: Job, view: View, index: Int) -> None:
 
 def _own_box(view: View, launch: Launch, recipe: StepRecipe, task: Int) -> None:
     k, rest = view.k, [task]
-    # Channels vary slowest, so that a thread keeps to the same weights.
-    for axis in (X, Y, Z, N, C):
+    for axis in reversed(TASK_ORDER):
         boxes = launch.boxes[axis]
         with k.when(boxes > 1, rest):
             index, rest[0] = rest[0] % boxes, rest[0] // boxes

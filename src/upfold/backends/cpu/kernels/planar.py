@@ -1,0 +1,99 @@
+"""Direct convolution on planar tensors, with pixels in the lanes.
+
+It spares a channels-first layer its two conversions. Like `Direct` it checks no borders. Its stride along X
+is 1, and each row of a box must fill a vector.
+"""
+
+from dataclasses import dataclass
+
+from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
+from upfold.backends.cpu.codegen.records import Address, Number
+from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
+from upfold.backends.cpu.kernels.epilogue import Epilogue
+from upfold.backends.cpu.kernels.formula import Formula
+from upfold.backends.cpu.kernels.kernel import SPATIAL, Arguments, C, Kernel, N, X, Y, Z
+from upfold.backends.cpu.kernels.shuffles import transpose_flat
+
+
+class PlanarRecord(Correlation):
+    weights = Address()  # for each block of channels: a step of biases, then one for each input and chunk
+    depth = Number()
+
+
+@dataclass(frozen=True)
+class Planar(Kernel):
+    """The tile is `channels` x `phases` along X x `vectors` of pixels. `channels` divides a group's."""
+
+    channels: int
+    phases: int
+    vectors: int
+    formula: Formula
+    watch: bool
+
+    def workspace(self, vector_count: int, terms: int) -> int:
+        return (terms + 2 * (vector_count + self.vectors)) * WORD
+
+    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
+        record, output, source = PlanarRecord(k, arguments.record), arguments.output, arguments.source
+        epilogue = Epilogue(k, arguments, self.formula, self.watch)
+        terms, offsets = record.chunk_count * record.depth, arguments.workspace
+        with k.loop(0, terms) as term:
+            start = Chunk.at(k, record.chunks, term % record.chunk_count).start
+            plane = term // record.chunk_count * source.stride[C]
+            k.write(offsets + term * WORD, sum((start[a] * source.stride[a] for a in SPATIAL), plane))
+        pairs = offsets + terms * WORD
+        size = self._list_vectors(k, record, arguments, pairs)
+        step_bytes = self.channels * self.phases * FLOAT
+        with k.when(size > 0), k.repeat(output.lo[C], output.hi[C], self.channels) as channel:
+            weights = record.weights + channel // self.channels * (terms + 1) * step_bytes
+            group_start = channel // record.columns * record.depth * source.stride[C]
+            with k.repeat(0, size, self.vectors * 2 * WORD) as at:
+                sources = [k.load_pointer(pairs + at + 2 * v * WORD) + group_start for v in range(self.vectors)]
+                biases = [k.broadcast(weights + row * FLOAT) for row in range(self.channels * self.phases)]
+                state: Carry = [*(bias for bias in biases for _ in sources), weights + step_bytes]
+                with k.loop(0, terms * WORD, WORD, state) as term:
+                    offset = k.load_int(offsets + term)
+                    inputs = [k.load(address + offset) for address in sources]
+                    for row in range(len(biases)):
+                        weight = k.broadcast(state[-1] + row * FLOAT)
+                        for index, value in enumerate(inputs, row * self.vectors):
+                            state[index] = state[index].plus_product(value, weight)
+                    state[-1] += step_bytes
+                self._store(k, epilogue, state[:-1], pairs + at + WORD, channel, output.stride[C])
+        return epilogue.result()
+
+    def _store(self, k: Builder, epilogue: Epilogue, sums: Carry, targets: Pointer, channel: Int, plane: Int) -> None:
+        size = self.phases * self.vectors
+        runs = [
+            transpose_flat(sums[c * size + v : (c + 1) * size : self.vectors], self.phases, k.lanes)
+            for v in range(self.vectors)
+            for c in range(self.channels)
+        ]
+
+        def addresses(run: Int | int) -> list[Pointer]:
+            return [k.load_pointer(targets + run // self.channels * (2 * WORD)) + plane * (run % self.channels)]
+
+        epilogue.store(runs, self.phases * k.lanes, channel * plane, addresses)
+
+    def _list_vectors(self, k: Builder, record: PlanarRecord, arguments: Arguments, pairs: Pointer) -> Int:
+        """Lists each vector's source and target, repeating the last to fill a tile. Returns the bytes."""
+        output, source = arguments.output, arguments.source
+        first, stop = record.grid_range(output, X)
+        size = [k.integer(0)]
+        with (
+            k.repeat(output.lo[N], output.hi[N], 1, size) as n,
+            k.loop(*record.grid_range(output, Z), 1, size) as z,
+            k.loop(*record.grid_range(output, Y), 1, size) as y,
+        ):
+            position = {Z: z, Y: y}
+            reading = source.address_at({N: n, **{a: g * record.in_step[a] for a, g in position.items()}})
+            writing = output.address_at({N: n, **{a: record.output_index(a, g) for a, g in position.items()}})
+            with k.repeat(first, stop, k.lanes, size) as nominal:
+                offset = nominal.at_most(stop - k.lanes) * FLOAT
+                k.write(pairs + size[0], reading + offset)
+                k.write(pairs + size[0] + WORD, writing + offset * self.phases)
+                size[0] += 2 * WORD
+        with k.when(size[0] > 0), k.repeat(size[0], size[0] + self.vectors * 2 * WORD, WORD) as at:
+            k.write(pairs + at, k.load_pointer(pairs + (at - 2 * WORD)))
+        return size[0]

@@ -1,0 +1,121 @@
+"""Direct convolution with pixels in the lanes, for a layer whose input and output are both planar."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from upfold.algorithms.phases import chunk_taps, chunk_weights, stack_phases
+from upfold.backends.cpu import target as rates
+from upfold.backends.cpu.codegen.builder import FLOAT
+from upfold.backends.cpu.codegen.records import Packed, aligned_floats
+from upfold.backends.cpu.kernels.kernel import PLANAR, C, Order, X
+from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
+from upfold.backends.cpu.lowering.basic import Finish, Source, along, reach_along, shift_stage
+from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
+from upfold.backends.cpu.stage import SAME, SAME_BOX, Box, Call, Input, Reach, Stage, all_of, pixels
+
+_MOST_VECTORS = 8  # each takes a general register
+_MOST_PHASES = 8
+# Planes often lie a power of two apart, and more of them than this would evict each other from the cache.
+_MOST_DEPTH = 96
+
+
+@dataclass(frozen=True)
+class PlanarMethod(Method):
+    """The problem's phases along X are stacked. With a `crop`, a second stage cuts their rows to size."""
+
+    channels: int
+    vectors: int
+    crop: int | None
+    padded: bool  # whether some phases got taps of zero
+
+    @property
+    def name(self) -> str:
+        return "planar"
+
+    @property
+    def exact(self) -> bool:
+        return not self.padded
+
+    @property
+    def order(self) -> Order:
+        return PLANAR
+
+    @property
+    def lanes_used(self) -> int:
+        return self.problem.target.lanes
+
+    def pack(self, weights: Weights) -> list[Packed]:
+        problem, stride, records = self.problem, self.problem.out_steps[-1], []
+        weight = weights.weight
+        if problem.axes[-1][0].stacked:
+            weight = stack_phases(weight.reshape(-1, *weight.shape[2:]), (stride,))
+        # As (group, depth, phase, block, channel, z, y, x).
+        weight = weight.reshape(problem.groups, problem.depth, stride, -1, self.channels, *weight.shape[-3:])
+        biases = weights.bias.reshape(-1, 1, self.channels).repeat(stride, axis=2)
+        for phase in problem.phases:
+            chunks = [chunk_taps(taps, 1) for taps in phase]
+            steps = chunk_weights(weight, chunks)[:, 0, 0, 0].transpose(1, 4, 2, 0, 5, 3)
+            steps = steps.reshape(len(biases), len(steps[0, 0]) * steps.shape[3], biases.shape[2])
+            packed = aligned_floats(np.concatenate([biases, steps], axis=1))
+            records.append(PlanarRecord.pack(**problem.record_fields(chunks, 0), weights=packed, depth=problem.depth))
+        return records
+
+    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+        problem, target, stride = self.problem, self.problem.target, self.problem.out_steps[-1]
+        kernel = Planar(self.channels, stride, self.vectors, finish.formula, self.padded)
+        if problem.bordered or self.crop is not None:
+            source = replace(shift_stage(Input(source, SAME_BOX), PLANAR, target), description="pad")
+        passes, terms, run = len(problem.phases), problem.tap_count * problem.depth, stride * target.lanes
+        per_vector = self.vector_cycles() + passes * stride * finish.formula.operations / 2
+
+        def vector_count(box: Box) -> int:
+            return pixels(box) // box[X] * -(-box[X] // run)
+
+        def cycles(box: Box) -> float:
+            vectors = vector_count(box) / prod(problem.out_steps[:2]) + self.vectors / 2
+            return vectors * (per_vector * box[C] + 3 * passes) + passes * (200 + 40 * box[C] / self.channels) + 20 * terms
+
+        channelwise = problem.depth == problem.columns == 1
+        stage = Stage(
+            f"planar direct, tile {self.channels * stride}x{self.vectors * target.lanes}",
+            (Input(source, problem.reach(SAME if channelwise else all_of(problem.groups * problem.depth))),),
+            lambda: [Call(kernel, record) for record in records()],
+            cycles,
+            PLANAR,
+            finish.scalars,
+            workspace=lambda box, aligned: kernel.workspace(vector_count(box), terms),
+            weight_bytes=terms * stride * FLOAT,
+            unit=(1, *problem.out_steps[:2], run, self.channels),
+            multiple=along(X, run),
+        )
+        if self.crop is None:
+            return stage
+        given = Input(stage, reach_along(X, Reach(before=self.crop, after=self.crop) if self.crop else SAME))
+        return replace(shift_stage(given, PLANAR, target, along(X, -self.crop, 0)), description="crop")
+
+    def vector_cycles(self) -> float:
+        """For one channel and one vector of positions, in all phases."""
+        problem, stride = self.problem, self.problem.out_steps[-1]
+        rows = self.channels * stride
+        # Most loads of pixels straddle two cache lines.
+        loads = self.vectors + (rows + 1) / rates.LOADS_PER_CYCLE
+        step = max(rows * self.vectors / rates.FMAS_PER_CYCLE, loads, rates.FMA_LATENCY) + 0.25 * self.vectors
+        stores = len(problem.phases) * (20 + rows * self.vectors * (1 + stride / 2))
+        return (problem.tap_count * problem.depth * step + stores) / (self.channels * self.vectors)
+
+
+def propose_planar(problem: Problem, size: Box, crop: int | None, padded: bool) -> Iterator[PlanarMethod]:
+    (taps,), target = problem.axes[-1], problem.target
+    if taps.in_step > 1 or taps.out_step > _MOST_PHASES or problem.depth > _MOST_DEPTH:
+        return
+    if size[X] < taps.out_step * target.lanes:
+        return
+    options = []
+    for channels in (n for n in range(1, 13) if problem.columns % n == 0):
+        vectors = min((target.isa.registers - 1) // (channels * taps.out_step + 1), _MOST_VECTORS)
+        if vectors:
+            options.append(PlanarMethod(problem, channels, vectors, crop, padded))
+    yield min(options, key=PlanarMethod.vector_cycles)
