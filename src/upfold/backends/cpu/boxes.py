@@ -16,6 +16,7 @@ _HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
 _RUN_CYCLES = 70  # for the prefetcher to pick up a new run of memory
 _CONTENDED_CYCLES_PER_BYTE = 0.25
 _MOST_CONTENDED_CYCLES = 1500  # in one run
+_EXPOSED = 0.7  # the share of the time for fetching weights that arithmetic does not hide
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20
 
@@ -36,7 +37,9 @@ class Cut:
     cycles: float = 0
 
     def units(self, extent: Box) -> list[int]:
-        units = [-(-(n + ahead) // unit) for n, unit, ahead in zip(extent, self.unit, self.shift, strict=True)]
+        units = [
+            -(-(n + ahead) // unit) for n, unit, ahead in zip(extent, self.unit, self.shift, strict=True)
+        ]
         for axis in self.vector_axes:
             units[axis] = max(extent[axis] // self.unit[axis], 1)
         return units
@@ -83,7 +86,7 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
 
     if "box" in K:
         b = tuple(map(min, K["box"], units))
-        return replace(cut,boxes=b,cycles=price(b)[0])
+        return replace(cut, boxes=b, cycles=price(b)[0])
     while options := [
         price((*current[2][:axis], _halved(count, units[axis]), *current[2][axis + 1 :]))
         for axis, count in enumerate(current[2])
@@ -134,7 +137,7 @@ class _Estimate:
         # What passes through the cache between two uses pushes some of the reused data out.
         spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - 0.6, 0), 1)
         far = rates.far_rate(self._weights)
-        cycles = self._cycles + spilled * (self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE)
+        cycles = self._cycles + spilled * (_EXPOSED * self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE)
         if scratch > rates.L1_BYTES:
             cycles += self._local / rates.L2_BYTES_PER_CYCLE
         return cycles, int(scratch)

@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
 from upfold.backends.cpu.boxes import Cut, Tensor, best_cut
-from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.stage import Input, Stage
 from upfold.backends.cpu.target import Target
 
@@ -51,9 +49,8 @@ def form_steps(
             if len(step.stage.in_running_order()) < len(nested.in_running_order()) <= _MOST_STAGES:
                 cut = best_cut(nested, tensors[name].extent, tensors, target, threads)
                 # A converted copy of a user's array would make a lone layer's memory grow with the picture.
-                spare = stage.converts or steps[source].stage.converts
-                large = prod(tensors[source].extent) * FLOAT > target.l2_bytes
-                if (spare and large) or cut.cycles < (step.cut.cycles + steps[source].cut.cycles) * _DOUBT:
+                converts = stage.converts or steps[source].stage.converts
+                if converts or cut.cycles < (step.cut.cycles + steps[source].cut.cycles) * _DOUBT:
                     step = Step(nested, name, cut)
                     del steps[source]
         steps[name] = step

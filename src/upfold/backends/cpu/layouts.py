@@ -25,7 +25,13 @@ class Inside:
 class Layouts:
     """`nodes` lack Concat and UnitAxes, which `inside` replaces. A Copy between two orders converts."""
 
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], layout: Layout, required: Callable[[Node], Order | None]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        layout: Layout,
+        required: Callable[[Node], Order | None],
+    ) -> None:
         self.nodes: list[Node] = []
         self.orders: dict[str, Order] = {}
         self.inside: dict[str, Inside] = {}
@@ -57,7 +63,9 @@ class Layouts:
             self._add_copy(inner, node.output, outside[node.output])
 
     def _order_for(self, node: Node) -> Order:
-        interleaved = any(self.orders[n] == INTERLEAVED or (n, INTERLEAVED) in self._made for n in node.inputs)
+        interleaved = any(
+            self.orders[n] == INTERLEAVED or (n, INTERLEAVED) in self._made for n in node.inputs
+        )
         return self._required(node) or (INTERLEAVED if interleaved else PLANAR)
 
     def _add(self, node: Node, order: Order) -> None:

@@ -24,7 +24,7 @@ L3_BYTES = 16 << 20
 
 def far_rate(size: float) -> float:
     """Bytes a cycle for data of `size` bytes that is not in the core's own caches."""
-    missing = min(size / L3_BYTES, 1)
+    missing = min(max(size / L3_BYTES - 0.25, 0), 1)
     return 1 / ((1 - missing) / L3_BYTES_PER_CYCLE + missing / MEMORY_BYTES_PER_CYCLE)
 
 

@@ -231,6 +231,9 @@ class Pointer(Value):
             return self.derive(f"getelementptr i8, {self}, {offset}", self.lanes or offset.lanes)
         return self.derive(f"getelementptr i8, {self}, i64 {offset}") if offset else self
 
+    def to_int(self) -> Int:
+        return Int(self.code, "i64", self.lanes, _cast("ptrtoint", self, "i64"))
+
 
 def _cast(opcode: str, value: Value, element: str) -> str:
     return value.code.assign(f"{opcode} {value} to {type_name(element, value.lanes)}")

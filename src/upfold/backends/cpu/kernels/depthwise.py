@@ -5,8 +5,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
-from upfold.backends.cpu.codegen.records import Address
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
@@ -15,9 +15,21 @@ from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vec
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 
+# NumPy aligns its arrays to this many bytes.
+ARRAY_ALIGNMENT = 16
+
+
 class DepthwiseRecord(Correlation):
-    weights = Address()  # for each vector of channels: its biases, then each chunk's taps
+    packings = Address()  # one for each multiple of `ARRAY_ALIGNMENT` that the source may be off a line by
+    channels = Number()
     zeros = Address()
+
+
+class Packing(Record):
+    """Vectors start `lead` channels early, and are then moved into range. That aligns all but two."""
+
+    lead = Number()
+    weights = Address()  # for each vector of channels: its biases, then each chunk's taps
 
 
 class _Product(NamedTuple):
@@ -53,13 +65,16 @@ class Depthwise(Kernel):
         chunk_weights = lattice.taps[0] * lattice.taps[1] * vector_bytes
         chunks_end = record.chunk_count * lattice.chunk_bytes
         dump = arguments.workspace + (chunks_end + lattice.table_bytes(0, len(epilogue.views)))
-        first_weights = record.weights + output.lo[C] // self.width * (
-            record.chunk_count * chunk_weights + vector_bytes
-        )
+        misalignment = (arguments.source.base.to_int() & (CACHE_LINE - 1)) // ARRAY_ALIGNMENT
+        all_channels = output.length(C).equals(record.channels)
+        packing = Packing.at(k, record.packings, k.select(all_channels, misalignment, k.integer(0)))
+        vector_weights = record.chunk_count * chunk_weights + vector_bytes
+        first_weights = packing.weights + output.lo[C] // self.width * vector_weights
         reading, writing = (arguments.source, record.zeros), (epilogue.views, dump)
         with tiles(k, lattice, record, output, arguments.workspace, reading, writing) as tile:
             weights: Carry = [first_weights]
-            with channel_vectors(k, output.lo[C], output.hi[C], self.width, weights) as offset:
+            with channel_vectors(k, output.lo[C] - packing.lead, output.hi[C], self.width, weights) as nominal:
+                offset = nominal.at_least(0)
                 pixels = lattice.outputs[0] * lattice.outputs[1]
                 state: Carry = [*[k.load(weights[0])] * pixels, weights[0] + vector_bytes]
                 with k.loop(0, chunks_end, lattice.chunk_bytes, state) as chunk:
@@ -88,4 +103,8 @@ class Depthwise(Kernel):
                 k.keep_order()
                 taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
             pixel, value = p.y * lattice.outputs[1] + p.x, inputs[p.row, p.column]
-            sums[pixel] = larger(k, sums[pixel], value) if self.maximum else sums[pixel].plus_product(value, taps[p.dy, p.dx])
+            sums[pixel] = (
+                larger(k, sums[pixel], value)
+                if self.maximum
+                else sums[pixel].plus_product(value, taps[p.dy, p.dx])
+            )

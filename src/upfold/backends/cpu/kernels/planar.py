@@ -49,7 +49,9 @@ class Planar(Kernel):
             weights = record.weights + channel // self.channels * (terms + 1) * step_bytes
             group_start = channel // record.columns * record.depth * source.stride[C]
             with k.repeat(0, size, self.vectors * 2 * WORD) as at:
-                sources = [k.load_pointer(pairs + at + 2 * v * WORD) + group_start for v in range(self.vectors)]
+                sources = [
+                    k.load_pointer(pairs + at + 2 * v * WORD) + group_start for v in range(self.vectors)
+                ]
                 biases = [k.broadcast(weights + row * FLOAT) for row in range(self.channels * self.phases)]
                 state: Carry = [*(bias for bias in biases for _ in sources), weights + step_bytes]
                 with k.loop(0, terms * WORD, WORD, state) as term:
@@ -63,7 +65,9 @@ class Planar(Kernel):
                 self._store(k, epilogue, state[:-1], pairs + at + WORD, channel, output.stride[C])
         return epilogue.result()
 
-    def _store(self, k: Builder, epilogue: Epilogue, sums: Carry, targets: Pointer, channel: Int, plane: Int) -> None:
+    def _store(
+        self, k: Builder, epilogue: Epilogue, sums: Carry, targets: Pointer, channel: Int, plane: Int
+    ) -> None:
         size = self.phases * self.vectors
         runs = [
             transpose_flat(sums[c * size + v : (c + 1) * size : self.vectors], self.phases, k.lanes)
@@ -72,7 +76,9 @@ class Planar(Kernel):
         ]
 
         def addresses(run: Int | int) -> list[Pointer]:
-            return [k.load_pointer(targets + run // self.channels * (2 * WORD)) + plane * (run % self.channels)]
+            return [
+                k.load_pointer(targets + run // self.channels * (2 * WORD)) + plane * (run % self.channels)
+            ]
 
         epilogue.store(runs, self.phases * k.lanes, channel * plane, addresses)
 

@@ -55,7 +55,9 @@ class Resample(Kernel):
         def origin(position: dict[int, Int]) -> Pointer:
             """The source's address for an output position, but at 0 along the last of the axes."""
             picked = {a: t.read(Table.FIRST, position[a]) for a, t in zip(self.axes, others, strict=False)}
-            return arguments.source.address_at({a: i for a, i in (position | picked).items() if a != self.axis})
+            return arguments.source.address_at(
+                {a: i for a, i in (position | picked).items() if a != self.axis}
+            )
 
         emit = self._emit_within_runs if self.axis == self.order[-1] else self._emit_between_runs
         emit(k, arguments, table, origin)

@@ -26,7 +26,10 @@ def gather(vectors: Sequence[Float], indices: Sequence[int]) -> Float:
 
 def transpose_flat(vectors: Sequence[Float], rows: int, columns: int) -> list[Float]:
     """A matrix of any shape, laid out row after row, as column after column."""
-    order, lanes = [row * columns + column for column in range(columns) for row in range(rows)], vectors[0].lanes
+    order, lanes = (
+        [row * columns + column for column in range(columns) for row in range(rows)],
+        vectors[0].lanes,
+    )
     return [gather(vectors, order[i : i + lanes]) for i in range(0, len(order), lanes)]
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.codegen.builder import FLOAT
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_floats
-from upfold.backends.cpu.kernels.depthwise import Depthwise, DepthwiseRecord, keeps_weights
+from upfold.backends.cpu.kernels.depthwise import ARRAY_ALIGNMENT, Depthwise, DepthwiseRecord, Packing, keeps_weights
 from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
@@ -20,6 +20,8 @@ from upfold.backends.cpu.stage import SAME, Box, Call, Input, Stage
 
 _MOST_TAPS_IN_ROW = 32
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
+# Aligning the loads from an unaligned array takes one more vector for each pixel.
+_FEWEST_REALIGNED_VECTORS = 8
 _CALL_CYCLES = 200
 
 
@@ -49,18 +51,20 @@ class DepthwiseMethod(Method):
 
     def pack(self, weights: Weights) -> list[Packed]:
         channels, lanes = self.lanes_used, self.problem.target.lanes
-        starts = np.minimum(np.arange(0, channels, lanes), max(channels - lanes, 0))
-        picks = np.minimum(starts[:, None] + np.arange(lanes), channels - 1)
+        realign = channels >= _FEWEST_REALIGNED_VECTORS * lanes and channels % lanes == 0
+        leads = [offset // FLOAT % lanes * realign for offset in range(0, CACHE_LINE, ARRAY_ALIGNMENT)]
+        starts = {lead: np.arange(-lead, channels, lanes).clip(0, max(channels - lanes, 0)) for lead in leads}
+        picks = {lead: np.minimum(first[:, None] + np.arange(lanes), channels - 1) for lead, first in starts.items()}
         zeros, records = aligned_floats(np.full(channels, -np.inf if self.maximum else 0)), []
         for phase in self.problem.phases:
             chunks = self.chunks(phase)
             rows = np.vstack(
                 [weights.bias.ravel(), chunk_weights(weights.weight, chunks).reshape(-1, channels)]
             )
-            packed = aligned_floats(rows[:, picks].swapaxes(0, 1))
-            records.append(
-                DepthwiseRecord.pack(**self.problem.record_fields(chunks, 0), weights=packed, zeros=zeros)
-            )
+            packed = {lead: aligned_floats(rows[:, pick].swapaxes(0, 1)) for lead, pick in picks.items()}
+            packings = Packed([word for lead in leads for word in Packing.words(lead=lead, weights=packed[lead])])
+            fields = self.problem.record_fields(chunks, 0)
+            records.append(DepthwiseRecord.pack(**fields, packings=packings, channels=channels, zeros=zeros))
         return records
 
     def vector_cycles(self) -> float:
@@ -84,9 +88,14 @@ class DepthwiseMethod(Method):
         width, phases = min(channels, target.lanes), problem.phases
         kernels = [Depthwise(self.lattice(phase), width, finish.formula, self.maximum) for phase in phases]
         per_vector = self.vector_cycles() + len(phases) * prod(self.outputs) * finish.formula.operations / 2
-        chunks = [prod(t.count for t in p) // prod(kernel.lattice.taps) for kernel, p in zip(kernels, phases, strict=True)]
+        chunks = [
+            prod(t.count for t in p) // prod(kernel.lattice.taps)
+            for kernel, p in zip(kernels, phases, strict=True)
+        ]
         workspace = max(kernel.workspace(channels, n) for kernel, n in zip(kernels, chunks, strict=True))
-        per_tile = sum(6 + 0.25 * prod(kernel.lattice.inputs) * n for kernel, n in zip(kernels, chunks, strict=True))
+        per_tile = sum(
+            6 + 0.25 * prod(kernel.lattice.inputs) * n for kernel, n in zip(kernels, chunks, strict=True)
+        )
 
         def cycles(box: Box) -> float:
             rows = self.tile_count((*box[:X], 1, 1))
@@ -136,7 +145,10 @@ def propose_depthwise(problem: Problem, size: Box) -> Iterator[DepthwiseMethod]:
         if _fits(lattice, problem.target.isa.registers):
             options.append((method.tile_count(size) * _tile_cycles(lattice, taps), method))
     from knob import K
-    if "DW" in K: yield DepthwiseMethod(problem,K["DW"][:2],K["DW"][2]); return
+
+    if "DW" in K:
+        yield DepthwiseMethod(problem, K["DW"][:2], K["DW"][2])
+        return
     yield min(options, key=lambda option: option[0])[1]
 
 

@@ -69,12 +69,16 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
     def whole_layer(method: Method) -> Stage:
         if method.order == tensors["input"].order:
             return method.stage("input", UNCHANGED, list)
-        source = replace(relayout_stage("input", INTERLEAVED, channels, target), output="input", edges="input")
+        source = replace(
+            relayout_stage("input", INTERLEAVED, channels, target), output="input", edges="input"
+        )
         return relayout_stage(method.stage(source, UNCHANGED, list), PLANAR, size[C], target)
 
     stages = {method: whole_layer(method) for method in methods}
     methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target))
-    return min(methods[:_FINALISTS], key=lambda m: best_cut(stages[m], size, tensors, target, _PRICED_THREADS).cycles)
+    return min(
+        methods[:_FINALISTS], key=lambda m: best_cut(stages[m], size, tensors, target, _PRICED_THREADS).cycles
+    )
 
 
 def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:
@@ -87,10 +91,15 @@ def _all_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Me
     axes = [(window, before) for window, (before, _) in zip(geometry.windows, geometry.pads, strict=True)]
     strides, crop = problem.out_steps, tuple(before % window.stride for window, before in axes)
     padded = any(window.kernel % window.stride for window in geometry.windows)
-    inner = replace(problem, axes=tuple((stacked_taps(*axis),) for axis in axes), columns=size[C] * prod(strides))
+    inner = replace(
+        problem, axes=tuple((stacked_taps(*axis),) for axis in axes), columns=size[C] * prod(strides)
+    )
     spatial = zip(size[Z:C], crop, strides, strict=True)
     grid = (size[N], *(-(-(n + ahead) // stride) for n, ahead, stride in spatial), inner.columns)
-    for method in (*(replace(m, watch=padded) for m in propose_direct(inner, grid)), *propose_winograd(inner, grid)):
+    for method in (
+        *(replace(m, watch=padded) for m in propose_direct(inner, grid)),
+        *propose_winograd(inner, grid),
+    ):
         yield StackedMethod(problem, method, strides, crop, padded)
 
 
@@ -100,7 +109,9 @@ def _rows_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[M
     assert isinstance(window, TransposedWindow)
     stride, padded = window.stride, window.kernel % window.stride > 0
     whole_rows = before % stride == 0 and (window.kernel + window.output_padding - after) % stride == 0
-    rows = replace(problem, axes=(*problem.axes[:2], (replace(stacked_taps(window, before), out_step=stride),)))
+    rows = replace(
+        problem, axes=(*problem.axes[:2], (replace(stacked_taps(window, before), out_step=stride),))
+    )
     if geometry.planar:
         yield from propose_planar(rows, size, None if whole_rows else before % stride, padded)
     if whole_rows and not padded and geometry.groups == 1:

@@ -29,13 +29,19 @@ from upfold.ops.resize import Resize
 
 
 class Lowering:
-    def __init__(self, graph: Graph, layout: Layout, target: Target, choose: Chooser, varied_sizes: bool) -> None:
+    def __init__(
+        self, graph: Graph, layout: Layout, target: Target, choose: Chooser, varied_sizes: bool
+    ) -> None:
         self._target = target
         first, *rest = graph.nodes
         # A lone layer is cheap to plan anew at each size, and must pay for any conversion by itself.
-        alone = len(rest) < 2 and all(isinstance(n.op, Elementwise) and n.inputs == (first.output,) for n in rest)
+        alone = len(rest) < 2 and all(
+            isinstance(n.op, Elementwise) and n.inputs == (first.output,) for n in rest
+        )
         self._convolutions = {
-            node.op: PreparedConvolution(node.op, choose, varied_sizes and not alone, alone and layout == "channels_first")
+            node.op: PreparedConvolution(
+                node.op, choose, varied_sizes and not alone, alone and layout == "channels_first"
+            )
             for node in graph.nodes
             if isinstance(node.op, Convolution)
         }
@@ -109,9 +115,7 @@ class Lowering:
                 reach[axis] = (
                     all_of(shape[1]) if axis == C else Reach(before=-ahead, after=-ahead) if ahead else SAME
                 )
-        return basic.shift_stage(
-            Input(source, tuple(reach)), order, self._target, before, op.value
-        )
+        return basic.shift_stage(Input(source, tuple(reach)), order, self._target, before, op.value)
 
     def _depth_to_space(self, op: DepthToSpace, source: basic.Source, shape: Shape) -> Stage:
         block = [*[1] * (5 - len(shape)), *[op.block] * (len(shape) - 2)]

@@ -60,7 +60,9 @@ class PlanarMethod(Method):
             steps = chunk_weights(weight, chunks)[:, 0, 0, 0].transpose(1, 4, 2, 0, 5, 3)
             steps = steps.reshape(len(biases), len(steps[0, 0]) * steps.shape[3], biases.shape[2])
             packed = aligned_floats(np.concatenate([biases, steps], axis=1))
-            records.append(PlanarRecord.pack(**problem.record_fields(chunks, 0), weights=packed, depth=problem.depth))
+            records.append(
+                PlanarRecord.pack(**problem.record_fields(chunks, 0), weights=packed, depth=problem.depth)
+            )
         return records
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
@@ -76,7 +78,11 @@ class PlanarMethod(Method):
 
         def cycles(box: Box) -> float:
             vectors = vector_count(box) / prod(problem.out_steps[:2]) + self.vectors / 2
-            return vectors * (per_vector * box[C] + 3 * passes) + passes * (200 + 40 * box[C] / self.channels) + 20 * terms
+            return (
+                vectors * (per_vector * box[C] + 3 * passes)
+                + passes * (200 + 40 * box[C] / self.channels)
+                + 20 * terms
+            )
 
         channelwise = problem.depth == problem.columns == 1
         stage = Stage(

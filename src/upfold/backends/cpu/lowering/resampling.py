@@ -59,11 +59,15 @@ def resize_stage(
             place = places[axis]
             table = tables[place] = SizedTable(partial(_resize_table, op, name, axis))
             # Stages that feed this one may need whole vectors of channels.
-            reach[place] = all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
+            reach[place] = (
+                all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
+            )
         narrow = channels if place == X and channels < target.lanes else 0
         kernel = Resample(order, tuple(tables), op.mode == "linear", narrow)
         description = f"{op.mode} resize of axes {sorted(axis for axis, _ in group)}"
-        source = resample_stage(Input(source, tuple(reach)), list(tables.values()), kernel, description, target)
+        source = resample_stage(
+            Input(source, tuple(reach)), list(tables.values()), kernel, description, target
+        )
     return source if isinstance(source, Stage) else shift_stage(Input(source, SAME_BOX), order, target)
 
 

@@ -216,14 +216,17 @@ class WinogradMethod(Method):
         problem, target, lattice = self.problem, self.problem.target, one.lattice
         spread_operations, collect_operations = _transform_operations(lattice)
         spills = 2 * max(one.points - target.isa.registers, 0)
-        spread = target.vectors(problem.depth) * (spread_operations / 3 + 1.7 * one.points + spills / 2 + 4)
+        spread = target.vectors(problem.depth) * (spread_operations / 2.5 + 2.1 * one.points + spills / 2 + 4)
         products = (
             one.points * tile_cycles(self.tile, one.chunk_count * problem.depth, target) / self.tile.rows
         )
         outputs = prod(lattice.outputs)
         collect = (
-            collect_operations / 3 + 1.2 * one.points + outputs * (1.5 + finish.formula.operations / 2) + 4
+            collect_operations / 2.5 + 1.5 * one.points + outputs * (2 + finish.formula.operations / 2) + 4
         )
+        # Where pixels are not whole vectors apart, most accesses straddle two cache lines.
+        spread *= 1.25 if problem.depth % target.lanes else 1
+        collect *= 1.25 if problem.columns % target.lanes else 1
         return (
             one.chunk_count * (spread + 8) + 15,
             products * -(-problem.columns // self.tile.columns) / problem.columns,
