@@ -103,7 +103,7 @@ def load(
     `inputs` and `outputs` name tensors at which to cut the graph. A model with operators that upfold
     lacks is refused, with all of them listed, whatever `fallback` says: nothing else can run them yet.
     """
-    # Importing onnx takes longer than all of upfold, and layers do without it.
+    # Layers do without the importer and protobuf.
     from upfold.importers.onnx import import_onnx
 
     check_target("channels_first", method, device)

@@ -59,6 +59,13 @@ class Convolution:
     def out_channels(self) -> int:
         return int(self.weight.shape[1] * self.groups if self.transposed else self.weight.shape[0])
 
+    @cached_property
+    def _keeps_size(self) -> bool:
+        """True of most layers, which then need no arithmetic at a new size."""
+        return not self.transposed and all(
+            w.stride == 1 and sum(w.pads(1)) == w.span - 1 for w in self.windows
+        )
+
     def grouped_weight(self) -> Array:
         """A view of the weight as (groups, in/groups, out/groups, *kernel)."""
         grouped = self.weight.reshape(self.groups, -1, *self.weight.shape[1:])
@@ -66,7 +73,8 @@ class Convolution:
 
     def output_shape(self, *shapes: Shape) -> Shape:
         shape = shapes[0]
-        sizes = output_sizes(self.windows, shape)
+        unchanged = self._keeps_size and len(shape) == self.weight.ndim and 0 not in shape
+        sizes = shape[2:] if unchanged else output_sizes(self.windows, shape)
         if shape[1] != self.in_channels:
             raise Error(f"the input has {shape[1]} channels, but the weight expects {self.in_channels}")
         return (shape[0], self.out_channels, *sizes)

@@ -48,12 +48,15 @@ class Cut:
 def scratch_bytes(stage: Stage, box: Box) -> tuple[int, int]:
     """Upper bounds for the local views under `stage`, and for the largest workspace."""
     local, workspace = 0, stage.workspace(box, False)
-    for source, reach in stage.inputs:
+    for source, reach, in_place in stage.inputs:
         if isinstance(source, Stage) and reach:
             sizes = (r.size(n, aligned=False) for r, n in zip(reach, box, strict=True))
             needed = tuple(n + 2 * (multiple - 1) for n, multiple in zip(sizes, source.multiple, strict=True))
             below = scratch_bytes(source, needed)
-            local, workspace = local + prod(needed) * FLOAT + below[0], max(workspace, below[1])
+            local, workspace = (
+                local + (in_place is None) * prod(needed) * FLOAT + below[0],
+                max(workspace, below[1]),
+            )
     return local, workspace
 
 
@@ -82,11 +85,6 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
         return cycles * rounds, scratch, boxes
 
     best = current = price((1,) * len(AXES))
-    from knob import K
-
-    if "box" in K:
-        b = tuple(map(min, K["box"], units))
-        return replace(cut, boxes=b, cycles=price(b)[0])
     while options := [
         price((*current[2][:axis], _halved(count, units[axis]), *current[2][axis + 1 :]))
         for axis, count in enumerate(current[2])
@@ -108,7 +106,7 @@ def _halved(boxes: int, units: int) -> int:
 def _alignment(stage: Stage) -> tuple[Box, Box]:
     """The unit and shift that suit all the stages whose boxes are the output's, axis by axis."""
     unit, shift = list(stage.unit), list(stage.shift)
-    for source, reach in stage.inputs:
+    for source, reach, _ in stage.inputs:
         if isinstance(source, Stage) and reach:
             for axis, (wanted, ahead) in enumerate(zip(*_alignment(source), strict=True)):
                 if reach[axis] == SAME and axis == C:
@@ -137,7 +135,9 @@ class _Estimate:
         # What passes through the cache between two uses pushes some of the reused data out.
         spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - 0.6, 0), 1)
         far = rates.far_rate(self._weights)
-        cycles = self._cycles + spilled * (_EXPOSED * self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE)
+        cycles = self._cycles + spilled * (
+            _EXPOSED * self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE
+        )
         if scratch > rates.L1_BYTES:
             cycles += self._local / rates.L2_BYTES_PER_CYCLE
         return cycles, int(scratch)
@@ -146,14 +146,14 @@ class _Estimate:
         self._cycles += stage.cycles(box) + _STAGE_CYCLES
         self._workspace = max(self._workspace, stage.workspace(box, True))
         self._weights += stage.weight_bytes * box[C]
-        for source, reach in stage.inputs:
+        for source, reach, in_place in stage.inputs:
             if reach is None:
                 continue
             if isinstance(source, str):
                 self._stream(_needed(reach, box, self._tensors[source]), self._tensors[source])
             elif isinstance(source, Stage):
                 needed = _needed(reach, box, self._tensors[source.output] if source.output else None)
-                self._local += prod(needed) * FLOAT
+                self._local += (in_place is None) * prod(needed) * FLOAT
                 self._add(source, needed)
 
     def _stream(self, box: Box, tensor: Tensor) -> None:

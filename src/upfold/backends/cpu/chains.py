@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from upfold.backends.cpu.boxes import Cut, Tensor, best_cut
-from upfold.backends.cpu.stage import Input, Stage
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
+from upfold.backends.cpu.layouts import Inside
+from upfold.backends.cpu.stage import Input, Stage, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
 
 # Longer chains gain little, and take long to plan.
-_MOST_STAGES = 8
+_MOST_STAGES = 10
 # In a near tie, nesting wins: it needs no tensor, and suffers less when other programs load the memory.
 _DOUBT = 1.03
 
@@ -25,44 +27,69 @@ class Step:
 
 def tensors_read(stage: Stage) -> Iterator[str]:
     for nested in stage.in_running_order():
-        yield from (source for source, _ in nested.inputs if isinstance(source, str))
+        yield from (source for source, *_ in nested.inputs if isinstance(source, str))
 
 
 def form_steps(
     stages: Sequence[Stage],
-    kept: Collection[str],
+    outputs: Collection[str],
+    inside: Mapping[str, Inside],
     tensors: Mapping[str, Tensor],
     target: Target,
     threads: int,
 ) -> list[Step]:
-    """`kept` names the tensors that must exist whole."""
-    readers = Counter(name for stage in stages for name in tensors_read(stage))
+    readers = Counter([*outputs, *(name for stage in stages for name in tensors_read(stage))])
+    parts: dict[str, list[str]] = {}
+    for name, place in inside.items():
+        parts.setdefault(place.whole, []).append(name)
     steps: dict[str, Step] = {}
+
+    def producer(name: str) -> tuple[Stage, list[Step]] | None:
+        """The stage that computes all of `name`, and the steps that it would replace."""
+        if readers[name] > 1 or name in inside:
+            return None
+        if name not in parts:
+            return (steps[name].stage, [steps[name]]) if name in steps else None
+        if any(inside[p].axis != 1 or p not in steps or readers[p] or p in parts for p in parts[name]):
+            return None
+        replaced = [steps[part] for part in parts[name]]
+        return (_joined(name, replaced, tensors), replaced) if tensors[name].order == INTERLEAVED else None
+
     for stage in stages:
         name = stage.output
         assert name is not None
         step = Step(stage, name, best_cut(stage, tensors[name].extent, tensors, target, threads))
-        for source in tensors_read(stage):
-            if source not in steps or source in kept or readers[source] > 1:
+        for source, replaced in filter(None, map(producer, tensors_read(stage))):
+            nested = _nest(step.stage, source)
+            if not len(step.stage.in_running_order()) < len(nested.in_running_order()) <= _MOST_STAGES:
                 continue
-            nested = _nest(step.stage, steps[source].stage)
-            if len(step.stage.in_running_order()) < len(nested.in_running_order()) <= _MOST_STAGES:
-                cut = best_cut(nested, tensors[name].extent, tensors, target, threads)
-                # A converted copy of a user's array would make a lone layer's memory grow with the picture.
-                converts = stage.converts or steps[source].stage.converts
-                if converts or cut.cycles < (step.cut.cycles + steps[source].cut.cycles) * _DOUBT:
-                    step = Step(nested, name, cut)
-                    del steps[source]
+            cut = best_cut(nested, tensors[name].extent, tensors, target, threads)
+            apart = step.cut.cycles + sum(other.cut.cycles for other in replaced)
+            # A converted copy of a user's array would make a lone layer's memory grow with the picture.
+            if stage.converts or source.converts or cut.cycles < apart * _DOUBT:
+                step = Step(nested, name, cut)
+                for other in replaced:
+                    del steps[other.output]
         steps[name] = step
     return list(steps.values())
+
+
+def _joined(name: str, parts: Sequence[Step], tensors: Mapping[str, Tensor]) -> Stage:
+    """A concatenation of channels whose parts write straight into it."""
+    inputs, start = [], 0
+    for part in parts:
+        channels = tensors[part.output].extent[C]
+        inputs.append(Input(part.stage, reach_along(C, all_of(channels)), in_place=start))
+        start += channels
+    return Stage("join", tuple(inputs), list, lambda box: 0, unit=along(C, start), output=name, edges=name)
 
 
 def _nest(stage: Stage, producer: Stage) -> Stage:
     def nested(given: Input) -> Input:
         if isinstance(given.source, Stage):
-            return Input(_nest(given.source, producer), given.reach)
+            return given._replace(source=_nest(given.source, producer))
         if isinstance(given.source, str) and given.source == producer.output and given.reach:
-            return Input(producer, given.reach)
+            return given._replace(source=producer)
         return given
 
     return replace(stage, inputs=tuple(map(nested, stage.inputs)))

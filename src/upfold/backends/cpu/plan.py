@@ -4,45 +4,42 @@ from collections.abc import Mapping
 from math import ceil, prod
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD
-from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.codegen.records import Packed, address_of
 from upfold.backends.cpu.kernels.kernel import PLANAR, C, N, Order, X, Y, Z
-from upfold.backends.cpu.runtime.tables import NONE, Launch, PlanHeader
+from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
 from upfold.backends.cpu.runtime.threads import get_pool
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.stage import Box, SizedTable, as_box, tensor_axes
 from upfold.ops.base import Array, Shape
 
-# A run's arrays are the scratch, the arena, the inputs and then the outputs.
-_ARENA = 1
-_FIRST_INPUT = 2
-
-# Which of the run's arrays, the offset into it or the constant itself, and the strides.
-_Place = tuple[int, int | Array, list[int]]
+# Which of the run's arrays, the offset into it, and the strides.
+_Place = tuple[int, int, list[int]]
 
 
 class Plan:
     def __init__(self, schedule: Schedule, shapes: Mapping[str, Shape]) -> None:
         self.schedule, self._shapes = schedule, schedule.with_twins(shapes)
         recipes = schedule.recipes
-        self._arrays: dict[str, tuple[int, int | Array]] = {
+        self._tables: list[Array] = []
+        self._arrays: dict[str, tuple[int, int]] = {
             name: (index, 0)
-            for index, name in enumerate((*schedule.graph.inputs, *schedule.graph.outputs), _FIRST_INPUT)
+            for index, name in enumerate((*schedule.graph.inputs, *schedule.graph.outputs), FIRST_INPUT)
         }
-        self._arrays.update({name: (NONE, array) for name, array in schedule.constants.items()})
+        self._arrays.update({name: (NONE, address_of(array)) for name, array in schedule.constants.items()})
         self.arena_bytes = 0
         for names in schedule.buffers:
-            self._arrays.update(dict.fromkeys(names, (_ARENA, self.arena_bytes)))
+            self._arrays.update(dict.fromkeys(names, (ARENA, self.arena_bytes)))
             size = max([prod(self._shapes[name]) for name in names]) * FLOAT
             self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         self._tensors = Packed([word for tensor in schedule.tensors for word in self._entry(tensor)])
         self._launches = Packed(
-            [word for i, recipe in enumerate(recipes) for word in self._launch(i, recipe)]
+            [word for i, recipe in enumerate(recipes) for word in self._launch(i, recipe.address)]
         )
-        self._header = self.header(0, len(recipes))
-        self.address = self._header.address
+        pool = get_pool()
+        pool.start_workers(schedule.threads)
+        self._pool_address, self.execute = pool.address, pool.execute
+        self.words = self.header(0, len(recipes)).words
         self.scratch_bytes = schedule.scratch_bytes * schedule.threads
-        self.pool = get_pool()
-        self.pool.start_workers(schedule.threads)
 
     def header(self, first: int, count: int) -> Packed:
         """What the executor takes to run `count` steps from `first` on."""
@@ -50,11 +47,12 @@ class Plan:
             tensors=self._tensors,
             launches=self._launches.address + first * Launch.size,
             launch_count=count,
+            pool=self._pool_address,
             threads=self.schedule.threads,
             scratch_bytes=self.schedule.scratch_bytes,
         )
 
-    def _entry(self, tensor: str | SizedTable | Array) -> list[int | Array]:
+    def _entry(self, tensor: str | SizedTable | Array) -> list[int]:
         """The words of a `TensorEntry`."""
         if isinstance(tensor, str):
             array, offset, strides = self._place(tensor)
@@ -66,7 +64,8 @@ class Plan:
                 *[s if n > 1 else 0 for s, n in zip(strides, extent, strict=True)],
             ]
         table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
-        return [NONE, table, *as_box(table.shape), 0, 0, table.shape[1] * WORD, WORD, 0]
+        self._tables.append(table)
+        return [NONE, address_of(table), *as_box(table.shape), 0, 0, table.shape[1] * WORD, WORD, 0]
 
     def _place(self, name: str) -> _Place:
         layouts, shapes = self.schedule.layouts, self._shapes
@@ -80,7 +79,7 @@ class Plan:
         start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
         return array, offset + start * strides[tensor_axes(len(shapes[name]))[inside.axis]], strides
 
-    def _launch(self, index: int, recipe: Packed) -> list[int | Packed]:
+    def _launch(self, index: int, recipe: int) -> list[int]:
         """The words of a `Launch`. Boxes keep about the volume that the schedule chose."""
         schedule = self.schedule
         step, nominal = schedule.steps[index], schedule.extents[index]

@@ -2,20 +2,19 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
-from math import prod
+from operator import call
 from statistics import median
 from typing import Any, Literal
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.lowering.methods import Geometry, best_method
 from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.lowering.problem import Method
 from upfold.backends.cpu.plan import Plan
-from upfold.backends.cpu.runtime.buffers import RECYCLED_BYTES, Arenas, Outputs, Scratch
+from upfold.backends.cpu.runtime.buffers import Arenas, Outputs, Scratch
 from upfold.backends.cpu.runtime.threads import Settings, get_num_threads
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.stage import Box, as_box
@@ -30,7 +29,6 @@ _MOST_PLANS = 64
 _MOST_SCHEDULES = 8
 
 _scratch = Scratch()
-_NO_ARENA = np.empty(0)
 
 
 class _Ready:
@@ -40,14 +38,7 @@ class _Ready:
 
     def __init__(self, plan: Plan, shapes: list[Shape], outputs: list[Outputs]) -> None:
         self.plan, self.shapes, self.epoch = plan, shapes, Settings.epoch
-        self.makers = [
-            (pool.new if prod(shape) * FLOAT >= RECYCLED_BYTES else _new_small, shape)
-            for pool, shape in zip(outputs, shapes, strict=True)
-        ]
-
-
-def _new_small(shape: Shape) -> Array:
-    return np.empty(shape, np.float32)
+        self.makers = [pool.maker(shape) for pool, shape in zip(outputs, shapes, strict=True)]
 
 
 class Program:
@@ -90,7 +81,7 @@ class Program:
         if ready is None or ready.epoch != Settings.epoch:
             ready = self._prepare(key, arrays, self._exact)
         if out is None:
-            results = tuple([make(shape) for make, shape in ready.makers])
+            results = tuple(map(call, ready.makers))
         elif out.shape != ready.shapes[0]:
             raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
         elif np.may_share_memory(out, arrays[0]):
@@ -121,19 +112,19 @@ class Program:
         for _ in range(repeats + 1):
             for header, record in zip(headers, times, strict=True):
                 start = time.perf_counter()
-                plan.pool.execute(header.address, memory, plan.pool.address)
+                plan.execute((header.words, *memory))
                 record.append(time.perf_counter() - start)
         self._arenas.give_back(arena)
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
 
     def _execute(self, plan: Plan, arrays: tuple[Array, ...]) -> int:
-        scratch, pool = _scratch.memory, plan.pool
+        scratch = _scratch.memory
         if len(scratch) < plan.scratch_bytes:
             scratch = _scratch.grow(plan.scratch_bytes)
         if not plan.arena_bytes:
-            return pool.execute(plan.address, (scratch, _NO_ARENA, *arrays), pool.address)
+            return plan.execute((plan.words, scratch, None) + arrays)  # noqa: RUF005 (faster)
         arena = self._arenas.take(plan.arena_bytes)
-        flags = pool.execute(plan.address, (scratch, arena, *arrays), pool.address)
+        flags = plan.execute((plan.words, scratch, arena, *arrays))
         self._arenas.give_back(arena)
         return flags
 

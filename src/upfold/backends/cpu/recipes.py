@@ -31,7 +31,7 @@ def write_recipe(
     def add(stage: Stage, output: int) -> None:
         first_input = len(views)
         views.extend(_view(given, output, number) for given in stage.inputs)
-        for index, (source, _) in enumerate(stage.inputs, first_input):
+        for index, (source, *_) in enumerate(stage.inputs, first_input):
             if isinstance(source, Stage):
                 add(source, index)
         with np.errstate(over="ignore"):
@@ -67,6 +67,7 @@ def _view(given: Input, parent: int, number: TensorNumber) -> list[Any]:
         how = {"tensor": number(source), "parent": NONE, "order": [0] * 5, "multiple": [1] * 5}
     return ViewRecipe.words(
         **how,
+        in_place=NONE if given.in_place is None else given.in_place,
         **{
             name: [getattr(r, name) for r in reach]
             for name in ("divisor", "step", "before", "after", "shift")

@@ -53,8 +53,7 @@ class Schedule:
             for node in layouts.nodes
             if as_box(shapes[node.output])[C]
         ]
-        kept = {*graph.outputs, *layouts.inside, *(place.whole for place in layouts.inside.values())}
-        self.steps = form_steps(stages, kept, tensors, target, threads)
+        self.steps = form_steps(stages, graph.outputs, layouts.inside, tensors, target, threads)
         self.extents = [tensors[step.output].extent for step in self.steps]
         self.most_units = [
             _most_units(step, extent) for step, extent in zip(self.steps, self.extents, strict=True)

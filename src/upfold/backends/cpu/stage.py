@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from upfold.backends.cpu.codegen.records import Packed
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, SPATIAL, C, Kernel, N, Order
+from upfold.backends.cpu.kernels.kernel import AXES, INTERLEAVED, SPATIAL, C, Kernel, N, Order
 from upfold.ops.base import Array, Shape
 
 # Sizes along (N, Z, Y, X, C).
@@ -68,9 +68,18 @@ def all_of(size: int) -> Reach:
     return Reach(step=0, after=size - 1)
 
 
+def along(axis: int, value: int, rest: int = 1) -> Box:
+    return tuple(value if a == axis else rest for a in AXES)
+
+
+def reach_along(axis: int, reach: Reach) -> tuple[Reach, ...]:
+    return tuple(reach if a == axis else SAME for a in AXES)
+
+
 class Input(NamedTuple):
     source: str | Stage | SizedTable | Array  # a string names a tensor of the graph
     reach: tuple[Reach, ...] | None = None  # None if the whole must exist beforehand
+    in_place: int | None = None  # if set, the source writes into this stage's output, from this channel on
 
 
 class Call(NamedTuple):
@@ -99,7 +108,7 @@ class Stage:
     labels: tuple[str, ...] = ()
 
     def children(self) -> list[Stage]:
-        return [source for source, _ in self.inputs if isinstance(source, Stage)]
+        return [source for source, *_ in self.inputs if isinstance(source, Stage)]
 
     def in_running_order(self) -> list[Stage]:
         return [*(stage for child in self.children() for stage in child.in_running_order()), self]

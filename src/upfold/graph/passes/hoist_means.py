@@ -30,5 +30,10 @@ def hoist_means(graph: Graph) -> Graph:
 def _commute(producer: Node, reader: Node) -> bool:
     match producer.op, reader.op:
         case Convolution() as op, Reduce("mean", axes):
-            return len(axes) == len(op.windows) and is_pointwise(op) and op.finite
+            return (
+                len(axes) == len(op.windows)
+                and is_pointwise(op)
+                and op.finite
+                and op.in_channels <= op.out_channels
+            )
     return False

@@ -1,7 +1,6 @@
 """Nodes whose value is known at import."""
 
 import numpy as np
-import onnx
 
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
@@ -60,10 +59,12 @@ def _evaluate(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Arr
     # Some exporters reshape every bias, and the evaluator takes longer to import than a model to load.
     if node.op_type == "Reshape" and feeds[node.inputs[1]].all():
         return [feeds[node.inputs[0]].reshape(feeds[node.inputs[1]])]
+    import onnx
     from onnx.reference import ReferenceEvaluator
 
+    proto = onnx.NodeProto.FromString(node.proto.SerializeToString())
     untyped = onnx.helper.make_empty_tensor_value_info
     outputs = [untyped(name) for name in node.outputs if name]
-    graph = onnx.helper.make_graph([node.proto], "constant", [untyped(name) for name in feeds], outputs)
+    graph = onnx.helper.make_graph([proto], "constant", [untyped(name) for name in feeds], outputs)
     graph.node[0].domain = ""
     return list(ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds))  # type: ignore[arg-type]

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnx
-
 from upfold.errors import Error
+from upfold.importers.onnx.schema import GraphProto, TensorProto
 from upfold.importers.onnx.source_node import SourceNode
 
 
@@ -14,11 +13,11 @@ class Cut:
     inputs: list[str]
     outputs: list[str]
     nodes: list[SourceNode]  # in running order
-    initializers: list[onnx.TensorProto]
+    initializers: list[TensorProto]
     used: set[str]  # every tensor that is read or returned
 
 
-def cut_graph(graph: onnx.GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Cut:
+def cut_graph(graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Cut:
     nodes = [SourceNode(proto) for proto in graph.node]
     initializers = {tensor.name: tensor for tensor in graph.initializer}
     # Old files list their weights among the inputs as well.

@@ -5,37 +5,55 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from upfold.errors import Error
+from upfold.importers.onnx.schema import ModelProto, TensorProto
 from upfold.ops.base import Array
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_USUAL_TYPES: dict[int, tuple[str, str]] = {
+    TensorProto.FLOAT: ("<f4", "float_data"),
+    TensorProto.INT64: ("<i8", "int64_data"),
+    TensorProto.INT32: ("<i4", "int32_data"),
+}
 _OLDEST_OPSET = 7  # broadcasting had other rules before
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    model: onnx.ModelProto
+    model: ModelProto
     opset: int
     folder: Path | None  # where external data lies; None for a model given as bytes
 
-    def array(self, tensor: onnx.TensorProto) -> Array:
+    def array(self, tensor: TensorProto) -> Array:
         """The tensor's values, which keep no part of the model alive."""
-        external = tensor.data_location == onnx.TensorProto.EXTERNAL
+        external = tensor.data_location == TensorProto.EXTERNAL
         if external and self.folder is None:
             raise Error(f"tensor {tensor.name!r} lies in another file: load the model from its path")
         shape = tensor.dims[:]
         if shape and min(shape) < 0:
             raise Error(f"tensor {tensor.name!r} has a negative size in its shape {shape}")
         try:
-            if tensor.data_type == onnx.TensorProto.FLOAT and not external and (raw := tensor.raw_data):
-                return np.frombuffer(raw, "<f4").reshape(shape)  # the usual case, at a third of the cost
-            # onnx itself refuses external data outside the folder.
-            return numpy_helper.to_array(tensor, str(self.folder))
-        except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
+            if tensor.data_type in _USUAL_TYPES and not external:
+                dtype, field = _USUAL_TYPES[tensor.data_type]
+                raw = tensor.raw_data
+                return (
+                    np.frombuffer(raw, dtype) if raw else np.array(getattr(tensor, field), dtype)
+                ).reshape(shape)
+            return self._unusual_array(tensor)
+        except (ValueError, TypeError, KeyError, OSError) as error:
             raise Error(f"cannot read tensor {tensor.name!r}: {error}") from None
+
+    def _unusual_array(self, tensor: TensorProto) -> Array:
+        import onnx
+
+        try:
+            # onnx itself refuses external data outside the folder.
+            return onnx.numpy_helper.to_array(
+                onnx.TensorProto.FromString(tensor.SerializeToString()), str(self.folder)
+            )
+        except onnx.checker.ValidationError as error:
+            raise ValueError(error) from None
 
 
 def read_model(source: str | os.PathLike[str] | bytes) -> ModelFile:
@@ -53,7 +71,7 @@ def read_model(source: str | os.PathLike[str] | bytes) -> ModelFile:
     if data.startswith(b"version https://git-lfs"):
         raise Error(f"{what} is a Git LFS pointer, not a model: fetch the file with `git lfs pull`")
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = ModelProto.FromString(data)
     except Exception:  # protobuf's implementations each raise their own
         raise Error(f"{what} is not an ONNX model, or is cut short") from None
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]

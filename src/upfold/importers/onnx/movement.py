@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-import onnx
-
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
+from upfold.importers.onnx.schema import TensorProto
 from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
 from upfold.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
 
@@ -28,7 +27,7 @@ def dropout(builder: Builder, node: SourceNode) -> None:
 
 
 def cast(builder: Builder, node: SourceNode) -> None:
-    if node.integer("to") != onnx.TensorProto.FLOAT:
+    if node.integer("to") != TensorProto.FLOAT:
         raise Unsupported("a type other than float32")
     identity(builder, node)
 

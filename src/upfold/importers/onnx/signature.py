@@ -1,32 +1,30 @@
 """The types and shapes of a cut's inputs and outputs."""
 
+from typing import Any
+
 import numpy as np
-import onnx
 
 from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
 
 Dimensions = tuple[int | str | None, ...]
 
 
-def describe_inputs(model: onnx.ModelProto, cut: Cut) -> list[TensorInfo]:
+def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
     types = _declared_types(model.graph, cut.inputs)
     if any(name not in types or not types[name].HasField("shape") for name in cut.inputs):
         types = _declared_types(_with_inferred_shapes(model).graph, cut.inputs)
     infos = []
     for name in cut.inputs:
-        declared = types.get(name, onnx.TypeProto.Tensor())
+        declared = types.get(name, TypeProto.Tensor())
         shape = _dimensions(declared) if declared.HasField("shape") else (None,) * _rank_from_use(name, cut)
-        try:
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type or onnx.TensorProto.FLOAT)
-        except KeyError:
-            raise Error(f"input {name!r} has the unknown type {declared.elem_type}") from None
-        infos.append(TensorInfo(name, shape, np.dtype(dtype)))
+        infos.append(TensorInfo(name, shape, _dtype(name, declared.elem_type)))
     return infos
 
 
-def describe_outputs(model: onnx.ModelProto, names: list[str], ranks: list[int]) -> list[TensorInfo]:
+def describe_outputs(model: ModelProto, names: list[str], ranks: list[int]) -> list[TensorInfo]:
     shapes = {name: _dimensions(kind) for name, kind in _declared_types(model.graph, names).items()}
     infos = []
     for name, rank in zip(names, ranks, strict=True):
@@ -35,13 +33,24 @@ def describe_outputs(model: onnx.ModelProto, names: list[str], ranks: list[int])
     return infos
 
 
-def _declared_types(graph: onnx.GraphProto, names: list[str]) -> dict[str, onnx.TypeProto.Tensor]:
+def _dtype(name: str, code: int) -> np.dtype[Any]:
+    if code in (TensorProto.UNDEFINED, TensorProto.FLOAT):
+        return np.dtype(np.float32)
+    import onnx
+
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise Error(f"input {name!r} has the unknown type {code}") from None
+
+
+def _declared_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto.Tensor]:
     wanted = set(names)
     values = (*graph.value_info, *graph.output, *graph.input)
     return {value.name: value.type.tensor_type for value in values if value.name in wanted}
 
 
-def _dimensions(declared: onnx.TypeProto.Tensor) -> Dimensions:
+def _dimensions(declared: TypeProto.Tensor) -> Dimensions:
     # Some exporters write a free size as -1.
     return tuple(
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
@@ -49,9 +58,11 @@ def _dimensions(declared: onnx.TypeProto.Tensor) -> Dimensions:
     )
 
 
-def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+def _with_inferred_shapes(model: ModelProto) -> ModelProto:
+    import onnx
+
     try:
-        return onnx.shape_inference.infer_shapes(model)
+        return onnx.shape_inference.infer_shapes(model.SerializeToString())
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return model  # the fault may lie outside the cut
 

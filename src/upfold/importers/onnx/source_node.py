@@ -3,11 +3,9 @@
 from collections.abc import Collection
 from typing import TypeVar
 
-import onnx
-from onnx import AttributeProto
-
 from upfold.errors import Error
 from upfold.importers.onnx.file import STANDARD_DOMAINS
+from upfold.importers.onnx.schema import AttributeProto, NodeProto
 
 Text = TypeVar("Text", bound=str)
 
@@ -21,7 +19,7 @@ class SourceNode:
 
     __slots__ = ("attributes", "inputs", "op_type", "outputs", "proto")
 
-    def __init__(self, proto: onnx.NodeProto) -> None:
+    def __init__(self, proto: NodeProto) -> None:
         self.proto = proto
         self.op_type = (
             proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}"

@@ -34,8 +34,10 @@ class Packed:
     """Records in memory. Keeps alive the arrays and records that they point to."""
 
     def __init__(self, words: list[Any]) -> None:
-        self._targets = [word for word in words if not isinstance(word, int)]
-        self.words = np.array([w if isinstance(w, int) else _address(w) for w in words], np.int64)
+        self._targets = [word for word in words if type(word) is not int]
+        if self._targets:
+            words = [word if isinstance(word, int) else _address(word) for word in words]
+        self.words = np.array(words, np.int64)
         self.address = address_of(self.words)
 
 

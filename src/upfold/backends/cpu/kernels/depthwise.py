@@ -14,7 +14,6 @@ from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vectors, larger
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
-
 # NumPy aligns its arrays to this many bytes.
 ARRAY_ALIGNMENT = 16
 
@@ -73,7 +72,9 @@ class Depthwise(Kernel):
         reading, writing = (arguments.source, record.zeros), (epilogue.views, dump)
         with tiles(k, lattice, record, output, arguments.workspace, reading, writing) as tile:
             weights: Carry = [first_weights]
-            with channel_vectors(k, output.lo[C] - packing.lead, output.hi[C], self.width, weights) as nominal:
+            with channel_vectors(
+                k, output.lo[C] - packing.lead, output.hi[C], self.width, weights
+            ) as nominal:
                 offset = nominal.at_least(0)
                 pixels = lattice.outputs[0] * lattice.outputs[1]
                 state: Carry = [*[k.load(weights[0])] * pixels, weights[0] + vector_bytes]

@@ -10,7 +10,6 @@ from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, Y, sweep
 from upfold.ops.base import Array
 
-
 _Origin = Callable[[dict[int, Int]], Pointer]
 
 

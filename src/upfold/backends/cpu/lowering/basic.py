@@ -8,7 +8,7 @@ import numpy as np
 
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import AXES, INTERLEAVED, PLANAR, C, Order, X, Y
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, Order, X, Y
 from upfold.backends.cpu.kernels.padding import Shift, ShiftRecord
 from upfold.backends.cpu.kernels.relayout import Relayout
 from upfold.backends.cpu.kernels.resample import Resample, sample_table
@@ -23,7 +23,9 @@ from upfold.backends.cpu.stage import (
     SizedTable,
     Stage,
     all_of,
+    along,
     pixels,
+    reach_along,
 )
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import Array
@@ -41,14 +43,6 @@ class Finish:
 
 
 UNCHANGED = Finish(Formula())
-
-
-def along(axis: int, value: int, rest: int = 1) -> Box:
-    return tuple(value if a == axis else rest for a in AXES)
-
-
-def reach_along(axis: int, reach: Reach) -> tuple[Reach, ...]:
-    return tuple(reach if a == axis else SAME for a in AXES)
 
 
 def map_stage(first: Input, finish: Finish, order: Order, target: Target) -> Stage:

@@ -11,7 +11,13 @@ from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_floats
-from upfold.backends.cpu.kernels.depthwise import ARRAY_ALIGNMENT, Depthwise, DepthwiseRecord, Packing, keeps_weights
+from upfold.backends.cpu.kernels.depthwise import (
+    ARRAY_ALIGNMENT,
+    Depthwise,
+    DepthwiseRecord,
+    Packing,
+    keeps_weights,
+)
 from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
@@ -41,7 +47,7 @@ class DepthwiseMethod(Method):
 
     def lattice(self, phase: tuple[Taps, ...]) -> Lattice:
         _, y, x = phase
-        length = max(n for n in range(1, _MOST_TAPS_IN_ROW + 1) if max(x.count, 1) % n == 0)
+        length = next(n for n in range(min(max(x.count, 1), _MOST_TAPS_IN_ROW), 0, -1) if x.count % n == 0)
         return Lattice(
             self.outputs, (max(y.count, 1) if self.whole_plane else 1, length), (y.advance, x.advance)
         )
@@ -54,7 +60,10 @@ class DepthwiseMethod(Method):
         realign = channels >= _FEWEST_REALIGNED_VECTORS * lanes and channels % lanes == 0
         leads = [offset // FLOAT % lanes * realign for offset in range(0, CACHE_LINE, ARRAY_ALIGNMENT)]
         starts = {lead: np.arange(-lead, channels, lanes).clip(0, max(channels - lanes, 0)) for lead in leads}
-        picks = {lead: np.minimum(first[:, None] + np.arange(lanes), channels - 1) for lead, first in starts.items()}
+        picks = {
+            lead: np.minimum(first[:, None] + np.arange(lanes), channels - 1)
+            for lead, first in starts.items()
+        }
         zeros, records = aligned_floats(np.full(channels, -np.inf if self.maximum else 0)), []
         for phase in self.problem.phases:
             chunks = self.chunks(phase)
@@ -62,7 +71,9 @@ class DepthwiseMethod(Method):
                 [weights.bias.ravel(), chunk_weights(weights.weight, chunks).reshape(-1, channels)]
             )
             packed = {lead: aligned_floats(rows[:, pick].swapaxes(0, 1)) for lead, pick in picks.items()}
-            packings = Packed([word for lead in leads for word in Packing.words(lead=lead, weights=packed[lead])])
+            packings = Packed(
+                [word for lead in leads for word in Packing.words(lead=lead, weights=packed[lead])]
+            )
             fields = self.problem.record_fields(chunks, 0)
             records.append(DepthwiseRecord.pack(**fields, packings=packings, channels=channels, zeros=zeros))
         return records
@@ -144,11 +155,6 @@ def propose_depthwise(problem: Problem, size: Box) -> Iterator[DepthwiseMethod]:
         lattice = method.lattice(phase)
         if _fits(lattice, problem.target.isa.registers):
             options.append((method.tile_count(size) * _tile_cycles(lattice, taps), method))
-    from knob import K
-
-    if "DW" in K:
-        yield DepthwiseMethod(problem, K["DW"][:2], K["DW"][2])
-        return
     yield min(options, key=lambda option: option[0])[1]
 
 

@@ -13,10 +13,10 @@ from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, X
-from upfold.backends.cpu.lowering.basic import Finish, Source, along, shift_stage
+from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
 from upfold.backends.cpu.lowering.tiles import best_tile, tile_cycles
-from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, pixels
+from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, along, pixels
 
 _CALL_CYCLES = 150
 

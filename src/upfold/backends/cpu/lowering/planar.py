@@ -12,9 +12,21 @@ from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_floats
 from upfold.backends.cpu.kernels.kernel import PLANAR, C, Order, X
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
-from upfold.backends.cpu.lowering.basic import Finish, Source, along, reach_along, shift_stage
+from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
-from upfold.backends.cpu.stage import SAME, SAME_BOX, Box, Call, Input, Reach, Stage, all_of, pixels
+from upfold.backends.cpu.stage import (
+    SAME,
+    SAME_BOX,
+    Box,
+    Call,
+    Input,
+    Reach,
+    Stage,
+    all_of,
+    along,
+    pixels,
+    reach_along,
+)
 
 _MOST_VECTORS = 8  # each takes a general register
 _MOST_PHASES = 8

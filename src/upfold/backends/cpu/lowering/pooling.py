@@ -7,13 +7,12 @@ from math import prod
 import numpy as np
 
 from upfold.algorithms.phases import split_phases
+from upfold.backends.cpu.kernels.kernel import C
+from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
 from upfold.backends.cpu.lowering.basic import UNCHANGED
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.problem import Problem, Weights
-from upfold.backends.cpu.stage import Box, as_box
-from upfold.backends.cpu.kernels.kernel import C
-from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
-from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage, pixels
+from upfold.backends.cpu.stage import SAME, Box, Call, Input, Reach, Stage, as_box, pixels
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import Shape
 from upfold.ops.pooling import Pool, Reduce

@@ -27,11 +27,6 @@ def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
 def best_tile(run: int, runs: int, columns: int, rows: int, target: Target) -> DotTile:
     """For `rows` x `columns` results that each sum `runs` runs of `run` contiguous inputs."""
     lanes = target.lanes
-    from knob import K
-
-    if "tile" in K:
-        r, c, f = K["tile"]
-        return DotTile(r, min(c, columns), f, lanes)
     options: list[tuple[float, int, DotTile]] = []
     for fold in (1 << bit for bit in range(lanes.bit_length())):
         for vectors in range(1, _MOST_VECTORS + 1) if run % fold == 0 else ():

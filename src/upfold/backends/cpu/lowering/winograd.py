@@ -12,7 +12,7 @@ import numpy as np
 from upfold.algorithms.cook_toom import MAX_POINTS
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
-from upfold.backends.cpu.codegen.records import Packed, aligned_floats
+from upfold.backends.cpu.codegen.records import Packed, aligned_empty, aligned_floats
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
@@ -29,6 +29,7 @@ from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles
 from upfold.backends.cpu.lowering.tiles import best_tile, tile_cycles
 from upfold.backends.cpu.stage import Box, Call, Input, Stage, all_of
+from upfold.ops.base import Array
 
 # A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.
 _ROUNDING = 1.9e-8
@@ -39,7 +40,9 @@ _MOST_POINTS_IN_PLANE = 64
 _MOST_OUTPUTS = 8
 _MOST_OPERANDS = 8
 _MOST_WEIGHT_BYTES = 1 << 28
+_SLICE = 2048
 _CALL_CYCLES = 500
+_TILE_CYCLES = 30  # for `Products` to find the rows of a register tile
 
 
 class _Pass(NamedTuple):
@@ -104,13 +107,8 @@ class WinogradMethod(Method):
             taps = chunk_weights(weights.weight, one.chunks).reshape(
                 one.chunk_count, -1, *weights.weight.shape[:3]
             )
-            by_tap = taps.transpose(1, 2, 0, 3, 4).reshape(taps.shape[1], -1).astype(np.float64)
-            # Weights that overflow here make sums that are not finite, and those are redone directly.
-            with np.errstate(over="ignore"):
-                points = np.stack(
-                    [(row @ by_tap).astype(np.float32) for row in np.kron(down.kernel, across.kernel)]
-                )
-            packed = self.tile.pack(points.reshape(one.points, problem.groups, -1, problem.columns))
+            by_tap = np.moveaxis(taps, 0, 2).reshape(*one.lattice.taps, problem.groups, -1, problem.columns)
+            packed = _transform_weights(down.kernel, across.kernel, self.tile.pack(by_tap))
             records += [
                 WinogradRecord.pack(
                     **problem.record_fields(one.chunks, group),
@@ -218,7 +216,9 @@ class WinogradMethod(Method):
         spills = 2 * max(one.points - target.isa.registers, 0)
         spread = target.vectors(problem.depth) * (spread_operations / 2.5 + 2.1 * one.points + spills / 2 + 4)
         products = (
-            one.points * tile_cycles(self.tile, one.chunk_count * problem.depth, target) / self.tile.rows
+            one.points
+            * (_TILE_CYCLES + tile_cycles(self.tile, one.chunk_count * problem.depth, target))
+            / self.tile.rows
         )
         outputs = prod(lattice.outputs)
         collect = (
@@ -232,6 +232,21 @@ class WinogradMethod(Method):
             products * -(-problem.columns // self.tile.columns) / problem.columns,
             collect * target.vectors(problem.columns) / problem.columns,
         )
+
+
+def _transform_weights(down: Array, across: Array, taps: Array) -> Array:
+    """(y, x, ...) as (point, ...), worked out in float64 a slice at a time to need little memory."""
+    flat = taps.reshape(*taps.shape[:2], -1)
+    points = aligned_empty(len(down) * len(across) * flat.shape[2], np.float32).reshape(
+        len(down), len(across), -1
+    )
+    # Weights that overflow here make sums that are not finite, and those are redone directly.
+    with np.errstate(over="ignore"):
+        for start in range(0, flat.shape[2], _SLICE):
+            # Slices this short also keep NumPy's BLAS from waking its threads, which would spin beside ours.
+            rows = across @ flat[:, :, start : start + _SLICE].astype(np.float64)
+            points[:, :, start : start + _SLICE] = (down @ rows.swapaxes(0, 1)).swapaxes(0, 1)
+    return points.reshape(-1, *taps.shape[2:])
 
 
 class _Split(NamedTuple):

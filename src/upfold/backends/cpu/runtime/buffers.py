@@ -2,6 +2,8 @@
 
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,7 +13,7 @@ from upfold.backends.cpu.codegen.records import address_of, aligned_empty
 from upfold.ops.base import Array, Shape
 
 # Smaller outputs come straight from NumPy.
-RECYCLED_BYTES = 1 << 15
+_LEAST_KEPT_BYTES = 1 << 15
 # Larger ones are given back to the system as soon as the caller drops them.
 _MOST_KEPT_BYTES = 1 << 28
 
@@ -55,7 +57,12 @@ class Outputs:
         self._blocks: list[tuple[Array, int]] = []
         self._lock = threading.Lock()
 
-    def new(self, shape: Shape) -> Array:
+    def maker(self, shape: Shape) -> Callable[[], Array]:
+        if prod(shape) * FLOAT < _LEAST_KEPT_BYTES:
+            return partial(np.empty, shape, np.dtype(np.float32))
+        return partial(self._new, shape)
+
+    def _new(self, shape: Shape) -> Array:
         size = prod(shape) * FLOAT + CACHE_LINE
         if size > _MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
             return aligned_empty(prod(shape), np.float32).reshape(shape)

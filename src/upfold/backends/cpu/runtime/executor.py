@@ -11,7 +11,7 @@ from typing import ClassVar
 from upfold.backends.cpu.codegen.builder import WORD, Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Shared
 from upfold.backends.cpu.codegen.values import Int, Pointer
-from upfold.backends.cpu.runtime.tables import Launch, PlanHeader
+from upfold.backends.cpu.runtime.tables import HEADER, SCRATCH, Launch, PlanHeader
 from upfold.backends.cpu.runtime.task import Job, array_data
 
 # A waiting thread offers its core to others after each round of spins, which takes a few microseconds. A
@@ -56,7 +56,7 @@ def _shared_job(k: Builder, pool: PoolState) -> Job:
 def _run_task(k: Builder, pool: PoolState, job: Job, task: Int, thread: Int | int) -> Int:
     number = k.local(WORD)
     k.write(number, task)
-    scratch = array_data(k, job.arrays, 0) + PlanHeader(k, job.plan).scratch_bytes * thread
+    scratch = array_data(k, job.arrays, SCRATCH) + PlanHeader(k, job.plan).scratch_bytes * thread
     return k.call(pool.run_task, job.address, number, scratch)
 
 
@@ -104,15 +104,16 @@ def _spin(k: Builder, pool: PoolState, spins: Int) -> Int:
 
 @dataclass(frozen=True)
 class Executor:
-    """Takes the plan, the tuple of arrays, and the pool. Returns the kernels' flags."""
+    """Takes the tuple of arrays. Returns the kernels' flags."""
 
-    argument_count: ClassVar[int] = 3
+    argument_count: ClassVar[int] = 1
 
     def generate(self, k: Builder) -> Int:
-        plan, pool = PlanHeader(k, k.arguments[0]), PoolState(k, k.arguments[2])
+        plan = PlanHeader(k, array_data(k, k.arguments[0], HEADER))
+        pool = PoolState(k, plan.pool)
         mode = k.isa.flush_subnormals(k)
         job = Job(k, k.local(Job.size))
-        job.plan, job.arrays = plan.address, k.arguments[1]
+        job.plan, job.arrays = plan.address, k.arguments[0]
         has_pool = [plan.threads > 1]
         with k.when(has_pool[0], has_pool):
             has_pool[0] = k.atomic_update("xchg", pool.taken, 1).equals(0)

@@ -6,6 +6,8 @@ A step's recipe is the same at every size. A plan adds the sizes: its tensors, a
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record
 
 NONE = -1
+# The executor takes one tuple of arrays: the plan's header, the scratch, the arena, the inputs, the outputs.
+HEADER, SCRATCH, ARENA, FIRST_INPUT = range(4)
 
 
 class TensorEntry(Record):
@@ -20,6 +22,7 @@ class ViewRecipe(Record):
 
     tensor = Number()  # NONE for a local view that has no edges
     parent = Number()  # NONE for a whole tensor; otherwise the view is local and holds what the parent needs
+    in_place = Number()  # NONE, or the channel of the parent's memory at which this view starts
     order = Numbers(5)
     # See `Reach`.
     divisor = Numbers(5)
@@ -60,5 +63,6 @@ class PlanHeader(Record):
     tensors = Address()
     launches = Address()
     launch_count = Number()
+    pool = Address()
     threads = Number()
-    scratch_bytes = Number()  # for each thread, in the run's first array
+    scratch_bytes = Number()  # for each thread

@@ -18,7 +18,6 @@ from upfold.backends.cpu.runtime.tables import (
     ViewRecipe,
 )
 
-
 # Tasks are numbered with channels varying slowest, so that a thread keeps to the same weights.
 TASK_ORDER = (C, N, Z, Y, X)
 
@@ -62,8 +61,14 @@ class TaskRunner:
                 with k.when(index.equals(0)):
                     _own_box(view, launch, recipe, task)
             with k.when(how.parent >= 0, free):
-                _needed_box(k, job, view, how, View.at(k, views, how.parent))
-                free[0] += _allocate(k, view, how, free[0])
+                parent = View.at(k, views, how.parent)
+                _needed_box(k, job, view, how, parent)
+                with k.when(how.in_place.equals(NONE), free):
+                    free[0] += _allocate(k, view, how, free[0])
+                with k.when(how.in_place >= 0):
+                    view.base = parent.base + how.in_place * parent.stride[C]
+                    for axis in AXES:
+                        view.stride[axis] = parent.stride[axis]
         flags = [k.integer(0)]
         with k.repeat(0, recipe.call_count, 1, flags) as index:
             call = CallRecipe.at(k, recipe.calls, index)

@@ -39,14 +39,12 @@ def _set_fields(words: Array, record: type[Record], **values: int) -> None:
 
 
 class Pool:
-    """`execute(plan, arrays, pool.address)` runs a plan. Workers start when first needed and never end."""
+    """`execute(arrays)` runs a plan. Workers start when first needed and never end."""
 
     def __init__(self) -> None:
         self._isa = available_sets()["portable"]
         functions = load_functions(self._isa, [Executor(), TaskRunner()])
-        self.execute: Callable[..., int] = native_function(
-            self._isa, Executor(), ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-        )
+        self.execute: Callable[..., int] = native_function(self._isa, Executor(), ctypes.py_object)
         self._state = aligned_empty(PoolState.size // WORD, np.int64, 128)
         self._workers = aligned_empty(MAX_THREADS * WorkerState.size // WORD, np.int64, 128).reshape(
             MAX_THREADS, -1
