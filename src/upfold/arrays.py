@@ -1,5 +1,7 @@
 """Turns what callers pass into arrays that kernels can read and write."""
 
+from typing import TypeGuard
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,17 +9,18 @@ from upfold.errors import Error
 from upfold.ops.base import Array, Shape
 
 FLOAT32 = np.dtype(np.float32)
+_NDARRAY = np.ndarray
 
 
-def is_ready(value: object) -> bool:
+def is_ready(value: object) -> TypeGuard[Array]:
     """Whether a kernel can read and write `value` where it lies. This is on the path of every call."""
-    return type(value) is np.ndarray and value.dtype is FLOAT32 and value.flags.carray
+    return type(value) is _NDARRAY and value.dtype is FLOAT32 and value.flags.carray
 
 
 def as_float32(name: str, value: ArrayLike) -> Array:
     """`value` as a contiguous, aligned, native float32 array, copied only if it is not one."""
     if is_ready(value):
-        return value  # type: ignore[return-value]
+        return value
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -29,7 +29,7 @@ class Layer:
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
         """The result for `x`: a new array, or `out` filled in."""
-        array = as_float32("the input", x)
+        array: Array = x if is_ready(x) else as_float32("the input", x)
         program = self._select(array.shape)[1]
         if out is None:
             return program.run((array,))[0]

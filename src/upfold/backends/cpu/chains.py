@@ -56,8 +56,8 @@ def form_steps(
         return (_joined(name, replaced, tensors), replaced) if tensors[name].order == INTERLEAVED else None
 
     for stage in stages:
+        assert stage.output is not None
         name = stage.output
-        assert name is not None
         step = Step(stage, name, best_cut(stage, tensors[name].extent, tensors, target, threads))
         for source, replaced in filter(None, map(producer, tensors_read(stage))):
             nested = _nest(step.stage, source)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
-from operator import call
 from statistics import median
 from typing import Any, Literal
 
@@ -68,34 +67,41 @@ class Program:
         )
         self._tolerance = 3.0 if varied_sizes else 1.25
         self._schedules: list[tuple[object, Schedule]] = []
-        self._plans: dict[Hashable, _Ready] = {}
+        self._plans: list[dict[Hashable, _Ready]] = [{}, {}]  # by `exact`
         self._arenas, self._outputs = Arenas(), [Outputs() for _ in graph.outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments
 
-    def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
-        """Arrays must be C-contiguous, aligned float32. `out` is for graphs with one output."""
+    def run(self, arrays: tuple[Array, ...], out: Array | None = None, exact: bool = False) -> tuple[Array, ...]:
+        """Arrays must be C-contiguous, aligned float32. `out` is for graphs with one output.
+
+        A tiny layer takes less time than a few Python calls, so this makes as few as it can.
+        """
         key = arrays[0].shape if len(arrays) == 1 else tuple([array.shape for array in arrays])
-        ready = self._plans.get(key)
+        ready = self._plans[exact].get(key)
         if ready is None or ready.epoch != Settings.epoch:
-            ready = self._prepare(key, arrays, self._exact)
+            ready = self._prepare(key, arrays, exact)
         if out is None:
-            results = tuple(map(call, ready.makers))
+            makers = ready.makers
+            results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
         elif out.shape != ready.shapes[0]:
             raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
-        elif np.may_share_memory(out, arrays[0]):
-            out[...] = self.run(arrays)[0]
+        elif (out.base is not None or arrays[0].base is not None or out is arrays[0]) and np.may_share_memory(out, arrays[0]):
+            out[...] = self.run(arrays, None, exact)[0]
             return (out,)
         else:
             results = (out,)
-        if self._execute(ready.plan, arrays + results):
-            # A fast method met a value that is not finite, and may have spread it too far.
-            ready = self._plans.get((key, "exact"))
-            if ready is None or ready.epoch != Settings.epoch:
-                ready = self._prepare((key, "exact"), arrays, exact=True)
-            self._execute(ready.plan, arrays + results)
-        return results
+
+        plan, scratch = ready.plan, _scratch.memory
+        if len(scratch) < plan.scratch_bytes:
+            scratch = _scratch.grow(plan.scratch_bytes)
+        arena = self._arenas.take(plan.arena_bytes) if plan.arena_bytes else None
+        not_finite = plan.execute((plan.words, scratch, arena) + arrays + results)  # noqa: RUF005
+        if arena is not None:
+            self._arenas.give_back(arena)
+        # A fast method may have spread such a value too far.
+        return self.run(arrays, out, exact=True) if not_finite else results
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
         all_shapes = self._infer(shapes)
@@ -117,23 +123,12 @@ class Program:
         self._arenas.give_back(arena)
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
 
-    def _execute(self, plan: Plan, arrays: tuple[Array, ...]) -> int:
-        scratch = _scratch.memory
-        if len(scratch) < plan.scratch_bytes:
-            scratch = _scratch.grow(plan.scratch_bytes)
-        if not plan.arena_bytes:
-            return plan.execute((plan.words, scratch, None) + arrays)  # noqa: RUF005 (faster)
-        arena = self._arenas.take(plan.arena_bytes)
-        flags = plan.execute((plan.words, scratch, arena, *arrays))
-        self._arenas.give_back(arena)
-        return flags
-
     def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool) -> _Ready:
         """Two threads may prepare one shape at once: each gets a good plan, and one is kept."""
         shapes = self._infer([array.shape for array in arrays])
         outputs = [from_channels_first(shapes[name], self._layout) for name in self._graph.outputs]
-        ready = _Ready(Plan(self._schedule(shapes, exact), shapes), outputs, self._outputs)
-        self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :]) | {key: ready}
+        ready = _Ready(Plan(self._schedule(shapes, exact or self._exact), shapes), outputs, self._outputs)
+        self._plans[exact] = dict([*self._plans[exact].items()][1 - _MOST_PLANS :]) | {key: ready}
         return ready
 
     def _infer(self, shapes: Sequence[Shape]) -> dict[str, Shape]:

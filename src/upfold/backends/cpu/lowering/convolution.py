@@ -13,6 +13,8 @@ from upfold.backends.cpu.lowering.basic import UNCHANGED, Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
 from upfold.backends.cpu.lowering.problem import Method, Weights
 from upfold.backends.cpu.stage import SAME_BOX, Box, Input, Stage, as_box
+from upfold.expr.core import Expr
+from upfold.expr.evaluate import evaluate
 from upfold.ops.base import Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.window import Window
@@ -26,8 +28,11 @@ _MOST_FUSED_OPERANDS = 7
 class PreparedConvolution:
     """With `varied_sizes`, few sizes are told apart, so that new inputs soon stop needing new kernels."""
 
-    def __init__(self, op: Convolution, choose: Chooser, varied_sizes: bool, planar: bool) -> None:
+    def __init__(
+        self, op: Convolution, choose: Chooser, varied_sizes: bool, planar: bool = False, activation: Expr | None = None
+    ) -> None:
         self._op, self._choose, self._planar = op, choose, planar
+        self._sensitivity = _sensitivity(activation, op) if activation and op.finite else 1
         self._nominal = _rough_size if varied_sizes else _close_size
         self._methods: dict[tuple[object, ...], Method] = {}
         self._sized_padding = [
@@ -82,6 +87,7 @@ class PreparedConvolution:
             op.in_channels // op.groups,
             op.out_channels // op.groups,
             self._planar,
+            self._sensitivity,
         )
 
     def _pack(self, method: Method) -> Sequence[Packed]:
@@ -89,6 +95,22 @@ class PreparedConvolution:
         weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
         bias = np.zeros(op.out_channels, np.float32) if op.bias is None else op.bias
         return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
+
+
+def _sensitivity(activation: Expr, op: Convolution) -> int:
+    """How much `activation` raises the relative error of sums over inputs of unit variance.
+
+    One that saturates keeps the errors of the small sums, but not the norm of the large ones.
+    """
+    spread = np.sqrt(np.square(op.weight, dtype=np.float64).sum() / op.out_channels)
+    if not 1 < spread < 1e6:
+        return 1
+    scores, step = np.linspace(-4, 4, 4001, retstep=True)
+    values = evaluate(activation, [(scores * spread).astype(np.float32)]).astype(np.float64)
+    density = np.exp(-(scores**2) / 2)
+    with np.errstate(all="ignore"):
+        ratio = np.sqrt((np.gradient(values, step) ** 2 * density).sum() / (values**2 * density).sum())
+    return max(round(ratio), 1) if np.isfinite(ratio) else 1
 
 
 def _close_size(shape: Shape) -> Box:

@@ -33,18 +33,17 @@ class Lowering:
         self, graph: Graph, layout: Layout, target: Target, choose: Chooser, varied_sizes: bool
     ) -> None:
         self._target = target
-        first, *rest = graph.nodes
-        # A lone layer is cheap to plan anew at each size, and must pay for any conversion by itself.
-        alone = len(rest) < 2 and all(
-            isinstance(n.op, Elementwise) and n.inputs == (first.output,) for n in rest
-        )
         self._convolutions = {
-            node.op: PreparedConvolution(
-                node.op, choose, varied_sizes and not alone, alone and layout == "channels_first"
-            )
+            node.op: PreparedConvolution(node.op, choose, varied_sizes)
             for node in graph.nodes
             if isinstance(node.op, Convolution)
         }
+        # A lone layer is cheap to plan at each size, pays for conversions by itself, and has its own accuracy.
+        match graph.nodes:
+            case (Node(Convolution() as op),):
+                self._convolutions[op] = PreparedConvolution(op, choose, False, layout == "channels_first")
+            case (Node(Convolution() as op, _, result), Node(Elementwise(expr), (operand,))) if operand == result:
+                self._convolutions[op] = PreparedConvolution(op, choose, False, layout == "channels_first", expr)
 
     def required_order(self, shapes: Mapping[str, Shape], exact: bool, node: Node) -> Order | None:
         """None if the node works in either order."""

@@ -27,6 +27,7 @@ class Problem:
     depth: int  # input channels in a group
     columns: int  # output channels in a group
     bordered: bool  # whether any tap falls outside the input
+    sensitivity: int = 1  # by how much the activation can raise the relative error of the sums
 
     @cached_property
     def phases(self) -> list[tuple[Taps, ...]]:

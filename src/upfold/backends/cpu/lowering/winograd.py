@@ -307,7 +307,7 @@ def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
         if (
             share < least
             and (y[0] + y[1] - 1) * (x[0] + x[1] - 1) <= _MOST_POINTS_IN_PLANE
-            and method.expected_error() <= _MOST_ERROR
+            and method.expected_error() * problem.sensitivity <= _MOST_ERROR
             and method.weight_bytes * problem.groups * problem.columns <= _MOST_WEIGHT_BYTES
         ):
             least = share

@@ -1,0 +1,36 @@
+"""The float32 promise where it is hardest to keep."""
+
+import numpy as np
+import pytest
+
+import upfold
+from upfold import reference
+
+
+def relative_error(y, exact):
+    return np.linalg.norm(y - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "tanh", "sigmoid"])
+@pytest.mark.parametrize("channels", [64, 512])
+def test_large_sums_under_an_activation(channels, activation):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((1, channels, 36, 36), np.float32)
+    weight = random.standard_normal((32, channels, 3, 3), np.float32)
+    layer = upfold.Conv(weight, padding=1, activation=activation)
+    assert relative_error(layer(x), reference.conv(x, weight, padding=1, activation=activation)) <= 1e-5
+
+
+@pytest.mark.parametrize("method", ["auto", "direct"])
+def test_very_long_sums(method):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((1, 1024, 33, 34), np.float32)
+    weight = random.standard_normal((16, 1024, 31, 31), np.float32)
+    assert relative_error(upfold.conv(x, weight, method=method), reference.conv(x, weight)) <= 1e-5
+
+
+def test_direct_method_uses_no_transform():
+    weight = np.ones((64, 64, 4, 4), np.float32)
+    shape = (1, 64, 48, 48)
+    assert "winograd" in upfold.ConvTranspose(weight, stride=2).explain(shape)
+    assert "F(" not in upfold.ConvTranspose(weight, stride=2, method="direct").explain(shape)
