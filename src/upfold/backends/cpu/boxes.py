@@ -13,10 +13,11 @@ from upfold.backends.cpu.target import Target
 
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
 _HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
-_RUN_CYCLES = 70  # for the prefetcher to pick up a new run of memory
+_RUN_CYCLES = 150  # for the prefetcher to pick up a new run of memory
 _CONTENDED_CYCLES_PER_BYTE = 0.25
 _MOST_CONTENDED_CYCLES = 1500  # in one run
 _EXPOSED = 0.7  # the share of the time for fetching weights that arithmetic does not hide
+_SAFE_SHARE = 0.5  # of the second-level cache, that data can fill without any being pushed out
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20
 
@@ -133,7 +134,7 @@ class _Estimate:
         self.in_cache(box)
         scratch = self._local + self._workspace
         # What passes through the cache between two uses pushes some of the reused data out.
-        spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - 0.6, 0), 1)
+        spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - _SAFE_SHARE, 0), 1)
         far = rates.far_rate(self._weights)
         cycles = self._cycles + spilled * (
             _EXPOSED * self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE
