@@ -14,6 +14,8 @@ Primitive = Literal[
     "abs",
     "sqrt",
     "floor",
+    "round",  # to the nearest whole number, ties to even
+    "settled",  # its argument, rounded to float32 as written: nothing is fused or merged across it
     "where_less",  # (a, b, x, y): x where a < b, else y; so y where a or b is NaN
     "pow2",  # 2 ** n, for a whole n in [-126, 127]
     "exponent",  # floor(log2(x)), for a positive, normal x

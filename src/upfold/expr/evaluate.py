@@ -16,6 +16,8 @@ _PRIMITIVES: dict[Primitive, Callable[..., ArrayLike]] = {
     "div": np.divide,
     "abs": np.abs,
     "sqrt": np.sqrt,
+    "round": np.rint,
+    "settled": np.asarray,
     "floor": np.floor,
     "where_less": lambda a, b, then, otherwise: np.where(a < b, then, otherwise),
     "pow2": lambda n: np.ldexp(np.float32(1), n.astype(np.int32)),

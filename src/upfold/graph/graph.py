@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from upfold.errors import Error
 from upfold.expr.core import Expr
-from upfold.ops.base import Array, Op, Shape
+from upfold.ops.base import Array, DType, Op, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +22,22 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Tensors are float32 and go by name. A rewrite returns a new graph and keeps its outputs' names."""
+    """Tensors go by name. A rewrite returns a new graph and keeps its outputs' names.
+
+    A node whose output has an integer type must make whole numbers that fit it. So a type says how values are
+    stored, and changes none, but for rounding to float16.
+    """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[Node, ...]
     constants: dict[str, Array] = field(default_factory=dict)
+    dtypes: dict[str, DType] = field(default_factory=dict)  # float32 if left out; constants have their own
+
+    def dtype(self, name: str) -> DType:
+        if name in self.constants:
+            return cast(DType, self.constants[name].dtype.name)
+        return self.dtypes.get(name, "float32")
 
     def producers(self) -> dict[str, Node]:
         return {node.output: node for node in self.nodes}

@@ -8,6 +8,9 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 Layout = Literal["channels_first", "channels_last"]
 
+# How a tensor's elements are stored. Operators compute in float32, except that integer convolutions sum exactly.
+DType = Literal["float32", "float16", "uint8", "int8", "int16", "int32", "int64"]
+
 MAX_RANK = 5
 
 

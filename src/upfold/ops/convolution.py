@@ -19,12 +19,17 @@ def check_weight_shape(shape: Shape) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """`weight` is (out, in/groups, *kernel), or (in, out/groups, *kernel) with transposed windows."""
+    """`weight` is (out, in/groups, *kernel), or (in, out/groups, *kernel) with transposed windows.
+
+    An integer convolution has int16 weights, less their zero point, and an int32 bias. Its input is 8-bit, with
+    padding counted as `input_zero`. Its output is the exact int32 sum of `(x - input_zero) * weight` and bias.
+    """
 
     weight: Array
     bias: Array | None
     windows: tuple[Window, ...]
     groups: int = 1
+    input_zero: int = 0
 
     def __post_init__(self) -> None:
         shape = self.weight.shape
@@ -42,6 +47,25 @@ class Convolution:
         # Kernels read zeros beyond the input's edge, which such a weight would turn into NaN.
         if self.transposed and not self.finite:
             raise Error("the weight of a transposed convolution must be finite, but holds NaN or infinity")
+        if self.integer and self.largest_sum >= 2**31:
+            raise Error(
+                f"the sums of this 8-bit convolution could reach {self.largest_sum}, which is past int32"
+            )
+
+    @cached_property
+    def integer(self) -> bool:
+        return bool(self.weight.dtype.kind == "i")
+
+    @cached_property
+    def largest_sum(self) -> int:
+        """A bound on an integer convolution's output. Of a transposed one, each phase takes only its taps."""
+        weight = np.abs(self.grouped_weight()).sum(axis=1, dtype=np.int64)
+        for axis, window in enumerate(self.windows if self.transposed else (), 2):
+            phases = np.arange(window.kernel) * window.dilation % window.stride
+            weight = np.stack([weight.compress(phases == p, axis).sum(axis) for p in set(phases)], axis)
+        by_output = weight.reshape(self.out_channels, -1)
+        products = by_output.max(axis=1) if self.transposed else by_output.sum(axis=1)
+        return int((255 * products + (0 if self.bias is None else np.abs(self.bias.astype(np.int64)))).max())
 
     @cached_property
     def transposed(self) -> bool:

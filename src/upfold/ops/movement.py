@@ -1,10 +1,11 @@
 """Operators that move values without changing them."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
 from upfold.errors import Error
-from upfold.ops.base import Shape
+from upfold.ops.base import Layout, Shape
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,16 @@ class UnitAxes:
         if any(size != 1 for axis, size in enumerate(shape) if axis not in self.sources):
             raise Error(f"only axes of size 1 can be dropped from shape {shape}")
         return tuple(1 if axis is None else shape[axis] for axis in self.sources)
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Keeps the order that the elements have in `layout`. `shape` is channels first, like every shape."""
+
+    shape: Shape
+    layout: Layout
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        if prod(shapes[0]) != prod(self.shape):
+            raise Error(f"cannot reshape {shapes[0]} to {self.shape}")
+        return self.shape

@@ -134,7 +134,9 @@ class _Estimate:
         self.in_cache(box)
         scratch = self._local + self._workspace
         # What passes through the cache between two uses pushes some of the reused data out.
-        spilled = min(max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - _SAFE_SHARE, 0), 1)
+        spilled = min(
+            max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - _SAFE_SHARE, 0), 1
+        )
         far = rates.far_rate(self._weights)
         cycles = self._cycles + spilled * (
             _EXPOSED * self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE

@@ -73,7 +73,9 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments
 
-    def run(self, arrays: tuple[Array, ...], out: Array | None = None, exact: bool = False) -> tuple[Array, ...]:
+    def run(
+        self, arrays: tuple[Array, ...], out: Array | None = None, exact: bool = False
+    ) -> tuple[Array, ...]:
         """Arrays must be C-contiguous, aligned float32. `out` is for graphs with one output.
 
         A tiny layer takes less time than a few Python calls, so this makes as few as it can.
@@ -87,7 +89,9 @@ class Program:
             results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
         elif out.shape != ready.shapes[0]:
             raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
-        elif (out.base is not None or arrays[0].base is not None or out is arrays[0]) and np.may_share_memory(out, arrays[0]):
+        elif (out.base is not None or arrays[0].base is not None or out is arrays[0]) and np.may_share_memory(
+            out, arrays[0]
+        ):
             out[...] = self.run(arrays, None, exact)[0]
             return (out,)
         else:

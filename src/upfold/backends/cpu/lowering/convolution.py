@@ -29,7 +29,12 @@ class PreparedConvolution:
     """With `varied_sizes`, few sizes are told apart, so that new inputs soon stop needing new kernels."""
 
     def __init__(
-        self, op: Convolution, choose: Chooser, varied_sizes: bool, planar: bool = False, activation: Expr | None = None
+        self,
+        op: Convolution,
+        choose: Chooser,
+        varied_sizes: bool,
+        planar: bool = False,
+        activation: Expr | None = None,
     ) -> None:
         self._op, self._choose, self._planar = op, choose, planar
         self._sensitivity = _sensitivity(activation, op) if activation and op.finite else 1

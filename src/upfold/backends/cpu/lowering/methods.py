@@ -46,7 +46,9 @@ def candidates(geometry: Geometry, size: Box, target: Target) -> list[Method]:
     windows, pads = geometry.windows, geometry.pads
     axes = tuple(split_phases(window, before) for window, (before, _) in zip(windows, pads, strict=True))
     bordered = any(map(_reads_outside, windows, pads))
-    problem = Problem(target, axes, geometry.groups, geometry.depth, geometry.columns, bordered, geometry.sensitivity)
+    problem = Problem(
+        target, axes, geometry.groups, geometry.depth, geometry.columns, bordered, geometry.sensitivity
+    )
     methods: list[Method] = [method for propose in _PROPOSERS for method in propose(problem, size)]
     if len(problem.phases) > 1 and geometry.groups == 1 and all(w.span == w.kernel for w in windows):
         methods += _all_stacked(geometry, problem, size)

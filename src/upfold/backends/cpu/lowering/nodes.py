@@ -42,8 +42,12 @@ class Lowering:
         match graph.nodes:
             case (Node(Convolution() as op),):
                 self._convolutions[op] = PreparedConvolution(op, choose, False, layout == "channels_first")
-            case (Node(Convolution() as op, _, result), Node(Elementwise(expr), (operand,))) if operand == result:
-                self._convolutions[op] = PreparedConvolution(op, choose, False, layout == "channels_first", expr)
+            case (Node(Convolution() as op, _, result), Node(Elementwise(expr), (operand,))) if (
+                operand == result
+            ):
+                self._convolutions[op] = PreparedConvolution(
+                    op, choose, False, layout == "channels_first", expr
+                )
 
     def required_order(self, shapes: Mapping[str, Shape], exact: bool, node: Node) -> Order | None:
         """None if the node works in either order."""
