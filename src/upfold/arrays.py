@@ -1,6 +1,6 @@
 """Turns what callers pass into arrays that kernels can read and write."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,14 +17,18 @@ def is_ready(value: object) -> TypeGuard[Array]:
     return type(value) is _NDARRAY and value.dtype is FLOAT32 and value.flags.carray
 
 
+def to_numpy(name: str, value: ArrayLike) -> Array:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{name} must be an array of numbers, got a {type(value).__name__}: {error}") from None
+
+
 def as_float32(name: str, value: ArrayLike) -> Array:
     """`value` as a contiguous, aligned, native float32 array, copied only if it is not one."""
     if is_ready(value):
         return value
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"{name} must be an array of numbers, got a {type(value).__name__}: {error}") from None
+    array = to_numpy(name, value)
     # Integer and float16 arrays state a precision, so computing in another one would be a surprise.
     # The integers of a list state none.
     wide_float = array.dtype.kind == "f" and array.dtype.itemsize >= 4
@@ -33,6 +37,32 @@ def as_float32(name: str, value: ArrayLike) -> Array:
         found = array.dtype if array.ndim else type(value).__name__
         raise Error(f"{name} must be a float32 or float64 array, got {found}")
     return np.require(array, FLOAT32, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def as_array(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> Array:
+    """`value` as a contiguous, aligned, native array of `dtype`, copied only if it is not one.
+
+    An array of another type is refused, but for float64 as float32. A list states no type, so it is taken
+    if its numbers are of the right kind and fit.
+    """
+    if type(value) is _NDARRAY and value.dtype is dtype and value.flags.carray:
+        return value
+    if dtype == FLOAT32:
+        return as_float32(name, value)
+    array = to_numpy(name, value)
+    if isinstance(value, list | tuple) and array.dtype.kind in ("iu" if dtype.kind in "iu" else "iuf"):
+        _check_range(name, array, dtype)
+    elif array.dtype.type is not dtype.type:
+        found = array.dtype if array.ndim else type(value).__name__
+        raise Error(f"{name} must be an array of {dtype}, got {found}")
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _check_range(name: str, array: Array, dtype: np.dtype[Any]) -> None:
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    outside = array[np.isfinite(array) & ((array < float(limits.min)) | (array > float(limits.max)))]
+    if outside.size:
+        raise Error(f"{name} must fit {dtype} ({limits.min} to {limits.max}), got {outside[0]}")
 
 
 def check_out(out: object, shape: Shape) -> None:
