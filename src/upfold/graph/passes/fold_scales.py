@@ -1,5 +1,7 @@
 """Fold constant scales and shifts, batch normalization among them, into a neighbouring convolution."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from upfold.expr.affine import multiply_add
@@ -31,7 +33,7 @@ def fold_scales(graph: Graph) -> Graph:
         elif (chain := chains.get(node.inputs[0])) and uses[node.inputs[0]] == 1:
             node = _into_reader(chain, node) or node
         nodes[node.output] = node
-    return Graph(graph.inputs, graph.outputs, tuple(nodes.values()), constants)
+    return replace(graph, nodes=tuple(nodes.values()), constants=constants)
 
 
 def _into_producer(producer: Node, chain: Chain, output: str) -> Node | None:
