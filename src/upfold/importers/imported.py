@@ -6,24 +6,32 @@ from typing import Any
 import numpy as np
 
 from upfold.graph.graph import Graph
+from upfold.ops.base import Layout
+from upfold.ops.quantization import Quantization
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output of a model. A free axis has the file's name for its size, or None."""
+    """An input or output of a model, with its shape in the file's axis order.
+
+    A free axis has the file's name for its size, or None. `quantization` says what 8-bit values stand for.
+    """
 
     name: str
     shape: tuple[int | str | None, ...]
     dtype: np.dtype[Any]
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
 class Imported:
     """`inputs` and `outputs` match the graph's by position; the graph's own names may differ.
 
-    The graph may rely on the sizes that `inputs` fix, so whoever runs it must check them.
+    The graph may rely on the sizes that `inputs` fix, so whoever runs it must check them. `layout` is that of
+    every input and output of three or more axes.
     """
 
     graph: Graph
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
+    layout: Layout = "channels_first"
