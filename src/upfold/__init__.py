@@ -8,6 +8,7 @@ from upfold.functions import conv, conv_transpose, depthwise_conv, upsample
 from upfold.hardware import Device, devices
 from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
 from upfold.model import Model, load
+from upfold.ops.quantization import Quantization
 
 __version__ = "0.1.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "Error",
     "LeakyRelu",
     "Model",
+    "Quantization",
     "Upsample",
     "conv",
     "conv_transpose",

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from upfold.errors import Error
-from upfold.ops.base import Layout, Shape
+from upfold.ops.base import DType, Layout, Shape
 from upfold.ops.window import Padding
 
 Integers = int | Sequence[int]
@@ -82,6 +83,13 @@ def _before_and_after(value: object) -> tuple[int, int]:
     if len(sides) != 2:
         raise Error(f"padding of one axis must be a number or a (before, after) pair, got {value!r}")
     return integer("padding", sides[0]), integer("padding", sides[1])
+
+
+def dtype_of(name: str, value: DTypeLike, choices: Sequence[DType]) -> DType:
+    try:
+        return cast(DType, choice(name, np.dtype(value).name, choices))
+    except TypeError:
+        raise Error(f"{name} must be a NumPy type, got {value!r}") from None
 
 
 def shape_of(name: str, value: object) -> Shape:

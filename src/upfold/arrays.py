@@ -1,19 +1,23 @@
 """Turns what callers pass into arrays that kernels can read and write."""
 
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from upfold.errors import Error
-from upfold.ops.base import Array, Shape
+from upfold.ops.base import Array, DType, Shape
 
 FLOAT32 = np.dtype(np.float32)
+_INT32 = np.dtype(np.int32)
 _NDARRAY = np.ndarray
+# NumPy takes microseconds to name a type.
+_NARROW_TYPES: dict[type, DType] = {np.float16: "float16", np.uint8: "uint8", np.int8: "int8"}
 
 
 def is_ready(value: object) -> TypeGuard[Array]:
-    """Whether a kernel can read and write `value` where it lies. This is on the path of every call."""
+    """Whether `value` is float32 that a kernel can read and write where it lies."""
     return type(value) is _NDARRAY and value.dtype is FLOAT32 and value.flags.carray
 
 
@@ -58,6 +62,33 @@ def as_array(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def as_one_of(name: str, value: ArrayLike, dtypes: Sequence[DType]) -> tuple[Array, DType]:
+    """`as_array` in the type that `value` has, and that type. Lists and wider floats count as float32."""
+    array = to_numpy(name, value)
+    wide = array.dtype.kind == "f" and array.dtype.itemsize >= 4
+    dtype = "float32" if wide or isinstance(value, list | tuple) else _NARROW_TYPES.get(array.dtype.type)
+    if dtype is None or dtype not in dtypes:
+        found = array.dtype if array.ndim and not isinstance(value, list | tuple) else type(value).__name__
+        hint = " (8-bit layers need input_quant, weight_quant and output_quant)"
+        raise Error(
+            f"{name} must be a {' or '.join(dtypes)} array, got {found}"
+            f"{hint if dtype in ('uint8', 'int8') else ''}"
+        )
+    return as_array(name, value, np.dtype(dtype)), dtype
+
+
+def as_weights(weight: ArrayLike, bias: ArrayLike | None, quantized: bool) -> tuple[Array, Array | None]:
+    """A convolution's weight and bias: 8-bit and int32 if it is quantized, and otherwise floats."""
+    if quantized:
+        weight = as_one_of("the weight of an 8-bit layer", weight, ("uint8", "int8"))[0]
+        return weight, None if bias is None else as_array("the bias of an 8-bit layer", bias, _INT32)
+    return _as_floats("weight", weight), None if bias is None else _as_floats("bias", bias)
+
+
+def _as_floats(name: str, value: ArrayLike) -> Array:
+    return value if is_ready(value) else as_one_of(name, value, ("float32", "float16"))[0]
+
+
 def _check_range(name: str, array: Array, dtype: np.dtype[Any]) -> None:
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     outside = array[np.isfinite(array) & ((array < float(limits.min)) | (array > float(limits.max)))]
@@ -65,12 +96,12 @@ def _check_range(name: str, array: Array, dtype: np.dtype[Any]) -> None:
         raise Error(f"{name} must fit {dtype} ({limits.min} to {limits.max}), got {outside[0]}")
 
 
-def check_out(out: object, shape: Shape) -> None:
-    """Refuses an `out=` that cannot take a result of `shape`."""
+def check_out(out: object, shape: Shape, dtype: np.dtype[Any]) -> None:
+    """Refuses an `out=` that cannot take a result of `shape` and `dtype`."""
     if not isinstance(out, np.ndarray):
         raise Error(f"out must be a NumPy array, got a {type(out).__name__}")
-    if out.dtype.type is not np.float32:
-        raise Error(f"out must be float32, got {out.dtype}")
+    if out.dtype.type is not dtype.type:
+        raise Error(f"out must be {dtype}, got {out.dtype}")
     if not out.flags.writeable:
         raise Error("out must be writeable, got a read-only array")
     if out.shape != shape:

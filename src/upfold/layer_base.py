@@ -2,56 +2,85 @@
 
 from collections.abc import Sequence
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from upfold.arguments import Method, check_target, shape_of
-from upfold.arrays import as_float32, check_out, is_ready
+from upfold.arguments import Method, check_target, dtype_of, shape_of
+from upfold.arrays import as_one_of, check_out
 from upfold.backends.cpu import Program
 from upfold.errors import Error
 from upfold.explain import describe_steps
-from upfold.expr.activations import Activation, activation_expr
-from upfold.graph.graph import Graph, Node
-from upfold.ops.base import Array, Layout, Op, Shape, from_channels_first, to_channels_first
-from upfold.ops.elementwise import Elementwise
+from upfold.expr.activations import Activation
+from upfold.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization, layer_graph
+from upfold.ops.base import Array, DType, Layout, Shape, from_channels_first, to_channels_first
 
-Prepared = tuple[Op, Program]
+_NDARRAY = np.ndarray
+_MOST_KNOWN_INPUTS = 256
 
 
 class Layer:
     """One operator and its activation, for inputs of any batch and spatial size."""
 
-    def __init__(self, activation: Activation, layout: Layout, method: Method, device: str) -> None:
+    _dtypes_without_quantization = FLOATS
+
+    def __init__(
+        self,
+        activation: Activation,
+        layout: Layout,
+        method: Method,
+        device: str,
+        quantization: LayerQuantization | None,
+    ) -> None:
         check_target(layout, method, device)
-        self._activation = activation_expr(activation)
+        self._activation = activation
         self._layout = layout
         self._method = method
-        self._by_rank: dict[int, Prepared] = {}
+        self._quantization = quantization
+        self._dtypes = BYTES if quantization else self._dtypes_without_quantization
+        self._usual_dtype: DType = quantization.usual_dtype() if quantization else "float32"
+        self._by_rank: dict[int, LayerOp] = {}
+        self._programs: dict[tuple[LayerOp, DType], Program] = {}
+        self._known_inputs: dict[tuple[Shape, np.dtype[np.generic]], Program] = {}
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
-        """The result for `x`: a new array, or `out` filled in."""
-        array: Array = x if is_ready(x) else as_float32("the input", x)
-        program = self._select(array.shape)[1]
+        """The result for `x`, in its type: a new array, or `out` filled in."""
+        # A tiny layer takes less time than a few Python calls, so an input like an earlier one costs none.
+        if (
+            type(x) is not _NDARRAY
+            or (program := self._known_inputs.get((x.shape, x.dtype))) is None
+            or not x.flags.carray
+        ):
+            x, program = self._admit(x)
         if out is None:
-            return program.run((array,))[0]
-        if is_ready(out):
-            program.run((array,), out)
+            return program.run((x,))[0]
+        if type(out) is _NDARRAY and out.dtype == x.dtype and out.flags.carray:
+            program.run((x,), out)
         else:
-            check_out(out, self.output_shape(array.shape))
-            out[...] = program.run((array,))[0]
+            check_out(out, self.output_shape(x.shape), x.dtype)
+            out[...] = program.run((x,))[0]
         return out
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The result's shape for an input of `shape`, or an `Error`. Nothing is compiled."""
         shape = shape_of("shape", shape)
-        op = self._select(shape)[0]
+        op = self._select(shape)
         return from_channels_first(op.output_shape(to_channels_first(shape, self._layout)), self._layout)
 
-    def explain(self, shape: Sequence[int]) -> str:
-        """The method, tile and instruction set that would run on an input of `shape`."""
-        shape = shape_of("shape", shape)
-        return describe_steps(self._select(shape)[1].explain((shape,)), self._layout)
+    def explain(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> str:
+        """The method, tile and instruction set that would run on an input of `shape` and `dtype`.
 
-    def _select(self, shape: Shape) -> Prepared:
+        The default type is float32; for an 8-bit layer uint8, or int8 if a zero point is negative.
+        """
+        shape = shape_of("shape", shape)
+        chosen = self._usual_dtype if dtype is None else dtype_of("dtype", dtype, self._dtypes)
+        return describe_steps(self._program(self._select(shape), chosen).explain((shape,)), self._layout)
+
+    def _add(self, rank: int, op: LayerOp) -> None:
+        """Makes `op` the operator for inputs of `rank` axes. Its program checks the keywords at once."""
+        self._by_rank[rank] = op
+        self._program(op, self._usual_dtype)
+
+    def _select(self, shape: Shape) -> LayerOp:
         """What to run on an input of `shape`."""
         try:
             return self._by_rank[len(shape)]
@@ -61,9 +90,18 @@ class Layer:
                 f"the input must have {ranks} axes (batch, channels and the spatial ones), got shape {shape}"
             ) from None
 
-    def _prepare(self, op: Op) -> Prepared:
-        nodes = [Node(op, ("input",), "result")]
-        if self._activation is not None:
-            nodes.append(Node(Elementwise(self._activation), ("result",), "activated"))
-        graph = Graph(("input",), (nodes[-1].output,), tuple(nodes))
-        return op, Program(graph, self._layout, self._method)
+    def _admit(self, x: ArrayLike) -> tuple[Array, Program]:
+        """`x` as kernels can read it, and the program for it."""
+        array, dtype = as_one_of("the input", x, self._dtypes)
+        program = self._program(self._select(array.shape), dtype)
+        if len(self._known_inputs) >= _MOST_KNOWN_INPUTS:
+            self._known_inputs = {}
+        self._known_inputs[array.shape, array.dtype] = program
+        return array, program
+
+    def _program(self, op: LayerOp, dtype: DType) -> Program:
+        program = self._programs.get((op, dtype))
+        if program is None:
+            graph = layer_graph(op, dtype, self._activation, self._quantization)
+            program = self._programs[op, dtype] = Program(graph, self._layout, self._method)
+        return program

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arrays import FLOAT32, as_float32
+from upfold.arrays import as_weights
 from upfold.layer_base import Layer
 
 # Enough for every layer of a mid-sized network. An entry holds its weight about three times over:
@@ -53,19 +53,20 @@ class LayerCache:
         options: Mapping[str, object],
     ) -> Layer:
         """The same as `kind(weight, bias, **options)`, with the weights as they are now."""
-        weight = as_float32("weight", weight)
-        if bias is not None:
-            bias = as_float32("bias", bias)
+        quantized = options.get("weight_quant") is not None
+        weight, bias = as_weights(weight, bias, quantized)
         sample = weight.ravel()[:: weight.size // SAMPLES | 1].tobytes()
-        whole_bias = None if bias is None else (bias.shape, bias.tobytes())
-        key = (kind, _frozen(options), weight.shape, sample, whole_bias)
+        whole_bias = None if bias is None else (bias.shape, bias.dtype, bias.tobytes())
+        key = (kind, _frozen(options), weight.shape, weight.dtype, sample, whole_bias)
         entry = self._entries.get(key)
-        # `startswith` is a memcmp on the array's own memory; equal shapes make it a test of equality.
+        # `startswith` is a memcmp on the array's own memory; the key makes it a test of equality.
         if entry is None or not entry.weight.startswith(weight):  # type: ignore[arg-type]
             # The layer is built from the bytes that are kept, in case another thread is changing the arrays.
             kept = weight.tobytes()
-            kept_bias = None if whole_bias is None else np.ndarray(whole_bias[0], FLOAT32, whole_bias[1])
-            entry = self._add(key, kind(np.ndarray(weight.shape, FLOAT32, kept), kept_bias, **options), kept)
+            kept_bias = None if whole_bias is None else np.ndarray(*whole_bias)
+            entry = self._add(
+                key, kind(np.ndarray(weight.shape, weight.dtype, kept), kept_bias, **options), kept
+            )
         entry.last_use = next(self._clock)
         return entry.layer
 

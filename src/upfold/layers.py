@@ -2,16 +2,20 @@
 
 from dataclasses import replace
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from upfold import arguments
 from upfold.arguments import Integers, Method, PaddingArgument, Scales
-from upfold.arrays import as_float32
+from upfold.arrays import as_weights
 from upfold.errors import Error
 from upfold.expr.activations import Activation
-from upfold.layer_base import Layer, Prepared
+from upfold.graph.quantized import integer_convolution
+from upfold.layer_base import Layer
+from upfold.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization
 from upfold.ops.base import Array, Layout, Shape
 from upfold.ops.convolution import Convolution, check_weight_shape
+from upfold.ops.quantization import Quantization
 from upfold.ops.resize import Mode, Resize
 from upfold.ops.window import TransposedWindow, Window
 
@@ -29,15 +33,20 @@ class Conv(Layer):
         dilation: Integers = 1,
         groups: int = 1,
         activation: Activation = None,
+        input_quant: Quantization | None = None,
+        weight_quant: Quantization | None = None,
+        output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
         device: str = "cpu",
     ) -> None:
-        super().__init__(activation, layout, method, device)
-        weight, bias = _own_copies(weight, bias)
+        quantization = LayerQuantization.from_keywords(
+            input_quant=input_quant, weight_quant=weight_quant, output_quant=output_quant
+        )
+        super().__init__(activation, layout, method, device, quantization)
+        weight, bias = _read_weights(weight, bias, quantization)
         windows = _windows(weight, stride, padding, dilation)
-        op = Convolution(weight, bias, windows, arguments.integer("groups", groups))
-        self._by_rank[weight.ndim] = self._prepare(op)
+        self._add(weight.ndim, _convolution(weight, bias, windows, groups, quantization))
 
 
 class ConvTranspose(Layer):
@@ -55,15 +64,20 @@ class ConvTranspose(Layer):
         dilation: Integers = 1,
         groups: int = 1,
         activation: Activation = None,
+        input_quant: Quantization | None = None,
+        weight_quant: Quantization | None = None,
+        output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
         device: str = "cpu",
     ) -> None:
-        super().__init__(activation, layout, method, device)
-        weight, bias = _own_copies(weight, bias)
+        quantization = LayerQuantization.from_keywords(
+            input_quant=input_quant, weight_quant=weight_quant, output_quant=output_quant
+        )
+        super().__init__(activation, layout, method, device, quantization)
+        weight, bias = _read_weights(weight, bias, quantization)
         windows = _transposed(_windows(weight, stride, padding, dilation), output_padding, output_size)
-        op = Convolution(weight, bias, windows, arguments.integer("groups", groups))
-        self._by_rank[weight.ndim] = self._prepare(op)
+        self._add(weight.ndim, _convolution(weight, bias, windows, groups, quantization))
 
 
 class DepthwiseConv(Layer):
@@ -82,22 +96,30 @@ class DepthwiseConv(Layer):
         dilation: Integers = 1,
         groups: int | None = None,
         activation: Activation = None,
+        input_quant: Quantization | None = None,
+        weight_quant: Quantization | None = None,
+        output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
         device: str = "cpu",
     ) -> None:
-        super().__init__(activation, layout, method, device)
-        weight, bias = _own_copies(weight, bias)
+        quantization = LayerQuantization.from_keywords(
+            input_quant=input_quant, weight_quant=weight_quant, output_quant=output_quant
+        )
+        super().__init__(activation, layout, method, device, quantization)
+        weight, bias = _read_weights(weight, bias, quantization)
         if weight.shape[1] != 1:
             raise Error(f"weight must have shape (channels * multiplier, 1, *kernel), got {weight.shape}")
-        channels = len(weight) if groups is None else arguments.integer("groups", groups)
-        self._op = Convolution(weight, bias, _windows(weight, stride, padding, dilation), channels)
-        self._by_rank[weight.ndim] = self._prepare(self._op)
-        self._by_channels = {channels: self._by_rank[weight.ndim]}
+        windows = _windows(weight, stride, padding, dilation)
+        self._op = _convolution(
+            weight, bias, windows, len(weight) if groups is None else groups, quantization
+        )
+        self._add(weight.ndim, self._op)
+        self._by_channels = {self._op.groups: self._op}
         self._channels_fixed = groups is not None
         self._channel_axis = 1 if layout == "channels_first" else -1
 
-    def _select(self, shape: Shape) -> Prepared:
+    def _select(self, shape: Shape) -> LayerOp:
         usual = super()._select(shape)
         if self._channels_fixed:
             return usual
@@ -108,12 +130,17 @@ class DepthwiseConv(Layer):
                     f"the input has {channels} channels, but the weight expects "
                     f"{self._op.out_channels} or a divisor of it"
                 )
-            self._by_channels[channels] = self._prepare(replace(self._op, groups=channels))
+            self._by_channels[channels] = replace(self._op, groups=channels)
         return self._by_channels[channels]
 
 
 class Upsample(Layer):
-    """Resizes the spatial axes by `scale` or to `size`, as PyTorch's `interpolate` does."""
+    """Resizes the spatial axes by `scale` or to `size`, as PyTorch's `interpolate` does.
+
+    8-bit input needs no quantization keywords, and `output_quant` is by default `input_quant`.
+    """
+
+    _dtypes_without_quantization = FLOATS + BYTES
 
     def __init__(
         self,
@@ -123,11 +150,16 @@ class Upsample(Layer):
         mode: Mode = "nearest",
         align_corners: bool | None = None,
         activation: Activation = None,
+        input_quant: Quantization | None = None,
+        output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
         device: str = "cpu",
     ) -> None:
-        super().__init__(activation, layout, method, device)
+        quantization = LayerQuantization.from_keywords(
+            input_quant=input_quant, output_quant=input_quant if output_quant is None else output_quant
+        )
+        super().__init__(activation, layout, method, device, quantization)
         if align_corners not in (None, False, True):
             raise Error(f"align_corners must be True or False, got {align_corners!r}")
         name, value = ("scale", scale) if size is None else ("size", size)
@@ -138,14 +170,30 @@ class Upsample(Layer):
         for axes in (1, 2, 3) if items is None else (len(items),):
             scales = None if scale is None else arguments.scales(scale, axes)
             sizes = None if size is None else arguments.integers("size", size, axes)
-            op = Resize.like_torch(axes, mode, scales, sizes, bool(align_corners))
-            self._by_rank[axes + 2] = self._prepare(op)
+            self._add(axes + 2, Resize.like_torch(axes, mode, scales, sizes, bool(align_corners)))
 
 
-def _own_copies(weight: ArrayLike, bias: ArrayLike | None) -> tuple[Array, Array | None]:
-    weight = as_float32("weight", weight).copy()
+def _read_weights(
+    weight: ArrayLike, bias: ArrayLike | None, quantization: LayerQuantization | None
+) -> tuple[Array, Array | None]:
+    weight, bias = as_weights(weight, bias, quantization is not None)
     check_weight_shape(weight.shape)
-    return weight, None if bias is None else as_float32("bias", bias).copy()
+    return weight, bias
+
+
+def _convolution(
+    weight: Array,
+    bias: Array | None,
+    windows: tuple[Window, ...],
+    groups: int,
+    quantization: LayerQuantization | None,
+) -> Convolution:
+    """The operator, with its own copies of the arrays."""
+    groups = arguments.integer("groups", groups)
+    own_bias = None if bias is None else bias.astype(np.int32 if quantization else np.float32)
+    if quantization:
+        return integer_convolution(weight, quantization.weight.zero_point, own_bias, windows, groups)
+    return Convolution(weight.astype(np.float32), own_bias, windows, groups)
 
 
 def _windows(

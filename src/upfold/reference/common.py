@@ -9,16 +9,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from upfold.errors import Error
 
-Doubles = NDArray[np.float64]
+Numbers = NDArray[Any]
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
-ACTIVATIONS: dict[str, Callable[[Doubles], Doubles]] = {
+ACTIVATIONS: dict[str, Callable[[Numbers], Numbers]] = {
     "relu": lambda y: np.maximum(y, 0),
     "relu6": lambda y: np.clip(y, 0, 6),
     "sigmoid": lambda y: 1 / (1 + np.exp(-y)),
     "tanh": np.tanh,
-    "hard_swish": lambda y: y * np.clip(y + 3, 0, 6) / 6,
+    "hard_swish": lambda y: y * np.clip(y * (1 / 6) + 0.5, 0, 1),
     "silu": lambda y: y / (1 + np.exp(-y)),
     "gelu": lambda y: y * _erfc(-y / math.sqrt(2)) / 2,
 }
@@ -31,29 +31,30 @@ def each_axis(value: Any, axes: int) -> list[Any]:
     return values
 
 
-def read_input(x: ArrayLike, layout: str) -> Doubles:
+def read_input(x: ArrayLike, layout: str) -> Numbers:
     """`x` as (batch, channels, *spatial)."""
     if layout not in ("channels_first", "channels_last"):
         raise Error(f"layout must be 'channels_first' or 'channels_last', got {layout!r}")
-    array = np.asarray(x, np.float64)
+    array = np.asarray(x)
     return np.moveaxis(array, -1, 1) if layout == "channels_last" else array
 
 
-def finish(y: Doubles, bias: ArrayLike | None, activation: Any, layout: str) -> Doubles:
-    """Adds the bias, applies the activation, and goes back to `layout`."""
-    if bias is not None:
-        y = y + np.asarray(bias, np.float64).reshape(y.shape[1], *[1] * (y.ndim - 2))
-    y = _activate(y, activation)
+def write_output(y: Numbers, layout: str) -> Numbers:
     return np.ascontiguousarray(np.moveaxis(y, 1, -1) if layout == "channels_last" else y)
 
 
-def _activate(y: Doubles, activation: Any) -> Doubles:
+def per_channel(values: ArrayLike, y: Numbers) -> Numbers:
+    """One value, or one for each channel of `y`, shaped to broadcast with it."""
+    return np.reshape(values, (-1, *[1] * (y.ndim - 2)))
+
+
+def activate(y: Numbers, activation: Any) -> Numbers:
     if activation is None:
         return y
     if hasattr(activation, "slope"):
-        return np.where(y < 0, y * activation.slope, y)
+        return np.where(y < 0, y * float(activation.slope), y)
     if hasattr(activation, "low"):
-        clamped: Doubles = np.clip(y, activation.low, activation.high)
+        clamped: Numbers = np.clip(y, activation.low, activation.high)
         return clamped
     if activation not in ACTIVATIONS:
         raise Error(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")

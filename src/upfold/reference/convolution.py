@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from upfold.errors import Error
-from upfold.reference.common import Doubles, each_axis, finish, read_input
+from upfold.reference.common import Numbers, activate, each_axis, per_channel, read_input, write_output
+from upfold.reference.quantized import Steps, is_8_bit, requantize
 
 
 @np.errstate(all="ignore")
@@ -21,12 +22,16 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
     activation: Any = None,
+    input_quant: Any = None,
+    weight_quant: Any = None,
+    output_quant: Any = None,
     layout: str = "channels_first",
     method: str = "auto",
     device: str = "cpu",
-) -> Doubles:
+) -> Numbers:
     """Surrounds the input with zeros, then sums the weighted inputs under each window."""
-    x, weight = read_input(x, layout), np.asarray(weight, np.float64)
+    arithmetic = _Arithmetic(x, weight, input_quant, weight_quant, output_quant)
+    x, weight = arithmetic.operands(read_input(x, layout), weight, transposed_groups=None)
     kernel, strides, dilations, spans = _geometry(weight, stride, dilation)
     shortfalls = [
         max((math.ceil(n / s) - 1) * s + span - n, 0)
@@ -37,14 +42,14 @@ def conv(
     if min(sizes) < 1:
         raise Error(f"the padded input {padded.shape[2:]} is smaller than the kernel's span {spans}")
 
-    y = np.zeros((len(x), len(weight), *sizes))
+    y = np.zeros((len(x), len(weight), *sizes), x.dtype)
     for source, taps, target in zip(
         np.split(padded, groups, 1), np.split(weight, groups), np.split(y, groups, 1), strict=True
     ):
         for tap in np.ndindex(*kernel):
             window = source[_positions(tap, sizes, strides, dilations)]
             target += np.einsum("ni...,oi->no...", window, taps[..., *tap])
-    return finish(y, bias, activation, layout)
+    return write_output(arithmetic.finish(y, bias, activation), layout)
 
 
 def depthwise_conv(
@@ -55,7 +60,7 @@ def depthwise_conv(
     groups: int | None = None,
     layout: str = "channels_first",
     **options: Any,
-) -> Doubles:
+) -> Numbers:
     """`conv` with one group for each input channel."""
     return conv(x, weight, bias, groups=groups or read_input(x, layout).shape[1], layout=layout, **options)
 
@@ -73,12 +78,16 @@ def conv_transpose(
     dilation: Any = 1,
     groups: int = 1,
     activation: Any = None,
+    input_quant: Any = None,
+    weight_quant: Any = None,
+    output_quant: Any = None,
     layout: str = "channels_first",
     method: str = "auto",
     device: str = "cpu",
-) -> Doubles:
+) -> Numbers:
     """Scatters each input, times the kernel, onto a canvas, then cuts the output from the canvas."""
-    x, weight = read_input(x, layout), np.asarray(weight, np.float64)
+    arithmetic = _Arithmetic(x, weight, input_quant, weight_quant, output_quant)
+    x, weight = arithmetic.operands(read_input(x, layout), weight, transposed_groups=groups)
     kernel, strides, dilations, spans = _geometry(weight, stride, dilation)
     inputs = np.array(x.shape[2:])
     full = (inputs - 1) * strides + spans + each_axis(output_padding, len(kernel))
@@ -92,7 +101,7 @@ def conv_transpose(
     if min(sizes) < 1:
         raise Error(f"padding {padding!r} leaves no output of a canvas of size {full.tolist()}")
 
-    canvas = np.zeros((len(x), weight.shape[1] * groups, *np.maximum(full, sizes)))
+    canvas = np.zeros((len(x), weight.shape[1] * groups, *np.maximum(full, sizes)), x.dtype)
     for source, taps, target in zip(
         np.split(x, groups, 1), np.split(weight, groups), np.split(canvas, groups, 1), strict=True
     ):
@@ -100,10 +109,43 @@ def conv_transpose(
             products = np.einsum("ni...,io->no...", source, taps[..., *tap])
             target[_positions(tap, inputs.tolist(), strides, dilations)] += products
     kept: tuple[Any, ...] = (..., *map(slice, starts, starts + sizes))
-    return finish(canvas[kept], bias, activation, layout)
+    return write_output(arithmetic.finish(canvas[kept], bias, activation), layout)
 
 
-def _geometry(weight: Doubles, stride: Any, dilation: Any) -> tuple[list[int], ...]:
+class _Arithmetic:
+    """float64, or for an 8-bit layer int64 on values less their zero points."""
+
+    def __init__(self, x: ArrayLike, weight: ArrayLike, *quantizations: Any) -> None:
+        given = [quantization is not None for quantization in quantizations]
+        if not all(given) and (any(given) or is_8_bit(x) or is_8_bit(weight)):
+            raise Error("an 8-bit layer needs input_quant, weight_quant and output_quant")
+        self._steps = list(map(Steps.of, (x, weight, x), quantizations)) if all(given) else None
+
+    def operands(
+        self, x: Numbers, weight: ArrayLike, transposed_groups: int | None
+    ) -> tuple[Numbers, Numbers]:
+        if self._steps is None:
+            return x.astype(np.float64), np.asarray(weight, np.float64)
+        centred = np.array(weight, np.int64)
+        if transposed_groups is None:
+            filters = list(centred)
+        else:
+            filters = [
+                taps for group in np.split(centred, transposed_groups) for taps in group.swapaxes(0, 1)
+            ]
+        for taps, zero in zip(filters, np.broadcast_to(self._steps[1].zero, len(filters)), strict=True):
+            taps -= zero
+        return x.astype(np.int64) - self._steps[0].zero, centred
+
+    def finish(self, sums: Numbers, bias: ArrayLike | None, activation: Any) -> Numbers:
+        if bias is not None:
+            sums = sums + per_channel(np.asarray(bias, sums.dtype), sums)
+        if self._steps is None:
+            return activate(sums, activation)
+        return self._steps[2].activate(requantize(sums, *self._steps), activation)
+
+
+def _geometry(weight: Numbers, stride: Any, dilation: Any) -> tuple[list[int], ...]:
     """For each axis: the kernel's size, the stride, the dilation, and how far the kernel reaches."""
     kernel = list(weight.shape[2:])
     dilations = each_axis(dilation, len(kernel))
