@@ -10,16 +10,16 @@ import guard_pages
 import pytest
 from hypothesis import given, settings
 from instruction_sets import INSTRUCTION_SETS, using
-from problems import OPERATORS, problems
+from problems import NARROW_DTYPES, OPERATORS, problems
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
 
-def sample(operator, count):
+def sample(operator, dtypes, count):
     drawn = []
 
     @settings(max_examples=count)
-    @given(problems([operator], activations=[]))
+    @given(problems([operator], activations=[] if dtypes == ["float32"] else ["tanh"], dtypes=dtypes))
     def collect(problem):
         drawn.append(problem)
 
@@ -28,8 +28,11 @@ def sample(operator, count):
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-def test_kernels_stay_inside_their_arrays(instruction_set):
-    drawn = [problem for operator in OPERATORS for problem in sample(operator, 25)]
+@pytest.mark.parametrize(
+    ("dtypes", "count"), [(["float32"], 25), (NARROW_DTYPES, 12)], ids=["float32", "narrow"]
+)
+def test_kernels_stay_inside_their_arrays(instruction_set, dtypes, count):
+    drawn = [problem for operator in OPERATORS for problem in sample(operator, dtypes, count)]
     with using(instruction_set):
         result = subprocess.run(
             [sys.executable, guard_pages.__file__], input=pickle.dumps(drawn), capture_output=True

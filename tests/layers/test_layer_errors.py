@@ -24,7 +24,6 @@ X, WEIGHT = ones(1, 4, 5, 5), ones(4, 4, 3, 3)
         ({"x": ones(1, 4, 0, 5)}, "size 0"),
         ({"x": X.astype(np.uint8)}, "input must be a float32.*uint8"),
         ({"x": X.astype(np.int64)}, "input must be a float32.*int64"),
-        ({"x": X.astype(np.float16)}, "input must be a float32.*float16"),
         ({"x": X.astype(np.complex64)}, "input must be a float32.*complex64"),
         ({"x": None}, "input must be.*NoneType"),
         ({"x": "picture.png"}, "input must be.*str"),

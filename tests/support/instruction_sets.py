@@ -3,12 +3,9 @@
 import os
 from unittest import mock
 
-from llvmlite.binding import get_host_cpu_features
+from upfold.backends.cpu.isa import available_sets
 
-_NEEDS = {"portable": [], "avx2": ["avx2", "fma"], "avx512": ["avx512f", "avx512vl", "avx512bw", "avx512dq"]}
-_FEATURES = get_host_cpu_features()
-
-INSTRUCTION_SETS = [name for name, needs in _NEEDS.items() if all(map(_FEATURES.get, needs))]
+INSTRUCTION_SETS = list(available_sets())
 
 
 def using(instruction_set):

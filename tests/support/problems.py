@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
+from quantized_data import convolution_data, random_bytes, random_quantization
 
 import upfold
 from upfold import reference
 
 CASES = Path(__file__).parents[2] / "cases"
 TOLERANCE = 1e-5
+FLOAT16_TOLERANCE = 1e-3
+BYTES = ["uint8", "int8"]
+NARROW_DTYPES = [*BYTES, "float16"]
 LAYERS = {
     "conv": upfold.Conv,
     "conv_transpose": upfold.ConvTranspose,
@@ -39,10 +43,24 @@ class Problem:
     has_bias: bool = True
     activation: object = None
     layout: str = "channels_first"
+    dtype: str = "float32"
+    seed: int = 0  # picks an 8-bit problem's data and quantization, and a float16 problem's type of weight
+
+    @property
+    def quantized(self):
+        return self.dtype in BYTES
+
+    @property
+    def extreme(self):
+        """Whether 8-bit inputs and weights lie at the ends of their ranges."""
+        return self.seed % 3 == 2
 
     @cached_property
     def x(self):
-        x = np.random.default_rng(1).standard_normal(self.shape, np.float32)
+        if self.quantized:
+            x = random_bytes(np.random.default_rng([1, self.seed]), self.dtype, self.shape, self.extreme)
+        else:
+            x = np.random.default_rng(1).standard_normal(self.shape, np.float32).astype(self.dtype)
         return np.ascontiguousarray(np.moveaxis(x, 1, -1)) if self.layout == "channels_last" else x
 
     @cached_property
@@ -50,18 +68,46 @@ class Problem:
         """The positional arguments after the input. Results have a spread near 1, where activations bend."""
         if self.weight_shape is None:
             return ()
-        random = np.random.default_rng(2)
-        groups = self.geometry.get("groups", 1)
-        channels, per_group = self.weight_shape[:2]
+        if self.quantized:
+            weight, bias, _ = self._quantized_convolution
+        else:
+            random, (outputs, terms) = np.random.default_rng(2), self._outputs_and_terms
+            dtype = self.dtype if self.seed % 2 == 0 else "float32"
+            weight = (random.standard_normal(self.weight_shape, np.float32) / math.sqrt(terms)).astype(dtype)
+            bias = random.standard_normal(outputs, np.float32).astype(dtype)
+        return weight, bias if self.has_bias else None
+
+    @property
+    def _outputs_and_terms(self):
+        """The output channels, and the weights that each has."""
+        outputs = self.weight_shape[0]
         if self.operator == "conv_transpose":
-            channels, per_group = per_group * groups, channels // groups
-        terms = per_group * math.prod(self.weight_shape[2:])
-        weight = random.standard_normal(self.weight_shape, np.float32) / math.sqrt(terms)
-        return weight, random.standard_normal(channels, np.float32) if self.has_bias else None
+            outputs = self.weight_shape[1] * self.geometry.get("groups", 1)
+        return outputs, math.prod(self.weight_shape) // outputs
+
+    @cached_property
+    def _quantized_convolution(self):
+        outputs, terms = self._outputs_and_terms
+        if self.operator == "conv_transpose":
+            strides = np.broadcast_to(self.geometry.get("stride", 1), len(self.shape) - 2)
+            terms /= np.minimum(strides, self.weight_shape[2:]).prod()
+        random = np.random.default_rng([2, self.seed])
+        return convolution_data(random, self.x, self.weight_shape, outputs, terms, self.extreme)
+
+    @cached_property
+    def quantization(self):
+        """The quantization keywords. An upsampling has none, one or both."""
+        if not self.quantized:
+            return {}
+        if self.weight_shape is not None:
+            return self._quantized_convolution[2]
+        random = np.random.default_rng([2, self.seed])
+        names = ["input_quant", "output_quant"][: random.integers(self.activation is not None, 3)]
+        return {name: random_quantization(random, self.dtype) for name in names}
 
     @property
     def options(self):
-        return {**self.geometry, "activation": self.activation, "layout": self.layout}
+        return {**self.geometry, **self.quantization, "activation": self.activation, "layout": self.layout}
 
     def layer(self, **extra):
         return LAYERS[self.operator](*self.weights, **self.options, **extra)
@@ -73,21 +119,31 @@ class Problem:
         return getattr(reference, self.operator)(self.x if x is None else x, *self.weights, **self.options)
 
     def check(self, y, x=None):
-        """Asserts the float32 promise, and that `y` is finite exactly where the reference is."""
+        """Asserts the promise for this type, and that `y` is finite exactly where the reference is."""
         exact = self.expected(x)
-        assert (y.dtype, y.shape) == (np.float32, exact.shape)
-        finite = np.isfinite(exact)
+        assert (y.dtype, y.shape) == (self.dtype, exact.shape)
+        if self.quantized:
+            np.testing.assert_array_equal(y, exact, str(self))
+            return
+        with np.errstate(over="ignore"):
+            finite = np.isfinite(exact.astype(self.dtype))
         np.testing.assert_array_equal(np.isfinite(y), finite)
         error = np.linalg.norm(y[finite] - exact[finite])
         divisor = np.linalg.norm(exact[finite])
         # Among so few sums, all may cancel or be cut off by the activation.
         if np.unique(exact[finite].round(2)).size < 16:
             divisor = max(divisor, np.linalg.norm(self._on_absolute_values()[finite]))
-        assert error <= TOLERANCE * divisor, f"error {error:.2e} in a norm of {divisor:.2e} for {self}"
+        tolerance = FLOAT16_TOLERANCE if self.dtype == "float16" else TOLERANCE
+        assert error <= tolerance * divisor, f"error {error:.2e} in a norm of {divisor:.2e} for {self}"
 
     def _on_absolute_values(self):
         arrays = [None if array is None else np.abs(array) for array in (self.x, *self.weights)]
         return getattr(reference, self.operator)(*arrays, **self.geometry, layout=self.layout)
+
+
+def with_dtype(problem, dtype, seed=0):
+    """The same layer on another type. One seed in three gives extreme 8-bit values."""
+    return replace(problem, dtype=dtype, seed=seed)
 
 
 def read_cases(name):
@@ -121,8 +177,8 @@ LIMITS = {1: (150, 11), 2: (24, 5), 3: (7, 3)}
 
 
 @st.composite
-def problems(draw, operators=OPERATORS, activations=ACTIVATIONS):
-    """Any valid problem of one of `operators`."""
+def problems(draw, operators=OPERATORS, activations=ACTIVATIONS, dtypes=("float32",)):
+    """Any valid problem of one of `operators`, on one of `dtypes`."""
     operator = draw(st.sampled_from(operators))
     axes = draw(st.sampled_from([2, 1, 3, 2]))
     sizes = draw(_each(axes, st.integers(1, LIMITS[axes][0])))
@@ -130,11 +186,14 @@ def problems(draw, operators=OPERATORS, activations=ACTIVATIONS):
     problem = draw(
         _upsample(batch, sizes) if operator == "upsample" else _convolution(operator, batch, sizes)
     )
-    return replace(
+    problem = replace(
         problem,
         activation=draw(st.none() | st.sampled_from([None, *activations])),
         layout=draw(st.sampled_from(LAYOUTS)),
     )
+    if list(dtypes) == ["float32"]:
+        return problem
+    return with_dtype(problem, draw(st.sampled_from(dtypes)), draw(st.integers(0, 9999)))
 
 
 def _each(axes, values):
