@@ -21,7 +21,7 @@ from benchmarks.startup import report_startup
 from benchmarks.tables import shape_text
 
 app = typer.Typer(
-    help="Time upfold beside PyTorch, ONNX Runtime, OpenVINO, LiteRT, ncnn and MNN, in float32.",
+    help="Time upfold beside PyTorch, ONNX Runtime, OpenVINO, LiteRT, ncnn and MNN.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,6 +55,10 @@ def layers(
     seed: Seed = 0,
     only: Only = "",
     op: Op = None,
+    dtype: Annotated[
+        Literal["float32", "float16", "uint8", "int8"],
+        Option(help="The type of input and output. Any other than float32 is timed beside float32."),
+    ] = "float32",
     threads: Threads = "2",
     peers: Peers = "all",
     upfold: WithUpfold = True,
@@ -77,14 +81,15 @@ def layers(
         return library != UPFOLD or _matches(way, ways)
 
     chosen = _choose_layers(file, generate, seed, only, op)
-    libraries = _choose_libraries("none" if peers_from else peers, upfold)
+    libraries = _choose_libraries("none" if peers_from or dtype == "float16" else peers, upfold)
     counts = _integers(threads)
-    earlier = {count: _earlier_run(peers_from, count) for count in counts} if peers_from else {}
+    earlier = {count: _earlier_run(peers_from, count, dtype) for count in counts} if peers_from else {}
     runs = []
     for count in counts:
         with typer.progressbar(chosen, file=sys.stderr, hidden=not sys.stderr.isatty()) as progress:
-            problems = ((layer.name, LayerProblem.with_random_data(layer)) for layer in progress)
+            problems = ((layer.name, LayerProblem.with_random_data(layer, dtype)) for layer in progress)
             run = run_contest(problems, libraries, Settings(count, method), duration, wanted)
+        run.dtype = dtype
         if peers_from:
             run.borrow_peers(earlier[count], str(peers_from))
         runs.append(run)
@@ -198,11 +203,11 @@ def _choose_libraries(peers: str, with_upfold: bool) -> list[str]:
     return [*chosen, UPFOLD] if with_upfold else chosen
 
 
-def _earlier_run(path: Path, threads: int) -> Run:
+def _earlier_run(path: Path, threads: int, dtype: str) -> Run:
     for run in read_runs(path):
-        if run.threads == threads:
+        if (run.threads, run.dtype) == (threads, dtype):
             return run
-    raise ValueError(f"{path} has no run at {threads} thread(s)")
+    raise ValueError(f"{path} has no {dtype} run at {threads} thread(s)")
 
 
 def _publish(runs: list[Run], json: Path | None, every_way: bool = False) -> None:

@@ -17,6 +17,9 @@ from benchmarks.worker import Crashed, Refused, Worker
 
 _ROUNDS = 3
 _UPFOLD_LAYER_TOLERANCE, _PEER_LAYER_TOLERANCE, _MODEL_TOLERANCE = 1e-5, 1e-3, 2e-3
+_FLOAT16_TOLERANCE = 1e-3
+# Against the rounded float64 result, which an exact 8-bit one can miss by a step near a tie.
+_UPFOLD_STEPS, _PEER_STEPS = 1, 3
 # A peer's way this many times slower than the best, in two brief timings, cannot win and sits the rounds out.
 # A model's few ways always take part, since each is reported.
 _FAR_BEHIND = 2.0
@@ -69,13 +72,13 @@ class _Contest:
             except (Refused, Crashed) as error:
                 return [Timing(worker.library, "", failure=_describe(error))]
             timings = [
-                Timing(worker.library, way, channels_first)
-                for way, channels_first in ways.items()
+                Timing(worker.library, way, channels_first, stand_in=stand_in)
+                for way, (channels_first, stand_in) in ways.items()
                 if self.wanted(worker.library, way) and way not in crashes
             ]
             for timing in timings:
                 try:
-                    self._check_and_time_briefly(timing, _tolerance(worker.library, problem))
+                    self._check_and_time_briefly(timing, problem)
                 except Refused as error:
                     timing.failure = _describe(error)
                 except Crashed as error:
@@ -85,12 +88,11 @@ class _Contest:
             else:
                 return timings + list(crashes.values())
 
-    def _check_and_time_briefly(self, timing: Timing, tolerance: float) -> None:
+    def _check_and_time_briefly(self, timing: Timing, problem: Problem) -> None:
         worker = self.workers[timing.library]
         timing.error, timing.largest_difference = worker.call("prepare", timing.way)
-        if not timing.error <= tolerance:  # NaN fails too.
-            timing.failure = f"wrong: relative error {timing.error:.1e}"
-        elif timing.library != UPFOLD:
+        timing.failure = _fault(timing, problem)
+        if not timing.failure and timing.library != UPFOLD:
             timing.seconds = self._time_briefly(timing)
 
     def _time_briefly(self, timing: Timing) -> float:
@@ -128,17 +130,30 @@ def _contenders(timings: list[Timing]) -> list[Timing]:
     def has_a_chance(timing: Timing) -> bool:
         if timing.library == UPFOLD:
             return True
-        # A channels-first way has only the other channels-first ways to beat.
-        best = fastest(timings, timing.channels_first)
+        # A channels-first way has only the channels-first ways to beat, and an 8-bit way the 8-bit ones.
+        best = fastest((it for it in timings if timing.stand_in or not it.stand_in), timing.channels_first)
         return bool(best and best.seconds and timing.seconds and timing.seconds < _FAR_BEHIND * best.seconds)
 
     return [timing for timing in timings if not timing.failure and has_a_chance(timing)]
 
 
-def _tolerance(library: str, problem: Problem) -> float:
+def _fault(timing: Timing, problem: Problem) -> str:
+    """What is wrong with a way's result, if anything."""
+    if isinstance(problem, LayerProblem) and problem.scales and not timing.stand_in:
+        allowed = _UPFOLD_STEPS if timing.library == UPFOLD else _PEER_STEPS
+        return (
+            "" if timing.largest_difference <= allowed else f"wrong by {timing.largest_difference:.0f} steps"
+        )
+    # NaN fails too.
+    return "" if timing.error <= _tolerance(timing, problem) else f"wrong: relative error {timing.error:.1e}"
+
+
+def _tolerance(timing: Timing, problem: Problem) -> float:
     if not isinstance(problem, LayerProblem):
         return _MODEL_TOLERANCE
-    return _UPFOLD_LAYER_TOLERANCE if library == UPFOLD else _PEER_LAYER_TOLERANCE
+    if problem.x.dtype == "float16" and not timing.stand_in:
+        return _FLOAT16_TOLERANCE
+    return _UPFOLD_LAYER_TOLERANCE if timing.library == UPFOLD else _PEER_LAYER_TOLERANCE
 
 
 def _describe(error: Refused | Crashed) -> str:

@@ -10,7 +10,7 @@ from benchmarks.problems import Array, LayerProblem, Problem
 
 def expected_outputs(problem: Problem) -> list[Array]:
     if isinstance(problem, LayerProblem):
-        return [_layer_in_float64(problem)]
+        return [_layer_in_float64(problem.in_float32())]
     from benchmarks.onnxruntime_session import open_session
 
     return open_session(str(problem.path), threads=1).run(list(problem.output_names), problem.inputs)

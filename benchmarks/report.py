@@ -1,7 +1,7 @@
 """Turns a run into tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 
 from benchmarks.layer import KINDS
@@ -18,7 +18,9 @@ def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None
     print(f"\n{run.processor}, {run.threads} thread(s), method {run.method}{peak}.")
     print(", ".join(f"{name} {version.partition('-')[0]}" for name, version in run.versions.items()) + ".")
     print("A ratio is the peer's time over upfold's. NCHW: channels-first in and out, on both sides.")
-    if all(result.layer for result in run.results):
+    if run.dtype != "float32":
+        _print_beside_float32(run, markdown)
+    elif all(result.layer for result in run.results):
         _print_layers(run, markdown)
         _print_means(run.results, markdown)
         _print_upfold_ways(run.results, markdown)
@@ -74,8 +76,47 @@ def _mean(ratios: Iterable[float | None]) -> str:
     return cell(geometric_mean(known) if known else None)
 
 
-def _print_means(results: list[Result], markdown: bool) -> None:
+def _by_kind(results: list[Result]) -> dict[str, list[Result]]:
     kinds = {kind: [it for it in results if it.layer and it.layer.op == op] for op, kind in KINDS.items()}
+    return kinds | {"all": results}
+
+
+def _print_beside_float32(run: Run, markdown: bool) -> None:
+    """An 8-bit or float16 run. Each rival has its columns, and its geometric means."""
+    rivals: dict[str, Callable[[Result], Timing | None]] = {
+        "8-bit peer": Result.fastest_peer_in_type,
+        "Any peer": Result.fastest_peer,
+        "upfold float32": lambda result: result.upfold(stand_in=True),
+    }
+    rivals = {title: rival for title, rival in rivals.items() if any(map(rival, run.results))}
+
+    def ratios(title: str, results: list[Result]) -> list[float]:
+        return [ratio for it in results if (ratio := speedup(it.upfold(), rivals[title](it)))]
+
+    def row(result: Result) -> list[str]:
+        cells = [result.name, microseconds(_seconds(result.upfold()))]
+        for timing in (rival(result) for rival in rivals.values()):
+            who = _library(timing) + (" f32" if timing and timing.stand_in else "")
+            cells += [who, microseconds(_seconds(timing)), cell(speedup(result.upfold(), timing))]
+        return cells
+
+    headings = [heading for title in rivals for heading in (title, "us", "Ratio")]
+    print_table(["Layer", f"upfold {run.dtype} us", *headings], map(row, run.results), 1, markdown)
+    means = [
+        [
+            kind,
+            *(
+                f"{_mean(ratios(it, members))} ({len(ratios(it, members))} of {len(members)})"
+                for it in rivals
+            ),
+        ]
+        for kind, members in _by_kind(run.results).items()
+        if members and rivals
+    ]
+    print_table(["Geometric mean", *rivals], means, 1, markdown)
+
+
+def _print_means(results: list[Result], markdown: bool) -> None:
     rows = [
         [
             kind,
@@ -83,7 +124,7 @@ def _print_means(results: list[Result], markdown: bool) -> None:
             _mean(it.ratio() for it in members),
             _mean(it.ratio(channels_first=True) for it in members),
         ]
-        for kind, members in (kinds | {"all": results}).items()
+        for kind, members in _by_kind(results).items()
         if any(it.ratio() for it in members)
     ]
     print_table(["Geometric mean", "Layers", "Ratio", "NCHW ratio"], rows, 1, markdown)

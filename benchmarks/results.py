@@ -21,6 +21,7 @@ class Timing:
     error: float | None = None
     largest_difference: float | None = None
     failure: str = ""
+    stand_in: bool = False  # The float32 form of a layer of another type.
 
 
 @dataclass
@@ -34,9 +35,12 @@ class Result:
     def fastest_peer(self, channels_first: bool = False) -> Timing | None:
         return fastest((it for it in self.timings if it.library != UPFOLD), channels_first)
 
-    def upfold(self, channels_first: bool = False) -> Timing | None:
+    def fastest_peer_in_type(self) -> Timing | None:
+        return fastest(it for it in self.timings if it.library != UPFOLD and not it.stand_in)
+
+    def upfold(self, channels_first: bool = False, stand_in: bool = False) -> Timing | None:
         """The prepared layer with `out=`, in its faster layout, or else the fastest way that was run."""
-        ours = [it for it in self.timings if it.library == UPFOLD]
+        ours = [it for it in self.timings if it.library == UPFOLD and it.stand_in == stand_in]
         return fastest([it for it in ours if it.way.startswith("out/")] or ours, channels_first)
 
     def ratio(self, channels_first: bool = False) -> float | None:
@@ -55,6 +59,7 @@ class Run:
     other_load: float | None = None  # Cores that other programs kept busy, on average.
     peers_from: str = ""  # The earlier file that the peers' times came from, if they are not side by side.
     results: list[Result] = field(default_factory=list)
+    dtype: str = "float32"
 
     def borrow_peers(self, earlier: "Run", source: str) -> None:
         """Adds the peers' times of those layers that the earlier run also had."""

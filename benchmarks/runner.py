@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.libraries import Prepared, Settings, Unsupported, Way, import_library, ways_of
-from benchmarks.problems import Array, Problem
+from benchmarks.problems import Array, LayerProblem, Problem
 from benchmarks.timing import median_seconds, wait_until_quiet
 
 
@@ -13,6 +13,7 @@ class Runner:
         self._settings = settings
         self._ways: dict[str, Way] = {}
         self._prepared: dict[str, Prepared] = {}
+        self._problem: Problem | None = None
         self._expected: list[Array] = []
         self._last_timed = ""
 
@@ -24,13 +25,13 @@ class Runner:
 
         return measure_peak(self._settings.threads)
 
-    def load(self, problem: Problem, expected: list[Array]) -> dict[str, bool]:
-        """Names the ways to run the problem, and whether each is channels-first."""
+    def load(self, problem: Problem, expected: list[Array]) -> dict[str, tuple[bool, bool]]:
+        """Names the ways to run the problem, and whether each is channels-first, and a stand-in."""
         self._prepared.clear()
-        self._expected = expected
+        self._problem, self._expected = problem, expected
         self._last_timed = ""
         self._ways = {way.name: way for way in ways_of(self._library, problem, self._settings)}
-        return {name: way.channels_first for name, way in self._ways.items()}
+        return {name: (way.channels_first, way.stand_in) for name, way in self._ways.items()}
 
     def prepare(self, way: str) -> tuple[float, float]:
         """Returns the worst output's error: as a relative norm, and as the largest difference."""
@@ -39,6 +40,8 @@ class Runner:
         for output, expected in zip(self._prepared[way].outputs(), self._expected, strict=True):
             if np.squeeze(output).shape != np.squeeze(expected).shape:
                 raise Unsupported(f"gave the shape {output.shape} for {expected.shape}")
+            if isinstance(self._problem, LayerProblem) and output.dtype.kind != "f":
+                expected = self._problem.in_steps(expected, output.dtype.name).astype(np.float32)
             difference = np.subtract(np.squeeze(output), np.squeeze(expected), dtype=np.float32)
             relative.append(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1))
             largest.append(np.abs(difference).max())

@@ -14,23 +14,28 @@ from benchmarks.problems import LayerProblem
 class _Writer:
     """Collects a chain of operators. Tensors are known by their index."""
 
-    def __init__(self) -> None:
+    def __init__(self, problem: LayerProblem) -> None:
+        self._problem = problem
         self.graph = schema.SubGraphT(tensors=[], operators=[])
         self.model = schema.ModelT(
             version=3, operatorCodes=[], subgraphs=[self.graph], buffers=[schema.BufferT()]
         )
 
-    def tensor(self, shape: Sequence[int], dtype: int = schema.TensorType.FLOAT32, buffer: int = 0) -> int:
-        index = len(self.graph.tensors)
-        self.graph.tensors.append(
-            schema.TensorT(shape=list(shape), type=dtype, buffer=buffer, name=str(index))
-        )
+    def tensor(self, shape: Sequence[int], role: str, dtype: np.dtype | None = None, buffer: int = 0) -> int:
+        """`role` is x, weight, bias or y, whose quantization the tensor takes, or empty."""
+        problem, index = self._problem, len(self.graph.tensors)
+        code = getattr(schema.TensorType, (dtype or problem.x.dtype).name.upper())
+        tensor = schema.TensorT(shape=list(shape), type=code, buffer=buffer, name=str(index))
+        if role and (scales := problem.scales):
+            scale = scales.x * scales.weight if role == "bias" else getattr(scales, role)
+            zero = {"x": problem.x_zero, "y": problem.y_zero}.get(role, 0)
+            tensor.quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero])
+        self.graph.tensors.append(tensor)
         return index
 
-    def constant(self, array: NDArray[np.generic]) -> int:
+    def constant(self, array: NDArray[np.generic], role: str = "") -> int:
         self.model.buffers.append(schema.BufferT(data=np.frombuffer(array.tobytes(), np.uint8)))
-        dtype = schema.TensorType.INT32 if array.dtype == np.int32 else schema.TensorType.FLOAT32
-        return self.tensor(array.shape, dtype, len(self.model.buffers) - 1)
+        return self.tensor(array.shape, role, array.dtype, len(self.model.buffers) - 1)
 
     def integers(self, values: Sequence[object]) -> int:
         return self.constant(np.array(values, np.int32))
@@ -38,9 +43,11 @@ class _Writer:
     def shape(self, tensor: int) -> list[int]:
         return self.graph.tensors[tensor].shape
 
-    def operator(self, name: str, inputs: list[int], shape: Sequence[int], options: object = None) -> int:
+    def operator(
+        self, name: str, inputs: list[int], shape: Sequence[int], options: object = None, role: str = "y"
+    ) -> int:
         code = getattr(schema.BuiltinOperator, name)
-        operator = schema.OperatorT(len(self.model.operatorCodes), inputs, [self.tensor(shape)])
+        operator = schema.OperatorT(len(self.model.operatorCodes), inputs, [self.tensor(shape, role)])
         if options:
             operator.builtinOptions = options
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
@@ -48,9 +55,9 @@ class _Writer:
         self.graph.operators.append(operator)
         return operator.outputs[0]
 
-    def transpose(self, tensor: int, order: list[int]) -> int:
+    def transpose(self, tensor: int, order: list[int], role: str) -> int:
         shape = [self.shape(tensor)[axis] for axis in order]
-        return self.operator("TRANSPOSE", [tensor, self.integers(order)], shape)
+        return self.operator("TRANSPOSE", [tensor, self.integers(order)], shape, role=role)
 
     def finish(self, x: int, y: int) -> bytes:
         self.graph.inputs, self.graph.outputs = [x], [y]
@@ -61,13 +68,13 @@ class _Writer:
 
 def layer_model(problem: LayerProblem, channels_first: bool) -> bytes:
     """A transposed layer whose padding TFLite cannot express comes out uncropped."""
-    layer, writer = problem.layer, _Writer()
+    layer, writer = problem.layer, _Writer(problem)
     add_layer = {"upsample": _add_resize, "conv_transpose": _add_transposed}.get(layer.op, _add_convolution)
     if channels_first:
-        x = writer.tensor(layer.input_shape)
-        y = add_layer(writer, problem, writer.transpose(x, [0, 2, 3, 1]))
-        return writer.finish(x, writer.transpose(y, [0, 3, 1, 2]))
-    x = writer.tensor([layer.batch, *layer.size, layer.channels])
+        x = writer.tensor(layer.input_shape, "x")
+        y = add_layer(writer, problem, writer.transpose(x, [0, 2, 3, 1], "x"))
+        return writer.finish(x, writer.transpose(y, [0, 3, 1, 2], "y"))
+    x = writer.tensor([layer.batch, *layer.size, layer.channels], "x")
     return writer.finish(x, add_layer(writer, problem, x))
 
 
@@ -107,8 +114,8 @@ def _padded(shape: list[int], layer: Layer) -> list[int]:
 def _add_transposed(writer: _Writer, problem: LayerProblem, x: int) -> int:
     layer = problem.layer
     shape = _output_shape(layer) if _has_same_padding(layer) else _padded(_output_shape(layer), layer)
-    weight = writer.constant(problem.weight.transpose(1, 2, 3, 0))
-    inputs = [writer.integers(shape), weight, x, writer.constant(problem.bias)]
+    weight = writer.constant(problem.weight.transpose(1, 2, 3, 0), "weight")
+    inputs = [writer.integers(shape), weight, x, writer.constant(problem.bias, "bias")]
     return writer.operator("TRANSPOSE_CONV", inputs, shape, schema.TransposeConvOptionsT(**_geometry(layer)))
 
 
@@ -116,7 +123,7 @@ def _add_convolution(writer: _Writer, problem: LayerProblem, x: int) -> int:
     layer = problem.layer
     if any(layer.pads) and not _has_same_padding(layer):  # XNNPACK folds this into the convolution.
         pads = writer.integers([(0, 0), *layer.padding, (0, 0)])
-        x = writer.operator("PAD", [x, pads], _padded(writer.shape(x), layer))
+        x = writer.operator("PAD", [x, pads], _padded(writer.shape(x), layer), role="x")
     geometry = _geometry(layer) | {"dilationHFactor": layer.dilation[0], "dilationWFactor": layer.dilation[1]}
     if layer.op == "depthwise":
         name, order = "DEPTHWISE_CONV_2D", (1, 2, 3, 0)
@@ -124,5 +131,9 @@ def _add_convolution(writer: _Writer, problem: LayerProblem, x: int) -> int:
         options = schema.DepthwiseConv2DOptionsT(depthMultiplier=multiplier, **geometry)
     else:
         name, order, options = "CONV_2D", (0, 2, 3, 1), schema.Conv2DOptionsT(**geometry)
-    inputs = [x, writer.constant(problem.weight.transpose(order)), writer.constant(problem.bias)]
+    inputs = [
+        x,
+        writer.constant(problem.weight.transpose(order), "weight"),
+        writer.constant(problem.bias, "bias"),
+    ]
     return writer.operator(name, inputs, _output_shape(layer), options)

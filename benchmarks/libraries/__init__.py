@@ -49,6 +49,7 @@ class Way:
     name: str
     channels_first: bool
     prepare: Callable[[], Prepared]
+    stand_in: bool = False  # The float32 form of a layer of another type, timed for comparison.
 
 
 class Library(Protocol):
@@ -57,6 +58,9 @@ class Library(Protocol):
     POOL_PER_WAY: bool
 
     def layer_ways(self, problem: LayerProblem, settings: Settings) -> Iterator[Way]: ...
+
+    def quantized_ways(self, problem: LayerProblem, settings: Settings) -> Iterator[Way]:
+        """Only the ways that sum in integers. A library that has none leaves this out."""
 
     def model_ways(self, problem: ModelProblem, settings: Settings) -> Iterator[Way]:
         """Only upfold and the `ONNX_READERS` have this."""
@@ -74,10 +78,36 @@ def ways_of(name: str, problem: Problem, settings: Settings) -> list[Way]:
     library = import_library(name)
     if isinstance(problem, ModelProblem):
         return list(library.model_ways(problem, settings))
-    ways = list(library.layer_ways(problem, settings))
+    if problem.x.dtype == "float32":
+        return _layer_ways(name, library.layer_ways, problem, settings)
+    ways, refusals = [], []
+    narrow_ways = getattr(library, "quantized_ways", None) if problem.scales else library.layer_ways
+    for make, form in ((narrow_ways, problem), (library.layer_ways, problem.in_float32())):
+        try:
+            found = _layer_ways(name, make, form, settings) if make else []
+        except Unsupported as refusal:
+            refusals.append(refusal)
+        else:
+            ways += found if form is problem else map(_as_stand_in, found)
+    if refusals and not ways:
+        raise refusals[0]
+    return ways
+
+
+def _as_stand_in(way: Way) -> Way:
+    return replace(way, name=f"{way.name}, in float32", stand_in=True)
+
+
+def _layer_ways(
+    name: str,
+    make: Callable[[LayerProblem, Settings], Iterator[Way]],
+    problem: LayerProblem,
+    settings: Settings,
+) -> list[Way]:
+    ways = list(make(problem, settings))
     if problem.layer.rank == 1 and name != UPFOLD:
         # Some peers have no 1-D kernels, and others share out their work only by rows.
         for axis, form in enumerate(("row", "column")):
-            as_picture = library.layer_ways(problem.with_unit_axis(axis), settings)
+            as_picture = make(problem.with_unit_axis(axis), settings)
             ways += [replace(way, name=f"{way.name}, as a {form}") for way in as_picture]
     return ways

@@ -25,6 +25,11 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
         yield Way("channels_last", False, partial(_prepare, problem, settings, channels_first=False))
 
 
+def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
+    """XNNPACK's int8 kernels are the ones that LiteRT's converter aims at."""
+    return layer_ways(problem.with_sign("int8"), settings)
+
+
 def _prepare(problem: LayerProblem, settings: Settings, channels_first: bool) -> Prepared:
     layer = problem.layer
     interpreter = Interpreter(

@@ -1,6 +1,7 @@
 """ONNX Runtime with bound inputs and outputs, on plain arrays and in its blocked (NCHWc) layout."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,9 +12,9 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from benchmarks.libraries import Prepared, Settings, Unsupported, Way
-from benchmarks.onnx_layer import layer_model
+from benchmarks.onnx_layer import integer_model, layer_model
 from benchmarks.onnxruntime_session import open_session
-from benchmarks.problems import Array, LayerProblem, ModelProblem
+from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
 
 VERSION = onnxruntime.__version__
 POOL_PER_WAY = True
@@ -27,6 +28,25 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
     yield Way("channels_first", True, lambda: _bind(open_session(source, threads), {"x": problem.x}, ["y"]))
     if problem.layer.rank == 2 and not problem.layer.transposed:
         yield Way("blocked", False, partial(_prepare_blocked, problem, model, threads))
+
+
+def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
+    if problem.layer.transposed:
+        raise Unsupported("a quantized transposed convolution runs in float32")
+    forms = {dtype: problem.with_sign(dtype) for dtype in ("uint8", "int8")}
+    if problem.layer.op != "upsample":  # The form that cannot saturate on processors without VNNI.
+        forms["uint8 weights"] = replace(forms["uint8"], weight=problem.weight.view(np.uint8) ^ 128)
+    for name, form in forms.items():
+        yield Way(f"{name}/channels_first", True, partial(_prepare_integer, form, settings.threads, False))
+        yield Way(f"{name}/channels_last", False, partial(_prepare_integer, form, settings.threads, True))
+
+
+def _prepare_integer(problem: LayerProblem, threads: int, channels_last: bool) -> Prepared:
+    session = open_session(integer_model(problem, channels_last).SerializeToString(), threads)
+    if not channels_last:
+        return _bind(session, {"x": problem.x}, ["y"])
+    bound = _bind(session, {"x": to_channels_last(problem.x)}, ["y"])
+    return Prepared(bound.run, lambda: [view_channels_first(bound.outputs()[0])])
 
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:

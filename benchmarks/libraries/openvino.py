@@ -1,12 +1,12 @@
-"""OpenVINO in float32, compiled for a fixed shape, with its outputs left in the request."""
+"""OpenVINO, compiled for a fixed shape, with its outputs left in the request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import openvino
 from openvino.preprocess import PrePostProcessor
 
-from benchmarks.libraries import Prepared, Settings, Way
+from benchmarks.libraries import Prepared, Settings, Unsupported, Way
 from benchmarks.onnx_layer import layer_model
 from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
 
@@ -20,6 +20,24 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
     read = partial(_core().read_model, layer_model(problem).SerializeToString())
     yield Way("channels_first", True, lambda: _compile(read(), {"x": problem.x}, ["y"], settings))
     yield Way("channels_last", False, lambda: _prepare_channels_last(read(), problem, settings))
+
+
+def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
+    for dtype in ("uint8", "int8"):
+        for way in layer_ways(problem.with_sign(dtype), settings):
+            yield Way(f"{dtype}/{way.name}", way.channels_first, partial(_only_in_8_bits, way.prepare))
+
+
+def _only_in_8_bits(prepare: Callable[[], Prepared]) -> Prepared:
+    """Where OpenVINO has no integer kernel, it runs a quantized graph in float32 without a word."""
+    prepared = prepare()
+    (request, *_) = prepared.run.args
+    for node in request.get_compiled_model().get_runtime_model().get_ops():
+        facts = node.get_rt_info()
+        kind, precision = (facts[key].astype(str) for key in ("layerType", "runtimePrecision"))
+        if kind in ("Convolution", "Deconvolution", "Interpolate") and precision not in ("u8", "i8"):
+            raise Unsupported(f"{kind} runs in {precision}")
+    return prepared
 
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:

@@ -41,6 +41,26 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
         yield Way("packed/blocked", False, partial(_prepare_blocked, problem))
 
 
+def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
+    torch.set_num_threads(settings.threads)
+    problem, layer = problem.with_sign("uint8"), problem.layer
+    if layer.rank == 1:  # Its 1-D operators are the 2-D ones on a row, which is tried anyway.
+        return
+    formats = {"channels_first": torch.contiguous_format, "channels_last": _CHANNELS_LAST[layer.rank]}
+    for layout, memory_format in formats.items():
+        first = layout == "channels_first"
+        if layer.op == "upsample":
+            yield Way(
+                f"quantized/{layout}", first, partial(_prepare_quantized_upsample, problem, memory_format)
+            )
+            continue
+        for engine in ("fbgemm", "onednn", "qnnpack"):
+            if engine in torch.backends.quantized.supported_engines:
+                yield Way(
+                    f"{engine}/{layout}", first, partial(_prepare_quantized, problem, engine, memory_format)
+                )
+
+
 def convolution_function(layer: Layer) -> Callable[..., torch.Tensor]:
     return getattr(functional, f"conv{'_transpose' if layer.transposed else ''}{layer.rank}d")
 
@@ -101,6 +121,35 @@ def _prepare_blocked(problem: LayerProblem) -> Prepared:
         x = torch.mkldnn_convolution(x, identity, None, [0] * layer.rank, ones, ones, channels)
     run = partial(torch.mkldnn_convolution, x, weight, torch.from_numpy(problem.bias).to_mkldnn(), *geometry)
     return Prepared(run, lambda: [run().to_dense().numpy()])
+
+
+def _prepare_quantized_upsample(problem: LayerProblem, memory_format: torch.memory_format) -> Prepared:
+    x = torch.from_numpy(problem.x).contiguous(memory_format=memory_format)
+    x = torch._make_per_tensor_quantized_tensor(x, problem.scales.x, problem.x_zero)
+    run = partial(
+        functional.interpolate, x, problem.layer.output_size, mode=interpolation_mode(problem.layer)
+    )
+    return Prepared(run, lambda: [run().int_repr().numpy()])
+
+
+def _prepare_quantized(problem: LayerProblem, engine: str, memory_format: torch.memory_format) -> Prepared:
+    layer, scales = problem.layer, problem.scales
+    x, padding = _input_and_equal_padding(problem)  # Its zeros are the zero point.
+    x = torch._make_per_tensor_quantized_tensor(
+        x.contiguous(memory_format=memory_format), scales.x, problem.x_zero
+    )
+    weight = torch._make_per_tensor_quantized_tensor(torch.from_numpy(problem.weight), scales.weight, 0)
+    bias = torch.from_numpy(problem.in_float32().bias)
+    name = convolution_function(layer).__name__
+    output_padding = [[0] * layer.rank] if layer.transposed else []
+    torch.backends.quantized.engine = engine  # The packed weights remember it.
+    pack = getattr(torch.ops.quantized, f"{name}_prepack")
+    packed = pack(weight, bias, layer.stride, padding, *output_padding, layer.dilation, layer.groups)
+    kernel = getattr(getattr(torch.ops.quantized, name), "default" if layer.transposed else "new")
+    run = partial(kernel, x, packed, scales.y, problem.y_zero)
+    if memory_format == torch.contiguous_format and not run().is_contiguous():
+        run = partial(_then_contiguous, run)
+    return Prepared(run, lambda: [_cropped(run().int_repr().numpy(), layer)])
 
 
 def _input_and_equal_padding(problem: LayerProblem) -> tuple[torch.Tensor, list[int]]:

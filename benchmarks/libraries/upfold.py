@@ -30,9 +30,12 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
             prepare = partial(_prepare_layer, problem, settings.method, entry, layout)
             yield Way(f"{entry}/{layout}", layout == "channels_first", prepare)
     # `load` takes no method, so its time would not belong with those of a forced one.
-    if settings.method == "auto":
+    if settings.method == "auto" and problem.x.dtype == np.float32:
         source = layer_model(problem).SerializeToString()
         yield Way("model/channels_first", True, partial(_prepare_model, source, {"x": problem.x}, ("y",)))
+
+
+quantized_ways = layer_ways
 
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
@@ -59,7 +62,8 @@ def _prepare_layer(problem: LayerProblem, method: str, entry: str, layout: str) 
         run = partial(prepared, x)
         if entry == "out":
             # Filled, so that an element left unwritten fails the check.
-            run = partial(prepared, x, out=np.full(prepared.output_shape(x.shape), np.nan, np.float32))
+            filling = np.iinfo(x.dtype).max if problem.scales else np.nan
+            run = partial(prepared, x, out=np.full(prepared.output_shape(x.shape), filling, x.dtype))
     return Prepared(run, lambda: [run() if layout == "channels_first" else view_channels_first(run())])
 
 
@@ -70,6 +74,10 @@ def _arguments(problem: LayerProblem, method: str) -> tuple[tuple[Array, ...], d
     options = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation, "method": method}
     if layer.op != "depthwise":
         options["groups"] = layer.groups
+    if scales := problem.scales:
+        options["input_quant"] = upfold.Quantization(scales.x, problem.x_zero)
+        options["weight_quant"] = upfold.Quantization(scales.weight)
+        options["output_quant"] = upfold.Quantization(scales.y, problem.y_zero)
     return (problem.weight, problem.bias), options
 
 
