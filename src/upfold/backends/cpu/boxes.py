@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from math import lcm, prod
 
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.codegen.builder import FLOAT
-from upfold.backends.cpu.kernels.kernel import AXES, C, Order
+from upfold.backends.cpu.kernels.kernel import AXES, C
+from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.runtime.task import TASK_ORDER
-from upfold.backends.cpu.stage import SAME, Box, Reach, Stage
+from upfold.backends.cpu.stage import SAME, Box, Reach, Stage, Tensor, dtype_of
 from upfold.backends.cpu.target import Target
 
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
@@ -20,12 +20,6 @@ _EXPOSED = 0.7  # the share of the time for fetching weights that arithmetic doe
 _SAFE_SHARE = 0.5  # of the second-level cache, that data can fill without any being pushed out
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20
-
-
-@dataclass(frozen=True)
-class Tensor:
-    extent: Box
-    order: Order
 
 
 @dataclass(frozen=True)
@@ -46,16 +40,16 @@ class Cut:
         return units
 
 
-def scratch_bytes(stage: Stage, box: Box) -> tuple[int, int]:
+def scratch_bytes(stage: Stage, box: Box, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
     """Upper bounds for the local views under `stage`, and for the largest workspace."""
     local, workspace = 0, stage.workspace(box, False)
     for source, reach, in_place in stage.inputs:
         if isinstance(source, Stage) and reach:
             sizes = (r.size(n, aligned=False) for r, n in zip(reach, box, strict=True))
             needed = tuple(n + 2 * (multiple - 1) for n, multiple in zip(sizes, source.multiple, strict=True))
-            below = scratch_bytes(source, needed)
+            below = scratch_bytes(source, needed, tensors)
             local, workspace = (
-                local + (in_place is None) * prod(needed) * FLOAT + below[0],
+                local + (in_place is None) * prod(needed) * item_bytes(dtype_of(source, tensors)) + below[0],
                 max(workspace, below[1]),
             )
     return local, workspace
@@ -81,7 +75,7 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
         tasks = prod(boxes)
         rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else -(-tasks // threads)
         if threads > 1 and tasks > 1:
-            sharing = _HANDOVER_CYCLES + _contention(boxes, Tensor(extent, stage.order), threads)
+            sharing = _HANDOVER_CYCLES + _contention(boxes, estimate.output, threads)
             return cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes
         return cycles * rounds, scratch, boxes
 
@@ -121,12 +115,16 @@ class _Estimate:
     """The cycles and scratch of one task."""
 
     def __init__(self, stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> None:
-        self._root, self._output, self._tensors = stage, Tensor(extent, stage.order), tensors
+        self._root, self.output, self._tensors = (
+            stage,
+            Tensor(extent, stage.order, dtype_of(stage, tensors)),
+            tensors,
+        )
         self._l2_bytes = target.l2_bytes
 
     def in_cache(self, box: Box) -> float:
         self._cycles = self._streamed = self._local = self._workspace = self._weights = 0.0
-        self._stream(box, self._output)
+        self._stream(box, self.output)
         self._add(self._root, box)
         return self._cycles + self._weights / rates.L3_BYTES_PER_CYCLE
 
@@ -156,13 +154,14 @@ class _Estimate:
                 self._stream(_needed(reach, box, self._tensors[source]), self._tensors[source])
             elif isinstance(source, Stage):
                 needed = _needed(reach, box, self._tensors[source.output] if source.output else None)
-                self._local += (in_place is None) * prod(needed) * FLOAT
+                self._local += (in_place is None) * prod(needed) * item_bytes(dtype_of(source, self._tensors))
                 self._add(source, needed)
 
     def _stream(self, box: Box, tensor: Tensor) -> None:
-        size, run = prod(box), _run_length(box, tensor)
-        self._streamed += size * FLOAT
-        self._cycles += size * FLOAT / rates.far_rate(prod(tensor.extent) * FLOAT) + size / run * _RUN_CYCLES
+        size, item = prod(box), item_bytes(tensor.dtype)
+        self._streamed += size * item
+        self._cycles += size * item / rates.far_rate(prod(tensor.extent) * item)
+        self._cycles += size / _run_length(box, tensor) * _RUN_CYCLES
 
 
 def _run_length(box: Box, tensor: Tensor) -> int:
@@ -182,7 +181,11 @@ def _contention(boxes: Box, output: Tensor, threads: int) -> float:
         parts = min(boxes[axis], threads)
         region[axis], threads = -(-region[axis] // parts), -(-threads // parts)
     run = _run_length(tuple(region), output)
-    return prod(region) / run * min(run * FLOAT * _CONTENDED_CYCLES_PER_BYTE, _MOST_CONTENDED_CYCLES)
+    return (
+        prod(region)
+        / run
+        * min(run * item_bytes(output.dtype) * _CONTENDED_CYCLES_PER_BYTE, _MOST_CONTENDED_CYCLES)
+    )
 
 
 def _needed(reach: tuple[Reach, ...], box: Box, tensor: Tensor | None) -> Box:

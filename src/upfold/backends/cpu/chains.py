@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from upfold.backends.cpu.boxes import Cut, Tensor, best_cut
+from upfold.backends.cpu.boxes import Cut, best_cut
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
 from upfold.backends.cpu.layouts import Inside
-from upfold.backends.cpu.stage import Input, Stage, all_of, along, reach_along
+from upfold.backends.cpu.stage import Input, Stage, Tensor, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
 
 # Longer chains gain little, and take long to plan.

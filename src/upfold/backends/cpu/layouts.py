@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, Order
 from upfold.graph.graph import Graph, Node
 from upfold.graph.names import FreshNames
-from upfold.ops.base import Layout, Shape
-from upfold.ops.movement import Concat, Copy, UnitAxes
+from upfold.ops.base import DType, Layout, Shape
+from upfold.ops.movement import Concat, Copy, Reshape, UnitAxes
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Inside:
 
 
 class Layouts:
-    """`nodes` lack Concat and UnitAxes, which `inside` replaces. A Copy between two orders converts."""
+    """`nodes` lack Concat and the reshapes, which `inside` replaces. A Copy between two orders converts."""
 
     def __init__(
         self,
@@ -36,8 +36,10 @@ class Layouts:
         self.orders: dict[str, Order] = {}
         self.inside: dict[str, Inside] = {}
         self.twins: dict[str, str] = {}  # for each added tensor, the graph's one that has its shape
+        self.dtypes: dict[str, DType] = {name: graph.dtype(name) for name in shapes}
         self.constants = dict(graph.constants)
         self._graph, self._required, self._fresh = graph, required, FreshNames(shapes)
+        self._shapes = shapes
         self._made: dict[tuple[str, Order], str] = {}
         self._movable: set[str] = set()
         outside = {
@@ -53,13 +55,13 @@ class Layouts:
             if node.output in self._either:
                 outside[node.output] = order
             if outside.get(node.output, order) == order and not (
-                node.output in outside and isinstance(node.op, UnitAxes)
+                node.output in outside and isinstance(node.op, UnitAxes | Reshape)
             ):
                 self._add(node, order)
                 continue
             inner = self._twin(node.output)
             self._add(replace(node, output=inner), order)
-            self._made[node.output, order] = inner
+            self._made[node.output, self.orders[inner]] = inner
             self._add_copy(inner, node.output, outside[node.output])
 
     def _order_for(self, node: Node) -> Order:
@@ -70,24 +72,27 @@ class Layouts:
 
     def _add(self, node: Node, order: Order) -> None:
         inputs = tuple(self._in_order(name, order) for name in node.inputs)
-        self.orders[node.output] = order
-        if isinstance(node.op, UnitAxes):
+        self.orders[node.output], dtype = order, self.dtypes[node.output]
+        if isinstance(node.op, UnitAxes | Reshape):
             # The copy is dense, which a part of a concatenation is not.
-            self.inside[node.output] = Inside(self._add_copy(inputs[0], self._twin(inputs[0]), order))
+            self.inside[node.output] = Inside(self._add_copy(inputs[0], self._twin(inputs[0], dtype), order))
+            if self._rank(node.output) <= 2:
+                self.orders[node.output] = PLANAR
         elif isinstance(node.op, Concat):
             parts: list[str] = []
             for name in inputs:
-                part = name if name in self._movable else self._add_copy(name, self._twin(name), order)
+                movable = name in self._movable and self.dtypes[name] == dtype
+                part = name if movable else self._add_copy(name, self._twin(name, dtype), order)
                 self._movable.discard(part)
                 self.inside[part] = Inside(node.output, node.op.axis, tuple(parts))
                 parts.append(part)
         else:
             self.nodes.append(replace(node, inputs=inputs))
-        if node.output not in self._graph.outputs and not isinstance(node.op, UnitAxes):
+        if node.output not in self._graph.outputs and not isinstance(node.op, UnitAxes | Reshape):
             self._movable.add(node.output)
 
     def _in_order(self, name: str, order: Order) -> str:
-        if self.orders[name] == order or name in self._either:
+        if self.orders[name] == order or name in self._either or self._rank(name) <= 2:
             return name
         if (name, order) not in self._made:
             converted = self._made[name, order] = self._twin(name)
@@ -99,10 +104,14 @@ class Layouts:
 
     def _add_copy(self, source: str, output: str, order: Order) -> str:
         self.nodes.append(Node(Copy(), (source,), output))
-        self.orders[output] = order
+        self.orders[output] = order if self._rank(output) > 2 else PLANAR
         return output
 
-    def _twin(self, name: str) -> str:
+    def _rank(self, name: str) -> int:
+        return len(self._shapes[self.twins.get(name, name)])
+
+    def _twin(self, name: str, dtype: DType | None = None) -> str:
         twin = self._fresh(name)
         self.twins[twin] = self.twins.get(name, name)
+        self.dtypes[twin] = dtype or self.dtypes[name]
         return twin

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import ceil, prod
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD
+from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
 from upfold.backends.cpu.kernels.kernel import PLANAR, C, N, Order, X, Y, Z
 from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
@@ -29,7 +29,7 @@ class Plan:
         self.arena_bytes = 0
         for names in schedule.buffers:
             self._arrays.update(dict.fromkeys(names, (ARENA, self.arena_bytes)))
-            size = max([prod(self._shapes[name]) for name in names]) * FLOAT
+            size = max([prod(self._shapes[name]) * schedule.item_bytes[name] for name in names])
             self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         self._tensors = Packed([word for tensor in schedule.tensors for word in self._entry(tensor)])
         self._launches = Packed(
@@ -65,19 +65,27 @@ class Plan:
             ]
         table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
         self._tables.append(table)
-        return [NONE, address_of(table), *as_box(table.shape), 0, 0, table.shape[1] * WORD, WORD, 0]
+        return [
+            NONE,
+            address_of(table),
+            *table.shape,
+            *[s if n > 1 else 0 for s, n in zip(table.strides, table.shape, strict=True)],
+        ]
 
     def _place(self, name: str) -> _Place:
         layouts, shapes = self.schedule.layouts, self._shapes
-        inside = layouts.inside.get(name)
+        inside, strides = (
+            layouts.inside.get(name),
+            _strides(as_box(shapes[name]), layouts.orders[name], self.schedule.item_bytes[name]),
+        )
         if inside is None:
             # A tensor that is only ever local has no memory, but its views need its extent.
-            return (*self._arrays.get(name, (NONE, 0)), _strides(as_box(shapes[name]), layouts.orders[name]))
-        array, offset, strides = self._place(inside.whole)
+            return (*self._arrays.get(name, (NONE, 0)), strides)
+        array, offset, outer = self._place(inside.whole)
         if inside.axis is None:
-            return array, offset, _strides(as_box(shapes[name]), PLANAR)
+            return array, offset, strides
         start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
-        return array, offset + start * strides[tensor_axes(len(shapes[name]))[inside.axis]], strides
+        return array, offset + start * outer[tensor_axes(len(shapes[name]))[inside.axis]], outer
 
     def _launch(self, index: int, recipe: int) -> list[int]:
         """The words of a `Launch`. Boxes keep about the volume that the schedule chose."""
@@ -101,10 +109,10 @@ class Plan:
         return [recipe, prod(boxes), *units, *boxes]
 
 
-def _strides(extent: Box, order: Order) -> list[int]:
+def _strides(extent: Box, order: Order, item: int) -> list[int]:
     _, z, y, x, c = extent
     if order == PLANAR:
-        plane = z * y * x * FLOAT
-        return [plane * c, y * x * FLOAT, x * FLOAT, FLOAT, plane]
-    row = x * c * FLOAT
-    return [row * y * z, row * y, row, c * FLOAT, FLOAT]
+        plane = z * y * x * item
+        return [plane * c, y * x * item, x * item, item, plane]
+    row = x * c * item
+    return [row * y * z, row * y, row, c * item, item]

@@ -68,7 +68,7 @@ class Program:
         self._tolerance = 3.0 if varied_sizes else 1.25
         self._schedules: list[tuple[object, Schedule]] = []
         self._plans: list[dict[Hashable, _Ready]] = [{}, {}]  # by `exact`
-        self._arenas, self._outputs = Arenas(), [Outputs() for _ in graph.outputs]
+        self._arenas, self._outputs = Arenas(), [Outputs(graph.dtype(name)) for name in graph.outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments
@@ -76,7 +76,7 @@ class Program:
     def run(
         self, arrays: tuple[Array, ...], out: Array | None = None, exact: bool = False
     ) -> tuple[Array, ...]:
-        """Arrays must be C-contiguous, aligned float32. `out` is for graphs with one output.
+        """Arrays must be C-contiguous, aligned, and of the graph's types. `out` is for a lone output.
 
         A tiny layer takes less time than a few Python calls, so this makes as few as it can.
         """

@@ -8,29 +8,41 @@ import numpy as np
 from upfold.backends.cpu.chains import Step
 from upfold.backends.cpu.codegen.jit import Generator
 from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.kernel import TypedKernel
+from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.runtime.tables import NONE, CallRecipe, StepRecipe, ViewRecipe
-from upfold.backends.cpu.stage import SAME_BOX, Call, Input, SizedTable, Stage
+from upfold.backends.cpu.stage import SAME_BOX, Input, SizedTable, Stage, Tensor, dtype_of
 from upfold.ops.base import Array
 
 TensorNumber = Callable[[str | SizedTable | Array], int]
+TypedCall = tuple[TypedKernel, Packed | None]
 
 
 def view_count(stage: Stage) -> int:
     return 1 + sum(len(nested.inputs) for nested in stage.in_running_order())
 
 
+def typed_calls(stage: Stage, tensors: Mapping[str, Tensor]) -> list[TypedCall]:
+    output, inputs = (
+        dtype_of(stage, tensors),
+        tuple(dtype_of(given.source, tensors) for given in stage.inputs),
+    )
+    return [(TypedKernel(kernel, output, inputs), record) for kernel, record in stage.calls()]
+
+
 def write_recipe(
     step: Step,
     number: TensorNumber,
-    calls: Mapping[Stage, Sequence[Call]],
+    tensors: Mapping[str, Tensor],
+    calls: Mapping[Stage, Sequence[TypedCall]],
     functions: Mapping[Generator, int],
 ) -> Packed:
-    views = [_view(Input(step.output), NONE, number)]
+    views = [_view(Input(step.output), NONE, number, tensors)]
     call_words: list[Any] = []
 
     def add(stage: Stage, output: int) -> None:
         first_input = len(views)
-        views.extend(_view(given, output, number) for given in stage.inputs)
+        views.extend(_view(given, output, number, tensors) for given in stage.inputs)
         for index, (source, *_) in enumerate(stage.inputs, first_input):
             if isinstance(source, Stage):
                 add(source, index)
@@ -58,7 +70,7 @@ def write_recipe(
     )
 
 
-def _view(given: Input, parent: int, number: TensorNumber) -> list[Any]:
+def _view(given: Input, parent: int, number: TensorNumber, tensors: Mapping[str, Tensor]) -> list[Any]:
     source, reach = given.source, given.reach or SAME_BOX
     if isinstance(source, Stage):
         tensor = number(source.edges) if source.edges else NONE
@@ -67,6 +79,7 @@ def _view(given: Input, parent: int, number: TensorNumber) -> list[Any]:
         how = {"tensor": number(source), "parent": NONE, "order": [0] * 5, "multiple": [1] * 5}
     return ViewRecipe.words(
         **how,
+        item=item_bytes(dtype_of(source, tensors)),
         in_place=NONE if given.in_place is None else given.in_place,
         **{
             name: [getattr(r, name) for r in reach]

@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
+from math import prod
 
 import numpy as np
 
-from upfold.backends.cpu.boxes import Tensor, scratch_bytes
+from upfold.backends.cpu.boxes import scratch_bytes
 from upfold.backends.cpu.chains import Step, form_steps, tensors_read
 from upfold.backends.cpu.codegen.jit import load_functions
-from upfold.backends.cpu.codegen.records import Packed, aligned_floats
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
+from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.layouts import Layouts
 from upfold.backends.cpu.lowering.nodes import Lowering
-from upfold.backends.cpu.recipes import view_count, write_recipe
+from upfold.backends.cpu.recipes import typed_calls, view_count, write_recipe
 from upfold.backends.cpu.runtime.task import scratch_for_views
-from upfold.backends.cpu.stage import Box, SizedTable, as_box
+from upfold.backends.cpu.stage import Box, SizedTable, Tensor, as_box
 from upfold.backends.cpu.target import Target
 from upfold.backends.report import StepReport
 from upfold.graph.graph import Graph
@@ -45,7 +47,7 @@ class Schedule:
         shapes = self.with_twins(shapes)
         # An empty tensor needs no work, but its steps must suit the next input too.
         tensors = {
-            name: Tensor(tuple(max(n, 1) for n in as_box(shapes[name])), order)
+            name: Tensor(tuple(max(n, 1) for n in as_box(shapes[name])), order, layouts.dtypes[name])
             for name, order in layouts.orders.items()
         }
         stages = [
@@ -58,9 +60,13 @@ class Schedule:
         self.most_units = [
             _most_units(step, extent) for step, extent in zip(self.steps, self.extents, strict=True)
         ]
-        self.scratch_bytes = max(map(_scratch, self.steps, self.extents, self.most_units), default=0)
+        self.scratch_bytes = max(
+            map(partial(_scratch, tensors), self.steps, self.extents, self.most_units), default=0
+        )
+        self._nominal = tensors
+        self.item_bytes = {name: item_bytes(tensor.dtype) for name, tensor in tensors.items()}
         self.buffers = self._share_buffers(
-            {name: int(np.prod(tensor.extent)) for name, tensor in tensors.items()}
+            {name: prod(tensor.extent) * self.item_bytes[name] for name, tensor in tensors.items()}
         )
         # The rows of a plan's table of tensors. An array is a constant, stored in the order of its reader.
         self.tensors: list[str | SizedTable | Array] = []
@@ -81,17 +87,20 @@ class Schedule:
     @cached_property
     def recipes(self) -> list[Packed]:
         """Packs the weights and compiles the kernels. It also fills `tensors`."""
-        calls = {stage: stage.calls() for step in self.steps for stage in step.stage.in_running_order()}
+        stages = [stage for step in self.steps for stage in step.stage.in_running_order()]
+        calls = {stage: typed_calls(stage, self._nominal) for stage in stages}
         functions = load_functions(
-            self._target.isa, (call.kernel for some in calls.values() for call in some)
+            self._target.isa, (kernel for some in calls.values() for kernel, _ in some)
         )
-        return [write_recipe(step, self._number, calls, functions) for step in self.steps]
+        return [write_recipe(step, self._number, self._nominal, calls, functions) for step in self.steps]
 
     @cached_property
     def constants(self) -> dict[str, Array]:
         layouts, read = self.layouts, {name for step in self.steps for name in tensors_read(step.stage)}
         return {
-            name: aligned_floats(np.moveaxis(array, 1, -1) if layouts.orders[name] == INTERLEAVED else array)
+            name: aligned_copy(
+                np.moveaxis(array, 1, -1) if layouts.orders[name] == INTERLEAVED else array, array.dtype
+            )
             for name, array in layouts.constants.items()
             if name in read
         }
@@ -124,10 +133,10 @@ def _most_units(step: Step, extent: Box) -> list[int]:
     return [1 if size == 1 else n for n, size in zip(most, extent, strict=True)]
 
 
-def _scratch(step: Step, extent: Box, most_units: list[int]) -> int:
+def _scratch(tensors: Mapping[str, Tensor], step: Step, extent: Box, most_units: list[int]) -> int:
     box = [n * unit for n, unit in zip(most_units, step.cut.unit, strict=True)]
     for axis in step.cut.vector_axes:
         box[axis] += step.cut.unit[axis]
     box[C] = min(box[C], extent[C])
-    size = scratch_for_views(view_count(step.stage)) + sum(scratch_bytes(step.stage, tuple(box)))
+    size = scratch_for_views(view_count(step.stage)) + sum(scratch_bytes(step.stage, tuple(box), tensors))
     return -(-size // _PAGE) * _PAGE

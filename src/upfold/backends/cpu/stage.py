@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import AXES, INTERLEAVED, SPATIAL, C, Kernel, N, Order
-from upfold.ops.base import Array, Shape
+from upfold.ops.base import Array, DType, Shape
 
 # Sizes along (N, Z, Y, X, C).
 Box = tuple[int, ...]
@@ -44,7 +44,7 @@ class SizedTable:
 class Reach(NamedTuple):
     """Along one axis, output `o` reads inputs from `b * step + before` through `b * step + after`.
 
-    Here `b = (o + shift) // divisor`. With a `table`, that gives the inputs, and the rest only bounds how many.
+    Here `b = (o + shift) // divisor`. With a `table`, that gives the inputs, and the rest bounds how many.
     """
 
     divisor: int = 1
@@ -77,7 +77,9 @@ def reach_along(axis: int, reach: Reach) -> tuple[Reach, ...]:
 
 
 class Input(NamedTuple):
-    source: str | Stage | SizedTable | Array  # a string names a tensor of the graph
+    source: (
+        str | Stage | SizedTable | Array
+    )  # a string names a tensor of the graph; an array has all five axes
     reach: tuple[Reach, ...] | None = None  # None if the whole must exist beforehand
     in_place: int | None = None  # if set, the source writes into this stage's output, from this channel on
 
@@ -95,6 +97,7 @@ class Stage:
     cycles: Callable[[Box], float]  # for one box, with everything in cache
     order: Order = INTERLEAVED
     scalars: tuple[float, ...] = ()
+    dtype: DType | None = None  # of its output; None for that of its first input
     # Bytes for a box: if it is aligned to `unit`, or else at most.
     workspace: Callable[[Box, bool], int] = lambda box, aligned: 0
     weight_bytes: int = 0  # for each output channel
@@ -112,3 +115,21 @@ class Stage:
 
     def in_running_order(self) -> list[Stage]:
         return [*(stage for child in self.children() for stage in child.in_running_order()), self]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    extent: Box
+    order: Order
+    dtype: DType
+
+
+def dtype_of(source: str | Stage | SizedTable | Array, tensors: Mapping[str, Tensor]) -> DType:
+    match source:
+        case str():
+            return tensors[source].dtype
+        case Stage():
+            return source.dtype or dtype_of(source.inputs[0].source, tensors)
+        case SizedTable():
+            return "int64"
+    return cast(DType, source.dtype.name)

@@ -16,6 +16,9 @@ V = TypeVar("V", bound=Value)
 # Values that a loop or branch may replace. The list is updated in place, and holds the outcome afterwards.
 Carry = list[Any]
 
+# How many of a vector's lanes to touch; None for all.
+Count = Int | int | None
+
 FLOAT = 4
 WORD = 8
 CACHE_LINE = 64
@@ -74,11 +77,11 @@ class Builder:
         return Pointer(self.code, "ptr", 0, name)
 
     def read(self, kind: type[V], element: str, address: Pointer, lanes: int = 0) -> V:
-        ref = self.code.assign(f"load {type_name(element, lanes)}, {address}, align 4")
+        ref = self.code.assign(f"load {type_name(element, lanes)}, {address}, align 1")
         return kind(self.code, element, lanes, ref)
 
     def write(self, address: Pointer, value: Value) -> None:
-        self.code.lines.append(f"store {value}, {address}, align 4")
+        self.code.lines.append(f"store {value}, {address}, align 1")
 
     def load_int(self, address: Pointer) -> Int:
         return self.read(Int, "i64", address)
@@ -86,13 +89,16 @@ class Builder:
     def load_pointer(self, address: Pointer) -> Pointer:
         return self.read(Pointer, "ptr", address)
 
-    def load(self, address: Pointer, count: Int | int | None = None) -> Float:
-        """A vector. With `count`, only so many floats are read, and the other lanes are zero."""
+    def load(self, address: Pointer, count: Count = None) -> Float:
+        return self.load_as(Float, "float", address, count)
+
+    def load_as(self, kind: type[V], element: str, address: Pointer, count: Count = None) -> V:
+        """A vector. With `count`, only so many elements are read, and the other lanes are zero."""
         if count is None or (isinstance(count, int) and count >= self.lanes):
-            return self.read(Float, "float", address, self.lanes)
-        zero = self.constant(0)
+            return self.read(kind, element, address, self.lanes)
+        zero = kind(self.code, element, self.lanes, "zeroinitializer")
         if isinstance(count, int) and self._in_pieces(count):
-            part = self.read(Float, "float", address, count)
+            part = self.read(kind, element, address, count)
             wide = part.shuffle([i if i < count else None for i in range(self.lanes)])
             return wide.shuffle([i if i < count else self.lanes for i in range(self.lanes)], zero)
         name = f"llvm.masked.load.{zero.suffix}.p0"
@@ -102,7 +108,7 @@ class Builder:
         """`count` floats, repeated to fill a vector."""
         return self.read(Float, "float", address, count if count > 1 else 0).splat(self.lanes)
 
-    def store(self, address: Pointer, value: Float, count: Int | int | None = None) -> None:
+    def store(self, address: Pointer, value: Value, count: Count = None) -> None:
         """Stores a vector, or its first `count` lanes."""
         if count is None or (isinstance(count, int) and count >= self.lanes):
             self.write(address, value)

@@ -104,7 +104,7 @@ def _load(isa: Isa, generator: Generator, code: bytes) -> None:
 
 def _symbol(isa: Isa, generator: Generator) -> str:
     digest = hashlib.sha256(f"{_generator_version()} {isa!r} {generator!r}".encode()).hexdigest()
-    return f"{type(generator).__name__}_{digest[:32]}"
+    return f"upfold_{digest[:32]}"
 
 
 @cache
@@ -127,7 +127,7 @@ def _target() -> llvm.Target:
 
 @cache
 def _machine(isa: Isa) -> llvm.TargetMachine:
-    return _target().create_target_machine(isa.cpu, opt=2, reloc="pic", codemodel="small")
+    return _target().create_target_machine(isa.cpu, isa.extensions, opt=2, reloc="pic", codemodel="small")
 
 
 @cache

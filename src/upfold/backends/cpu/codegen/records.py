@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
 from upfold.backends.cpu.codegen.values import Int, Pointer
@@ -16,16 +17,16 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def aligned_empty(count: int, dtype: type[np.generic], alignment: int = CACHE_LINE) -> Array:
+def aligned_empty(count: int, dtype: DTypeLike, alignment: int = CACHE_LINE) -> Array:
     size = count * np.dtype(dtype).itemsize
     raw = np.empty(size + alignment, np.uint8)
     start = -address_of(raw) % alignment
     return raw[start : start + size].view(dtype)
 
 
-def aligned_floats(values: Array) -> Array:
-    """A float32 copy that starts on a cache line."""
-    copy = aligned_empty(values.size, np.float32).reshape(values.shape)
+def aligned_copy(values: Array, dtype: DTypeLike) -> Array:
+    """A copy that starts on a cache line."""
+    copy = aligned_empty(values.size, dtype).reshape(values.shape)
     copy[...] = values
     return copy
 

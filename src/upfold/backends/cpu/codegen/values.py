@@ -127,6 +127,9 @@ class Int(Value):
     def __xor__(self, other: Int | int) -> Int:
         return self._binary("xor", other)
 
+    def __neg__(self) -> Int:
+        return self.like(0) - self
+
     def __invert__(self) -> Int:
         return self ^ -1
 
@@ -167,10 +170,19 @@ class Int(Value):
         """Whether any lane of a condition holds."""
         return self.named(self.code.intrinsic(f"llvm.vector.reduce.or.{self.suffix}", "i1", self), 0)
 
-    def resized(self, element: str) -> Int:
-        """Truncated or zero-extended to another width."""
-        opcode = "trunc" if int(element[1:]) < int(self.element[1:]) else "zext"
+    def resized(self, element: str, signed: bool = False) -> Int:
+        """Truncated or extended to another width."""
+        if element == self.element:
+            return self
+        opcode = "trunc" if int(element[1:]) < int(self.element[1:]) else "sext" if signed else "zext"
         return Int(self.code, element, self.lanes, _cast(opcode, self, element))
+
+    def split(self, element: str) -> Int:
+        """The same bits, as more lanes of a narrower `element`."""
+        lanes = self.lanes * int(self.element[1:]) // int(element[1:])
+        return Int(
+            self.code, element, lanes, self.code.assign(f"bitcast {self} to {type_name(element, lanes)}")
+        )
 
     def to_float(self) -> Float:
         return Float(self.code, "float", self.lanes, _cast("sitofp", self, "float"))
@@ -212,9 +224,9 @@ class Float(Value):
         """self + a * b, fused where the target can."""
         return a.apply("fmuladd", b, self)
 
-    def to_int(self) -> Int:
+    def to_int(self, element: str = "i32") -> Int:
         """Rounded toward zero; arbitrary, but harmless, where that does not fit."""
-        integers = Int(self.code, "i32", self.lanes, _cast("fptosi", self, "i32"))
+        integers = Int(self.code, element, self.lanes, _cast("fptosi", self, element))
         return integers.derive(f"freeze {integers}")
 
     def bits(self) -> Int:

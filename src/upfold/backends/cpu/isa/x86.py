@@ -1,6 +1,7 @@
 """The x86-64 instruction sets."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.values import Float, Int
@@ -24,6 +25,12 @@ class X86(Isa):
         k.write(slot, mode)
         k.code.intrinsic("llvm.x86.sse.ldmxcsr", "void", slot)
 
+    def dot_pairs(self, total: Int, a: Int, b: Int) -> Int:
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[self.lanes]
+        return total + total.named(
+            a.code.intrinsic(f"llvm.x86.{name}", total.type, a.split("i16"), b.split("i16"))
+        )
+
     def pause(self, k: Builder) -> None:
         k.code.intrinsic("llvm.x86.sse2.pause", "void")
 
@@ -37,13 +44,45 @@ class Avx(X86):
     def floor(self, k: Builder, x: Float) -> Float:
         return x.apply("floor")
 
+    def round(self, k: Builder, x: Float) -> Float:
+        return x.apply("roundeven")
+
+    def from_half(self, k: Builder, bits: Int) -> Float:
+        halves = k.code.assign(f"bitcast {bits.resized('i16')} to <{self.lanes} x half>")
+        return k.constant(0).derive(f"fpext <{self.lanes} x half> {halves} to <{self.lanes} x float>")
+
+    def to_half(self, k: Builder, x: Float) -> Int:
+        halves = k.code.assign(f"fptrunc {x} to <{self.lanes} x half>")
+        bits = k.code.assign(f"bitcast <{self.lanes} x half> {halves} to <{self.lanes} x i16>")
+        return Int(k.code, "i16", self.lanes, bits)
+
+
+@dataclass(frozen=True)
+class Vnni(Avx):
+    integer_dots: bool = True
+
+    def dot_pairs(self, total: Int, a: Int, b: Int) -> Int:
+        return self._dot("vpdpwssd", total, a.split("i16"), b.split("i16"))
+
+    def dot_quads(self, total: Int, a: Int, b: Int) -> Int:
+        return self._dot("vpdpbusd", total, a.split("i8"), b.split("i8"))
+
+    def _dot(self, instruction: str, total: Int, a: Int, b: Int) -> Int:
+        return total.named(
+            a.code.intrinsic(f"llvm.x86.avx512.{instruction}.{32 * self.lanes}", total.type, total, a, b)
+        )
+
 
 _LEVEL_3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-# Fastest first.
+_WIDE: dict[str, Any] = {"lanes": 16, "registers": 32, "cheap_masks": True}
+
+# Fastest first. Without "fast-dpwssd", LLVM would take that instruction apart again.
 SETS = (
-    Avx("avx512", "x86-64-v4", _LEVEL_4, lanes=16, registers=32, cheap_masks=True),
+    Vnni("avx512vnni", "x86-64-v4", (*_LEVEL_4, "avx512vnni"), "+avx512vnni,+fast-dpwssd", **_WIDE),
+    Avx("avx512", "x86-64-v4", _LEVEL_4, **_WIDE),
+    Vnni("avxvnni", "x86-64-v3", (*_LEVEL_3, "avxvnni"), "+avxvnni,+fast-dpwssd", lanes=8),
     Avx("avx2", "x86-64-v3", _LEVEL_3, lanes=8),
     X86("portable", "x86-64"),
 )

@@ -1,17 +1,20 @@
 """Depthwise convolution: channels in the lanes, and a tile of pixels that shares its inputs and weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vectors, larger
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, View, larger, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 # NumPy aligns its arrays to this many bytes.
@@ -47,19 +50,20 @@ def keeps_weights(lattice: Lattice, registers: int) -> bool:
 
 @dataclass(frozen=True)
 class Depthwise(Kernel):
-    """With `maximum` it pools instead: it ignores the weights, and `zeros` must hold minus infinity."""
+    """With `maximum` it pools instead: it ignores the weights, and `zeros` must hold the least value."""
 
     lattice: Lattice
     width: int  # channels at a time: a vector, or all of them if that is fewer
     formula: Formula
+    arithmetic: Arithmetic  # with `PAIRS`, each word holds one weight and a zero
     maximum: bool = False
 
     def workspace(self, channels: int, chunks: int) -> int:
-        return self.lattice.table_bytes(chunks, len(self.formula.broadcast)) + channels * FLOAT
+        return self.lattice.table_bytes(chunks, 1 + len(self.formula.per_pixel)) + channels * WORD
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, lattice = DepthwiseRecord(k, arguments.record), arguments.output, self.lattice
-        epilogue = Epilogue(k, arguments, self.formula, watch=False)
+        epilogue = Epilogue(k, arguments, self.formula, False, self.arithmetic.integer)
         vector_bytes = k.lanes * FLOAT
         chunk_weights = lattice.taps[0] * lattice.taps[1] * vector_bytes
         chunks_end = record.chunk_count * lattice.chunk_bytes
@@ -69,23 +73,30 @@ class Depthwise(Kernel):
         packing = Packing.at(k, record.packings, k.select(all_channels, misalignment, k.integer(0)))
         vector_weights = record.chunk_count * chunk_weights + vector_bytes
         first_weights = packing.weights + output.lo[C] // self.width * vector_weights
+        source = View(k, arguments.source.address, arguments.source.dtype, raw=self.arithmetic.integer)
+
+        def read(tile: Tile, chunk: Pointer, channel: Int, row: int, column: int) -> Float:
+            return source.load(tile.input(chunk, row, column, channel * source.item), self.width)
+
         reading, writing = (arguments.source, record.zeros), (epilogue.views, dump)
         with tiles(k, lattice, record, output, arguments.workspace, reading, writing) as tile:
             weights: Carry = [first_weights]
-            with channel_vectors(
+            with vectors_between(
                 k, output.lo[C] - packing.lead, output.hi[C], self.width, weights
             ) as nominal:
-                offset = nominal.at_least(0)
+                channel = nominal.at_least(0)
                 pixels = lattice.outputs[0] * lattice.outputs[1]
                 state: Carry = [*[k.load(weights[0])] * pixels, weights[0] + vector_bytes]
                 with k.loop(0, chunks_end, lattice.chunk_bytes, state) as chunk:
-                    self._add_chunk(k, state, tile, tile.first_chunk + chunk, offset, state[-1])
+                    self._add_chunk(
+                        k, state, partial(read, tile, tile.first_chunk + chunk, channel), state[-1]
+                    )
                     state[-1] += chunk_weights
                 weights[0] = state.pop()
-                epilogue.store([[total] for total in state], self.width, offset, tile.outputs)
+                epilogue.store([[total] for total in state], self.width, channel, tile.outputs)
 
     def _add_chunk(
-        self, k: Builder, sums: list[Float], tile: Tile, chunk: Pointer, offset: Int, weights: Pointer
+        self, k: Builder, sums: list[Float], read: Callable[[int, int], Float], weights: Pointer
     ) -> None:
         """Loads each input once. Every pixel adds its taps in the same order, whatever the tile."""
         lattice = self.lattice
@@ -99,7 +110,7 @@ class Depthwise(Kernel):
         for p in sorted(products, key=None if resident else lambda p: (p.row, p.dx, p.y, p.x)):
             if (p.row, p.column) not in inputs:
                 k.keep_order()
-                inputs[p.row, p.column] = tile.load(chunk, p.row, p.column, offset, self.width)
+                inputs[p.row, p.column] = read(p.row, p.column)
             if (p.dy, p.dx) not in taps or (p.x == 0 and not resident):
                 k.keep_order()
                 taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
@@ -107,5 +118,5 @@ class Depthwise(Kernel):
             sums[pixel] = (
                 larger(k, sums[pixel], value)
                 if self.maximum
-                else sums[pixel].plus_product(value, taps[p.dy, p.dx])
+                else self.arithmetic.multiply_add(k, sums[pixel], value, taps[p.dy, p.dx])
             )

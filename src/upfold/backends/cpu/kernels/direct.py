@@ -19,7 +19,7 @@ _LIST_SLACK = 16
 
 
 class DirectRecord(Correlation):
-    weights = Address()  # panels: a step of biases, then `depth` inputs for each chunk
+    weights = Address()  # panels: a step of biases, then `depth` words for each chunk
     panel_bytes = Number()
     channels = Number()  # of the output that the columns cover
     depth = Number()
@@ -34,11 +34,11 @@ class Direct(Kernel):
     watch: bool
 
     def workspace(self, pixels: int, chunks: int) -> int:
-        return (chunks + (1 + len(self.formula.broadcast)) * (pixels + _LIST_SLACK)) * WORD
+        return (chunks + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK)) * WORD
 
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
         record, output, tile = DirectRecord(k, arguments.record), arguments.output, self.tile
-        epilogue = Epilogue(k, arguments, self.formula, self.watch)
+        epilogue = Epilogue(k, arguments, self.formula, self.watch, tile.arithmetic.integer)
         grid = {axis: record.grid_range(output, axis) for axis in SPATIAL}
         count = output.length(N)
         for lo, hi in grid.values():
@@ -90,14 +90,16 @@ class Direct(Kernel):
         epilogue.store(
             tile.finish(state[:-1]),
             tile.columns,
-            channel * FLOAT,
+            channel,
             lambda row: [k.load_pointer(addresses + row * WORD) for addresses in lists[1:]],
         )
 
     def _list_chunks(self, k: Builder, record: DirectRecord, source: View, offsets: Pointer) -> None:
         with k.loop(0, record.chunk_count) as index:
             start = Chunk.at(k, record.chunks, index).start
-            offset = sum((start[axis] * source.stride[axis] for axis in SPATIAL), record.in_channel * FLOAT)
+            offset = sum(
+                (start[axis] * source.stride[axis] for axis in SPATIAL), record.in_channel * source.item
+            )
             k.write(offsets + index * WORD, offset)
 
     def _list_pixels(

@@ -8,6 +8,7 @@ import numpy as np
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import aligned_empty
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather
 from upfold.ops.base import Array
 
@@ -16,7 +17,7 @@ from upfold.ops.base import Array
 class DotTile:
     """`rows` x `columns` sums.
 
-    Each column takes `fold` lanes, one for each of `fold` neighbouring inputs, which are added at the end.
+    Each column takes `fold` lanes, one for each of `fold` neighbouring words, which are added at the end.
     That keeps vectors full when there are few columns. `fold` must divide the depth.
     """
 
@@ -24,9 +25,11 @@ class DotTile:
     columns: int
     fold: int
     lanes: int
+    arithmetic: Arithmetic
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}" + (f" folded by {self.fold}" if self.fold > 1 else "")
+        kind = f" of {self.arithmetic.input_dtype}" if self.arithmetic.integer else ""
+        return f"{self.rows}x{self.columns}{kind}" + (f" folded by {self.fold}" if self.fold > 1 else "")
 
     @property
     def vectors(self) -> int:
@@ -34,7 +37,7 @@ class DotTile:
 
     @property
     def step_bytes(self) -> int:
-        """The size of the weights for `fold` inputs."""
+        """The size of the weights for `fold` words."""
         return self.vectors * self.lanes * FLOAT
 
     def block_starts(self, columns: int) -> list[int]:
@@ -42,11 +45,11 @@ class DotTile:
         return [min(start, columns - self.columns) for start in range(0, columns, self.columns)]
 
     def pack(self, matrices: Array) -> Array:
-        """(..., depth, columns) as (..., panel, step, lane)."""
+        """(..., word, columns) as (..., panel, step, lane)."""
         *batch, depth, columns = matrices.shape
         starts, steps = self.block_starts(columns), depth // self.fold
         shape = (*batch, len(starts), steps, self.vectors * self.lanes // self.fold, self.fold)
-        packed = aligned_empty(int(np.prod(shape)), np.float32).reshape(shape)
+        packed = aligned_empty(int(np.prod(shape)), matrices.dtype).reshape(shape)
         packed[..., self.columns :, :] = 0
         for panel, start in enumerate(starts):
             block = matrices[..., start : start + self.columns].reshape(
@@ -77,7 +80,7 @@ class DotTile:
             for r, row in enumerate(rows):
                 inputs = k.broadcast(row + offset, self.fold)
                 for v, weight in enumerate(panel, r * self.vectors):
-                    state[v] = state[v].plus_product(inputs, weight)
+                    state[v] = self.arithmetic.multiply_add(k, state[v], inputs, weight)
             if upcoming is not None:
                 k.prefetch(state[-2], level=2)
                 state[-2] += CACHE_LINE
@@ -90,7 +93,7 @@ class DotTile:
         """For each row, its columns in order."""
         rows, pitch = len(sums) // self.vectors, self.vectors * self.lanes // self.fold
         for _ in range(self.fold.bit_length() - 1):
-            sums = add_neighbours(sums)
+            sums = add_neighbours(sums, self.arithmetic.add)
         return [
             [
                 gather(sums, range(row * pitch + start, row * pitch + min(start + self.lanes, self.columns)))

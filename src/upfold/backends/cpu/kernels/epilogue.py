@@ -12,13 +12,15 @@ _UNROLL_LIMIT = 150
 
 
 class Epilogue:
-    """With `watch`, it also notices sums that are not finite."""
+    """With `watch`, it also notices sums that are not finite. `integer` sums come as the bits of floats."""
 
-    def __init__(self, k: Builder, arguments: Arguments, formula: Formula, watch: bool) -> None:
-        self._k, self._formula, self._scalars = k, formula, arguments.scalars
-        # The output, then the formula's other operands: kernels keep a table of addresses for each.
-        self.views: list[View] = [arguments.output, *map(arguments.input, range(1, len(formula.broadcast)))]
-        self._poison = k.local(k.lanes * FLOAT) if watch else None
+    def __init__(
+        self, k: Builder, arguments: Arguments, formula: Formula, watch: bool, integer: bool
+    ) -> None:
+        self._k, self._formula, self._arguments, self._integer = k, formula, arguments, integer
+        # Kernels keep a table of addresses for each of these.
+        self.views: list[View] = [arguments.output, *(arguments.inputs[i] for i in formula.per_pixel)]
+        self._poison = k.local(k.lanes * FLOAT) if watch and not integer else None
         if self._poison is not None:
             k.store(self._poison, k.constant(0))
 
@@ -26,26 +28,41 @@ class Epilogue:
         self,
         pixels: Sequence[Sequence[Float]],
         columns: int,
-        offset: Int,
+        first: Int,
         addresses: Callable[[Int | int], list[Pointer]],
     ) -> None:
-        """Stores `columns` channels of each pixel, `offset` bytes past its `addresses` in `views`."""
+        """Stores `columns` channels of each pixel, from `first` on. `addresses` finds it in `views`."""
         k, vector_bytes = self._k, self._k.lanes * FLOAT
         sums = [vector for pixel in pixels for vector in pixel]
         self._watch(sums)
-        if self._formula.operations * len(sums) <= _UNROLL_LIMIT:
-            scalars = self._formula.load_scalars(k, self._scalars)
+        unrolled = self._formula.operations * len(sums) <= _UNROLL_LIMIT
+        if not unrolled:
+            spilled = k.local(len(sums) * vector_bytes)
+            for index, vector in enumerate(sums):
+                k.store(spilled + index * vector_bytes, vector)
+        k.keep_order()
+        scalars = self._formula.load_scalars(k, self._arguments.scalars)
+        by_channel = [
+            {
+                i: self._formula.load_operand(i, view, view.base, first + start, columns - start)
+                for i, view in enumerate(self._arguments.inputs)
+                if self._formula.kinds[i] == "channel"
+            }
+            for start in range(0, columns, k.lanes)
+        ]
+
+        def store_pixel(pixel: Sequence[Float], rows: list[Pointer]) -> None:
+            for start, total, known in zip(range(0, columns, k.lanes), pixel, by_channel, strict=True):
+                self._store_vector(total, known, rows, first + start, columns - start, scalars)
+
+        if unrolled:
             for index, pixel in enumerate(pixels):
-                self._store_pixel(pixel, columns, offset, addresses(index), scalars)
+                store_pixel(pixel, addresses(index))
             return
-        spilled, width = k.local(len(sums) * vector_bytes), len(pixels[0])
-        for index, vector in enumerate(sums):
-            k.store(spilled + index * vector_bytes, vector)
-        scalars = self._formula.load_scalars(k, self._scalars)
+        width = len(pixels[0])
         with k.repeat(0, len(pixels)) as row:
-            start = spilled + row * (width * vector_bytes)
-            pixel = [k.load(start + i * vector_bytes) for i in range(width)]
-            self._store_pixel(pixel, columns, offset, addresses(row), scalars)
+            sums_at = spilled + row * (width * vector_bytes)
+            store_pixel([k.load(sums_at + i * vector_bytes) for i in range(width)], addresses(row))
 
     def result(self) -> Int | None:
         """What the kernel should return."""
@@ -53,14 +70,23 @@ class Epilogue:
             return None
         return self._k.load(self._poison).is_nan().any().resized("i64") * NOT_FINITE
 
-    def _store_pixel(
-        self, sums: Sequence[Float], columns: int, offset: Int, rows: list[Pointer], scalars: list[Float]
+    def _store_vector(
+        self,
+        total: Float,
+        known: dict[int, Float],
+        rows: list[Pointer],
+        at: Int,
+        lanes: int,
+        scalars: list[Float],
     ) -> None:
-        k, formula = self._k, self._formula
-        for index, total in enumerate(sums):
-            at, lanes = offset + index * k.lanes * FLOAT, columns - index * k.lanes
-            others = [formula.load_operand(k, i, rows[i], at, lanes) for i in range(1, len(rows))]
-            k.store(rows[0] + at, formula.emit(k, [total, *others], scalars), lanes)
+        k, formula, output = self._k, self._formula, self.views[0]
+        if self._integer and output.dtype == "int32" and formula == Formula():
+            k.store(rows[0] + at * output.item, total, lanes)
+            return
+        operands = {0: total.bits().to_float() if self._integer else total, **known}
+        for index, view, row in zip(formula.per_pixel, self.views[1:], rows[1:], strict=True):
+            operands[index] = formula.load_operand(index, view, row, at, lanes)
+        output.store(rows[0] + at * output.item, formula.emit(k, operands, scalars), lanes)
 
     def _watch(self, values: list[Float]) -> None:
         if self._poison is None:

@@ -1,12 +1,17 @@
 """Elementwise expressions as vector code."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.kernel import View
 from upfold.expr.core import Apply, Expr, Operand, Scalar, nodes
+
+# With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
+OperandKind = Literal["full", "repeated", "channel"]
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
@@ -17,35 +22,40 @@ class Formula:
     """An expression without its numbers, so that layers which differ only in those share a kernel.
 
     Each step is an operation and the earlier steps that it uses; "operand" and "scalar" take an index.
-    `broadcast` says, for each operand, whether one element stands for a whole vector.
+    `kinds` says how each operand varies.
     """
 
     steps: tuple[tuple[str, tuple[int, ...]], ...] = (("operand", (0,)),)
-    broadcast: tuple[bool, ...] = (False,)
+    kinds: tuple[OperandKind, ...] = ("full",)
 
     @property
     def operations(self) -> int:
-        return sum(name not in ("operand", "scalar") for name, _ in self.steps)
+        return sum(name not in ("operand", "scalar", "settled") for name, _ in self.steps)
 
-    def load_operand(
-        self, k: Builder, index: int, row: Pointer, offset: Int, lanes: Int | int | None
-    ) -> Float:
-        return k.broadcast(row) if self.broadcast[index] else k.load(row + offset, lanes)
+    @property
+    def per_pixel(self) -> list[int]:
+        """The operands, beside the first, for which a convolution must list addresses."""
+        return [index for index, kind in enumerate(self.kinds) if index and kind != "channel"]
+
+    def load_operand(self, index: int, view: View, row: Pointer, element: Int, lanes: Count) -> Float:
+        if self.kinds[index] == "repeated":
+            return view.load(row, 1).lane(0).splat(view.k.lanes)
+        return view.load(row + element * view.item, lanes)
 
     def load_scalars(self, k: Builder, scalars: Pointer) -> list[Float]:
         return [k.broadcast(scalars + at[0] * FLOAT) for name, at in self.steps if name == "scalar"]
 
-    def emit(self, k: Builder, operands: Sequence[Float], scalars: Sequence[Float]) -> Float:
+    def emit(self, k: Builder, operands: Mapping[int, Float], scalars: Sequence[Float]) -> Float:
         values: list[Float] = []
         for name, at in self.steps:
             if name in ("operand", "scalar"):
-                values.append((operands if name == "operand" else scalars)[at[0]])
+                values.append(operands[at[0]] if name == "operand" else scalars[at[0]])
             else:
                 values.append(_operate(k, name, *(values[i] for i in at)))
         return values[-1]
 
 
-def compile_formula(expr: Expr, broadcast: tuple[bool, ...]) -> tuple[Formula, list[float]]:
+def compile_formula(expr: Expr, kinds: tuple[OperandKind, ...]) -> tuple[Formula, list[float]]:
     """The formula, and the numbers that its scalars stand for."""
     ordered = nodes(expr)
     uses = Counter(a for node in ordered if isinstance(node, Apply) for a in node.arguments)
@@ -80,7 +90,7 @@ def compile_formula(expr: Expr, broadcast: tuple[bool, ...]) -> tuple[Formula, l
                 steps.append((kind, tuple(places[a] for a in (other, *product.arguments))))
             case Apply(name, arguments):
                 steps.append((name, tuple(places[a] for a in arguments)))
-    return Formula(tuple(steps), broadcast), scalars
+    return Formula(tuple(steps), kinds), scalars
 
 
 def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:
@@ -107,6 +117,10 @@ def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:
             return x.apply("sqrt")
         case "floor", ():
             return k.isa.floor(k, x)
+        case "round", ():
+            return k.isa.round(k, x)
+        case "settled", ():
+            return x
         case "pow2", ():
             return ((x.to_int() + _EXPONENT_BIAS) << _MANTISSA_BITS).as_float()
         case "exponent", ():

@@ -5,9 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry, Count
 from upfold.backends.cpu.codegen.records import Address, Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_numbers, store_bits, store_numbers
+from upfold.ops.base import DType
 
 # Every tensor has these five axes. Missing spatial ones have size 1.
 N, Z, Y, X, C = AXES = range(5)
@@ -33,6 +35,22 @@ class View(Record):
     lo = Numbers(5)
     hi = Numbers(5)
 
+    def __init__(self, k: Builder, address: Pointer, dtype: DType = "float32", raw: bool = False) -> None:
+        """A `raw` view's values are only moved, so they stay the bits that they are stored as."""
+        super().__init__(k, address)
+        self.dtype, self.item, self._raw = dtype, item_bytes(dtype), raw
+
+    def load(self, address: Pointer, count: Count = None) -> Float:
+        if self._raw:
+            return load_bits(self.k, self.dtype, address, count).as_float()
+        return load_numbers(self.k, self.dtype, address, count)
+
+    def store(self, address: Pointer, value: Float, count: Count = None) -> None:
+        if self._raw:
+            store_bits(self.k, self.dtype, address, value.bits(), count)
+        else:
+            store_numbers(self.k, self.dtype, address, value, count)
+
     def length(self, axis: int) -> Int:
         return self.hi[axis] - self.lo[axis]
 
@@ -48,7 +66,7 @@ class View(Record):
 
     def is_dense(self, order: Order, count: Int) -> Int:
         """Whether runs of `count` elements along the innermost axis follow each other with no gap."""
-        return self.stride[order[3]].equals(count * FLOAT)
+        return self.stride[order[3]].equals(count * self.item)
 
     @contextmanager
     def positions(self, axes: Sequence[int]) -> Iterator[dict[int, Int]]:
@@ -57,31 +75,43 @@ class View(Record):
             yield {axis: loops.enter_context(self.k.repeat(self.lo[axis], self.hi[axis])) for axis in axes}
 
 
-class Arguments:
-    def __init__(self, k: Builder) -> None:
-        self.record, self.scalars, output, self._inputs, self.workspace = k.arguments
-        self.output = View(k, output)
-        self.source = self.input(0)
+def for_moving(source: View, output: View) -> tuple[View, View]:
+    """The two views, raw if that changes nothing."""
+    raw = source.dtype == output.dtype and source.dtype not in ("float32", "int64")
+    return View(source.k, source.address, source.dtype, raw), View(
+        output.k, output.address, output.dtype, raw
+    )
 
-    def input(self, index: int) -> View:
-        return View.at(self.output.k, self._inputs, index)
+
+class Arguments:
+    def __init__(self, k: Builder, output: DType, inputs: Sequence[DType]) -> None:
+        self.record, self.scalars, output_view, input_views, self.workspace = k.arguments
+        self.output = View(k, output_view, output)
+        self.inputs = [View(k, input_views + i * View.size, dtype) for i, dtype in enumerate(inputs)]
+        self.source = self.inputs[0]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Subclasses' fields are all that their code depends on."""
-
-    argument_count: ClassVar[int] = 5
-
-    def generate(self, k: Builder) -> Int | None:
-        return self.emit(k, Arguments(k))
+    """Subclasses' fields, and the types of their tensors, are all that their code depends on."""
 
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
         raise NotImplementedError
 
 
-def sweep(k: Builder, count: Int | int, body: Callable[[Int, Int | int | None], None]) -> None:
-    """Covers `count` floats by calls of `body(byte offset, lanes to touch or None for all)`.
+@dataclass(frozen=True)
+class TypedKernel:
+    kernel: Kernel
+    output: DType
+    inputs: tuple[DType, ...]
+    argument_count: ClassVar[int] = 5
+
+    def generate(self, k: Builder) -> Int | None:
+        return self.kernel.emit(k, Arguments(k, self.output, self.inputs))
+
+
+def sweep(k: Builder, count: Int | int, body: Callable[[Int, Count], None]) -> None:
+    """Covers `count` elements by calls of `body(first element, lanes to touch)`.
 
     The last vector overlaps the one before it, so `body` must not read what it writes.
     """
@@ -89,12 +119,18 @@ def sweep(k: Builder, count: Int | int, body: Callable[[Int, Int | int | None], 
         body(k.integer(0), count)
         return
     count = k.integer(count)
-    with k.when(count >= k.lanes):
-        last = (count - k.lanes) * FLOAT
-        with k.repeat(0, count * FLOAT, k.lanes * FLOAT) as offset:
-            body(offset.at_most(last), None)
+    with k.when(count >= k.lanes), vectors_between(k, k.integer(0), count, k.lanes) as index:
+        body(index, None)
     with k.when(count.within(1, k.lanes)):
         body(k.integer(0), count)
+
+
+@contextmanager
+def vectors_between(k: Builder, lo: Int, hi: Int, width: int, carry: Carry | None = None) -> Iterator[Int]:
+    """Loops over at least `width` elements, so many at a time. The last vector overlaps the one before."""
+    last = hi - width
+    with k.repeat(lo, hi, width, carry) as index:
+        yield index.at_most(last)
 
 
 def larger(k: Builder, a: Float, b: Float) -> Float:
@@ -102,13 +138,17 @@ def larger(k: Builder, a: Float, b: Float) -> Float:
     return k.select(b.is_nan(), b, k.select(a < b, b, a))
 
 
-def copy_run(k: Builder, target: Pointer, source: Pointer, count: Int | int) -> None:
-    sweep(k, count, lambda offset, lanes: k.store(target + offset, k.load(source + offset, lanes), lanes))
+def copy_run(source: View, output: View, origin: Pointer, target: Pointer, count: Int | int) -> None:
+    k, (source, output) = source.k, for_moving(source, output)
 
+    def copy(index: Int, lanes: Count) -> None:
+        output.store(target + index * output.item, source.load(origin + index * source.item, lanes), lanes)
 
-@contextmanager
-def channel_vectors(k: Builder, lo: Int, hi: Int, width: int, carry: Carry | None = None) -> Iterator[Int]:
-    """Loops over channels, `width` at a time, and gives byte offsets. The last overlaps the one before."""
-    last = (hi - width) * FLOAT
-    with k.repeat(lo * FLOAT, hi * FLOAT, width * FLOAT, carry) as offset:
-        yield offset.at_most(last)
+    if source.dtype != output.dtype or source.item == FLOAT or isinstance(count, int):
+        sweep(k, count, copy)
+        return
+    size, vector_bytes = count * source.item, k.lanes * FLOAT
+    with k.when(size >= vector_bytes), vectors_between(k, k.integer(0), size, vector_bytes) as offset:
+        k.store(target + offset, k.load(origin + offset))
+    with k.when(size < vector_bytes):
+        sweep(k, count, copy)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.kernel import N, View, X, Y, Z
 
@@ -56,16 +56,20 @@ class Lattice:
 
 
 class Tile:
-    def __init__(self, k: Builder, lattice: Lattice, inputs: Pointer, outputs: Pointer, views: int) -> None:
+    def __init__(
+        self, k: Builder, lattice: Lattice, inputs: Pointer, outputs: Pointer, views: int, prefetches: bool
+    ) -> None:
+        self._prefetches = prefetches
         self._k, self._lattice, self._outputs, self._views = k, lattice, outputs, views
         self.first_chunk = inputs  # the next is `chunk_bytes` further
 
-    def load(self, chunk: Pointer, row: int, column: int, offset: Int, width: int) -> Float:
-        """`width` channels of one input pixel, from byte `offset` on."""
-        pixel = self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD))
-        # A tile reads more rows than the hardware follows. Two lines on: an unaligned vector spans two.
-        self._k.prefetch(pixel + offset + 2 * CACHE_LINE, level=1)
-        return self._k.load(pixel + offset, width)
+    def input(self, chunk: Pointer, row: int, column: int, offset: Int) -> Pointer:
+        """The address of byte `offset` of one input pixel."""
+        address = self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD)) + offset
+        if self._prefetches:
+            # A tile reads more rows than the hardware follows. Two lines on: an unaligned vector spans two.
+            self._k.prefetch(address + 2 * CACHE_LINE, level=1)
+        return address
 
     def outputs(self, pixel: Int | int) -> list[Pointer]:
         """The addresses in each output view of the tile's pixel number `pixel`, counted along rows."""
@@ -126,7 +130,14 @@ def tiles(
                 (y_spacing * record.out_step[Y], x_spacing * record.out_step[X]),
             )
         with k.repeat(0, count * (columns * WORD), columns * WORD) as offset:
-            yield Tile(k, lattice, input_table + offset * advance, output_table + offset, len(views))
+            yield Tile(
+                k,
+                lattice,
+                input_table + offset * advance,
+                output_table + offset,
+                len(views),
+                reading is not None and reading[0].item == FLOAT,
+            )
 
 
 def _covered(record: Correlation, box: View, axis: int, lattice: Lattice) -> tuple[Int, Int]:
@@ -145,7 +156,7 @@ def _list_addresses(
     corner: dict[int, Int],
     steps: tuple[Int, Int],
 ) -> None:
-    """Fills a table of `shape` (rows, columns, pitch) with the pixels that lie `steps` apart from `corner` on.
+    """Fills a table of `shape` (rows, columns, pitch) with the pixels `steps` apart from `corner` on.
 
     `tensor` is the view addressed, the view whose box counts, and what to list for pixels outside that box.
     """

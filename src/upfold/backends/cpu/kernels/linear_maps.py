@@ -1,18 +1,22 @@
 """Multiplies vectors by small constant matrices, using the symmetry of Cook-Toom's pairs of points."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.codegen.values import Float
+from upfold.backends.cpu.codegen.values import Float, Int
 from upfold.ops.base import Array
 
+# Integers can only take matrices of 0, 1 and -1.
+V = TypeVar("V", Float, Int)
 
-def multiply(k: Builder, matrix: Array, values: Sequence[Float]) -> list[Float]:
+
+def multiply(k: Builder, matrix: Array, values: Sequence[V]) -> list[V]:
     """matrix @ values."""
     matrix, values = _merge_columns(matrix), _merge_values(matrix, values)
-    results: list[Float] = []
+    results: list[V] = []
     while len(results) < len(matrix):
         rows = matrix[len(results) : len(results) + 2]
         if len(rows) == 2 and _are_mirrored(*rows):
@@ -53,21 +57,26 @@ def _merge_columns(matrix: Array) -> Array:
     return merged
 
 
-def _merge_values(matrix: Array, values: Sequence[Float]) -> list[Float]:
+def _merge_values(matrix: Array, values: Sequence[V]) -> list[V]:
     merged = list(values)
     for c in _mirrored_columns(matrix):
         merged[c : c + 2] = values[c] + values[c + 1], values[c] - values[c + 1]
     return merged
 
 
-def _combine(k: Builder, terms: Iterable[tuple[float, Float]]) -> Float:
+def _combine(k: Builder, terms: Iterable[tuple[float, V]]) -> V:
     # Starting from a term whose factor is 1 saves a multiplication.
     (factor, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
     if factor != 1:
-        total *= k.constant(factor)
+        total = -total if factor == -1 else _scaled(k, total, factor, None)
     for factor, value in rest:
         if abs(factor) == 1:
             total = total + value if factor > 0 else total - value
         else:
-            total = total.plus_product(value, k.constant(factor))
+            total = _scaled(k, value, factor, total)
     return total
+
+
+def _scaled(k: Builder, value: V, factor: float, addend: V | None) -> V:
+    assert isinstance(value, Float)
+    return value * k.constant(factor) if addend is None else addend.plus_product(value, k.constant(factor))

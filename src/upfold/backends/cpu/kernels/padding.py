@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.records import Numbers, Record
-from upfold.backends.cpu.codegen.values import Int
+from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, copy_run, sweep
 
 
@@ -14,9 +14,10 @@ class ShiftRecord(Record):
 
 @dataclass(frozen=True)
 class Shift(Kernel):
-    """The value to fill with is the first scalar."""
+    """The first scalar is the value to fill with. With `adds`, the second is added to what is copied."""
 
     order: Order
+    adds: bool
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, source = arguments.output, arguments.source
@@ -28,6 +29,20 @@ class Shift(Kernel):
             shift, size = before[axis] - output.lo[axis], output.length(axis)
             lo = (source.lo[axis] + shift).at_least(0).at_most(size)
             return lo, (source.hi[axis] + shift).at_least(lo).at_most(size)
+
+        def fill(target: Pointer, count: Int) -> None:
+            sweep(k, count, lambda index, lanes: output.store(target + index * output.item, filler, lanes))
+
+        def copy(origin: Pointer, target: Pointer, count: Int) -> None:
+            def add(index: Int, lanes: Count) -> None:
+                value = source.load(origin + index * source.item, lanes)
+                output.store(target + index * output.item, value + addend, lanes)
+
+            if self.adds:
+                addend = k.broadcast(arguments.scalars + FLOAT)
+                sweep(k, count, add)
+            else:
+                copy_run(source, output, origin, target, count)
 
         width, inner_part, second_part = output.length(inner), covered(inner), covered(second)
         # Where nothing lies between the innermost runs, they make one long run.
@@ -45,6 +60,6 @@ class Shift(Kernel):
                 exists &= source.holds(axis, origin[axis])
             lo, hi = (k.select(exists, end, k.integer(0)) for end in part)
             target = output.address_at(position)
-            sweep(k, lo, lambda at, lanes: k.store(target + at, filler, lanes))
-            copy_run(k, target + lo * FLOAT, source.address_at(origin) + lo * FLOAT, hi - lo)
-            sweep(k, width * step - hi, lambda at, lanes: k.store(target + hi * FLOAT + at, filler, lanes))
+            fill(target, lo)
+            copy(source.address_at(origin) + lo * source.item, target + lo * output.item, hi - lo)
+            fill(target + hi * output.item, width * step - hi)

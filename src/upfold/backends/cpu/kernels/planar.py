@@ -36,7 +36,7 @@ class Planar(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
         record, output, source = PlanarRecord(k, arguments.record), arguments.output, arguments.source
-        epilogue = Epilogue(k, arguments, self.formula, self.watch)
+        epilogue = Epilogue(k, arguments, self.formula, self.watch, integer=False)
         terms, offsets = record.chunk_count * record.depth, arguments.workspace
         with k.loop(0, terms) as term:
             start = Chunk.at(k, record.chunks, term % record.chunk_count).start
@@ -56,7 +56,7 @@ class Planar(Kernel):
                 state: Carry = [*(bias for bias in biases for _ in sources), weights + step_bytes]
                 with k.loop(0, terms * WORD, WORD, state) as term:
                     offset = k.load_int(offsets + term)
-                    inputs = [k.load(address + offset) for address in sources]
+                    inputs = [source.load(address + offset) for address in sources]
                     for row in range(len(biases)):
                         weight = k.broadcast(state[-1] + row * FLOAT)
                         for index, value in enumerate(inputs, row * self.vectors):
@@ -77,10 +77,11 @@ class Planar(Kernel):
 
         def addresses(run: Int | int) -> list[Pointer]:
             return [
-                k.load_pointer(targets + run // self.channels * (2 * WORD)) + plane * (run % self.channels)
+                k.load_pointer(targets + run // self.channels * (2 * WORD))
+                + plane * (channel + run % self.channels)
             ]
 
-        epilogue.store(runs, self.phases * k.lanes, channel * plane, addresses)
+        epilogue.store(runs, self.phases * k.lanes, k.integer(0), addresses)
 
     def _list_vectors(self, k: Builder, record: PlanarRecord, arguments: Arguments, pairs: Pointer) -> Int:
         """Lists each vector's source and target, repeating the last to fill a tile. Returns the bytes."""
@@ -96,9 +97,9 @@ class Planar(Kernel):
             reading = source.address_at({N: n, **{a: g * record.in_step[a] for a, g in position.items()}})
             writing = output.address_at({N: n, **{a: record.output_index(a, g) for a, g in position.items()}})
             with k.repeat(first, stop, k.lanes, size) as nominal:
-                offset = nominal.at_most(stop - k.lanes) * FLOAT
-                k.write(pairs + size[0], reading + offset)
-                k.write(pairs + size[0] + WORD, writing + offset * self.phases)
+                x = nominal.at_most(stop - k.lanes)
+                k.write(pairs + size[0], reading + x * source.item)
+                k.write(pairs + size[0] + WORD, writing + x * (self.phases * output.item))
                 size[0] += 2 * WORD
         with k.when(size[0] > 0), k.repeat(size[0], size[0] + self.vectors * 2 * WORD, WORD) as at:
             k.write(pairs + at, k.load_pointer(pairs + (at - 2 * WORD)))

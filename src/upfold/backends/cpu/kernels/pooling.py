@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, N, View, X, Y, Z, larger
@@ -52,11 +52,13 @@ class Pooling(Kernel):
                 divisor = (z.counted * y.counted * x.counted).to_float().splat(k.lanes)
                 with k.repeat(output.lo[C], output.hi[C], self.width * self.vectors) as channel:
                     last = output.hi[C] - self.width
-                    offsets = [(channel + i * self.width).at_most(last) * FLOAT for i in range(self.vectors)]
-                    totals = self._reduce(k, origin + x.start, offsets, z, y, x)
+                    offsets = [(channel + i * self.width).at_most(last) for i in range(self.vectors)]
+                    totals = self._reduce(source, origin + x.start, offsets, z, y, x)
                     for offset, total in zip(offsets, totals, strict=True):
                         result = total if self.statistic == "max" else total / divisor
-                        k.store(target + (index * output.stride[X] + offset), result, self.width)
+                        output.store(
+                            target + (index * output.stride[X] + offset * output.item), result, self.width
+                        )
 
     def _window(self, record: PoolRecord, source: View, axis: int, index: Int) -> _Window:
         origin, dilation = index * record.stride[axis] - record.before[axis], record.dilation[axis]
@@ -73,8 +75,9 @@ class Pooling(Kernel):
         return _Window(start, taps_before(source.hi[axis]) - first, dilation * source.stride[axis], counted)
 
     def _reduce(
-        self, k: Builder, origin: Pointer, offsets: list[Int], z: _Window, y: _Window, x: _Window
+        self, source: View, origin: Pointer, offsets: list[Int], z: _Window, y: _Window, x: _Window
     ) -> list[Float]:
+        k = source.k
         neutral = [k.constant(float("-inf") if self.statistic == "max" else 0)] * self.vectors
         totals = list(neutral)
         with (
@@ -85,7 +88,10 @@ class Pooling(Kernel):
             start = origin + (plane * z.step + row * y.step)
             parts = list(totals if self.statistic == "max" else neutral)
             with k.repeat(piece, (piece + _PIECE).at_most(x.taps), 1, parts) as column:
-                values = [k.load(start + column * x.step + offset, self.width) for offset in offsets]
+                values = [
+                    source.load(start + column * x.step + offset * source.item, self.width)
+                    for offset in offsets
+                ]
                 parts[:] = [self._combine(k, a, b) for a, b in zip(parts, values, strict=True)]
             totals[:] = (
                 parts if self.statistic == "max" else [a + b for a, b in zip(totals, parts, strict=True)]

@@ -2,9 +2,21 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Arguments, C, Kernel, N, X, Y, Z, channel_vectors
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, Builder
+from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.kernels.kernel import (
+    INTERLEAVED,
+    Arguments,
+    C,
+    Kernel,
+    N,
+    View,
+    X,
+    Y,
+    Z,
+    for_moving,
+    vectors_between,
+)
 from upfold.backends.cpu.kernels.shuffles import transpose, transpose_flat
 
 
@@ -14,11 +26,11 @@ class Relayout(Kernel):
     width: int  # channels at a time: a vector, or all of them if that is fewer
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        box = arguments.output
-        planes, pixels = (arguments.source, box) if self.interleave else (box, arguments.source)
+        source, box = for_moving(arguments.source, arguments.output)
+        planes, pixels = (source, box) if self.interleave else (box, source)
         plane_step, pixel_step = planes.stride[C], pixels.stride[X]
         # Rows that follow each other with no gap on both sides make one long row.
-        joined = planes.stride[Y].equals(box.length(X) * FLOAT) & pixels.stride[Y].equals(
+        joined = planes.stride[Y].equals(box.length(X) * planes.item) & pixels.stride[Y].equals(
             box.length(X) * pixel_step
         )
         step = k.select(joined, box.length(Y), k.integer(1))
@@ -31,30 +43,33 @@ class Relayout(Kernel):
             plane_row, pixel_row = planes.address_at(position), pixels.address_at(position)
             with (
                 k.when(by_vectors),
-                channel_vectors(k, box.lo[C], box.hi[C], self.width) as channel,
+                vectors_between(k, box.lo[C], box.hi[C], self.width) as channel,
                 k.repeat(0, length, k.lanes) as nominal,
             ):
                 x = nominal.at_most(length - k.lanes)
-                plane = plane_row + ((channel >> 2) * plane_step + x * FLOAT)
-                pixel = pixel_row + (x * pixel_step + channel)
-                self._convert_block(k, (plane, plane_step), (pixel, pixel_step))
+                plane = plane_row + (channel * plane_step + x * planes.item)
+                pixel = pixel_row + (x * pixel_step + channel * pixels.item)
+                self._convert_block(k, (planes, plane, plane_step), (pixels, pixel, pixel_step))
             with k.when(~by_vectors), k.repeat(0, length) as x, k.repeat(box.lo[C], box.hi[C]) as c:
-                ends = [plane_row + (c * plane_step + x * FLOAT), pixel_row + (x * pixel_step + c * FLOAT)]
-                k.write(ends[self.interleave], k.read(Float, "float", ends[not self.interleave]))
+                ends = [
+                    plane_row + (c * plane_step + x * planes.item),
+                    pixel_row + (x * pixel_step + c * pixels.item),
+                ]
+                box.store(ends[self.interleave], source.load(ends[not self.interleave], 1), 1)
 
     def _convert_block(
-        self, k: Builder, planes: tuple[Pointer, Int], pixels: tuple[Pointer, Int | int]
+        self, k: Builder, planes: tuple[View, Pointer, Int], pixels: tuple[View, Pointer, Int | int]
     ) -> None:
-        """Converts a vector of pixels. Each side is a first address and the step to the next vector."""
+        """Converts a vector of pixels. Each side has a first address and the step to the next vector."""
         lanes, width = k.lanes, self.width
         if width < lanes:
-            pixels = (pixels[0], lanes * FLOAT)
-        (source, source_step), (target, target_step) = (
+            pixels = (*pixels[:2], lanes * pixels[0].item)
+        (reader, source, source_step), (writer, target, target_step) = (
             (planes, pixels) if self.interleave else (pixels, planes)
         )
         vectors = []
         for _ in range(width):
-            vectors.append(k.load(source))
+            vectors.append(reader.load(source))
             if self.interleave:
                 k.prefetch(source + 2 * CACHE_LINE, level=1)
             source += source_step
@@ -63,5 +78,5 @@ class Relayout(Kernel):
         else:
             vectors = transpose_flat(vectors, *((width, lanes) if self.interleave else (lanes, width)))
         for vector in vectors:
-            k.store(target, vector)
+            writer.store(target, vector)
             target += target_step

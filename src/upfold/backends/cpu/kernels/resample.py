@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, Y, sweep
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, Y, copy_run, for_moving, sweep
 from upfold.ops.base import Array
 
 _Origin = Callable[[dict[int, Int]], Pointer]
@@ -15,7 +15,9 @@ _Origin = Callable[[dict[int, Int]], Pointer]
 
 def sample_table(first: Array, second: Array, weight: Array) -> Array:
     """The table as a tensor of three rows of words: both source indices, and the second's weight."""
-    return np.stack([first, second, weight.astype(np.float32).view(np.int32)], dtype=np.int64)
+    return np.stack([first, second, weight.astype(np.float32).view(np.int32)], dtype=np.int64)[
+        None, None, :, :, None
+    ]
 
 
 class Table:
@@ -48,8 +50,7 @@ class Resample(Kernel):
         return (inner_size // lanes + 1) * 4 * lanes * FLOAT if self.axis == self.order[-1] else 0
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        views = [arguments.input(i + 1) for i in range(len(self.axes))]
-        *others, table = (Table(k, view.base, view.stride[Y]) for view in views)
+        *others, table = (Table(k, view.base, view.stride[Y]) for view in arguments.inputs[1:])
 
         def origin(position: dict[int, Int]) -> Pointer:
             """The source's address for an output position, but at 0 along the last of the axes."""
@@ -69,7 +70,8 @@ class Resample(Kernel):
         if not self.linear:
             return values[0]
         # Not a + w * (b - a): that difference can overflow, and turns one infinity into NaN.
-        return (values[0] * (k.constant(1) - weight)).plus_product(values[1], weight)
+        # Nor is it fused, so that 8-bit results are the same on every processor.
+        return values[0] * (k.constant(1) - weight) + values[1] * weight
 
     def _emit_between_runs(self, k: Builder, arguments: Arguments, table: Table, origin: _Origin) -> None:
         output, source = arguments.output, arguments.source
@@ -89,16 +91,22 @@ class Resample(Kernel):
                 runs = [rows[1] + table.read(tap, index) * source_step for tap in self._taps]
                 weight = table.weight(index).splat(k.lanes)
 
-                def sample(offset: Int, lanes: Int | int | None) -> None:
-                    values = [k.load(run + offset, lanes) for run in runs]
-                    k.store(rows[0] + offset, self._blend(k, values, weight), lanes)
+                def sample(at: Int, lanes: Count) -> None:
+                    values = [source.load(run + at * source.item, lanes) for run in runs]
+                    output.store(rows[0] + at * output.item, self._blend(k, values, weight), lanes)
 
-                sweep(k, count, sample)
+                if self.linear:
+                    sweep(k, count, sample)
+                else:
+                    copy_run(source, output, runs[0], rows[0], count)
                 rows[:] = [address + bytes_ for address, bytes_ in zip(rows, steps, strict=True)]
 
     def _emit_within_runs(self, k: Builder, arguments: Arguments, table: Table, origin: _Origin) -> None:
         """Makes each output vector by permuting one source vector, if all its taps lie that near."""
-        output, source, inner, lanes = arguments.output, arguments.source, self.axis, k.lanes
+        source, output = arguments.source, arguments.output
+        if not self.linear:
+            source, output = for_moving(source, output)
+        inner, lanes = self.axis, k.lanes
         vector_bytes, length, lo = lanes * FLOAT, output.length(inner), output.lo[inner]
         available = source.length(inner).at_most(lanes)
         # For each output vector, four vectors of notes: where to load, two permutations, the weights.
@@ -106,7 +114,7 @@ class Resample(Kernel):
         with k.when(near[0], near), k.repeat(0, length, lanes, near) as nominal:
             index, notes = lo + nominal.at_most(length - lanes), arguments.workspace + nominal * (4 * FLOAT)
             start = table.read(Table.FIRST, index).at_most(source.hi[inner] - available)
-            k.write(notes, start * FLOAT)
+            k.write(notes, start * source.item)
             for slot, tap in enumerate(self._taps, 1):
                 relative = table.read(tap, index, lanes) - start
                 near[0] &= ~(~relative.within(0, lanes)).any()
@@ -114,15 +122,17 @@ class Resample(Kernel):
             k.write(notes + 3 * vector_bytes, table.weight(index, lanes))
         with output.positions(self.order[:-1]) as position:
             run, target = origin(position), output.address_at(position | {inner: lo})
-            with k.when(near[0]), k.repeat(0, length * FLOAT, vector_bytes) as offset:
-                notes = arguments.workspace + offset * 4
-                loaded = k.load(run + k.load_int(notes), available)
+            with k.when(near[0]), k.repeat(0, length, lanes) as nominal:
+                notes = arguments.workspace + nominal * (4 * FLOAT)
+                loaded = source.load(run + k.load_int(notes), available)
                 values = [
                     k.isa.permute(loaded, k.read(Int, "i32", notes + (1 + tap) * vector_bytes, lanes))
                     for tap in self._taps
                 ]
                 blended = self._blend(k, values, k.load(notes + 3 * vector_bytes))
-                k.store(target + offset.at_most((length - lanes) * FLOAT), blended)
+                output.store(target + nominal.at_most(length - lanes) * output.item, blended)
             with k.when(~near[0]), k.repeat(0, length) as i:
-                values = [k.broadcast(run + table.read(tap, lo + i) * FLOAT) for tap in self._taps]
-                k.store(target + i * FLOAT, self._blend(k, values, table.weight(lo + i).splat(lanes)), 1)
+                values = [source.load(run + table.read(tap, lo + i) * source.item, 1) for tap in self._taps]
+                output.store(
+                    target + i * output.item, self._blend(k, values, table.weight(lo + i).splat(lanes)), 1
+                )

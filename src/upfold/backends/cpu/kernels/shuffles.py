@@ -1,6 +1,6 @@
 """Moving lanes between vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from upfold.backends.cpu.codegen.values import Float
 
@@ -33,13 +33,13 @@ def transpose_flat(vectors: Sequence[Float], rows: int, columns: int) -> list[Fl
     return [gather(vectors, order[i : i + lanes]) for i in range(0, len(order), lanes)]
 
 
-def add_neighbours(vectors: Sequence[Float]) -> list[Float]:
+def add_neighbours(vectors: Sequence[Float], add: Callable[[Float, Float], Float]) -> list[Float]:
     """The sums of each two neighbouring elements, in half as many vectors."""
     lanes = vectors[0].lanes
     sums = []
     for start in range(0, len(vectors), 2):
         a, b = vectors[start], vectors[min(start + 1, len(vectors) - 1)]
-        sums.append(a.shuffle([*range(0, 2 * lanes, 2)], b) + a.shuffle([*range(1, 2 * lanes, 2)], b))
+        sums.append(add(*(a.shuffle([*range(odd, 2 * lanes, 2)], b) for odd in (0, 1))))
     return sums
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Arguments, C, Kernel, N, X, Y, Z, copy_run
 
@@ -16,7 +16,7 @@ class UnstackRecord(Record):
 class Unstack(Kernel):
     """The box must hold all channels."""
 
-    narrow: int  # the floats in one row of a block, if they fit in a vector, or else 0
+    narrow: int  # the elements in one row of a block, if they fit in a vector, or else 0
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = UnstackRecord(k, arguments.record), arguments.output, arguments.source
@@ -32,13 +32,16 @@ class Unstack(Kernel):
         with output.positions((N, Z, Y)) as position:
             z, y = (position[axis] + crop[axis] for axis in (Z, Y))
             channel = (z % block[Z] * block[Y] + y % block[Y]) * block[X] * channels
-            row = source.address_at({N: position[N], Z: z // block[Z], Y: y // block[Y]}) + channel * FLOAT
+            row = (
+                source.address_at({N: position[N], Z: z // block[Z], Y: y // block[Y]})
+                + channel * source.item
+            )
             target = output.address_at(position | {X: k.integer(0) - crop[X]})
             for span in ((lo, first), (last, hi)):
                 with k.loop(*span) as x:
-                    pixel = row + (x // block[X] * source_step + x % block[X] * channels * FLOAT)
-                    copy_run(k, target + x * pixel_step, pixel, channels)
+                    pixel = row + (x // block[X] * source_step + x % block[X] * channels * source.item)
+                    copy_run(source, output, pixel, target + x * pixel_step, channels)
             ends = [target + first * pixel_step, row + first_block * source_step]
             with k.loop(0, block_count, 1, ends):
-                copy_run(k, ends[0], ends[1], self.narrow or block[X] * channels)
+                copy_run(source, output, ends[1], ends[0], self.narrow or block[X] * channels)
                 ends[:] = [ends[0] + block[X] * pixel_step, ends[1] + source_step]

@@ -11,13 +11,15 @@ from upfold.algorithms.cook_toom import Transform, cook_toom
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, channel_vectors
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, tiles
-from upfold.backends.cpu.kernels.linear_maps import multiply
+from upfold.backends.cpu.kernels.linear_maps import V, multiply
+from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
 from upfold.ops.base import Array
 
 
@@ -27,7 +29,9 @@ class WinogradRecord(Correlation):
     point_bytes = Number()
     bias = Address()  # indexed by output channel
     zeros = Address()
+    zero_point = Number()
     channels = Number()  # of the input, for this group
+    depth = Number()  # in words, over all chunks
     points = Number()
     table_bytes = Number()  # room for the lattice's tables and the dump
 
@@ -37,7 +41,7 @@ class _Header(Record):
 
 
 class _Workspace:
-    """A header, the tables, then a row of points for each tile's inputs, then one for each tile's products."""
+    """A header, the tables, a row of points for each tile's inputs, then one for each tile's products."""
 
     def __init__(self, k: Builder, arguments: Arguments) -> None:
         self.record = record = WinogradRecord(k, arguments.record)
@@ -46,7 +50,7 @@ class _Workspace:
         self.inputs = self.tables + record.table_bytes
         self.first = (arguments.output.lo[C] - record.out_channel).at_least(0)
         self.stop = (arguments.output.hi[C] - record.out_channel).at_most(record.columns)
-        self.input_point = _odd_lines(record.chunk_count * record.channels * FLOAT)
+        self.input_point = _odd_lines(record.depth * FLOAT)
         self.product_point = _odd_lines((self.stop - self.first) * FLOAT)
         self.input_row = _odd_lines(record.points * self.input_point)
         self.product_row = _odd_lines(record.points * self.product_point)
@@ -70,12 +74,17 @@ def transforms(lattice: Lattice) -> tuple[Transform, Transform]:
     return cook_toom(lattice.outputs[0], lattice.taps[0]), cook_toom(lattice.outputs[1], lattice.taps[1])
 
 
+def doublings(lattice: Lattice) -> int:
+    """How often integer weights are doubled, to keep their transform whole: once for each axis with one."""
+    return sum(outputs > 1 for outputs in lattice.outputs)
+
+
 def _multiply_both_ways(
     k: Builder,
     down: Array,
     across: Array,
-    load: Callable[[int, int], Float],
-    use: Callable[[list[Float]], None],
+    load: Callable[[int, int], V],
+    use: Callable[[list[V]], None],
 ) -> None:
     """Passes each row of `down @ values @ across.T` to `use`."""
     columns = []
@@ -89,14 +98,18 @@ def _multiply_both_ways(
 
 @dataclass(frozen=True)
 class Spread(Kernel):
+    """Integer inputs are transformed as floats, which is exact."""
+
     lattice: Lattice
     width: int  # channels at a time
+    arithmetic: Arithmetic
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, lattice = _Workspace(k, arguments), self.lattice
         record, (down, across) = space.record, transforms(lattice)
         space.header.tile_count = 0
-        reading = (arguments.source, record.zeros)
+        source, dtype, first = arguments.source, self.arithmetic.input_dtype, record.in_channel
+        reading, zero_point = (source, record.zeros), record.zero_point.to_float().splat(k.lanes)
         with (
             k.when(space.first < space.stop),
             tiles(k, lattice, record, arguments.output, space.tables, reading, None) as tile,
@@ -106,28 +119,21 @@ class Spread(Kernel):
             with k.repeat(0, record.chunk_count) as chunk:
                 table = tile.first_chunk + chunk * lattice.chunk_bytes
                 row = space.inputs + (
-                    index * space.input_row + (chunk * record.channels - record.in_channel) * FLOAT
+                    index * space.input_row + (chunk * record.channels - first) * item_bytes(dtype)
                 )
-                with channel_vectors(
-                    k, record.in_channel, record.in_channel + record.channels, self.width
-                ) as at:
-                    target = [row + at]
+                with vectors_between(k, first, first + record.channels, self.width) as channel:
+                    target = [row + channel * item_bytes(dtype)]
 
                     def load(y: int, x: int) -> Float:
-                        return tile.load(table, y, x, at, self.width)
+                        value = source.load(tile.input(table, y, x, channel * source.item), self.width)
+                        return value - zero_point if self.arithmetic.integer else value
 
                     def store(points: list[Float]) -> None:
                         for point in points:
-                            k.store(target[0], point, self.width)
+                            store_numbers(k, dtype, target[0], point, self.width)
                             target[0] += space.input_point
 
-                    _multiply_both_ways(
-                        k,
-                        down.data,
-                        across.data,
-                        load,
-                        store,
-                    )
+                    _multiply_both_ways(k, down.data, across.data, load, store)
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,7 @@ class Products(Kernel):
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, tile = _Workspace(k, arguments), self.tile
         record, count = space.record, space.header.tile_count
-        products, depth = space.products(), record.chunk_count * record.channels
+        products, depth = space.products(), record.depth
         first_panel = record.weights + space.first // tile.columns * record.panel_bytes
         with k.when(count > 0), k.repeat(0, record.points) as point:
             inputs = space.inputs + point * space.input_point
@@ -180,11 +186,12 @@ class Collect(Kernel):
     lattice: Lattice
     width: int
     formula: Formula
+    arithmetic: Arithmetic
 
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
         space, lattice = _Workspace(k, arguments), self.lattice
-        record, (down, across) = space.record, transforms(lattice)
-        epilogue = Epilogue(k, arguments, self.formula, watch=True)
+        record = space.record
+        epilogue = Epilogue(k, arguments, self.formula, True, self.arithmetic.integer)
         writing = (epilogue.views, space.tables + lattice.table_bytes(0, len(epilogue.views)))
         products = space.products() + record.out_channel * -FLOAT
         channels = (record.out_channel + space.first, record.out_channel + space.stop)
@@ -195,18 +202,29 @@ class Collect(Kernel):
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
-            with channel_vectors(k, *channels, self.width) as at:
-                source = [products + (index * space.product_row + at)]
-                bias = k.load(record.bias + at, self.width)
-                pixels: list[list[Float]] = []
-
-                def load(x: int, y: int) -> Float:
-                    point = k.load(source[0], self.width)
-                    source[0] += space.product_point
-                    return point
-
-                # Rows first, so that the points are read in order. That yields the pixels by columns.
-                _multiply_both_ways(k, across.inverse, down.inverse, load, pixels.append)
-                by_rows = [[value + bias] for row in zip(*pixels, strict=True) for value in row]
-                epilogue.store(by_rows, self.width, at, tile.outputs)
+            with vectors_between(k, *channels, self.width) as channel:
+                points = products + (index * space.product_row + channel * FLOAT)
+                bias = k.load(record.bias + channel * FLOAT, self.width)
+                if self.arithmetic.integer:
+                    exact = self._transform(k, Int, "i32", points, space.product_point)
+                    sums = [((value >> doublings(lattice)) + bias.bits()).as_float() for value in exact]
+                else:
+                    sums = [
+                        value + bias
+                        for value in self._transform(k, Float, "float", points, space.product_point)
+                    ]
+                epilogue.store([[total] for total in sums], self.width, channel, tile.outputs)
         return epilogue.result()
+
+    def _transform(self, k: Builder, kind: type[V], element: str, points: Pointer, step: Int) -> list[V]:
+        """A tile's pixels, row by row."""
+        (down, across), addresses = transforms(self.lattice), [points]
+        columns: list[list[V]] = []
+
+        def load(x: int, y: int) -> V:
+            addresses.append(addresses[-1] + step)
+            return k.load_as(kind, element, addresses[-2], self.width)
+
+        # Along rows first, so that the points are read in order. That yields the pixels by columns.
+        _multiply_both_ways(k, across.inverse, down.inverse, load, columns.append)
+        return [value for row in zip(*columns, strict=True) for value in row]

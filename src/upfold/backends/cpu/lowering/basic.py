@@ -1,8 +1,9 @@
 """Stages that compute or move each element by itself. Other lowerings build on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import prod
+from typing import cast
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from upfold.backends.cpu.stage import (
     reach_along,
 )
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import Array
+from upfold.ops.base import Array, DType
 
 Source = str | Stage
 
@@ -37,12 +38,16 @@ Source = str | Stage
 class Finish:
     """A formula on a stage's result, with its numbers and its other operands."""
 
-    formula: Formula
+    dtype: DType  # of what it makes
+    formula: Formula = field(default_factory=Formula)
     scalars: tuple[float, ...] = ()
     operands: tuple[Input, ...] = ()
 
-
-UNCHANGED = Finish(Formula())
+    def for_pixels(self, count: int) -> "Finish":
+        """For columns that are the channels of `count` pixels. Its operands must all be by channel."""
+        return replace(
+            self, operands=tuple(Input(np.tile(cast(Array, given.source), count)) for given in self.operands)
+        )
 
 
 def map_stage(first: Input, finish: Finish, order: Order, target: Target) -> Stage:
@@ -54,20 +59,26 @@ def map_stage(first: Input, finish: Finish, order: Order, target: Target) -> Sta
         lambda box: _run_cycles(box, order, target, per_vector),
         order,
         finish.scalars,
+        finish.dtype,
         unit=along(order[-1], target.lanes),
     )
 
 
 def shift_stage(
-    given: Input, order: Order, target: Target, before: Sequence[int] = (0,) * 5, value: float = 0.0
+    given: Input,
+    order: Order,
+    target: Target,
+    before: Sequence[int] = (0,) * 5,
+    value: float = 0.0,
+    addend: float = 0,
 ) -> Stage:
     return Stage(
         "padded copy" if any(before) else "copy",
         (given,),
-        lambda: [Call(Shift(order), ShiftRecord.pack(before=before))],
-        lambda box: _run_cycles(box, order, target, 1.5),
+        lambda: [Call(Shift(order, addend != 0), ShiftRecord.pack(before=before))],
+        lambda box: _run_cycles(box, order, target, 2 if addend else 1.5),
         order,
-        (value,),
+        (value, addend),
         unit=along(order[-1], target.lanes),
     )
 
@@ -106,6 +117,7 @@ def resample_stage(
         lambda: [Call(kernel)],
         cycles,
         kernel.order,
+        dtype="float32" if kernel.linear else None,
         workspace=lambda box, aligned: kernel.workspace(box[inner], target.lanes),
         unit=along(inner, target.lanes),
     )

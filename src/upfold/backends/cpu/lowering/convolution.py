@@ -9,13 +9,13 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED
-from upfold.backends.cpu.lowering.basic import UNCHANGED, Finish, map_stage
+from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
-from upfold.backends.cpu.lowering.problem import Method, Weights
+from upfold.backends.cpu.lowering.problem import Method, Numbers, Weights
 from upfold.backends.cpu.stage import SAME_BOX, Box, Input, Stage, as_box
 from upfold.expr.core import Expr
 from upfold.expr.evaluate import evaluate
-from upfold.ops.base import Shape
+from upfold.ops.base import DType, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.window import Window
 
@@ -31,13 +31,22 @@ class PreparedConvolution:
     def __init__(
         self,
         op: Convolution,
+        dtype: DType,
         choose: Chooser,
         varied_sizes: bool,
         planar: bool = False,
         activation: Expr | None = None,
     ) -> None:
         self._op, self._choose, self._planar = op, choose, planar
-        self._sensitivity = _sensitivity(activation, op) if activation and op.finite else 1
+        if op.integer:
+            fit_bytes = bool(op.weight.min() >= -128 and op.weight.max() <= 127)
+            self._numbers = Numbers(
+                dtype, True, op.input_zero, fit_bytes, min(31 - op.largest_sum.bit_length(), 2)
+            )
+        else:
+            self._numbers = Numbers(
+                dtype, sensitivity=_sensitivity(activation, op) if activation and op.finite else 1
+            )
         self._nominal = _rough_size if varied_sizes else _close_size
         self._methods: dict[tuple[object, ...], Method] = {}
         self._sized_padding = [
@@ -69,11 +78,14 @@ class PreparedConvolution:
         target, records = method.problem.target, partial(self._records, method)
         wasteful = finish.formula.operations > 3 and 2 * method.lanes_used < target.lanes
         unable = len(finish.operands) > _MOST_FUSED_OPERANDS or (
-            method.mixes_pixels and (finish.operands or not dense)
+            method.mixes_pixels and (finish.formula.per_pixel or not dense)
         )
         if wasteful or unable:
             return map_stage(
-                Input(method.stage(source, UNCHANGED, records), SAME_BOX), finish, INTERLEAVED, target
+                Input(method.stage(source, Finish(self._numbers.widened.sum_dtype), records), SAME_BOX),
+                finish,
+                INTERLEAVED,
+                target,
             )
         return method.stage(source, finish, records)
 
@@ -92,13 +104,13 @@ class PreparedConvolution:
             op.in_channels // op.groups,
             op.out_channels // op.groups,
             self._planar,
-            self._sensitivity,
+            self._numbers,
         )
 
     def _pack(self, method: Method) -> Sequence[Packed]:
         op = self._op
         weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
-        bias = np.zeros(op.out_channels, np.float32) if op.bias is None else op.bias
+        bias = np.zeros(op.out_channels, self._numbers.widened.sum_dtype) if op.bias is None else op.bias
         return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
 
 

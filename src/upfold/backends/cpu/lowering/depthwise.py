@@ -10,7 +10,7 @@ import numpy as np
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
-from upfold.backends.cpu.codegen.records import Packed, aligned_floats
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.depthwise import (
     ARRAY_ALIGNMENT,
     Depthwise,
@@ -35,7 +35,7 @@ _CALL_CYCLES = 200
 class DepthwiseMethod(Method):
     outputs: tuple[int, int]  # the tile's rows and columns
     whole_plane: bool  # whether a chunk is all rows of taps, and not just one
-    maximum: bool = False  # pool instead: the bias must be minus infinity
+    maximum: bool = False  # pool instead: the bias and the padding must be the least value
 
     @property
     def name(self) -> str:
@@ -57,20 +57,33 @@ class DepthwiseMethod(Method):
 
     def pack(self, weights: Weights) -> list[Packed]:
         channels, lanes = self.lanes_used, self.problem.target.lanes
-        realign = channels >= _FEWEST_REALIGNED_VECTORS * lanes and channels % lanes == 0
+        numbers = self.problem.numbers
+        realign = (
+            numbers.dtype == "float32"
+            and channels >= _FEWEST_REALIGNED_VECTORS * lanes
+            and channels % lanes == 0
+        )
         leads = [offset // FLOAT % lanes * realign for offset in range(0, CACHE_LINE, ARRAY_ALIGNMENT)]
         starts = {lead: np.arange(-lead, channels, lanes).clip(0, max(channels - lanes, 0)) for lead in leads}
         picks = {
             lead: np.minimum(first[:, None] + np.arange(lanes), channels - 1)
             for lead, first in starts.items()
         }
-        zeros, records = aligned_floats(np.full(channels, -np.inf if self.maximum else 0)), []
+        zeros, records = self.problem.padding_pixel(channels), []
         for phase in self.problem.phases:
             chunks = self.chunks(phase)
-            rows = np.vstack(
-                [weights.bias.ravel(), chunk_weights(weights.weight, chunks).reshape(-1, channels)]
-            )
-            packed = {lead: aligned_floats(rows[:, pick].swapaxes(0, 1)) for lead, pick in picks.items()}
+            bias, taps = weights.bias.ravel(), chunk_weights(weights.weight, chunks).reshape(-1, channels)
+            if numbers.integer:
+                # The inputs keep their zero point, so each sum starts without its share.
+                bias, taps = (
+                    bias - int(numbers.zero) * taps.sum(axis=0, dtype=np.int32),
+                    taps.astype(np.uint16),
+                )
+            rows = np.vstack([bias, taps])
+            packed = {
+                lead: aligned_copy(rows[:, pick].swapaxes(0, 1), numbers.widened.sum_dtype)
+                for lead, pick in picks.items()
+            }
             packings = Packed(
                 [word for lead in leads for word in Packing.words(lead=lead, weights=packed[lead])]
             )
@@ -97,7 +110,10 @@ class DepthwiseMethod(Method):
             repeated = pick_channels_stage(source, np.arange(channels) // problem.columns, target)
             source = replace(repeated, edges=source if isinstance(source, str) else source.edges)
         width, phases = min(channels, target.lanes), problem.phases
-        kernels = [Depthwise(self.lattice(phase), width, finish.formula, self.maximum) for phase in phases]
+        kernels = [
+            Depthwise(self.lattice(phase), width, finish.formula, problem.numbers.widened, self.maximum)
+            for phase in phases
+        ]
         per_vector = self.vector_cycles() + len(phases) * prod(self.outputs) * finish.formula.operations / 2
         chunks = [
             prod(t.count for t in p) // prod(kernel.lattice.taps)
@@ -120,6 +136,7 @@ class DepthwiseMethod(Method):
             lambda: list(map(Call, kernels, records())),
             cycles,
             scalars=finish.scalars,
+            dtype=finish.dtype,
             workspace=lambda box, aligned: workspace,
             weight_bytes=problem.tap_count * FLOAT,
             unit=(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, X
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
-from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
+from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
 from upfold.backends.cpu.lowering.tiles import best_tile, tile_cycles
 from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, along, pixels
 
@@ -39,13 +40,21 @@ class DirectMethod(Method):
 
     def pack(self, weights: Weights) -> list[Packed]:
         problem, tile, records = self.problem, self.tile, []
-        biases = np.zeros((problem.groups, tile.fold, problem.columns), np.float32)
-        biases[:, 0] = weights.bias
         for phase in problem.phases:
             chunks = _chunks(problem, phase)
-            taps = chunk_weights(weights.weight, chunks)
-            matrices = np.moveaxis(taps, 4, 0).reshape(problem.groups, -1, problem.columns)
-            packed = tile.pack(np.concatenate([biases, matrices], axis=1))
+            taps = np.moveaxis(chunk_weights(weights.weight, chunks), 4, 0)
+            run = taps.shape[4] * problem.depth
+            words = tile.arithmetic.as_words(
+                taps.reshape(problem.groups, taps.shape[1], run, problem.columns)
+            )
+            biases = np.zeros((problem.groups, tile.fold, problem.columns), tile.arithmetic.sum_dtype)
+            biases[:, 0] = weights.bias
+            if tile.arithmetic is Arithmetic.QUADS:
+                # The inputs keep their zero point, so each sum starts without its share.
+                biases[:, 0] -= _staging(problem)[0] * taps.sum(axis=(1, 2, 3, 4, 5), dtype=np.int32)
+            packed = tile.pack(
+                np.concatenate([biases, words.reshape(problem.groups, -1, problem.columns)], axis=1)
+            )
             all_fit = packed[0].nbytes <= rates.L1_BYTES * 3 // 4
             records += [
                 DirectRecord.pack(
@@ -53,7 +62,7 @@ class DirectMethod(Method):
                     weights=packed[group],
                     panel_bytes=packed[group, 0].nbytes,
                     channels=problem.columns // self.pixels_in_row,
-                    depth=taps.shape[3] * problem.depth,
+                    depth=tile.arithmetic.words(run),
                     batch=tile.rows * (2 if all_fit and packed.shape[1] > 1 else 1 << 40),
                 )
                 for group in range(problem.groups)
@@ -64,9 +73,12 @@ class DirectMethod(Method):
         problem, tile, target = self.problem, self.tile, self.problem.target
         kernel = Direct(tile, finish.formula, self.watch)
         if _is_staged(problem):
-            source = replace(shift_stage(Input(source, SAME_BOX), INTERLEAVED, target), description="pad")
+            copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, target, (0,) * 5, *_staging(problem))
+            source = replace(
+                copy, description="pad" if problem.bordered else "copy", dtype=tile.arithmetic.input_dtype
+            )
         phases, taps, stride = len(problem.phases), problem.tap_count, prod(problem.out_steps)
-        per_tile = tile_cycles(tile, taps * problem.depth // phases, target)
+        per_tile = tile_cycles(tile, tile.arithmetic.words(taps * problem.depth // phases), target)
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
         per_tile += 2 * taps / phases / _run_taps(problem, problem.phases[0][2])
         channels = problem.columns // self.pixels_in_row
@@ -84,30 +96,48 @@ class DirectMethod(Method):
 
         whole = problem.groups > 1 or self.mixes_pixels
         return Stage(
-            f"direct{_phase_note(phases, self.pixels_in_row)}, tile {tile}",
+            f"direct{phase_note(phases * self.pixels_in_row)}, tile {tile}",
             (Input(source, problem.reach(all_of(problem.groups * problem.depth))), *finish.operands),
             lambda: [Call(kernel, record) for record in records()],
             cycles,
             scalars=finish.scalars,
+            dtype=finish.dtype,
             workspace=lambda box, aligned: kernel.workspace(pixels(box), taps),
-            weight_bytes=taps * problem.depth * self.pixels_in_row * FLOAT,
+            weight_bytes=taps * problem.depth * self.pixels_in_row * FLOAT // tile.arithmetic.value,
             unit=(1, *problem.out_steps, channels if whole else tile.columns),
             multiple=along(X, self.pixels_in_row),
         )
 
 
 def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
-    run = np.gcd.reduce([_run_taps(problem, taps) for taps in problem.axes[2]]) * problem.depth
-    runs = max(problem.tap_count * problem.depth // len(problem.phases) // run, 1)
-    rows = -(-pixels(size) // prod(problem.out_steps))
-    yield DirectMethod(
-        problem, best_tile(int(run), int(runs), problem.columns, min(rows, 64), problem.target)
-    )
+    arithmetic = _arithmetic(problem)
+    run = gcd(*(arithmetic.words(_run_taps(problem, taps) * problem.depth) for taps in problem.axes[2]))
+    runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
+    rows = min(-(-pixels(size) // prod(problem.out_steps)), 64)
+    yield DirectMethod(problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target))
+
+
+def _arithmetic(problem: Problem) -> Arithmetic:
+    quads = problem.numbers.byte_weights and problem.target.isa.integer_dots
+    return Arithmetic.QUADS if quads else problem.numbers.widened
 
 
 def _is_staged(problem: Problem) -> bool:
-    """Whether the input is first copied: to pad it, or to make short runs of channels into long ones."""
-    return problem.bordered or (problem.depth < problem.target.lanes and problem.axes[2][0].count > 1)
+    """Whether the input is first copied.
+
+    That pads it, converts it, joins short runs of channels, or lets a run's last word overhang.
+    """
+    arithmetic = _arithmetic(problem)
+    short_runs = arithmetic.words(problem.depth) < problem.target.lanes and problem.axes[2][0].count > 1
+    unfit = problem.numbers.dtype != arithmetic.input_dtype or problem.depth % arithmetic.value > 0
+    return problem.bordered or short_runs or unfit
+
+
+def _staging(problem: Problem) -> tuple[int, int]:
+    """The copy's padding, and what it adds to each input."""
+    zero = int(problem.numbers.zero)
+    addend = 128 * (problem.numbers.dtype == "int8") if _arithmetic(problem) is Arithmetic.QUADS else -zero
+    return zero + addend, addend
 
 
 def _run_taps(problem: Problem, taps: Taps) -> int:
@@ -118,7 +148,3 @@ def _run_taps(problem: Problem, taps: Taps) -> int:
 def _chunks(problem: Problem, phase: tuple[Taps, ...]) -> list[Chunks]:
     lengths = (1, 1, _run_taps(problem, phase[2]))
     return [chunk_taps(taps, length) for taps, length in zip(phase, lengths, strict=True)]
-
-
-def _phase_note(phases: int, pixels_in_row: int) -> str:
-    return f" on {phases * pixels_in_row} phases" if phases * pixels_in_row > 1 else ""

@@ -6,16 +6,16 @@ from functools import lru_cache
 from math import prod
 
 from upfold.algorithms.phases import split_phases, stacked_taps
-from upfold.backends.cpu.boxes import Tensor, best_cut, whole_cycles
+from upfold.backends.cpu.boxes import best_cut, whole_cycles
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, N, Z
-from upfold.backends.cpu.lowering.basic import UNCHANGED, relayout_stage
+from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.direct import propose_direct
 from upfold.backends.cpu.lowering.planar import propose_planar
-from upfold.backends.cpu.lowering.problem import Method, Problem
+from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem
 from upfold.backends.cpu.lowering.stacked import StackedMethod
 from upfold.backends.cpu.lowering.winograd import propose_winograd
-from upfold.backends.cpu.stage import Box, Stage
+from upfold.backends.cpu.stage import Box, Stage, Tensor
 from upfold.backends.cpu.target import Target
 from upfold.ops.window import TransposedWindow, Window
 
@@ -38,7 +38,7 @@ class Geometry:
     depth: int
     columns: int
     planar: bool  # whether its input comes, and its output must go, in planes
-    sensitivity: int
+    numbers: Numbers
 
 
 def candidates(geometry: Geometry, size: Box, target: Target) -> list[Method]:
@@ -47,7 +47,7 @@ def candidates(geometry: Geometry, size: Box, target: Target) -> list[Method]:
     axes = tuple(split_phases(window, before) for window, (before, _) in zip(windows, pads, strict=True))
     bordered = any(map(_reads_outside, windows, pads))
     problem = Problem(
-        target, axes, geometry.groups, geometry.depth, geometry.columns, bordered, geometry.sensitivity
+        target, axes, geometry.groups, geometry.depth, geometry.columns, bordered, geometry.numbers
     )
     methods: list[Method] = [method for propose in _PROPOSERS for method in propose(problem, size)]
     if len(problem.phases) > 1 and geometry.groups == 1 and all(w.span == w.kernel for w in windows):
@@ -67,15 +67,16 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
     steps = zip(size[Z:C], methods[0].problem.axes, strict=True)
     channels = geometry.groups * geometry.depth
     extent = (size[N], *(-(-n * axis[0].in_step // axis[0].out_step) for n, axis in steps), channels)
-    tensors = {"input": Tensor(extent, PLANAR if geometry.planar else INTERLEAVED)}
+    tensors = {"input": Tensor(extent, PLANAR if geometry.planar else INTERLEAVED, geometry.numbers.dtype)}
+    finish = Finish(geometry.numbers.dtype)
 
     def whole_layer(method: Method) -> Stage:
         if method.order == tensors["input"].order:
-            return method.stage("input", UNCHANGED, list)
+            return method.stage("input", finish, list)
         source = replace(
             relayout_stage("input", INTERLEAVED, channels, target), output="input", edges="input"
         )
-        return relayout_stage(method.stage(source, UNCHANGED, list), PLANAR, size[C], target)
+        return relayout_stage(method.stage(source, finish, list), PLANAR, size[C], target)
 
     stages = {method: whole_layer(method) for method in methods}
     methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target))

@@ -6,24 +6,26 @@ the node's `variant`; the rest of it serves just to estimate costs.
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from upfold.backends.cpu.kernels.formula import compile_formula
+from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, Order
 from upfold.backends.cpu.layouts import Layouts
-from upfold.backends.cpu.lowering import basic, pooling, resampling
-from upfold.backends.cpu.lowering.basic import UNCHANGED, Finish
+from upfold.backends.cpu.lowering import basic, indexing, pooling, resampling
+from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of, as_box, tensor_axes
 from upfold.backends.cpu.target import Target
-from upfold.expr.core import Expr
+from upfold.expr.core import Expr, Operand
 from upfold.graph.graph import Graph, Node
 from upfold.ops.base import Layout, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
-from upfold.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
+from upfold.ops.indexing import ArgMax, Take
+from upfold.ops.movement import Copy, DepthToSpace, Pad, Reshape, UnitAxes
 from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.resize import Resize
 
@@ -34,20 +36,19 @@ class Lowering:
     ) -> None:
         self._target = target
         self._convolutions = {
-            node.op: PreparedConvolution(node.op, choose, varied_sizes)
+            node.op: PreparedConvolution(node.op, graph.dtype(node.inputs[0]), choose, varied_sizes)
             for node in graph.nodes
             if isinstance(node.op, Convolution)
         }
-        # A lone layer is cheap to plan at each size, pays for conversions by itself, and has its own accuracy.
-        match graph.nodes:
-            case (Node(Convolution() as op),):
-                self._convolutions[op] = PreparedConvolution(op, choose, False, layout == "channels_first")
-            case (Node(Convolution() as op, _, result), Node(Elementwise(expr), (operand,))) if (
-                operand == result
-            ):
-                self._convolutions[op] = PreparedConvolution(
-                    op, choose, False, layout == "channels_first", expr
-                )
+        # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
+        first, *rest = graph.nodes
+        activation = rest[0].op.expr if rest and isinstance(rest[0].op, Elementwise) else None
+        alone = not rest or (activation and len(rest) == 1 and rest[0].inputs == (first.output,))
+        if alone and isinstance(first.op, Convolution):
+            dtype, planar = graph.dtype(first.inputs[0]), layout == "channels_first"
+            self._convolutions[first.op] = PreparedConvolution(
+                first.op, dtype, choose, False, planar, activation
+            )
 
     def required_order(self, shapes: Mapping[str, Shape], exact: bool, node: Node) -> Order | None:
         """None if the node works in either order."""
@@ -58,6 +59,8 @@ class Lowering:
                 return INTERLEAVED
             case UnitAxes():
                 return PLANAR
+            case Reshape(_, layout):
+                return PLANAR if layout == "channels_first" else INTERLEAVED
         return None
 
     def variant(self, node: Node, shapes: Mapping[str, Shape], exact: bool) -> Any:
@@ -78,23 +81,33 @@ class Lowering:
 
     def stage(self, node: Node, shapes: Mapping[str, Shape], layouts: Layouts, exact: bool) -> Stage:
         stage = self._stage(node, self.variant(node, shapes, exact), shapes, layouts)
-        return replace(stage, output=node.output, edges=node.output, labels=node.labels)
+        return replace(
+            stage,
+            output=node.output,
+            edges=node.output,
+            dtype=layouts.dtypes[node.output],
+            labels=node.labels,
+        )
 
     def _stage(self, node: Node, variant: Any, shapes: Mapping[str, Shape], layouts: Layouts) -> Stage:
         op, source, target = node.op, node.inputs[0], self._target
         shape, order = shapes[source], layouts.orders[node.output]
         match op:
             case Convolution():
-                finish = _finish(node.epilogue, node, shapes, order[-1])[1] if node.epilogue else UNCHANGED
+                finish = _finish(node.epilogue or Operand(0), node, shapes, layouts)[1]
                 return self._convolutions[op].stage(
                     variant, source, finish, node.output not in layouts.inside
                 )
             case Elementwise():
-                return basic.map_stage(*_finish(op.expr, node, shapes, order[-1]), order, target)
+                return basic.map_stage(*_finish(op.expr, node, shapes, layouts), order, target)
             case Resize():
-                return resampling.resize_stage(op, variant, source, shape, order, target)
+                return resampling.resize_stage(
+                    op, variant, source, layouts.dtypes[source], shape, order, target
+                )
             case Pool():
-                return pooling.pool_stage(op, variant, source, shapes[node.output], target)
+                return pooling.pool_stage(
+                    op, variant, source, layouts.dtypes[source], shapes[node.output], target
+                )
             case Reduce():
                 return pooling.reduce_stage(op, source, shape, target)
             case Pad(mode="constant"):
@@ -104,6 +117,10 @@ class Lowering:
                 return resampling.repeat_padding_stage(op, axis, source, len(shape), order, target)
             case DepthToSpace():
                 return self._depth_to_space(op, source, shape)
+            case ArgMax():
+                return indexing.arg_max_stage(op, source, shape, order)
+            case Take():
+                return indexing.take_stage(source, node.inputs[1], order)
             case Copy() if layouts.orders[source] != order:
                 return basic.relayout_stage(source, order, shape[1], target)
             case Copy():
@@ -136,14 +153,19 @@ def _broadcast_axes(node: Node, shapes: Mapping[str, Shape]) -> Hashable:
     )
 
 
-def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], inner: int) -> tuple[Input, Finish]:
+def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], layouts: Layouts) -> tuple[Input, Finish]:
     """The first operand, and the formula with the others. A convolution's first operand is its own sum."""
-    output = shapes[node.output]
-    operands = [output if i == 0 and node.epilogue else shapes[name] for i, name in enumerate(node.inputs)]
-    broadcast = tuple(as_box(shape)[inner] != as_box(output)[inner] for shape in operands)
-    formula, scalars = compile_formula(expr, broadcast)
-    first, *rest = (
-        Input(name, SAME_BOX if shape == output else None)
-        for name, shape in zip(node.inputs, operands, strict=True)
-    )
-    return first, Finish(formula, tuple(scalars), tuple(rest))
+    output, inner = as_box(shapes[node.output]), layouts.orders[node.output][-1]
+    convolves = isinstance(node.op, Convolution)
+
+    def operand(index: int, name: str) -> tuple[Input, OperandKind]:
+        box = output if convolves and index == 0 else as_box(shapes[name])
+        if convolves and index and name in layouts.constants and box == (1, 1, 1, 1, output[C]):
+            return Input(np.ascontiguousarray(layouts.constants[name].reshape(box))), "channel"
+        return Input(name, SAME_BOX if box == output else None), "full" if box[inner] == output[
+            inner
+        ] else "repeated"
+
+    (first, *rest), kinds = zip(*map(operand, count(), node.inputs), strict=True)
+    formula, scalars = compile_formula(expr, kinds)
+    return first, Finish(layouts.dtypes[node.output], formula, tuple(scalars), tuple(rest))

@@ -9,7 +9,7 @@ import numpy as np
 from upfold.algorithms.phases import chunk_taps, chunk_weights, stack_phases
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
-from upfold.backends.cpu.codegen.records import Packed, aligned_floats
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.kernel import PLANAR, C, Order, X
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
@@ -71,7 +71,7 @@ class PlanarMethod(Method):
             chunks = [chunk_taps(taps, 1) for taps in phase]
             steps = chunk_weights(weight, chunks)[:, 0, 0, 0].transpose(1, 4, 2, 0, 5, 3)
             steps = steps.reshape(len(biases), len(steps[0, 0]) * steps.shape[3], biases.shape[2])
-            packed = aligned_floats(np.concatenate([biases, steps], axis=1))
+            packed = aligned_copy(np.concatenate([biases, steps], axis=1), np.float32)
             records.append(
                 PlanarRecord.pack(**problem.record_fields(chunks, 0), weights=packed, depth=problem.depth)
             )
@@ -81,7 +81,9 @@ class PlanarMethod(Method):
         problem, target, stride = self.problem, self.problem.target, self.problem.out_steps[-1]
         kernel = Planar(self.channels, stride, self.vectors, finish.formula, self.padded)
         if problem.bordered or self.crop is not None:
-            source = replace(shift_stage(Input(source, SAME_BOX), PLANAR, target), description="pad")
+            source = replace(
+                shift_stage(Input(source, SAME_BOX), PLANAR, target), description="pad", dtype="float32"
+            )
         passes, terms, run = len(problem.phases), problem.tap_count * problem.depth, stride * target.lanes
         per_vector = self.vector_cycles() + passes * stride * finish.formula.operations / 2
 
@@ -104,6 +106,7 @@ class PlanarMethod(Method):
             cycles,
             PLANAR,
             finish.scalars,
+            finish.dtype,
             workspace=lambda box, aligned: kernel.workspace(vector_count(box), terms),
             weight_bytes=terms * stride * FLOAT,
             unit=(1, *problem.out_steps[:2], run, self.channels),
@@ -129,7 +132,7 @@ def propose_planar(problem: Problem, size: Box, crop: int | None, padded: bool) 
     (taps,), target = problem.axes[-1], problem.target
     if taps.in_step > 1 or taps.out_step > _MOST_PHASES or problem.depth > _MOST_DEPTH:
         return
-    if size[X] < taps.out_step * target.lanes:
+    if problem.numbers.integer or size[X] < taps.out_step * target.lanes:
         return
     options = []
     for channels in (n for n in range(1, 13) if problem.columns % n == 0):

@@ -9,12 +9,12 @@ import numpy as np
 from upfold.algorithms.phases import split_phases
 from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
-from upfold.backends.cpu.lowering.basic import UNCHANGED
+from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
-from upfold.backends.cpu.lowering.problem import Problem, Weights
+from upfold.backends.cpu.lowering.problem import Numbers, Problem, Weights
 from upfold.backends.cpu.stage import SAME, Box, Call, Input, Reach, Stage, as_box, pixels
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import Shape
+from upfold.ops.base import DType, Shape
 from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.window import Window
 
@@ -23,12 +23,12 @@ _MOST_VECTORS = 4
 
 
 def pool_stage(
-    op: Pool, pads: Sequence[tuple[int, int]], source: str, output: Shape, target: Target
+    op: Pool, pads: Sequence[tuple[int, int]], source: str, dtype: DType, output: Shape, target: Target
 ) -> Stage:
     missing = 3 - len(op.windows)
     windows, pads = [*[Window(1)] * missing, *op.windows], [*[(0, 0)] * missing, *pads]
     if op.statistic == "max":
-        return _max_pool_stage(windows, pads, source, as_box(output), target)
+        return _max_pool_stage(windows, pads, source, dtype, as_box(output), target)
     reach = [
         Reach(1, w.stride, -before, w.span - 1 - before) for w, (before, _) in zip(windows, pads, strict=True)
     ]
@@ -38,13 +38,19 @@ def pool_stage(
 
 
 def _max_pool_stage(
-    windows: Sequence[Window], pads: Sequence[tuple[int, int]], source: str, size: Box, target: Target
+    windows: Sequence[Window],
+    pads: Sequence[tuple[int, int]],
+    source: str,
+    dtype: DType,
+    size: Box,
+    target: Target,
 ) -> Stage:
+    least = -np.inf if dtype.startswith("float") else np.iinfo(dtype).min
     axes = tuple(split_phases(window, before) for window, (before, _) in zip(windows, pads, strict=True))
-    (tiled,) = propose_depthwise(Problem(target, axes, size[C], 1, 1, bordered=True), size)
+    (tiled,) = propose_depthwise(Problem(target, axes, size[C], 1, 1, True, Numbers(dtype, zero=least)), size)
     method = replace(tiled, maximum=True)
     weights = Weights(np.zeros((size[C], 1, 1, *(w.kernel for w in windows))), np.full(size[C], -np.inf))
-    return method.stage(source, UNCHANGED, lambda: method.pack(weights))
+    return method.stage(source, Finish(dtype), lambda: method.pack(weights))
 
 
 def reduce_stage(op: Reduce, source: str, shape: Shape, target: Target) -> Stage:

@@ -7,19 +7,38 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from upfold.algorithms.phases import Chunks, Taps
-from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Order
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.stage import SAME, Reach, Stage
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import Array
+from upfold.ops.base import Array, DType
+
+
+class Numbers(NamedTuple):
+    """What a method must know of the values."""
+
+    dtype: DType = "float32"  # the input's
+    integer: bool = False
+    zero: float = 0  # what padding counts as
+    byte_weights: bool = False  # whether integer weights fit int8
+    spare_bits: int = 0  # that integer sums leave in an int32, counted up to 2
+    sensitivity: int = 1  # by how much the activation can raise the relative error of float sums
+
+    @property
+    def widened(self) -> Arithmetic:
+        """The arithmetic that every instruction set has for them."""
+        return Arithmetic.PAIRS if self.integer else Arithmetic.FLOATS
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Geometry alone: equal problems get the same method, whatever their weights."""
+    """Equal problems get the same method, whatever their weights."""
 
     target: Target
     axes: tuple[tuple[Taps, ...], ...]  # the phases along Z, Y and X
@@ -27,7 +46,7 @@ class Problem:
     depth: int  # input channels in a group
     columns: int  # output channels in a group
     bordered: bool  # whether any tap falls outside the input
-    sensitivity: int = 1  # by how much the activation can raise the relative error of the sums
+    numbers: Numbers
 
     @cached_property
     def phases(self) -> list[tuple[Taps, ...]]:
@@ -61,6 +80,9 @@ class Problem:
             spatial.append(SAME if reach == SAME else reach)
         return (SAME, *spatial, channels)
 
+    def padding_pixel(self, channels: int) -> Array:
+        return aligned_copy(np.full(channels, self.numbers.zero), self.numbers.dtype)
+
     def record_fields(self, chunks: Sequence[Chunks], group: int) -> dict[str, Any]:
         starts = list(product(*(axis.starts for axis in chunks)))
         taps = [axis.taps for axis in chunks]
@@ -72,6 +94,10 @@ def count_tiles(size: int, taps: Taps, tile: int) -> int:
     positions, spacing = -(-size // taps.out_step), taps.spacing
     blocks, rest = divmod(positions, tile * spacing)
     return blocks * spacing + min(rest, spacing)
+
+
+def phase_note(phases: int) -> str:
+    return f" on {phases} phases" if phases > 1 else ""
 
 
 class Weights(NamedTuple):
@@ -105,7 +131,7 @@ class Method:
 
     @property
     def mixes_pixels(self) -> bool:
-        """Whether its vectors span several pixels. Its output must then be dense, with no other operands."""
+        """Whether its vectors span several pixels. Its output must then be dense, and operands by channel."""
         return False
 
     @property

@@ -12,7 +12,7 @@ from upfold.backends.cpu.kernels.resample import Resample, sample_table
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
 from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of, tensor_axes
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import Array, Shape
+from upfold.ops.base import Array, DType, Shape
 from upfold.ops.movement import Pad
 from upfold.ops.resize import Resize
 
@@ -34,7 +34,13 @@ def resized_axes(op: Resize, shape: Shape) -> tuple[ResizedAxis, ...]:
 
 
 def resize_stage(
-    op: Resize, axes: tuple[ResizedAxis, ...], name: str, shape: Shape, order: Order, target: Target
+    op: Resize,
+    axes: tuple[ResizedAxis, ...],
+    name: str,
+    dtype: DType,
+    shape: Shape,
+    order: Order,
+    target: Target,
 ) -> Stage:
     places = tensor_axes(len(shape))
     channels_change = any(places[axis] == C for axis, _ in axes)
@@ -45,7 +51,8 @@ def resize_stage(
         depth = order.index(places[resized.axis])
         return (False, depth) if resized.advance > _RUN else (True, -depth)
 
-    ordered = sorted(axes, key=turn)
+    # The formula for integers goes from the last axis to the first, in either layout.
+    ordered = sorted(axes, key=turn) if dtype.startswith("float") or op.mode == "nearest" else axes[::-1]
     groups = [[resized] for resized in ordered]
     # A second stage pays only if its long runs make up for short ones in the first, or repeat them often.
     if op.mode == "nearest" and (order[-1] != C or channels >= 2 * target.lanes):

@@ -4,6 +4,7 @@ All phases then share the loads, or the transforms, of their input, and together
 """
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -44,10 +45,10 @@ class StackedMethod(Method):
 
     def pack(self, weights: Weights) -> list[Packed]:
         weight = stack_phases(weights.weight[0], self.strides)
-        return list(self.inner.pack(Weights(weight[None], np.tile(weights.bias, np.prod(self.strides)))))
+        return list(self.inner.pack(Weights(weight[None], np.tile(weights.bias, prod(self.strides)))))
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
-        inner = self.inner.stage(source, finish, records)
+        inner = self.inner.stage(source, finish.for_pixels(prod(self.strides)), records)
         inner = replace(inner, description=f"stacked {inner.description}")
         if self.crop is None:
             return inner

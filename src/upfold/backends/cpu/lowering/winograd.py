@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
-from math import lcm, prod, sqrt
+from math import gcd, lcm, prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from upfold.algorithms.cook_toom import MAX_POINTS
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
-from upfold.backends.cpu.codegen.records import Packed, aligned_empty, aligned_floats
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy, aligned_empty
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
@@ -22,11 +22,12 @@ from upfold.backends.cpu.kernels.winograd import (
     Products,
     Spread,
     WinogradRecord,
+    doublings,
     transforms,
     workspace_bytes,
 )
 from upfold.backends.cpu.lowering.basic import Finish, Source
-from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles
+from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles, phase_note
 from upfold.backends.cpu.lowering.tiles import best_tile, tile_cycles
 from upfold.backends.cpu.stage import Box, Call, Input, Stage, all_of
 from upfold.ops.base import Array
@@ -37,6 +38,8 @@ _TRANSFORM_TERMS = 30
 # Half of what upfold promises.
 _MOST_ERROR = 5e-6
 _MOST_POINTS_IN_PLANE = 64
+# With the points 0, 1, -1 and infinity, transformed 8-bit values fit int16, and nothing needs a division.
+_MOST_INTEGER_POINTS = 4
 _MOST_OUTPUTS = 8
 _MOST_OPERANDS = 8
 _MOST_WEIGHT_BYTES = 1 << 28
@@ -83,32 +86,56 @@ class WinogradMethod(Method):
 
     @cached_property
     def tile(self) -> DotTile:
-        depth = self.problem.depth * int(np.gcd.reduce([p.chunk_count for p in self.passes]))
-        return best_tile(depth, 1, self.problem.columns, 64, self.problem.target)
+        problem = self.problem
+        return best_tile(
+            gcd(*map(self._words, self.passes)),
+            1,
+            problem.columns,
+            64,
+            problem.numbers.widened,
+            problem.target,
+        )
 
     @property
     def weight_bytes(self) -> int:
         """For each output channel."""
-        return sum(p.points * p.chunk_count for p in self.passes) * self.problem.depth * FLOAT
+        return sum(p.points * self._words(p) for p in self.passes) * FLOAT
 
-    def expected_error(self) -> float:
-        return max(
-            _ROUNDING
-            * sqrt(p.chunk_count * self.problem.depth + _TRANSFORM_TERMS)
-            * prod(transform.amplification for transform in transforms(p.lattice))
-            for p in self.passes
+    def is_accurate(self) -> bool:
+        numbers = self.problem.numbers
+        if numbers.integer:
+            return max(doublings(p.lattice) for p in self.passes) <= numbers.spare_bits
+        return (
+            numbers.sensitivity
+            * max(
+                _ROUNDING
+                * sqrt(p.chunk_count * self.problem.depth + _TRANSFORM_TERMS)
+                * prod(transform.amplification for transform in transforms(p.lattice))
+                for p in self.passes
+            )
+            <= _MOST_ERROR
         )
 
     def pack(self, weights: Weights) -> list[Packed]:
-        problem, records = self.problem, []
-        bias, zeros = aligned_floats(weights.bias), aligned_floats(np.zeros(problem.groups * problem.depth))
+        problem, arithmetic, records = self.problem, self.tile.arithmetic, []
+        bias, zeros = (
+            aligned_copy(weights.bias, arithmetic.sum_dtype),
+            problem.padding_pixel(problem.groups * problem.depth),
+        )
         for one in self.passes:
             down, across = transforms(one.lattice)
             taps = chunk_weights(weights.weight, one.chunks).reshape(
                 one.chunk_count, -1, *weights.weight.shape[:3]
             )
             by_tap = np.moveaxis(taps, 0, 2).reshape(*one.lattice.taps, problem.groups, -1, problem.columns)
-            packed = _transform_weights(down.kernel, across.kernel, self.tile.pack(by_tap))
+            if arithmetic.integer:
+                doubled = np.kron(down.kernel, across.kernel) * 2 ** doublings(one.lattice)
+                points = np.einsum(
+                    "pt,t...->p...", doubled.astype(np.int16), by_tap.reshape(-1, *by_tap.shape[2:])
+                )
+                packed = self.tile.pack(arithmetic.as_words(points))
+            else:
+                packed = _transform_weights(down.kernel, across.kernel, self.tile.pack(by_tap))
             records += [
                 WinogradRecord.pack(
                     **problem.record_fields(one.chunks, group),
@@ -117,7 +144,9 @@ class WinogradMethod(Method):
                     point_bytes=packed[0].nbytes,
                     bias=bias,
                     zeros=zeros,
+                    zero_point=int(problem.numbers.zero),
                     channels=problem.depth,
+                    depth=self._words(one),
                     points=one.points,
                     table_bytes=self._table_bytes(one),
                 )
@@ -136,9 +165,9 @@ class WinogradMethod(Method):
                     (p for p in passes for _ in range(problem.groups)), records(), strict=True
                 )
                 for kernel in (
-                    Spread(one.lattice, min(problem.depth, lanes)),
+                    Spread(one.lattice, min(problem.depth, lanes), tile.arithmetic),
                     Products(tile),
-                    Collect(one.lattice, min(problem.columns, lanes), finish.formula),
+                    Collect(one.lattice, min(problem.columns, lanes), finish.formula, tile.arithmetic),
                 )
             ]
 
@@ -153,7 +182,7 @@ class WinogradMethod(Method):
             total, groups = 0.0, -(-box[C] // problem.columns)
             for one, count, spread, products, collect in priced:
                 tiles = self._tile_count(one, box, aligned=True)
-                # A last, lower register tile is less efficient, and even a few rows must wait for all weights.
+                # A last, lower register tile is less efficient, and even a few rows wait for all weights.
                 rows = max(tiles + (tiles % tile.rows > 0) * 1.5, 0.8 * tile.rows)
                 total += count * (
                     groups * (_CALL_CYCLES + tiles * spread) + box[C] * (rows * products + tiles * collect)
@@ -167,7 +196,7 @@ class WinogradMethod(Method):
                     tables,
                     self._tile_count(one, box, aligned),
                     one.points,
-                    one.chunk_count * problem.depth,
+                    self._words(one),
                     columns,
                 )
                 for one, *_ in priced
@@ -180,11 +209,12 @@ class WinogradMethod(Method):
         reach = problem.reach(all_of(problem.groups * problem.depth), (1, *self.outputs), (1, *lengths))
         shapes = (f"F({m},{r})" for m, r in zip(self.outputs, self.lengths, strict=True) if m > 1)
         return Stage(
-            f"{self.name} {'x'.join(shapes)}{f' on {len(passes)} phases' if len(passes) > 1 else ''}, tile {tile}",
+            f"{self.name} {'x'.join(shapes)}{phase_note(len(passes))}, tile {tile}",
             (Input(source, reach), *finish.operands),
             calls,
             cycles,
             scalars=finish.scalars,
+            dtype=finish.dtype,
             workspace=workspace,
             weight_bytes=self.weight_bytes,
             unit=(
@@ -194,8 +224,11 @@ class WinogradMethod(Method):
             ),
         )
 
+    def _words(self, one: _Pass) -> int:
+        return self.problem.numbers.widened.words(one.chunk_count * self.problem.depth)
+
     def _table_bytes(self, one: _Pass) -> int:
-        dump = self.problem.groups * self.problem.columns * FLOAT
+        dump = self.problem.groups * self.problem.columns * WORD
         return (
             -(-(one.lattice.table_bytes(one.chunk_count, _MOST_OPERANDS) + dump) // CACHE_LINE) * CACHE_LINE
         )
@@ -216,15 +249,14 @@ class WinogradMethod(Method):
         spills = 2 * max(one.points - target.isa.registers, 0)
         spread = target.vectors(problem.depth) * (spread_operations / 2.5 + 2.1 * one.points + spills / 2 + 4)
         products = (
-            one.points
-            * (_TILE_CYCLES + tile_cycles(self.tile, one.chunk_count * problem.depth, target))
-            / self.tile.rows
+            one.points * (_TILE_CYCLES + tile_cycles(self.tile, self._words(one), target)) / self.tile.rows
         )
         outputs = prod(lattice.outputs)
         collect = (
             collect_operations / 2.5 + 1.5 * one.points + outputs * (2 + finish.formula.operations / 2) + 4
         )
         # Where pixels are not whole vectors apart, most accesses straddle two cache lines.
+        spread *= 1.4 if problem.numbers.integer else 1
         spread *= 1.25 if problem.depth % target.lanes else 1
         collect *= 1.25 if problem.columns % target.lanes else 1
         return (
@@ -272,14 +304,14 @@ def _transform_operations(lattice: Lattice) -> tuple[int, int]:
     return spread, rows * operation_count(across.inverse) + out_columns * operation_count(down.inverse)
 
 
-def _axis_options(phases: tuple[Taps, ...], size: int) -> list[tuple[int, int, float]]:
+def _axis_options(phases: tuple[Taps, ...], size: int, most_points: int) -> list[tuple[int, int, float]]:
     """(outputs, taps in a chunk, products as a share of the direct method's), for each worthwhile tile."""
     direct = sum(taps.count for taps in phases) * size / phases[0].out_step
     longest = max(-(-taps.count // taps.advance) for taps in phases)
     options = [(1, 1, 1.0)]
     for outputs in range(2, _MOST_OUTPUTS + 1):
         best: dict[float, int] = {}
-        for length in range(2, min(longest, MAX_POINTS + 1 - outputs) + 1):
+        for length in range(2, min(longest, most_points + 1 - outputs) + 1):
             splits = [_split(taps, outputs, length) for taps in phases]
             products = sum(
                 len(s.chunks.starts)
@@ -295,7 +327,8 @@ def _axis_options(phases: tuple[Taps, ...], size: int) -> list[tuple[int, int, f
 def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
     if problem.depth < 4 or any(taps.count == 0 for axis in problem.axes for taps in axis):
         return
-    options = product(_axis_options(problem.axes[1], size[Y]), _axis_options(problem.axes[2], size[X]))
+    most_points = _MOST_INTEGER_POINTS if problem.numbers.integer else MAX_POINTS
+    options = product(*(_axis_options(problem.axes[axis - 1], size[axis], most_points) for axis in (Y, X)))
     # For each size of tile, the one with the fewest products; larger ones only if they need fewer still.
     ranked = sorted(
         (round(((y[0] + y[1] - 1) * (x[0] + x[1] - 1)) ** 0.5 * 2), y[2] * x[2], y[0], y, x)
@@ -307,7 +340,7 @@ def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
         if (
             share < least
             and (y[0] + y[1] - 1) * (x[0] + x[1] - 1) <= _MOST_POINTS_IN_PLANE
-            and method.expected_error() * problem.sensitivity <= _MOST_ERROR
+            and method.is_accurate()
             and method.weight_bytes * problem.groups * problem.columns <= _MOST_WEIGHT_BYTES
         ):
             least = share

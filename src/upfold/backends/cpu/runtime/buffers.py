@@ -8,9 +8,9 @@ from math import prod
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
+from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import address_of, aligned_empty
-from upfold.ops.base import Array, Shape
+from upfold.ops.base import Array, DType, Shape
 
 # Smaller outputs come straight from NumPy.
 _LEAST_KEPT_BYTES = 1 << 15
@@ -53,19 +53,20 @@ class Arenas:
 class Outputs:
     """Aligned arrays for one output. A block is used again once nothing else refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = np.dtype(dtype)
         self._blocks: list[tuple[Array, int]] = []
         self._lock = threading.Lock()
 
     def maker(self, shape: Shape) -> Callable[[], Array]:
-        if prod(shape) * FLOAT < _LEAST_KEPT_BYTES:
-            return partial(np.empty, shape, np.dtype(np.float32))
+        if prod(shape) * self._dtype.itemsize < _LEAST_KEPT_BYTES:
+            return partial(np.empty, shape, self._dtype)
         return partial(self._new, shape)
 
     def _new(self, shape: Shape) -> Array:
-        size = prod(shape) * FLOAT + CACHE_LINE
+        size = prod(shape) * self._dtype.itemsize + CACHE_LINE
         if size > _MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
-            return aligned_empty(prod(shape), np.float32).reshape(shape)
+            return aligned_empty(prod(shape), self._dtype).reshape(shape)
         try:
             for entry in self._blocks:
                 # Every view of a block refers to it.
@@ -76,7 +77,7 @@ class Outputs:
                 entry = (block, -address_of(block) % CACHE_LINE)
                 # Two, because in `y = layer(x)` the last result lives until the call returns.
                 self._blocks = [entry, *self._blocks[:1]]
-            return np.ndarray(shape, np.float32, *entry)
+            return np.ndarray(shape, self._dtype, *entry)
         finally:
             self._lock.release()
 

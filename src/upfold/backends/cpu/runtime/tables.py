@@ -24,6 +24,7 @@ class ViewRecipe(Record):
     parent = Number()  # NONE for a whole tensor; otherwise the view is local and holds what the parent needs
     in_place = Number()  # NONE, or the channel of the parent's memory at which this view starts
     order = Numbers(5)
+    item = Number()  # bytes in an element
     # See `Reach`.
     divisor = Numbers(5)
     step = Numbers(5)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
 from upfold.backends.cpu.codegen.records import Address, Record
 from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.kernel import AXES, C, N, View, X, Y, Z
@@ -45,7 +45,7 @@ def scratch_for_views(count: int) -> int:
 
 @dataclass(frozen=True)
 class TaskRunner:
-    """Takes the job, the address of the task's number, and the thread's scratch. Returns the kernels' flags."""
+    """Takes the job, the address of the task's number, and the thread's scratch. Returns kernels' flags."""
 
     argument_count: ClassVar[int] = 3
 
@@ -145,7 +145,7 @@ def _needed_box(k: Builder, job: Job, view: View, how: ViewRecipe, parent: View)
 
 def _allocate(k: Builder, view: View, how: ViewRecipe, start: Pointer) -> Int:
     """Lays the box out densely from `start`, and returns the bytes taken."""
-    size, base = k.integer(FLOAT), start
+    size, base = how.item, start
     for position in reversed(AXES):
         axis = how.order[position]
         view.stride[axis] = size

@@ -114,7 +114,7 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads a run uses: `UPFOLD_NUM_THREADS`, or else as many as there are cores for this process."""
+    """How many threads a run uses: by default `UPFOLD_NUM_THREADS`, or else one for each usable core."""
     if not Settings.threads:
         text = os.environ.get("UPFOLD_NUM_THREADS") or str(min(_usable_cores(), MAX_THREADS))
         if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_THREADS:

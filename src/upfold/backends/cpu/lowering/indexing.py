@@ -1,0 +1,21 @@
+"""Stages that find or follow positions."""
+
+from math import prod
+
+from upfold.backends.cpu.kernels.indexing import FindLargest, LookUp
+from upfold.backends.cpu.kernels.kernel import C, Order
+from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, reach_along, tensor_axes
+from upfold.ops.base import Shape
+from upfold.ops.indexing import ArgMax
+
+
+def arg_max_stage(op: ArgMax, source: str, shape: Shape, order: Order) -> Stage:
+    axis, length = tensor_axes(len(shape))[op.axis], shape[op.axis]
+    given = Input(source, reach_along(C, all_of(length)) if axis == C else None)
+    kernel = FindLargest(order, axis)
+    return Stage("arg max", (given,), lambda: [Call(kernel)], lambda box: prod(box) * (2 * length + 8), order)
+
+
+def take_stage(positions: str, table: str, order: Order) -> Stage:
+    inputs = (Input(positions, SAME_BOX), Input(table))
+    return Stage("look up", inputs, lambda: [Call(LookUp(order))], lambda box: 1.5 * prod(box), order)
