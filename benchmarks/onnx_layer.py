@@ -8,18 +8,28 @@ from benchmarks.problems import Array, LayerProblem
 
 
 def layer_model(problem: LayerProblem) -> onnx.ModelProto:
-    """A model from `x` to `y`: one node, which in 8 bits lies between dequantizing and quantizing."""
+    """A model of one node, from `x` to `y`."""
     node, constants = _node(problem)
-    if not problem.scales:
-        return _model(problem, [node], constants)
-    nodes = []
-    for index, name in enumerate(node.input):
-        if name in ("x", "weight", "bias"):
-            node.input[index] = f"real_{name}"
-            nodes.append(helper.make_node("DequantizeLinear", _quantized(name), [f"real_{name}"]))
+    return _model(problem, [node], constants)
+
+
+def dequantizing_model(problem: LayerProblem, channels_last: bool) -> onnx.ModelProto:
+    """An 8-bit layer as its float node between DequantizeLinear and QuantizeLinear."""
+    node, constants = _node(problem)
+    operands = [name for name in node.input if name in ("x", "weight", "bias")]
+    before = [helper.make_node("DequantizeLinear", _quantized(name), [f"real_{name}"]) for name in operands]
+    after = [helper.make_node("QuantizeLinear", ["real_y", *_quantized("y")[1:]], ["y"])]
+    node.input[:] = [f"real_{name}" if name in operands else name for name in node.input]
     node.output[0] = "real_y"
-    nodes += [node, helper.make_node("QuantizeLinear", ["real_y", *_quantized("y")[1:]], ["y"])]
-    return _model(problem, nodes, constants | _quantization(problem))
+    if channels_last:
+        # OpenVINO finds no integer layer if the input is transposed before it is dequantized.
+        last = problem.layer.rank + 1
+        node.input[0], after[0].output[0] = "planar_x", "planar_y"
+        before.append(
+            helper.make_node("Transpose", ["real_x"], ["planar_x"], perm=[0, last, *range(1, last)])
+        )
+        after.append(helper.make_node("Transpose", ["planar_y"], ["y"], perm=[0, *range(2, last + 1), 1]))
+    return _model(problem, [*before, node, *after], constants | _quantization(problem), channels_last)
 
 
 def integer_model(problem: LayerProblem, channels_last: bool) -> onnx.ModelProto:

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Protocol, cast
 
-from benchmarks.problems import Array, LayerProblem, ModelProblem, Problem
+from benchmarks.problems import Array, LayerProblem, ModelProblem, Problem, view_channels_first
 
 UPFOLD = "upfold"
 # Our module's name, and the package that it needs.
@@ -40,6 +40,9 @@ class Prepared:
 
     run: Callable[[], object]
     outputs: Callable[[], list[Array]]
+
+    def with_channels_last_output(self) -> "Prepared":
+        return Prepared(self.run, lambda: [view_channels_first(self.outputs()[0])])
 
 
 @dataclass(frozen=True)

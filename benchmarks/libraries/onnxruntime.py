@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from benchmarks.libraries import Prepared, Settings, Unsupported, Way
 from benchmarks.onnx_layer import integer_model, layer_model
 from benchmarks.onnxruntime_session import open_session
-from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
+from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last
 
 VERSION = onnxruntime.__version__
 POOL_PER_WAY = True
@@ -45,8 +45,7 @@ def _prepare_integer(problem: LayerProblem, threads: int, channels_last: bool) -
     session = open_session(integer_model(problem, channels_last).SerializeToString(), threads)
     if not channels_last:
         return _bind(session, {"x": problem.x}, ["y"])
-    bound = _bind(session, {"x": to_channels_last(problem.x)}, ["y"])
-    return Prepared(bound.run, lambda: [view_channels_first(bound.outputs()[0])])
+    return _bind(session, {"x": to_channels_last(problem.x)}, ["y"]).with_channels_last_output()
 
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:

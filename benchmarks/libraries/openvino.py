@@ -1,14 +1,14 @@
 """OpenVINO, compiled for a fixed shape, with its outputs left in the request."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
 import openvino
 from openvino.preprocess import PrePostProcessor
 
 from benchmarks.libraries import Prepared, Settings, Unsupported, Way
-from benchmarks.onnx_layer import layer_model
-from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
+from benchmarks.onnx_layer import dequantizing_model, layer_model
+from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last
 
 VERSION = openvino.get_version()
 POOL_PER_WAY = False
@@ -24,20 +24,27 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
 
 def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
     for dtype in ("uint8", "int8"):
-        for way in layer_ways(problem.with_sign(dtype), settings):
-            yield Way(f"{dtype}/{way.name}", way.channels_first, partial(_only_in_8_bits, way.prepare))
+        prepare = partial(_prepare_quantized, problem.with_sign(dtype), settings)
+        yield Way(f"{dtype}/channels_first", True, partial(prepare, channels_last=False))
+        yield Way(f"{dtype}/channels_last", False, partial(prepare, channels_last=True))
 
 
-def _only_in_8_bits(prepare: Callable[[], Prepared]) -> Prepared:
+def _prepare_quantized(problem: LayerProblem, settings: Settings, channels_last: bool) -> Prepared:
+    model = _core().read_model(dequantizing_model(problem, channels_last).SerializeToString())
+    prepared = _compile(
+        model, {"x": to_channels_last(problem.x) if channels_last else problem.x}, ["y"], settings
+    )
+    _check_runs_in_8_bits(request=prepared.run.args[0])
+    return prepared.with_channels_last_output() if channels_last else prepared
+
+
+def _check_runs_in_8_bits(request: openvino.InferRequest) -> None:
     """Where OpenVINO has no integer kernel, it runs a quantized graph in float32 without a word."""
-    prepared = prepare()
-    (request, *_) = prepared.run.args
     for node in request.get_compiled_model().get_runtime_model().get_ops():
         facts = node.get_rt_info()
         kind, precision = (facts[key].astype(str) for key in ("layerType", "runtimePrecision"))
         if kind in ("Convolution", "Deconvolution", "Interpolate") and precision not in ("u8", "i8"):
             raise Unsupported(f"{kind} runs in {precision}")
-    return prepared
 
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
@@ -55,8 +62,9 @@ def _prepare_channels_last(model: openvino.Model, problem: LayerProblem, setting
     for port in (steps.input(), steps.output()):
         port.tensor().set_layout(openvino.Layout(f"N{axes}C"))
         port.model().set_layout(openvino.Layout(f"NC{axes}"))
-    prepared = _compile(steps.build(), {"x": to_channels_last(problem.x)}, ["y"], settings)
-    return Prepared(prepared.run, lambda: [view_channels_first(prepared.outputs()[0])])
+    return _compile(
+        steps.build(), {"x": to_channels_last(problem.x)}, ["y"], settings
+    ).with_channels_last_output()
 
 
 def _compile(
