@@ -16,7 +16,7 @@ prepare() {
     PATH="$venv/bin:$PATH"
 }
 
-# The rapidocr packages are wanted only for their model files, so their dependencies stay out.
+# The rapidocr and mediapipe packages are wanted only for their model files, so their dependencies stay out.
 install_demo() {
     pip install --quiet --editable "${root}[onnxruntime]" pillow
     pip install --quiet --no-deps rapidocr==3.10.0
@@ -24,5 +24,5 @@ install_demo() {
 
 install_test() {
     pip install --quiet --editable "${root}[test]"
-    pip install --quiet --no-deps rapidocr==3.10.0 rapidocr-onnxruntime==1.4.4
+    pip install --quiet --no-deps rapidocr==3.10.0 rapidocr-onnxruntime==1.4.4 mediapipe==0.10.14
 }

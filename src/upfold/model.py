@@ -1,20 +1,20 @@
 """Whole networks, loaded from a file."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
 from typing import TypeVar
 
 from numpy.typing import ArrayLike
 
 from upfold.arguments import Method, check_target, integer, shape_of
-from upfold.arrays import as_float32
+from upfold.arrays import as_array
 from upfold.backends.cpu import Program
 from upfold.backends.report import StepReport
 from upfold.errors import Error
 from upfold.explain import describe_shape, describe_steps
 from upfold.graph.passes import optimize
 from upfold.importers.imported import Imported, TensorInfo
-from upfold.ops.base import Array, Shape
+from upfold.importers.source import Source, is_tflite
+from upfold.ops.base import Array, Layout, Shape
 
 T = TypeVar("T")
 
@@ -25,17 +25,23 @@ class Model:
     def __init__(self, imported: Imported, method: Method = "auto") -> None:
         self._inputs = tuple(imported.inputs)
         self._outputs = tuple(imported.outputs)
+        self._layout = imported.layout
         varied = any(not isinstance(size, int) for info in self._inputs for size in info.shape[2:])
-        self._program = Program(optimize(imported.graph), method=method, varied_sizes=varied)
+        self._program = Program(optimize(imported.graph), self._layout, method, varied)
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """Name, shape and dtype of each input. A free size is a string or None."""
+        """Name, shape, dtype and quantization of each input. A free size is a string or None."""
         return list(self._inputs)
 
     @property
     def outputs(self) -> list[TensorInfo]:
         return list(self._outputs)
+
+    @property
+    def layout(self) -> Layout:
+        """Where pictures have their channels: second in ONNX, last in TFLite."""
+        return self._layout
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Every output by name, in new arrays."""
@@ -54,7 +60,7 @@ class Model:
         checked = tuple(shape_of("an input's shape", shape) for shape in self._in_order(shapes))
         for info, shape in zip(self._inputs, checked, strict=True):
             _check_shape(info, shape)
-        return describe_steps(self._program.explain(checked), "channels_first")
+        return describe_steps(self._program.explain(checked), self._layout)
 
     def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
         """Each step, with the seconds that it takes on `inputs`."""
@@ -76,7 +82,7 @@ class Model:
     def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
         arrays = []
         for info, value in zip(self._inputs, values, strict=True):
-            array = as_float32(f"input {info.name!r}", value)
+            array = as_array(f"input {info.name!r}", value, info.dtype)
             _check_shape(info, array.shape)
             arrays.append(array)
         return tuple(arrays)
@@ -90,7 +96,7 @@ def _check_shape(info: TensorInfo, shape: Shape) -> None:
 
 
 def load(
-    source: str | PathLike[str] | bytes,
+    source: Source,
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
@@ -98,13 +104,17 @@ def load(
     device: str = "cpu",
     fallback: bool = True,
 ) -> Model:
-    """Reads an ONNX model from a path or from bytes.
+    """Reads an ONNX or TFLite model from a path or from bytes.
 
     `inputs` and `outputs` name tensors at which to cut the graph. A model with operators that upfold
     lacks is refused, with all of them listed, whatever `fallback` says: nothing else can run them yet.
     """
-    # Layers do without the importer and protobuf.
+    check_target("channels_first", method, device)
+    # Layers do without the importers, and TFLite models without protobuf.
+    if is_tflite(source):
+        from upfold.importers.tflite import import_tflite
+
+        return Model(import_tflite(source, inputs, outputs), method)
     from upfold.importers.onnx import import_onnx
 
-    check_target("channels_first", method, device)
     return Model(import_onnx(source, inputs, outputs), method)

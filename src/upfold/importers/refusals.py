@@ -1,0 +1,29 @@
+"""The report of all that a model uses and upfold cannot run."""
+
+from collections import Counter
+
+from upfold.errors import Error
+
+
+class Unsupported(Exception):
+    """Something valid that upfold does not run. The message says which part, and may be empty."""
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def add_input(self, name: str, reason: Unsupported) -> None:
+        self._counts[f"input {name!r} with {reason}"] += 1
+
+    def add_operator(self, operator: str, reason: Unsupported) -> None:
+        name = ascii(operator)[1:-1]
+        self._counts[f"{name} with {reason}" if reason.args else name] += 1
+
+    def raise_if_any(self) -> None:
+        if self:
+            listed = (what if n == 1 else f"{what} ({n} nodes)" for what, n in self._counts.items())
+            raise Error(f"the model uses what upfold does not support: {'; '.join(listed)}")

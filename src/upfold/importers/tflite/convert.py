@@ -1,0 +1,60 @@
+"""The walk over a model's operators."""
+
+from collections.abc import Sequence
+
+from upfold.errors import Error
+from upfold.importers.cut import cut_nodes
+from upfold.importers.imported import Imported, TensorInfo
+from upfold.importers.refusals import Refusals, Unsupported
+from upfold.importers.source import Source, read_source
+from upfold.importers.tflite.builder import Builder
+from upfold.importers.tflite.file import SourceOperator, read_model
+from upfold.importers.tflite.operators import OPERATORS
+
+
+def import_tflite(
+    source: Source, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+) -> Imported:
+    """The graph of a model, or of its part between the tensors named in `inputs` and `outputs`."""
+    file = read_model(read_source(source))
+    made = {*file.inputs, *(name for operator in file.operators for name in operator.outputs)}
+    constants = [name for name, tensor in file.tensors.items() if tensor.stored and name not in made]
+    cut = cut_nodes(file.operators, constants, (file.inputs, file.outputs), inputs, outputs)
+    builder, refusals = Builder(file.tensors), Refusals()
+    for name in cut.inputs:
+        try:
+            builder.add_input(name)
+        except Unsupported as reason:
+            refusals.add_input(name, reason)
+    for operator in cut.nodes:
+        try:
+            _convert(builder, operator)
+        except Unsupported as reason:
+            refusals.add_operator(operator.name, reason)
+        except Error as error:
+            if not refusals:  # otherwise a stand-in for a refused tensor may be the cause
+                raise Error(f"at node {operator.label!r}: {error}") from None
+    refusals.raise_if_any()
+
+    try:
+        graph = builder.finish(cut.inputs, cut.outputs)
+    except Unsupported as reason:
+        raise Error(f"the model has an output with {reason}, which upfold does not support") from None
+    return Imported(graph, _describe(builder, cut.inputs), _describe(builder, cut.outputs), "channels_last")
+
+
+def _convert(builder: Builder, operator: SourceOperator) -> None:
+    if operator.name not in OPERATORS:
+        raise Unsupported
+    builder.draft.labels = (operator.label,)
+    converted = OPERATORS[operator.name](builder, operator)
+    results = converted if isinstance(converted, list) else [converted]
+    if len(results) != len(operator.outputs):
+        raise Error(f"it has {len(operator.outputs)} outputs, but gives {len(results)}")
+    for name, result in zip(operator.outputs, results, strict=True):
+        builder.define(name, result)
+
+
+def _describe(builder: Builder, names: list[str]) -> list[TensorInfo]:
+    values = map(builder.value, names)
+    return [TensorInfo(n, x.shape, x.dtype, x.quantization) for n, x in zip(names, values, strict=True)]

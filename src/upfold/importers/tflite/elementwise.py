@@ -1,0 +1,128 @@
+"""Converters for arithmetic, activations and changes of type."""
+
+from collections.abc import Callable
+
+from upfold.errors import Error
+from upfold.expr import functions
+from upfold.expr.core import Expr, Operand
+from upfold.graph import quantized
+from upfold.graph.encoding import UNBOUNDED, Bounds
+from upfold.importers.refusals import Unsupported
+from upfold.importers.tflite.builder import Builder
+from upfold.importers.tflite.file import SourceOperator
+from upfold.importers.tflite.value import Value
+from upfold.ops.quantization import to_steps
+
+_FUSED_ACTIVATIONS: dict[int, Bounds] = {0: UNBOUNDED, 1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
+
+
+def fused_bounds(operator: SourceOperator, field: int) -> Bounds:
+    code = operator.options.integer(field, "b")
+    if code not in _FUSED_ACTIVATIONS:
+        raise Unsupported("a fused activation that is not a clamp")
+    return _FUSED_ACTIVATIONS[code]
+
+
+def clamped(builder: Builder, x: Value, bounds: Bounds) -> Value:
+    if bounds == UNBOUNDED:
+        return x
+    if x.eight_bit:
+        return builder.made(
+            quantized.requantize(builder.draft, builder.quantized(x), x.encoding, bounds).name, x
+        )
+    return builder.apply(lambda x: functions.clamp(x, *bounds), [x], x)
+
+
+def same_type(builder: Builder, operator: SourceOperator, *inputs: Value) -> Value:
+    """The output's type, which `inputs` must share."""
+    like = builder.output_type(operator)
+    for x in inputs:
+        if x.dtype != like.dtype:
+            raise Unsupported(f"{x.dtype} in and {like.dtype} out")
+    return like
+
+
+def require_real(x: Value) -> None:
+    if x.dtype.kind != "f" and not x.eight_bit:
+        raise Unsupported(f"type {x.dtype}")
+
+
+def unary(function: Callable[[Expr], Expr], builder: Builder, operator: SourceOperator) -> Value:
+    x = builder.input(operator, 0)
+    like = same_type(builder, operator, x)
+    require_real(x)
+    if not x.eight_bit:
+        return builder.apply(function, [x], like)
+    result = quantized.activate(builder.draft, builder.quantized(x), function(Operand(0)), like.encoding)
+    return builder.made(result.name, like)
+
+
+def clamp(bounds: Bounds, builder: Builder, operator: SourceOperator) -> Value:
+    x = builder.input(operator, 0)
+    like = same_type(builder, operator, x)
+    if not x.eight_bit:
+        return clamped(builder, x, bounds)
+    result = quantized.requantize(builder.draft, builder.quantized(x), like.encoding, bounds)
+    return builder.made(result.name, like)
+
+
+def leaky_relu(builder: Builder, operator: SourceOperator) -> Value:
+    return unary(lambda x: functions.leaky_relu(x, operator.options.number(0)), builder, operator)
+
+
+def gelu(builder: Builder, operator: SourceOperator) -> Value:
+    return unary(
+        functions.gelu_tanh if operator.options.integer(0, "B") else functions.gelu, builder, operator
+    )
+
+
+def binary(function: Callable[[Expr, Expr], Expr], builder: Builder, operator: SourceOperator) -> Value:
+    inputs = [builder.input(operator, 0), builder.input(operator, 1)]
+    like = same_type(builder, operator, *inputs)
+    bounds = fused_bounds(operator, 0)  # those without an activation have no options at all
+    if not like.eight_bit:
+        return builder.apply(lambda a, b: _as(functions.clamp(function(a, b), *bounds), like), inputs, like)
+    a, b = map(builder.quantized, builder.broadcast(inputs))
+    if operator.name in ("ADD", "SUB"):
+        result = quantized.add(builder.draft, a, b, like.encoding, bounds, subtract=operator.name == "SUB")
+    elif operator.name == "MUL":
+        result = quantized.multiply(builder.draft, a, b, like.encoding, bounds)
+    else:
+        result = quantized.combine(builder.draft, function, [a, b], like.encoding, bounds)
+    return builder.made(result.name, like)
+
+
+def cast(builder: Builder, operator: SourceOperator) -> Value:
+    x, like = builder.input(operator, 0), builder.output_type(operator)
+    return builder.apply(lambda stored: _as(stored - x.offset if x.offset else stored, like), [x], like)
+
+
+def quantize(builder: Builder, operator: SourceOperator) -> Value:
+    x, like = builder.input(operator, 0), builder.output_type(operator)
+    require_real(x)
+    if x.eight_bit:
+        return requantized(builder, x, like)
+    return builder.made(quantized.quantize(builder.draft, builder.tensor(x), like.encoding).name, like)
+
+
+def requantized(builder: Builder, x: Value, like: Value) -> Value:
+    return builder.made(quantized.requantize(builder.draft, builder.quantized(x), like.encoding).name, like)
+
+
+def dequantize(builder: Builder, operator: SourceOperator) -> Value:
+    x, like = builder.input(operator, 0), builder.output_type(operator)
+    require_real(x)
+    if like.storage != "float32":
+        raise Error(f"its output must be float32, got {like.dtype}")
+    if x.array is not None:
+        return Value.constant(x.real_values("values"))
+    if not x.eight_bit:
+        return builder.apply(lambda x: x, [x], like)
+    return builder.made(quantized.dequantize(builder.draft, builder.quantized(x)), like)
+
+
+def _as(x: Expr, like: Value) -> Expr:
+    """`x` as the graph stores it in `like`'s type. An integer is cut towards zero, as in C."""
+    if like.dtype.kind == "f":
+        return x
+    return to_steps(functions.sign(x) * functions.floor(functions.absolute(x)), like.offset, like.storage)

@@ -1,0 +1,101 @@
+"""FlatBuffers tables, with every offset checked.
+
+The schema's generated readers follow offsets unchecked, and would take most of a model's loading time.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from upfold.errors import Error
+from upfold.ops.base import Array
+
+# Far above any real model. Tables may share their parts, so a file's size alone does not bound the work.
+_MOST_TABLES = 200_000
+_MOST_FIELDS = 32
+_MOST_INTEGERS = 1024
+_LONGEST_TEXT = 4096
+
+
+class Table:
+    """A field goes by its place in the schema's declaration. One that is left out gives a default."""
+
+    __slots__ = ("_data", "_offsets", "_start")
+
+    def __init__(self, data: bytes, start: int | None) -> None:
+        """With no `start`, every field is left out."""
+        self._data, self._start = data, start or 0
+        self._offsets: tuple[int, ...] = ()
+        if start is not None:
+            index = start - self._read("<i", start)[0]
+            count = min(max(self._read("<H", index)[0] // 2 - 2, 0), _MOST_FIELDS)
+            self._offsets = self._read(f"<{count}H", index + 4)
+
+    @staticmethod
+    def root(data: bytes) -> Table:
+        return Table(data, int.from_bytes(data[:4], "little"))
+
+    def __bool__(self) -> bool:
+        return any(self._offsets)
+
+    def integer(self, field: int, code: str = "i", default: int = 0) -> int:
+        """`code` is the type's letter in `struct`."""
+        position = self._position(field)
+        return default if position is None else self._read("<" + code, position)[0]
+
+    def number(self, field: int) -> float:
+        position = self._position(field)
+        return 0.0 if position is None else self._read("<f", position)[0]
+
+    def table(self, field: int) -> Table:
+        return Table(self._data, self._target(field))
+
+    def tables(self, field: int) -> list[Table]:
+        start, count = self._vector(field, 4, _MOST_TABLES)
+        offsets = self._read(f"<{count}I", start)
+        return [Table(self._data, start + 4 * index + offset) for index, offset in enumerate(offsets)]
+
+    def integers(self, field: int) -> tuple[int, ...]:
+        """A short vector of int32."""
+        start, count = self._vector(field, 4, _MOST_INTEGERS)
+        return self._read(f"<{count}i", start)
+
+    def array(self, field: int, dtype: str) -> Array:
+        """A view of the file's bytes."""
+        start, count = self._vector(field, np.dtype(dtype).itemsize, len(self._data))
+        return np.frombuffer(self._data, dtype, count, start)
+
+    def text(self, field: int) -> str:
+        start, count = self._vector(field, 1, _LONGEST_TEXT)
+        return self._data[start : start + count].decode(errors="replace")
+
+    def _position(self, field: int) -> int | None:
+        offset = self._offsets[field] if field < len(self._offsets) else 0
+        return self._start + offset if offset else None
+
+    def _target(self, field: int) -> int | None:
+        position = self._position(field)
+        return None if position is None else position + self._read("<I", position)[0]
+
+    def _vector(self, field: int, item_bytes: int, most: int) -> tuple[int, int]:
+        """Where the items start, and how many there are."""
+        position = self._target(field)
+        if position is None:
+            return 0, 0
+        count = self._read("<I", position)[0]
+        check_range(self._data, position + 4, count * item_bytes)
+        if count > most:
+            raise Error(f"it has a list of {count} items, where at most {most} are read")
+        return position + 4, count
+
+    def _read(self, layout: str, position: int) -> tuple[Any, ...]:
+        check_range(self._data, position, struct.calcsize(layout))
+        return struct.unpack_from(layout, self._data, position)
+
+
+def check_range(data: bytes, start: int, size: int) -> None:
+    if start < 0 or start + size > len(data):
+        raise Error(f"it refers to bytes {start} to {start + size}, but has {len(data)}")

@@ -1,0 +1,99 @@
+"""Converters for pools, reductions, softmax and resizing."""
+
+from fractions import Fraction
+from math import prod
+
+import numpy as np
+
+from upfold.errors import Error
+from upfold.expr import functions
+from upfold.graph import quantized
+from upfold.graph.encoding import UNBOUNDED, Bounds
+from upfold.importers.axes import positive_axes
+from upfold.importers.refusals import Unsupported
+from upfold.importers.tflite.builder import Builder
+from upfold.importers.tflite.elementwise import clamped, fused_bounds, require_real, same_type
+from upfold.importers.tflite.file import SourceOperator
+from upfold.importers.tflite.value import Value
+from upfold.importers.tflite.windows import picture, sliding_windows
+from upfold.ops.pooling import Pool, Reduce, Statistic
+from upfold.ops.resize import Coordinates, Mode, Resize, ResizeAxis
+
+
+def pool(statistic: Statistic, builder: Builder, operator: SourceOperator) -> Value:
+    x = picture(builder.input(operator, 0))
+    kernel = (operator.options.integer(4), operator.options.integer(3))
+    windows = sliding_windows(operator, kernel)
+    whole = kernel == x.shape[1:3] and all(w.pads(w.kernel) == (0, 0) for w in windows)
+    op = Reduce(statistic, (2, 3)) if whole else Pool(statistic, windows)
+    return _sample(builder, operator, op, x, statistic == "mean", fused_bounds(operator, 5))
+
+
+def reduction(statistic: Statistic, builder: Builder, operator: SourceOperator) -> Value:
+    x = builder.input(operator, 0)
+    axes = {positive_axes([axis], x.rank)[0] for axis in builder.input(operator, 1).integers("axes")}
+    if not axes:
+        raise Unsupported("no axes")
+    keep_axes = operator.options.integer(0, "B")
+    shape = tuple(1 if a in axes else size for a, size in enumerate(x.shape) if keep_axes or a not in axes)
+    # Axes of size 1 at either end make the batch and the channels spatial.
+    ahead, behind = int(0 in axes), int(x.rank - 1 in axes)
+    x = builder.reshape(x, (1,) * ahead + x.shape + (1,) * behind)
+    op = Reduce(statistic, tuple(sorted(axis + ahead + 1 for axis in axes)))
+    return builder.reshape(_sample(builder, operator, op, x, statistic == "mean"), shape)
+
+
+def softmax(builder: Builder, operator: SourceOperator) -> Value:
+    x, like = builder.input(operator, 0), builder.output_type(operator)
+    beta, real = operator.options.number(0), Value((), np.dtype(np.float32))
+    if not x.rank or not beta >= 0:
+        raise Error(f"it needs an axis and a beta that is not negative, got shape {x.shape} and {beta}")
+    require_real(x)
+    require_real(like)
+    rows = builder.reshape(x, (1, prod(x.shape[:-1]), x.shape[-1], 1))
+    if x.eight_bit:
+        rows = builder.made(quantized.dequantize(builder.draft, builder.quantized(rows)), real)
+    largest = builder.emit(Reduce("max", (3,)), [rows], real)
+    powers = builder.apply(lambda a, b: functions.exp((a - b) * beta), [rows, largest], real)
+    mean = builder.emit(Reduce("mean", (3,)), [powers], real)
+    y = builder.apply(lambda a, b: a / (b * x.shape[-1]), [powers, mean], real if like.eight_bit else like)
+    if like.eight_bit:
+        y = builder.made(quantized.quantize(builder.draft, y.name, like.encoding).name, like)
+    return builder.reshape(y, x.shape)
+
+
+def resize(mode: Mode, builder: Builder, operator: SourceOperator) -> Value:
+    x, sizes = picture(builder.input(operator, 0)), builder.input(operator, 1).integers("a size", 2)
+    first = 2 if mode == "linear" else 0  # two fields that are no longer used come before
+    corners, centres = operator.options.integer(first, "B"), operator.options.integer(first + 1, "B")
+    if corners and centres:
+        raise Unsupported("both align_corners and half_pixel_centers")
+    coordinates: Coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
+    axes = [ResizeAxis(Fraction(size, source)) for size, source in zip(sizes, x.shape[1:3], strict=True)]
+    op = Resize(
+        mode, (None, None, *axes), coordinates, "round_prefer_ceil" if corners or centres else "floor"
+    )
+    if tuple(sizes) == x.shape[1:3] and x.quantization == builder.output_type(operator).quantization:
+        return x
+    return _sample(builder, operator, op, x, mode == "linear")
+
+
+def _sample(
+    builder: Builder,
+    operator: SourceOperator,
+    op: Pool | Reduce | Resize,
+    x: Value,
+    blends: bool,
+    bounds: Bounds = UNBOUNDED,
+) -> Value:
+    """An operator that `blends` makes new values. The others only pick among those of `x`."""
+    like = same_type(builder, operator, x)
+    if blends:
+        require_real(x)
+    if not x.eight_bit or (not blends and x.quantization is None):
+        return clamped(builder, builder.emit(op, [x], like), bounds)
+    if blends:
+        result = quantized.blend(builder.draft, op, builder.quantized(x), like.encoding, bounds)
+    else:
+        result = quantized.move(builder.draft, op, [builder.quantized(x)], like.encoding, bounds)
+    return builder.made(result.name, like)
