@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,9 +18,9 @@ from upfold.errors import Error
 from upfold.explain import describe_methods, describe_shape, printable
 from upfold.importers.imported import TensorInfo
 from upfold.model import load
-from upfold.ops.base import Shape
+from upfold.ops.base import Array, Shape, from_channels_first
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
@@ -45,7 +45,7 @@ def run(
     model = load(model_file)
     files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
     with replacing(output, [model_file, *(path for _, path in files)]) as scratch:
-        results = model.run(read_inputs(files, model.inputs))
+        results = model.run(read_inputs(files, model.inputs, model.layout))
         write_arrays(scratch, results)
     for name, array in results.items():
         print(printable(f"{name} {array.shape} -> {output}"))
@@ -57,7 +57,7 @@ def explain(model_file: ModelFile, shapes: Shapes = None) -> None:
     steps = model.explain(_input_shapes(shapes or [], model.inputs))
     for role, tensors in (("input", model.inputs), ("output", model.outputs)):
         for info in tensors:
-            print(role, printable(info.name), describe_shape(info.shape), info.dtype)
+            print(role, printable(info.name), describe_shape(info.shape), _describe_type(info))
     print(steps)
 
 
@@ -72,9 +72,11 @@ def bench(
     use_threads(threads)
     model = load(model_file)
     sizes = _input_shapes(shapes or [], model.inputs)
-    random = np.random.default_rng(0)
-    inputs = {name: random.standard_normal(shape, np.float32) for name, shape in sizes.items()}
-    steps = model.profile(inputs, repeats)
+    inputs = {info.name: _random_input(info, sizes[info.name]) for info in model.inputs}
+    steps = [
+        (replace(step, shape=from_channels_first(step.shape, model.layout)), seconds)
+        for step, seconds in model.profile(inputs, repeats)
+    ]
     [whole] = median_seconds([lambda: model.run(inputs)], repeats)
     if as_json:
         rows = [{**asdict(step), "seconds": seconds} for step, seconds in steps]
@@ -97,6 +99,19 @@ def devices() -> None:
 def use_threads(threads: int | None) -> None:
     if threads is not None:
         set_num_threads(threads)
+
+
+def _describe_type(info: TensorInfo) -> str:
+    if info.quantization is None:
+        return str(info.dtype)
+    return f"{info.dtype}, scale {info.quantization.scale}, zero point {info.quantization.zero_point}"
+
+
+def _random_input(info: TensorInfo, shape: Shape) -> Array:
+    random = np.random.default_rng(0)
+    if info.dtype.kind == "f":
+        return random.standard_normal(shape).astype(info.dtype)
+    return random.integers(0, 256, shape).astype(info.dtype)
 
 
 def _input_shapes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> dict[str, Shape]:

@@ -12,7 +12,7 @@ import numpy as np
 from upfold.cli.extras import require
 from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Array
+from upfold.ops.base import Array, Layout
 
 
 def split_name(argument: str, inputs: Sequence[TensorInfo]) -> tuple[str | None, str]:
@@ -32,7 +32,9 @@ def next_input(name: str | None, inputs: Sequence[TensorInfo], given: Mapping[st
     raise Error(f"the model takes each of the inputs {names} once, got a surplus {name or 'one'}")
 
 
-def read_inputs(sources: Sequence[tuple[str | None, Path]], inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+def read_inputs(
+    sources: Sequence[tuple[str | None, Path]], inputs: Sequence[TensorInfo], layout: Layout
+) -> dict[str, Array]:
     """Arrays by input name, from .npy files, .npz files and pictures."""
     arrays: dict[str, Array] = {}
     for name, path in sources:
@@ -44,10 +46,10 @@ def read_inputs(sources: Sequence[tuple[str | None, Path]], inputs: Sequence[Ten
                 arrays[next_input(key if by_key else name, inputs, arrays).name] = array
         else:
             require("PIL")
-            from upfold.cli.pictures import read_picture, to_tensor
+            from upfold.cli.pictures import read_picture, to_input
 
             info = next_input(name, inputs, arrays)
-            arrays[info.name] = to_tensor(read_picture(path), grey=info.shape[1:2] == (1,))
+            arrays[info.name] = to_input(read_picture(path), info, layout)
     return arrays
 
 

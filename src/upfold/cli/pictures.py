@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 from PIL import Image, ImageOps
 
 from upfold.errors import Error
-from upfold.ops.base import Array
+from upfold.explain import describe_shape
+from upfold.importers.imported import TensorInfo
+from upfold.ops.base import Array, Layout
 
 
 def read_picture(path: Path) -> Image.Image:
@@ -23,10 +26,31 @@ def read_picture(path: Path) -> Image.Image:
     return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
 
 
-def to_tensor(picture: Image.Image, grey: bool = False) -> Array:
-    """A (1, channels, height, width) array of values from 0 to 1."""
-    pixels = np.atleast_3d(np.asarray(picture.convert("L") if grey else picture, np.float32))
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None] / np.float32(255))
+def to_tensor(
+    picture: Image.Image, dtype: DTypeLike = np.float32, layout: Layout = "channels_first"
+) -> Array:
+    """A batch of one. Floats run from 0 to 1, int8 from -128 to 127, and other integers from 0 to 255."""
+    pixels = np.atleast_3d(np.asarray(picture, np.float32))[None]
+    if np.dtype(dtype).kind == "f":
+        pixels /= 255
+    elif np.dtype(dtype) == np.int8:
+        pixels -= 128
+    return np.ascontiguousarray(np.moveaxis(pixels, 3, 1) if layout == "channels_first" else pixels, dtype)
+
+
+def to_input(picture: Image.Image, info: TensorInfo, layout: Layout) -> Array:
+    """The picture in an input's type, grey if it has one channel, and stretched to a size that it fixes."""
+    if len(info.shape) != 4:
+        raise Error(f"input {info.name!r} has shape {describe_shape(info.shape)}, which is not a picture's")
+    _, channels, height, width = info.shape
+    if layout == "channels_last":
+        _, height, width, channels = info.shape
+    size = (
+        width if isinstance(width, int) and width else picture.width,
+        height if isinstance(height, int) and height else picture.height,
+    )
+    picture = picture.convert("L") if channels == 1 else picture
+    return to_tensor(picture.resize(size, Image.Resampling.BILINEAR), info.dtype, layout)
 
 
 def format_of(path: Path) -> str:
