@@ -29,6 +29,8 @@ def affine_chains(graph: Graph) -> dict[str, Chain]:
         if not isinstance(node.op, Elementwise) or len(variables) != 1:
             continue
         (source,) = variables
+        if graph.is_integer(source) or graph.is_integer(node.output):
+            continue
         constants = _channel_constants(graph, node, sizes[source].get(1))
         if constants is None:
             continue

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.errors import Error
-from upfold.expr.core import Expr, Operand, where_less
+from upfold.expr.core import Expr, Operand, Term, where_less
 from upfold.expr.evaluate import evaluate
 from upfold.ops.base import DType
-from upfold.ops.quantization import Quantization, settled, to_steps
+from upfold.ops.quantization import Quantization, multipliers, settled, to_steps
 
 # The least and the largest real value that a result may have. None leaves a side open.
 Bounds = tuple[float | None, float | None]
@@ -63,12 +63,21 @@ class Encoding:
         return to_steps(steps, self.zero, self.dtype, low, high)
 
     def from_real(self, x: Expr, bounds: Bounds = UNBOUNDED) -> Expr:
-        """NaN gives the least value."""
-        steps = x / self.scale
-        return self.stored(where_less(-math.inf, steps, steps, -math.inf), bounds)
+        return self.stored(in_steps(x, self.scale), bounds)
+
+    def rescaled(self, q: Expr, to: Encoding) -> Expr:
+        """`q` in steps of `to`, not yet rounded."""
+        factor = float(multipliers(self.quantization, Quantization(1.0), to.quantization))
+        return self.steps(q) if factor == 1 else self.steps(q) * factor
 
     def nearest(self, value: float) -> int:
         return int(evaluate(self.from_real(Operand(0)), [value]))
+
+
+def in_steps(x: Expr, scale: Term) -> Expr:
+    """`x / scale`. NaN, which no integer type holds, becomes minus infinity."""
+    steps = x / scale
+    return where_less(-math.inf, steps, steps, -math.inf)
 
 
 class Quantized(NamedTuple):

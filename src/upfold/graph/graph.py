@@ -25,7 +25,7 @@ class Graph:
     """Tensors go by name. A rewrite returns a new graph and keeps its outputs' names.
 
     A node whose output has an integer type must make whole numbers that fit it. So a type says how values are
-    stored, and changes none, but for rounding to float16.
+    stored, and changes none, but for rounding to float16. A rewrite may skip that rounding.
     """
 
     inputs: tuple[str, ...]
@@ -38,6 +38,9 @@ class Graph:
         if name in self.constants:
             return cast(DType, self.constants[name].dtype.name)
         return self.dtypes.get(name, "float32")
+
+    def is_integer(self, name: str) -> bool:
+        return "int" in self.dtype(name)
 
     def producers(self) -> dict[str, Node]:
         return {node.output: node for node in self.nodes}

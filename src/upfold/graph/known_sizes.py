@@ -3,7 +3,8 @@
 from upfold.graph.graph import Graph, Node
 from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
-from upfold.ops.movement import Concat, Copy, Pad, UnitAxes
+from upfold.ops.indexing import ArgMax, Take
+from upfold.ops.movement import Concat, Copy, Pad, Reshape, UnitAxes
 from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.resize import Resize
 
@@ -49,7 +50,11 @@ def _output_sizes(node: Node, inputs: list[Sizes]) -> Sizes:
             return first | {axis: sum(sizes[axis] for sizes in inputs)}
         case UnitAxes(sources):
             return {a: 1 if s is None else first[s] for a, s in enumerate(sources) if s is None or s in first}
-        case Copy():
+        case ArgMax(axis):
+            return first | {axis: 1}
+        case Reshape(shape):
+            return dict(enumerate(shape))
+        case Copy() | Take():
             return first
     return {}
 

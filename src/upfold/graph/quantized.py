@@ -7,11 +7,12 @@ and the zero point `zx`, and `store(v)` is `saturate(round_half_even(v) + zy)`, 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from upfold.errors import Error
-from upfold.expr.core import Expr, Operand
+from upfold.expr.core import Expr, Operand, Term
 from upfold.expr.evaluate import evaluate
 from upfold.graph.draft import Draft
 from upfold.graph.encoding import UNBOUNDED, Bounds, Encoding, Quantized
@@ -19,14 +20,22 @@ from upfold.ops.base import Array, DType, Op
 from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.indexing import Take
-from upfold.ops.movement import Copy, Pad
+from upfold.ops.movement import Concat, Copy, DepthToSpace, Pad, Reshape, UnitAxes
 from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.quantization import Quantization, multipliers, settled
 from upfold.ops.resize import Resize
 from upfold.ops.window import Window
 
-_X, _Y = Operand(0), Operand(1)
-_UNIT = Quantization(1.0)
+_X = Operand(0)
+
+
+class Sums(NamedTuple):
+    """The int32 output of `op`, and the scales of what it multiplies."""
+
+    name: str
+    op: Convolution
+    source: Quantization
+    weight: Quantization
 
 
 def quantize(
@@ -46,7 +55,7 @@ def requantize(
 ) -> Quantized:
     """`store((x - zx) * (sx / sy))`. If that changes nothing and no name is asked for, `x` itself."""
     if bounds != UNBOUNDED or x.encoding.unsigned() != to.unsigned():
-        return _elementwise(draft, to.stored(_rescaled(_X, x.encoding, to), bounds), [x.name], to, name)
+        return _elementwise(draft, to.stored(x.encoding.rescaled(_X, to), bounds), [x.name], to, name)
     if x.encoding != to:
         return _elementwise(draft, _X + (to.zero - x.encoding.zero), [x.name], to, name)
     return x if name is None else Quantized(draft.append(Copy(), [x.name], to.dtype, name), to)
@@ -78,7 +87,7 @@ def integer_convolution(
 
 
 def sum_products(draft: Draft, x: Quantized, op: Convolution, name: str | None = None) -> str:
-    """The exact int32 `bias + sum((x - zx) * (w - zw))` of an `integer_convolution`. Padding counts as `zx`."""
+    """The exact `bias + sum((x - zx) * (w - zw))` of an `integer_convolution`. Padding counts as `zx`."""
     x = requantize(draft, x, x.encoding.unsigned())
     return draft.append(replace(op, input_zero=x.encoding.zero), [x.name], "int32", name)
 
@@ -93,13 +102,28 @@ def convolve(
     name: str | None = None,
 ) -> Quantized:
     """`store(float32(sum) * (sx * sw / sy))` of an `integer_convolution`, with one `sw` or one an output."""
-    factors = multipliers(x.encoding.quantization, Quantization(weight_scale), to.quantization)
-    _check_per_channel("scale", factors, op)
-    sums = sum_products(draft, x, op)
-    if (factors == factors.flat[0]).all():
-        return _elementwise(draft, to.stored(_X * float(factors.flat[0]), bounds), [sums], to, name)
-    by_channel = draft.new_constant("multipliers", factors.reshape(1, -1, *[1] * len(op.windows)))
-    return _elementwise(draft, to.stored(_X * _Y, bounds), [sums, by_channel], to, name)
+    sums = Sums(sum_products(draft, x, op), op, x.encoding.quantization, Quantization(weight_scale))
+    return requantize_sums(draft, sums, to, bounds, name)
+
+
+def requantize_sums(
+    draft: Draft, sums: Sums, to: Encoding, bounds: Bounds = UNBOUNDED, name: str | None = None
+) -> Quantized:
+    """The second half of `convolve`."""
+    inputs = [sums.name]
+    factor = _by_channel(draft, multipliers(sums.source, sums.weight, to.quantization), sums.op, inputs)
+    return _elementwise(draft, to.stored(_X * factor, bounds), inputs, to, name)
+
+
+def dequantize_sums(
+    draft: Draft, sums: Sums, bias: Array | None, dtype: DType = "float32", name: str | None = None
+) -> str:
+    """`float32(sum) * (sx * sw) + bias`, for a float bias."""
+    inputs = [sums.name]
+    factor = _by_channel(draft, multipliers(sums.source, sums.weight, Quantization(1.0)), sums.op, inputs)
+    real = settled(_X * factor)
+    real = real if bias is None else real + _by_channel(draft, bias, sums.op, inputs)
+    return draft.append(Elementwise(real), inputs, dtype, name)
 
 
 def add(
@@ -114,7 +138,7 @@ def add(
     """`store((a - za) * (sa / sy) + (b - zb) * (sb / sy))`, or the difference."""
 
     def steps(x: Expr, y: Expr) -> Expr:
-        x, y = settled(_rescaled(x, a.encoding, to)), settled(_rescaled(y, b.encoding, to))
+        x, y = settled(a.encoding.rescaled(x, to)), settled(b.encoding.rescaled(y, to))
         return to.stored(x - y if subtract else x + y, bounds)
 
     return _of_tensors(draft, steps, [a, b], to, name)
@@ -171,6 +195,16 @@ def look_up(draft: Draft, x: Quantized, values: Array, to: Encoding, name: str |
     return Quantized(draft.append(Take(), [x.name, draft.new_constant("table", values)], to.dtype, name), to)
 
 
+def only_picks(op: Op) -> bool:
+    """Whether `op` is one for `move`."""
+    match op:
+        case Pool(statistic) | Reduce(statistic):
+            return statistic == "max"
+        case Resize(mode):
+            return mode == "nearest"
+    return isinstance(op, Concat | Copy | DepthToSpace | Pad | Reshape | UnitAxes)
+
+
 def move(
     draft: Draft,
     op: Op,
@@ -211,12 +245,7 @@ def blend(
         source = draft.append(Elementwise(encoding.steps(_X)), [source])
         encoding = replace(encoding, zero=0)
     blended = draft.append(op, [source])
-    return _elementwise(draft, to.stored(_rescaled(_X, encoding, to), bounds), [blended], to, name)
-
-
-def _rescaled(q: Expr, source: Encoding, to: Encoding) -> Expr:
-    factor = float(multipliers(source.quantization, _UNIT, to.quantization))
-    return source.steps(q) if factor == 1 else source.steps(q) * factor
+    return _elementwise(draft, to.stored(encoding.rescaled(_X, to), bounds), [blended], to, name)
 
 
 def _of_tensors(
@@ -228,6 +257,15 @@ def _of_tensors(
 
 def _elementwise(draft: Draft, expr: Expr, inputs: list[str], to: Encoding, name: str | None) -> Quantized:
     return Quantized(draft.append(Elementwise(expr), inputs, to.dtype, name), to)
+
+
+def _by_channel(draft: Draft, values: Array, op: Convolution, inputs: list[str]) -> Term:
+    """A number if all `values` are equal, and otherwise a constant operand, which joins `inputs`."""
+    _check_per_channel("scale", values, op)
+    if (values == values.flat[0]).all():
+        return float(values.flat[0])
+    inputs.append(draft.new_constant("by_channel", values.reshape(1, -1, *[1] * len(op.windows))))
+    return Operand(len(inputs) - 1)
 
 
 def _check_per_channel(what: str, values: Array, op: Convolution) -> None:

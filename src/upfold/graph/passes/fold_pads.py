@@ -16,8 +16,8 @@ def fold_pads(graph: Graph) -> Graph:
             folded = None
             match before.op, node.op:
                 # Kernels may skip padding, where a weight that is not finite would have made NaN.
-                case Pad(pads, "constant", 0), Convolution(transposed=False, finite=True) as op:
-                    folded = _with_more_padding(op, pads)
+                case Pad(pads, "constant", value), Convolution(transposed=False, finite=True) as op:
+                    folded = _with_more_padding(op, pads) if value == op.input_zero else None
                 case Convolution(transposed=True) as op, Pad(pads) if uses[before.output] == 1:
                     folded = _with_more_padding(op, tuple((-start, -end) for start, end in pads))
             if folded:

@@ -26,7 +26,8 @@ _FEWEST_SPLIT_CHANNELS = 16
 
 def fold_resizes(graph: Graph) -> Graph:
     folder = _Folder(graph)
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in folder.fold(node) or [node]))
+    nodes = tuple(new for node in graph.nodes for new in folder.fold(node) or [node])
+    return replace(graph, nodes=nodes, dtypes=folder.dtypes)
 
 
 class _Folder:
@@ -34,19 +35,26 @@ class _Folder:
         uses = graph.use_counts()
         self._single = {name: node for name, node in graph.producers().items() if uses[name] == 1}
         self._sizes, self._fresh = known_sizes(graph), FreshNames.for_graph(graph)
+        self.dtypes = dict(graph.dtypes)
 
     def fold(self, node: Node) -> list[Node] | None:
         op, before = node.op, self._single.get(node.inputs[0])
-        if not before or not isinstance(op, Convolution) or op.transposed or not op.finite:
+        if not before or not isinstance(op, Convolution) or op.transposed or op.integer or not op.finite:
             return None
         if isinstance(before.op, Resize) and is_pointwise(op) and _is_cheaper_first(op, before.op):
-            small = replace(node, inputs=before.inputs, output=self._fresh(node.output))
+            small = replace(node, inputs=before.inputs, output=self._fresh_like(node.output))
             return [small, replace(before, inputs=(small.output,), output=node.output)]
         if (factors := self._repeats(before.output)) and (folded := absorb_repeats(op, factors)):
             return [Node(folded, before.inputs, node.output, before.labels + node.labels)]
         if before.op == Concat(1) and op.groups == 1 and not is_pointwise(op):
             return self._split(node, op, before)
         return None
+
+    def _fresh_like(self, name: str) -> str:
+        fresh = self._fresh(name)
+        if name in self.dtypes:
+            self.dtypes[fresh] = self.dtypes[name]
+        return fresh
 
     def _repeats(self, name: str) -> tuple[int, ...] | None:
         node = self._single.get(name)
@@ -75,9 +83,9 @@ class _Folder:
             if factors != common:
                 axes = (ResizeAxis(scale=f // c) for f, c in zip(factors, common, strict=True))
                 rest = Resize("nearest", (None, None, *axes), "asymmetric", "floor")
-                nodes.append(Node(rest, resize.inputs, self._fresh(resize.output), resize.labels))
+                nodes.append(Node(rest, resize.inputs, self._fresh_like(resize.output), resize.labels))
                 parts[-1] = nodes[-1].output
-        output = self._fresh(node.output) if plain else node.output
+        output = self._fresh(node.output) if plain else node.output  # a partial sum stays float32
         nodes.append(Node(folded, (self._join(parts, concat, nodes),), output, node.labels))
         if plain:
             others = replace(op, weight=np.hstack([weights[i] for i in plain]), bias=None)
@@ -88,7 +96,7 @@ class _Folder:
     def _join(self, names: Sequence[str], concat: Node, nodes: list[Node]) -> str:
         if len(names) == 1:
             return names[0]
-        nodes.append(replace(concat, inputs=tuple(names), output=self._fresh(concat.output)))
+        nodes.append(replace(concat, inputs=tuple(names), output=self._fresh_like(concat.output)))
         return nodes[-1].output
 
 

@@ -32,7 +32,7 @@ def fuse_elementwise(graph: Graph) -> Graph:
         if isinstance(node.op, Elementwise):
             primitives = sum(isinstance(part, Apply) for part in nodes(node.op.expr))
             group = next(iter(readers[node.output])) if len(readers[node.output]) == 1 else None
-            if group is None or not _may_join(group, node, primitives, sizes):
+            if group is None or not _may_join(graph, group, node, primitives, sizes):
                 group = _Group([], set(), 0)
                 steps.append(group)
             group.members.append((node, node.op.expr))
@@ -45,12 +45,15 @@ def fuse_elementwise(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(_fused(s) if isinstance(s, _Group) else s for s in reversed(steps)))
 
 
-def _may_join(group: _Group, node: Node, primitives: int, sizes: dict[str, Sizes]) -> bool:
+def _may_join(graph: Graph, group: _Group, node: Node, primitives: int, sizes: dict[str, Sizes]) -> bool:
     result = sizes[group.members[0][0].output]
     # Work on a tensor that is broadcast later, such as a gate, would be repeated for every pixel.
     broadcast = any(size == 1 and result.get(axis) != 1 for axis, size in sizes[node.output].items())
+    # Only one convolution can store a group's result. Another would have to write int32 instead of 8 bits.
+    second_sum = all("int32" in map(graph.dtype, names) for names in (group.inputs, node.inputs))
     return (
         not broadcast
+        and not second_sum
         and len(group.inputs.union(node.inputs)) - 1 <= MAX_INPUTS
         and group.primitives + max(primitives, 1) <= MAX_PRIMITIVES
     )

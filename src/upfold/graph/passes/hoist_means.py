@@ -1,7 +1,8 @@
 """Take a mean over pixels before a pointwise convolution instead of after it.
 
 In a squeeze-and-excitation block the gate is then ready before the convolution runs, and can be applied in
-its store: the large tensor is written once instead of written twice and read twice.
+its store: the large tensor is written once instead of written twice and read twice. The
+mean is small, and is kept in float32.
 """
 
 from dataclasses import replace
@@ -29,7 +30,7 @@ def hoist_means(graph: Graph) -> Graph:
 
 def _commute(producer: Node, reader: Node) -> bool:
     match producer.op, reader.op:
-        case Convolution() as op, Reduce("mean", axes):
+        case Convolution(integer=False) as op, Reduce("mean", axes):
             return (
                 len(axes) == len(op.windows)
                 and is_pointwise(op)

@@ -23,7 +23,7 @@ def merge_pointwise(graph: Graph) -> Graph:
 def _merged(first: Op, second: Op) -> Convolution | None:
     if not (isinstance(first, Convolution) and isinstance(second, Convolution)):
         return None
-    if not all(op.groups == 1 and is_pointwise(op) for op in (first, second)):
+    if not all(op.groups == 1 and is_pointwise(op) and not op.integer for op in (first, second)):
         return None
     if first.out_channels != second.in_channels:
         return None  # a faulty model, which shape inference will report

@@ -14,13 +14,16 @@ def split_by_axis(graph: Graph) -> Graph:
     """A reduction takes its rows first: many threads can share those, and the sums stay short."""
     fresh = FreshNames.for_graph(graph)
     nodes: list[Node] = []
+    dtypes = dict(graph.dtypes)
     for node in graph.nodes:
         *earlier, last = _parts(node.op)
         for op in earlier:
             nodes.append(Node(op, node.inputs, fresh(node.output), node.labels))
+            if not (isinstance(op, Reduce) and op.statistic == "mean"):  # a partial mean stays float32
+                dtypes[nodes[-1].output] = graph.dtype(node.output)
             node = replace(node, inputs=(nodes[-1].output,))
         nodes.append(replace(node, op=last))
-    return replace(graph, nodes=tuple(nodes))
+    return replace(graph, nodes=tuple(nodes), dtypes=dtypes)
 
 
 def _parts(op: Op) -> Iterator[Op]:
