@@ -1,44 +1,77 @@
 """The graph under construction, and what is known about each of the file's tensors."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from upfold.errors import Error
 from upfold.expr.core import Expr, Operand, Scalar
 from upfold.expr.evaluate import evaluate
-from upfold.graph.graph import Graph, Node
+from upfold.graph.draft import Draft
+from upfold.graph.encoding import Encoding, Quantized
+from upfold.graph.graph import Graph
 from upfold.graph.names import FreshNames
+from upfold.graph.quantized import only_picks, requantize
 from upfold.importers.imported import TensorInfo
+from upfold.importers.onnx.file import TENSOR_TYPES
+from upfold.importers.onnx.regions import Regions
 from upfold.importers.onnx.source_node import SourceNode, Unsupported
-from upfold.ops.base import MAX_RANK, Array, Op, Shape
+from upfold.ops.base import MAX_RANK, Array, DType, Op, Shape
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Copy, UnitAxes
+
+FLOATS: tuple[DType, ...] = ("float32", "float16")
+_SIGNED = Encoding("int8", 1.0, 0)
+_UNSIGNED = _SIGNED.unsigned()
+SIGNED_OFFSET = _UNSIGNED.zero
 
 
 class Blocked(Exception):
     """A tensor is needed that comes from a node which was already refused."""
 
 
-class Builder:
-    """Converters read their attributes before their inputs, so that `Blocked` hides no refusal."""
+class Packed(NamedTuple):
+    """A constant as the file stores it. `scale` and `zero` broadcast against `values`."""
+
+    values: Array
+    scale: Array
+    zero: Array
+
+
+class Builder(Draft):
+    """Converters read their attributes before their inputs, so that `Blocked` hides no refusal.
+
+    `constants` may be of any type here. The file's int8 tensors are held as uint8, `SIGNED_OFFSET` higher.
+    """
 
     def __init__(self, opset: int, names: FreshNames) -> None:
+        super().__init__(names)
         self.opset = opset
-        self.fresh = names
-        self.constants: dict[str, Array] = {}  # of any type
+        self.regions = Regions(self)
         self.static_shapes: dict[str, Shape] = {}  # where the inputs' declared sizes fix them
         self._ranks: dict[str, int] = {}  # of run-time tensors
         self._aliases: dict[str, str] = {}
-        self._nodes: list[Node] = []
+        self._signed: set[str] = set()
+        self.packed: dict[str, Packed] = {}  # the constants that came from DequantizeLinear
 
     def add_input(self, info: TensorInfo) -> None:
-        if info.dtype != np.float32:
-            raise Unsupported(f"type {info.dtype}")
+        dtype = _tensor_type(info.dtype.name)
         self._declare(info.name, len(info.shape))
+        if dtype != "float32":
+            self.dtypes[info.name] = dtype
         sizes = tuple(size for size in info.shape if isinstance(size, int))
         if len(sizes) == len(info.shape):
             self.static_shapes[info.name] = sizes
+        if dtype == "int8":
+            self.labels = (info.name,)
+            self.hold(info.name, requantize(self, Quantized(info.name, _SIGNED), _UNSIGNED).name, dtype)
+
+    def type_of(self, name: str) -> DType:
+        """The type that the file gives a tensor."""
+        if name in self.constants:
+            return _tensor_type(self.constants[name].dtype.name)
+        return "int8" if name in self._signed else self.dtypes.get(self.tensor(name), "float32")
 
     def rank(self, name: str) -> int:
         if name in self.constants:
@@ -70,22 +103,39 @@ class Builder:
 
     def tensor(self, name: str) -> str:
         """The graph's name for the file's tensor, as the input of a node."""
-        if name in self.constants:
-            _float32(self.constants[name])
-            self.static_shapes[name] = self.constants[name].shape
         _check_rank(self.rank(name))
+        if name in self.constants:
+            if self.type_of(name) == "int8":
+                name = self.new_constant(name, self.constants[name].view(np.uint8) ^ SIGNED_OFFSET)
+            self.static_shapes[name] = self.constants[name].shape
         return self._aliases.get(name, name)
 
     def alias(self, output: str, name: str) -> None:
         if name in self.constants:
             self.constants[output] = self.constants[name]
         else:
-            self._declare(output, self.rank(name))
-            self._aliases[output] = self.tensor(name)
+            self.hold(output, self.tensor(name), self.type_of(name))
+
+    def hold(self, output: str, name: str, dtype: DType) -> None:
+        """Lets the graph's tensor `name` stand for the file's `output`, whose type is `dtype`."""
+        self._declare(output, self.rank(name))
+        self._aliases[output] = name
+        if name in self.static_shapes:
+            self.static_shapes[output] = self.static_shapes[name]
+        if dtype == "int8":
+            self._signed.add(output)
 
     def emit(self, node: SourceNode, op: Op, inputs: Sequence[str], output: str | None = None) -> str:
-        """Adds a step that stands for `node`, and by default gives its output."""
-        return self._append(op, inputs, output or node.output, node.label)
+        """Adds a step of its first input's type, which by default gives `node`'s output."""
+        output, dtype = output or node.output, self.type_of(inputs[0])
+        names = [self.tensor(name) for name in inputs]
+        if dtype in FLOATS:
+            self.regions.append(op, names, dtype, output)
+        elif dtype != "int32" and only_picks(op):
+            self.hold(output, self.append(op, names, "uint8"), dtype)
+        else:
+            raise Unsupported(f"type {dtype}")
+        return output
 
     def emit_elementwise(
         self,
@@ -97,54 +147,56 @@ class Builder:
         """Applies `function` to an expression for each input, with NumPy's broadcasting."""
         output = output or node.output
         rank = max(map(self.rank, inputs))
+        types = [self.type_of(name) for name in inputs]
+        if others := [dtype for dtype in types if dtype not in FLOATS]:
+            raise Unsupported(f"type {others[0]}")
         if all(name in self.constants for name in inputs):
             expr = function(*map(Operand, range(len(inputs))))
-            self.constants[output] = evaluate(expr, [_float32(self.constants[name]) for name in inputs])
+            self.constants[output] = evaluate(expr, [self.constants[name] for name in inputs]).astype(
+                types[0]
+            )
             return
         operands: dict[str, Expr] = {}
         arguments: list[Expr] = []
         for name in inputs:
             if name in self.constants and self.constants[name].size == 1:
-                arguments.append(Scalar(_float32(self.constants[name]).item()))
+                arguments.append(Scalar(self.constants[name].item()))
             else:
                 arguments.append(operands.setdefault(self._raised(node, name, rank), Operand(len(operands))))
-        self.emit(node, Elementwise(function(*arguments)), list(operands), output)
+        self.regions.append(Elementwise(function(*arguments)), list(operands), types[0], output)
 
-    def new_constant(self, hint: str, values: Array) -> str:
-        name = self.fresh(hint)
-        self.constants[name] = values
+    def append(self, op: Op, inputs: Sequence[str], dtype: DType = "float32", name: str | None = None) -> str:
+        name = super().append(op, inputs, dtype, name)
+        self._declare(name, len(op.sources) if isinstance(op, UnitAxes) else self.rank(inputs[0]))
+        shapes = [
+            self.constants[n].shape if n in self.constants else self.static_shapes.get(n) for n in inputs
+        ]
+        if None not in shapes:
+            self.static_shapes[name] = op.output_shape(*cast(list[Shape], shapes))
         return name
 
     def finish(self, inputs: list[str], outputs: list[str]) -> Graph:
-        unclaimed = {node.output for node in self._nodes}
+        unclaimed = {node.output for node in self.nodes}
         results = []
         for output in outputs:
-            name = self.tensor(output)
-            results.append(
-                name if name in unclaimed else self._append(Copy(), [name], self.fresh(name), output)
-            )
+            self.labels, name, dtype = (output,), self.tensor(output), self.type_of(output)
+            if dtype == "int8":
+                name = requantize(self, Quantized(name, _UNSIGNED), _SIGNED).name
+            elif name not in unclaimed:
+                name = self.append(Copy(), [name], dtype)
+            results.append(name)
             unclaimed.discard(name)
-        constants = {n: self.constants[n] for node in self._nodes for n in node.inputs if n in self.constants}
-        return Graph(tuple(inputs), tuple(results), tuple(self._nodes), constants)
-
-    def _append(self, op: Op, inputs: Sequence[str], output: str, label: str) -> str:
-        names = tuple([self.tensor(name) for name in inputs])
-        self._declare(output, len(op.sources) if isinstance(op, UnitAxes) else self.rank(names[0]))
-        if all(name in self.static_shapes for name in names):
-            self.static_shapes[output] = op.output_shape(*[self.static_shapes[name] for name in names])
-        self._nodes.append(Node(op, names, output, (label,)))
-        return output
+        return self.graph(inputs, results)
 
     def _raised(self, node: SourceNode, name: str, rank: int) -> str:
-        """`name` with leading axes of size 1 up to `rank`."""
+        """`name` with leading axes of size 1 up to `rank`, and in float32 if it is a constant."""
         missing = rank - self.rank(name)
-        if not missing:
-            return self.tensor(name)
-        if name in self.constants:
-            return self.new_constant(name, self.constants[name][(None,) * missing])
-        return self.emit(
-            node, UnitAxes((*[None] * missing, *range(rank - missing))), [name], self.fresh(name)
-        )
+        if name in self.constants and (missing or self.type_of(name) != "float32"):
+            name = self.new_constant(name, _float32(self.constants[name])[(None,) * missing])
+        elif missing:
+            op = UnitAxes((*[None] * missing, *range(rank - missing)))
+            name = self.emit(node, op, [name], self.fresh(name))
+        return self.tensor(name)
 
     def _declare(self, name: str, rank: int) -> None:
         _check_rank(rank)
@@ -156,7 +208,13 @@ def _check_rank(rank: int) -> None:
         raise Unsupported(f"more than {MAX_RANK} axes")
 
 
+def _tensor_type(name: str) -> DType:
+    if name not in TENSOR_TYPES.values():
+        raise Unsupported(f"type {name}")
+    return cast(DType, name)
+
+
 def _float32(values: Array) -> Array:
-    if values.dtype != np.float32:
+    if values.dtype.name not in FLOATS:
         raise Unsupported(f"type {values.dtype}")
-    return values
+    return values.astype(np.float32, copy=False)

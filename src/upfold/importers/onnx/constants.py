@@ -4,7 +4,7 @@ import numpy as np
 
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.file import TENSOR_TYPES, ModelFile
 from upfold.importers.onnx.source_node import SourceNode, Unsupported
 from upfold.ops.base import Array
 
@@ -56,9 +56,11 @@ def shape(builder: Builder, node: SourceNode) -> None:
 
 
 def _evaluate(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Array]:
-    # Some exporters reshape every bias, and the evaluator takes longer to import than a model to load.
+    # Some exporters reshape or cast every bias, and the evaluator is slower to import than a model to load.
     if node.op_type == "Reshape" and feeds[node.inputs[1]].all():
         return [feeds[node.inputs[0]].reshape(feeds[node.inputs[1]])]
+    if node.op_type == "Cast" and "float" in (dtype := TENSOR_TYPES.get(node.integer("to"), "")):
+        return [feeds[node.inputs[0]].astype(dtype)]
     import onnx
     from onnx.reference import ReferenceEvaluator
 

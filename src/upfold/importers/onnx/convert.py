@@ -52,7 +52,8 @@ def import_onnx(
         graph = builder.finish(cut.inputs, cut.outputs)
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
-    output_infos = describe_outputs(file.model, cut.outputs, [builder.rank(name) for name in graph.outputs])
+    ranks, dtypes = list(map(builder.rank, graph.outputs)), list(map(graph.dtype, graph.outputs))
+    output_infos = describe_outputs(file.model, cut.outputs, ranks, dtypes)
     return Imported(graph, input_infos, output_infos)
 
 
@@ -70,4 +71,5 @@ def _convert(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]
     elif unknown := [name for name in node.attributes if name not in operator.attributes]:
         raise Unsupported(f"attributes {unknown}")
     else:
+        builder.labels = (node.label,)
         operator.convert(builder, node)

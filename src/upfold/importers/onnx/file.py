@@ -8,13 +8,23 @@ import numpy as np
 
 from upfold.errors import Error
 from upfold.importers.onnx.schema import ModelProto, TensorProto
-from upfold.ops.base import Array
+from upfold.ops.base import Array, DType
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# The types that a run-time tensor may have. Only ConvInteger makes int32 besides.
+TENSOR_TYPES: dict[int, DType] = {
+    TensorProto.FLOAT: "float32",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.UINT8: "uint8",
+    TensorProto.INT8: "int8",
+}
 _USUAL_TYPES: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("<f4", "float_data"),
     TensorProto.INT64: ("<i8", "int64_data"),
     TensorProto.INT32: ("<i4", "int32_data"),
+    TensorProto.UINT8: ("u1", "int32_data"),
+    TensorProto.INT8: ("i1", "int32_data"),
+    TensorProto.FLOAT16: ("<f2", "int32_data"),
 }
 _OLDEST_OPSET = 7  # broadcasting had other rules before
 
@@ -36,12 +46,12 @@ class ModelFile:
         try:
             if tensor.data_type in _USUAL_TYPES and not external:
                 dtype, field = _USUAL_TYPES[tensor.data_type]
-                raw = tensor.raw_data
-                return (
-                    np.frombuffer(raw, dtype) if raw else np.array(getattr(tensor, field), dtype)
-                ).reshape(shape)
+                if raw := tensor.raw_data:
+                    return np.frombuffer(raw, dtype).reshape(shape)
+                listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
+                return np.array(getattr(tensor, field), listed).view(dtype).reshape(shape)
             return self._unusual_array(tensor)
-        except (ValueError, TypeError, KeyError, OSError) as error:
+        except (ValueError, TypeError, KeyError, OSError, OverflowError) as error:
             raise Error(f"cannot read tensor {tensor.name!r}: {error}") from None
 
     def _unusual_array(self, tensor: TensorProto) -> Array:

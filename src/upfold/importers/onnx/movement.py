@@ -3,9 +3,11 @@
 from typing import Literal
 
 from upfold.errors import Error
-from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.schema import TensorProto
+from upfold.expr.core import Operand
+from upfold.importers.onnx.builder import FLOATS, SIGNED_OFFSET, Builder
+from upfold.importers.onnx.file import TENSOR_TYPES
 from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
 
 _PAD_MODES: tuple[Literal["constant", "edge", "reflect", "wrap"], ...] = (
@@ -27,15 +29,22 @@ def dropout(builder: Builder, node: SourceNode) -> None:
 
 
 def cast(builder: Builder, node: SourceNode) -> None:
-    if node.integer("to") != TensorProto.FLOAT:
-        raise Unsupported("a type other than float32")
-    identity(builder, node)
+    x, to = node.input(0), TENSOR_TYPES.get(node.integer("to"))
+    if to is None or (to not in FLOATS and to != builder.type_of(x)):
+        raise Unsupported("a type other than float32 and float16")
+    if to == builder.type_of(x):
+        identity(builder, node)
+    else:
+        value = Operand(0) - SIGNED_OFFSET if builder.type_of(x) == "int8" else Operand(0)
+        builder.regions.append(Elementwise(value), [builder.tensor(x)], to, node.output)
 
 
 def concat(builder: Builder, node: SourceNode) -> None:
     ranks = [builder.rank(name) for name in node.all_inputs()]
     if len(set(ranks)) > 1:
         raise Error(f"its inputs must have the same number of axes, got {ranks}")
+    if len(types := set(map(builder.type_of, node.inputs))) > 1:
+        raise Error(f"its inputs must have one type, got {sorted(types)}")
     (axis,) = positive_axes([node.integer("axis")], ranks[0])
     builder.emit(node, Concat(axis), node.inputs)
 
@@ -44,8 +53,12 @@ def pad(builder: Builder, node: SourceNode) -> None:
     mode = node.choice("mode", _PAD_MODES[0], _PAD_MODES)
     amounts = builder.integers(node, 1, "pads") or []
     value = node.number("value", 0.0)
-    if node.has_input(2) and (given := builder.floats(node, 2, "a value")).size:
+    if node.has_input(2) and (given := builder.constant(node, 2, "a value")).size:
+        if given.dtype.name != builder.type_of(node.input(0)):
+            raise Error(f"its value must have its input's type, got {given.dtype}")
         value = float(given.flat[0])
+    if builder.type_of(node.input(0)) == "int8":
+        value += SIGNED_OFFSET
     rank = builder.rank(node.input(0))
     axes = builder.integers(node, 3, "axes")
     axes = list(range(rank)) if axes is None else positive_axes(axes, rank)

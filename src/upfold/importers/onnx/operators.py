@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from upfold.expr import functions
 from upfold.expr.core import Expr
-from upfold.importers.onnx import constants, elementwise, movement, resize, windowed
+from upfold.importers.onnx import (
+    constants,
+    convolutions,
+    elementwise,
+    movement,
+    quantization,
+    resize,
+    windowed,
+)
 from upfold.importers.onnx.builder import Builder
 from upfold.importers.onnx.source_node import SourceNode
 
@@ -23,6 +31,7 @@ def _unary(function: Callable[..., Expr], **defaults: float) -> Operator:
 
 
 _WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+_QUANTIZATION = ("axis", "block_size", "output_dtype")
 _REDUCTION = ("axes", "keepdims", "noop_with_empty_axes")
 _RESIZE = (
     *("antialias", "axes", "coordinate_transformation_mode", "cubic_coeff_a", "exclude_outside"),
@@ -30,8 +39,14 @@ _RESIZE = (
 )
 
 OPERATORS: dict[str, Operator] = {
-    "Conv": Operator(windowed.convolution, (*_WINDOW, "group")),
-    "ConvTranspose": Operator(windowed.convolution, (*_WINDOW, "group", "output_padding", "output_shape")),
+    "Conv": Operator(convolutions.convolution, (*_WINDOW, "group")),
+    "ConvTranspose": Operator(
+        convolutions.convolution, (*_WINDOW, "group", "output_padding", "output_shape")
+    ),
+    "ConvInteger": Operator(convolutions.conv_integer, (*_WINDOW, "group")),
+    "QLinearConv": Operator(convolutions.q_linear_conv, (*_WINDOW, "group")),
+    "QuantizeLinear": Operator(quantization.quantize_linear, (*_QUANTIZATION, "precision", "saturate")),
+    "DequantizeLinear": Operator(quantization.dequantize_linear, _QUANTIZATION),
     "AveragePool": Operator(partial(windowed.pool, "mean"), (*_WINDOW, "ceil_mode", "count_include_pad")),
     "MaxPool": Operator(partial(windowed.pool, "max"), (*_WINDOW, "ceil_mode", "storage_order")),
     "GlobalAveragePool": Operator(partial(windowed.global_pool, "mean")),

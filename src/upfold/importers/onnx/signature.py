@@ -7,7 +7,9 @@ import numpy as np
 from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.file import TENSOR_TYPES
 from upfold.importers.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
+from upfold.ops.base import DType
 
 Dimensions = tuple[int | str | None, ...]
 
@@ -24,18 +26,20 @@ def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
     return infos
 
 
-def describe_outputs(model: ModelProto, names: list[str], ranks: list[int]) -> list[TensorInfo]:
+def describe_outputs(
+    model: ModelProto, names: list[str], ranks: list[int], dtypes: list[DType]
+) -> list[TensorInfo]:
     shapes = {name: _dimensions(kind) for name, kind in _declared_types(model.graph, names).items()}
     infos = []
-    for name, rank in zip(names, ranks, strict=True):
+    for name, rank, dtype in zip(names, ranks, dtypes, strict=True):
         shape = shapes.get(name, ())
-        infos.append(TensorInfo(name, shape if len(shape) == rank else (None,) * rank, np.dtype(np.float32)))
+        infos.append(TensorInfo(name, shape if len(shape) == rank else (None,) * rank, np.dtype(dtype)))
     return infos
 
 
 def _dtype(name: str, code: int) -> np.dtype[Any]:
-    if code in (TensorProto.UNDEFINED, TensorProto.FLOAT):
-        return np.dtype(np.float32)
+    if code == TensorProto.UNDEFINED or code in TENSOR_TYPES:
+        return np.dtype(TENSOR_TYPES.get(code, "float32"))
     import onnx
 
     try:

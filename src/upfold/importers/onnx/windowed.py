@@ -1,27 +1,33 @@
-"""Converters for convolutions, pools and reductions."""
+"""Converters for pools and reductions, and the windows of convolutions."""
 
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
 from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
-from upfold.ops.base import MAX_RANK
-from upfold.ops.convolution import Convolution, check_weight_shape
+from upfold.ops.base import MAX_RANK, Array
+from upfold.ops.convolution import check_weight_shape
 from upfold.ops.movement import UnitAxes
 from upfold.ops.pooling import Pool, Reduce, Statistic
 from upfold.ops.window import Padding, TransposedWindow, Window
 
 
-def convolution(builder: Builder, node: SourceNode) -> None:
-    weight = builder.floats(node, 1, "weights")
-    bias = builder.floats(node, 2, "a bias") if node.has_input(2) else None
+def kernel_windows(node: SourceNode, weight: Array) -> tuple[Window, ...]:
+    """The windows of any kind of convolution."""
     check_weight_shape(weight.shape)
     kernel = node.integers("kernel_shape", list(weight.shape[2:]))
-    windows = _transposed_windows(node, kernel) if node.op_type == "ConvTranspose" else _windows(node, kernel)
-    _emit_windowed(builder, node, Convolution(weight, bias, windows, node.integer("group", 1)))
+    return _transposed_windows(node, kernel) if node.op_type == "ConvTranspose" else _windows(node, kernel)
+
+
+def check_input_rank(builder: Builder, node: SourceNode, windows: tuple[Window, ...]) -> None:
+    rank = builder.rank(node.input(0))
+    if not windows or rank != len(windows) + 2:
+        raise Error(f"a kernel with {len(windows)} axes does not fit an input with {rank}")
 
 
 def pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
     windows = _windows(node, node.integers("kernel_shape"))
-    _emit_windowed(builder, node, Pool(statistic, windows, bool(node.integer("count_include_pad", 0))))
+    op = Pool(statistic, windows, bool(node.integer("count_include_pad", 0)))
+    check_input_rank(builder, node, windows)
+    builder.emit(node, op, [node.input(0)])
 
 
 def global_pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
@@ -58,13 +64,6 @@ def _emit_reduction(
     builder.emit(
         node, UnitAxes(tuple(a + added for a in range(rank) if keep_axes or a not in axes)), [reduced]
     )
-
-
-def _emit_windowed(builder: Builder, node: SourceNode, op: Convolution | Pool) -> None:
-    rank = builder.rank(node.input(0))
-    if not op.windows or rank != len(op.windows) + 2:
-        raise Error(f"a kernel with {len(op.windows)} axes does not fit an input with {rank}")
-    builder.emit(node, op, [node.input(0)])
 
 
 def _windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ...]:
