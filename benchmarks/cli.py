@@ -10,7 +10,7 @@ from typer import Argument, Option
 from benchmarks.contest import run_contest
 from benchmarks.generator import generate_layers
 from benchmarks.layer import Layer, read_layers
-from benchmarks.libraries import ONNX_READERS, UPFOLD, Settings, installed_peers
+from benchmarks.libraries import ONNX_READERS, TFLITE_READERS, UPFOLD, Settings, installed_peers
 from benchmarks.models import first_input_shape, model_problem
 from benchmarks.overhead import report_overhead
 from benchmarks.problems import LayerProblem
@@ -44,7 +44,9 @@ WithUpfold = Annotated[bool, Option(help="Whether upfold takes part.")]
 Duration = Annotated[float, Option("--time", min=0.001, help="Seconds for each median.")]
 JsonOut = Annotated[Path | None, Option("--json", help="Write every measurement here.")]
 EveryWay = Annotated[bool, Option("--every-way", help="Also print each way of each library.")]
-Model = Annotated[str, Argument(help="An ONNX file, ppocr-v4 or ppocr-v6.")]
+Model = Annotated[
+    str, Argument(help="An ONNX or TFLite file, ppocr-v4, ppocr-v6, or a MediaPipe model's name.")
+]
 Shapes = Annotated[list[str] | None, Option(help="The first input's shape, as 1,3,736,736. May be repeated.")]
 
 
@@ -107,10 +109,11 @@ def model(
     duration: Duration = 0.4,
     json: JsonOut = None,
 ) -> None:
-    """Time a whole model beside the peers that read ONNX, checked against ONNX Runtime."""
+    """Time a whole model beside the peers that read its format, checked against ONNX Runtime or LiteRT."""
     problems = [model_problem(model, each) for each in [*map(_integers, shape or [])] or [None]]
     named = [(f"{Path(model).name} {shape_text(first_input_shape(it))}", it) for it in problems]
-    libraries = [it for it in _choose_libraries(peers, upfold) if it in (UPFOLD, *ONNX_READERS)]
+    readers = TFLITE_READERS if problems[0].tflite else ONNX_READERS
+    libraries = [it for it in _choose_libraries(peers, upfold) if it in (UPFOLD, *readers)]
     runs = []
     for count in _integers(threads):
         runs.append(run_contest(named, libraries, Settings(count), duration))

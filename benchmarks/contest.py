@@ -16,7 +16,7 @@ from benchmarks.results import Result, Run, Timing, fastest
 from benchmarks.worker import Crashed, Refused, Worker
 
 _ROUNDS = 3
-_UPFOLD_LAYER_TOLERANCE, _PEER_LAYER_TOLERANCE, _MODEL_TOLERANCE = 1e-5, 1e-3, 2e-3
+_UPFOLD_LAYER_TOLERANCE, _PEER_LAYER_TOLERANCE = 1e-5, 1e-3
 _FLOAT16_TOLERANCE = 1e-3
 # Against the rounded float64 result, which an exact 8-bit one can miss by a step near a tie.
 _UPFOLD_STEPS, _PEER_STEPS = 1, 3
@@ -150,7 +150,7 @@ def _fault(timing: Timing, problem: Problem) -> str:
 
 def _tolerance(timing: Timing, problem: Problem) -> float:
     if not isinstance(problem, LayerProblem):
-        return _MODEL_TOLERANCE
+        return problem.tolerance
     if problem.x.dtype == "float16" and not timing.stand_in:
         return _FLOAT16_TOLERANCE
     return _UPFOLD_LAYER_TOLERANCE if timing.library == UPFOLD else _PEER_LAYER_TOLERANCE

@@ -1,6 +1,6 @@
-"""The right answers: PyTorch in float64 for layers, ONNX Runtime for models.
+"""The right answers: PyTorch in float64 for layers, ONNX Runtime or LiteRT for models.
 
-Both run on one thread, so that the harness leaves no workers spinning beside the measurements.
+All run on one thread, so that the harness leaves no workers spinning beside the measurements.
 """
 
 import numpy as np
@@ -11,6 +11,10 @@ from benchmarks.problems import Array, LayerProblem, Problem
 def expected_outputs(problem: Problem) -> list[Array]:
     if isinstance(problem, LayerProblem):
         return [_layer_in_float64(problem.in_float32())]
+    if problem.tflite:
+        from benchmarks.litert_interpreter import open_interpreter, run_interpreter
+
+        return run_interpreter(open_interpreter(problem.path, threads=1), problem)
     from benchmarks.onnxruntime_session import open_session
 
     return open_session(str(problem.path), threads=1).run(list(problem.output_names), problem.inputs)

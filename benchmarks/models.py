@@ -1,12 +1,14 @@
 """Finds model files, and makes their inputs."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from benchmarks.problems import Array, ModelProblem
+from benchmarks.problems import Array, ModelProblem, relative_error
+from upfold.importers.source import is_tflite
 
 # The package in which each text detector's makers publish it, and its place there.
 _DETECTORS = {
@@ -14,12 +16,18 @@ _DETECTORS = {
     "ppocr-v6": ("rapidocr", "models/PP-OCRv6_det_small.onnx"),
 }
 USUAL_PAGE = (1, 3, 736, 736)
+# An 8-bit model magnifies each rounding, so it is held to this many times LiteRT's difference from itself.
+_KERNEL_SET_DIFFERENCES = 3
 
 
 def model_problem(model: str, shape: tuple[int, ...] | None) -> ModelProblem:
-    """`shape` is the first input's. A detector gets a scanned page, any other model random numbers."""
+    """`shape` is the first input's. A detector gets a scanned page, any other ONNX model random numbers."""
     detector = model in _DETECTORS
-    path = _packaged_file(*_DETECTORS[model]) if detector else Path(model)
+    path = _packaged_file(*_DETECTORS[model]) if detector else _find_file(model)
+    if is_tflite(path):
+        if shape:
+            raise ValueError("a TFLite model runs at the sizes in its file, so it takes no --shape")
+        return _tflite_problem(path)
     graph = onnx.load(path).graph
     constants = {it.name for it in graph.initializer}
     inputs = {}
@@ -31,6 +39,40 @@ def model_problem(model: str, shape: tuple[int, ...] | None) -> ModelProblem:
 
 def first_input_shape(problem: ModelProblem) -> tuple[int, ...]:
     return next(iter(problem.inputs.values())).shape
+
+
+def _find_file(model: str) -> Path:
+    if Path(model).exists():
+        return Path(model)
+    modules = _packaged_file("mediapipe", "modules").glob("*/*.tflite") if find_spec("mediapipe") else []
+    by_name = {path.stem: path for path in sorted(modules)}
+    if model not in by_name:
+        raise ValueError(f"there is no file {model}; known names are {', '.join([*_DETECTORS, *by_name])}")
+    return by_name[model]
+
+
+def _tflite_problem(path: Path) -> ModelProblem:
+    from benchmarks.litert_interpreter import open_interpreter, run_interpreter
+
+    interpreter = open_interpreter(path, threads=1)
+    inputs = {it["name"]: _photograph(it["shape"], it["dtype"]) for it in interpreter.get_input_details()}
+    outputs = tuple(it["name"] for it in interpreter.get_output_details())
+    problem = ModelProblem(path, inputs, outputs, tflite=True)
+    if not any(it["dtype"] in (np.int8, np.uint8) for it in interpreter.get_tensor_details()):
+        return problem
+    own_kernels = run_interpreter(open_interpreter(path, threads=1, xnnpack=False), problem)
+    difference = max(map(relative_error, own_kernels, run_interpreter(interpreter, problem)))
+    return replace(problem, tolerance=max(problem.tolerance, _KERNEL_SET_DIFFERENCES * difference))
+
+
+def _photograph(shape: Array, dtype: type) -> Array:
+    from upfold.cli.pictures import read_picture, to_input
+    from upfold.importers.imported import TensorInfo
+
+    picture = read_picture(_packaged_file("skimage", "data/astronaut.png"))
+    sizes = tuple(shape.tolist())
+    pixels = to_input(picture, TensorInfo("photograph", sizes, np.dtype(dtype)), "channels_last")
+    return np.broadcast_to(pixels, sizes).copy()
 
 
 def _packaged_file(package: str, name: str) -> Path:

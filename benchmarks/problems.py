@@ -104,6 +104,8 @@ class ModelProblem:
     path: Path
     inputs: dict[str, Array]
     output_names: tuple[str, ...]
+    tflite: bool = False
+    tolerance: float = 2e-3  # Of `relative_error`.
 
 
 Problem = LayerProblem | ModelProblem
@@ -111,6 +113,15 @@ Problem = LayerProblem | ModelProblem
 
 def _saturated(values: Array, dtype: DTypeLike) -> Array:
     return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+def relative_error(output: Array, expected: Array) -> float:
+    """A relative norm; for labels, such as a mask of classes, the share that differ."""
+    output, expected = np.squeeze(output), np.squeeze(expected)
+    if expected.dtype in (np.int32, np.int64):
+        return float(np.mean(output != expected))
+    difference = np.subtract(output, expected, dtype=np.float32)
+    return float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1))
 
 
 def to_channels_last(array: Array) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.libraries import Prepared, Settings, Unsupported, Way, import_library, ways_of
-from benchmarks.problems import Array, LayerProblem, Problem
+from benchmarks.problems import Array, LayerProblem, Problem, relative_error
 from benchmarks.timing import median_seconds, wait_until_quiet
 
 
@@ -43,7 +43,7 @@ class Runner:
             if isinstance(self._problem, LayerProblem) and output.dtype.kind != "f":
                 expected = self._problem.in_steps(expected, output.dtype.name).astype(np.float32)
             difference = np.subtract(np.squeeze(output), np.squeeze(expected), dtype=np.float32)
-            relative.append(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1))
+            relative.append(relative_error(output, expected))
             largest.append(np.abs(difference).max())
         return float(np.max(relative)), float(np.max(largest))
 

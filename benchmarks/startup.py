@@ -21,6 +21,8 @@ _PEER, _EMPTY, _WARM = "ONNX Runtime", "upfold, empty cache", "upfold, warm cach
 def report_startup(model: str, shapes: list[tuple[int, ...]], threads: int, repeats: int) -> None:
     """Starts at the first shape. Given no others, it goes on to usual page sizes if the model takes any."""
     first = model_problem(model, shapes[0] if shapes else None)
+    if first.tflite:
+        raise ValueError("startup compares with ONNX Runtime, so it needs an ONNX model")
     shape = first_input_shape(first)
     later = shapes[1:]
     if not later and len(shape) == 4 and (shapes or not Path(model).exists()):

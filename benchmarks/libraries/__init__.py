@@ -22,6 +22,7 @@ PEERS = {
     "mnn": "MNN",
 }
 ONNX_READERS = ("onnxruntime", "openvino", "mnn")
+TFLITE_READERS = ("litert", "openvino")
 
 
 class Unsupported(Exception):
@@ -66,7 +67,7 @@ class Library(Protocol):
         """Only the ways that sum in integers. A library that has none leaves this out."""
 
     def model_ways(self, problem: ModelProblem, settings: Settings) -> Iterator[Way]:
-        """Only upfold and the `ONNX_READERS` have this."""
+        """Only upfold, the `ONNX_READERS` and the `TFLITE_READERS` have this."""
 
 
 def installed_peers() -> list[str]:

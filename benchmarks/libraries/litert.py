@@ -7,7 +7,8 @@ from importlib.metadata import version
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.libraries import Prepared, Settings, Unsupported, Way
-from benchmarks.problems import Array, LayerProblem, to_channels_last, view_channels_first
+from benchmarks.litert_interpreter import open_interpreter, run_interpreter
+from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
 from benchmarks.tflite_layer import layer_model
 
 VERSION = version("ai-edge-litert")
@@ -28,6 +29,16 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
 def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
     """XNNPACK's int8 kernels are the ones that LiteRT's converter aims at."""
     return layer_ways(problem.with_sign("int8"), settings)
+
+
+def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
+    def prepare() -> Prepared:
+        interpreter = open_interpreter(problem.path, settings.threads)
+        return Prepared(
+            lambda: interpreter._interpreter.Invoke(), lambda: run_interpreter(interpreter, problem)
+        )
+
+    yield Way("channels_last", False, prepare)
 
 
 def _prepare(problem: LayerProblem, settings: Settings, channels_first: bool) -> Prepared:

@@ -53,7 +53,7 @@ def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
         model.reshape({name: list(array.shape) for name, array in problem.inputs.items()})
         return _compile(model, problem.inputs, problem.output_names, settings)
 
-    yield Way("channels_first", True, prepare)
+    yield Way("channels_last" if problem.tflite else "channels_first", not problem.tflite, prepare)
 
 
 def _prepare_channels_last(model: openvino.Model, problem: LayerProblem, settings: Settings) -> Prepared:

@@ -41,7 +41,7 @@ quantized_ways = layer_ways
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
     upfold.set_num_threads(settings.threads)
     prepare = partial(_prepare_model, str(problem.path), problem.inputs, problem.output_names)
-    yield Way("model/channels_first", True, prepare)
+    yield Way(f"model/channels_{'last' if problem.tflite else 'first'}", not problem.tflite, prepare)
 
 
 def build_layer(problem: LayerProblem, method: str, layout: str) -> Any:
