@@ -8,7 +8,7 @@ from forcing import forcing_boxes, forcing_method
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from instruction_sets import INSTRUCTION_SETS, using
-from problems import CHANNELS, Problem, problems
+from problems import CHANNELS, Problem, problems, with_dtype
 
 
 @st.composite
@@ -32,6 +32,7 @@ def widened(problem):
     return replace(problem, shape=shape, geometry=geometry, layout="channels_first")
 
 
+DTYPES = ["float32", "float32", "float16", "uint8", "int8"]
 CONVOLUTIONS = ["conv", "conv_transpose", "depthwise_conv"]
 METHODS = {
     "direct": problems(CONVOLUTIONS),
@@ -46,25 +47,31 @@ METHODS = {
 
 
 @pytest.mark.parametrize("name", METHODS)
-@settings(max_examples=80, suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @given(data=st.data(), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
 def test_forced_method(name, data, seed, isa):
-    problem = data.draw(METHODS[name])
+    dtype = data.draw(st.sampled_from(DTYPES[:3] if name == "planar" else DTYPES))
+    problem = with_dtype(data.draw(METHODS[name]), dtype, seed)
     with using(isa), forcing_method(name, seed) as used:
         layer, cut_layer = problem.layer(), problem.layer()
-        layer.explain(problem.x.shape)
+        layer.explain(problem.x.shape, dtype)
         assume(used)
         y = layer(problem.x)
         problem.check(y)
         with forcing_boxes(seed):
             np.testing.assert_array_equal(cut_layer(problem.x), y)
 
-        spoiled = problem.x.copy()
-        spoiled.flat[seed * 7919 % spoiled.size] = (np.nan, np.inf)[seed % 2]
-        problem.check(layer(spoiled), spoiled)
+        if dtype.startswith("float"):
+            spoiled = problem.x.copy()
+            spoiled.flat[seed * 7919 % spoiled.size] = (np.nan, np.inf)[seed % 2]
+            problem.check(layer(spoiled), spoiled)
 
 
-@given(problem=problems(["upsample"]), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
+@given(
+    problem=problems(["upsample"], dtypes=DTYPES),
+    seed=st.integers(0, 1000),
+    isa=st.sampled_from(INSTRUCTION_SETS),
+)
 def test_upsampling_in_random_boxes(problem, seed, isa):
     with using(isa), forcing_boxes(seed):
         problem.check(problem.layer()(problem.x))

@@ -35,6 +35,7 @@ class Plan:
         self._launches = Packed(
             [word for i, recipe in enumerate(recipes) for word in self._launch(i, recipe.address)]
         )
+        self.table_bytes = sum(table.nbytes for table in self._tables)
         pool = get_pool()
         pool.start_workers(schedule.threads)
         self._pool_address, self.execute = pool.address, pool.execute

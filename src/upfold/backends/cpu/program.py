@@ -1,5 +1,7 @@
 """A graph made runnable on the CPU, at any input size."""
 
+import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from statistics import median
@@ -25,9 +27,16 @@ from upfold.graph.passes.split_by_axis import split_by_axis
 from upfold.ops.base import MAX_RANK, Array, Layout, Shape, from_channels_first, to_channels_first
 
 _MOST_PLANS = 64
+_MOST_PLAN_BYTES = 16 << 20
 _MOST_SCHEDULES = 8
 
 _scratch = Scratch()
+_planning = threading.RLock()
+
+if os.name == "posix":
+    os.register_at_fork(
+        before=_planning.acquire, after_in_parent=_planning.release, after_in_child=_planning.release
+    )
 
 
 class _Ready:
@@ -109,12 +118,13 @@ class Program:
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
         all_shapes = self._infer(shapes)
-        return self._schedule(all_shapes, self._exact).reports(all_shapes)
+        with _planning:
+            return self._schedule(all_shapes, self._exact).reports(all_shapes)
 
     def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         """The median time of each step, over whole runs, so that each finds the caches as it would in use."""
         shapes = self._infer([array.shape for array in arrays])
-        plan = Plan(self._schedule(shapes, self._exact), shapes)
+        plan = self._plan(shapes, self._exact)
         arena = self._arenas.take(plan.arena_bytes)
         memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays))
         headers = [plan.header(index, 1) for index in range(len(plan.schedule.steps))]
@@ -128,12 +138,23 @@ class Program:
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
 
     def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool) -> _Ready:
-        """Two threads may prepare one shape at once: each gets a good plan, and one is kept."""
         shapes = self._infer([array.shape for array in arrays])
         outputs = [from_channels_first(shapes[name], self._layout) for name in self._graph.outputs]
-        ready = _Ready(Plan(self._schedule(shapes, exact or self._exact), shapes), outputs, self._outputs)
-        self._plans[exact] = dict([*self._plans[exact].items()][1 - _MOST_PLANS :]) | {key: ready}
+        with _planning:
+            ready = _Ready(self._plan(shapes, exact or self._exact), outputs, self._outputs)
+            # The oldest plans go, and so do those that alone keep a schedule and its weights alive.
+            kept, room = {key: ready}, _MOST_PLAN_BYTES
+            schedules = [schedule for _, schedule in self._schedules]
+            for old_key, old in [*self._plans[exact].items()][: _MOST_PLANS - 1]:
+                room -= old.plan.table_bytes
+                if room >= 0 and old.plan.schedule in schedules:
+                    kept.setdefault(old_key, old)
+            self._plans[exact] = kept
         return ready
+
+    def _plan(self, shapes: dict[str, Shape], exact: bool) -> Plan:
+        with _planning:
+            return Plan(self._schedule(shapes, exact), shapes)
 
     def _infer(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
         for shape in shapes:

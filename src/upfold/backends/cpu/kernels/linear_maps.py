@@ -66,10 +66,11 @@ def _merge_values(matrix: Array, values: Sequence[V]) -> list[V]:
 
 def _combine(k: Builder, terms: Iterable[tuple[float, V]]) -> V:
     # Starting from a term whose factor is 1 saves a multiplication.
-    (factor, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    ordered = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    factor, total = ordered[0]
     if factor != 1:
         total = -total if factor == -1 else _scaled(k, total, factor, None)
-    for factor, value in rest:
+    for factor, value in ordered[1:]:
         if abs(factor) == 1:
             total = total + value if factor > 0 else total - value
         else:
