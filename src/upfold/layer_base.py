@@ -14,6 +14,8 @@ from upfold.expr.activations import Activation
 from upfold.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization, layer_graph
 from upfold.ops.base import Array, DType, Layout, Shape, from_channels_first, to_channels_first
 
+_Known = tuple[np.dtype[np.generic], Program]
+
 _NDARRAY = np.ndarray
 _MOST_KNOWN_INPUTS = 256
 
@@ -40,23 +42,25 @@ class Layer:
         self._usual_dtype: DType = quantization.usual_dtype() if quantization else "float32"
         self._by_rank: dict[int, LayerOp] = {}
         self._programs: dict[tuple[LayerOp, DType], Program] = {}
-        self._known_inputs: dict[tuple[Shape, np.dtype[np.generic]], Program] = {}
+        self._known_inputs: dict[Shape, _Known] = {}  # the last of each shape
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
         """The result for `x`, in its type: a new array, or `out` filled in."""
         # A tiny layer takes less time than a few Python calls, so an input like an earlier one costs none.
         if (
             type(x) is not _NDARRAY
-            or (program := self._known_inputs.get((x.shape, x.dtype))) is None
+            or (known := self._known_inputs.get(x.shape)) is None
+            or x.dtype is not known[0]
             or not x.flags.carray
         ):
-            x, program = self._admit(x)
+            x, known = self._admit(x)
         if out is None:
-            return program.run((x,))[0]
-        if type(out) is _NDARRAY and out.dtype == x.dtype and out.flags.carray:
+            return known[1].run((x,))[0]
+        dtype, program = known
+        if type(out) is _NDARRAY and (out.dtype is dtype or out.dtype == dtype) and out.flags.carray:
             program.run((x,), out)
         else:
-            check_out(out, self.output_shape(x.shape), x.dtype)
+            check_out(out, self.output_shape(x.shape), dtype)
             out[...] = program.run((x,))[0]
         return out
 
@@ -90,14 +94,14 @@ class Layer:
                 f"the input must have {ranks} axes (batch, channels and the spatial ones), got shape {shape}"
             ) from None
 
-    def _admit(self, x: ArrayLike) -> tuple[Array, Program]:
-        """`x` as kernels can read it, and the program for it."""
+    def _admit(self, x: ArrayLike) -> tuple[Array, _Known]:
+        """`x` as kernels can read it, with its type and the program for that."""
         array, dtype = as_one_of("the input", x, self._dtypes)
         program = self._program(self._select(array.shape), dtype)
         if len(self._known_inputs) >= _MOST_KNOWN_INPUTS:
             self._known_inputs = {}
-        self._known_inputs[array.shape, array.dtype] = program
-        return array, program
+        known = self._known_inputs[array.shape] = array.dtype, program
+        return array, known
 
     def _program(self, op: LayerOp, dtype: DType) -> Program:
         program = self._programs.get((op, dtype))

@@ -72,7 +72,7 @@ def layer_graph(
 def _in_floats(draft: Draft, op: LayerOp, dtype: DType, activation: Activation) -> str:
     function = activation_expr(activation)
     # A sum reaches its activation unrounded.
-    result = draft.append(op, [_INPUT], dtype if function is None or _only_picks(op) else "float32")
+    result = draft.append(op, [_INPUT], dtype if function is None or quantized.only_picks(op) else "float32")
     return result if function is None else draft.append(Elementwise(function), [result], dtype)
 
 
@@ -85,17 +85,13 @@ def _in_bytes(
     bounds = clamp or UNBOUNDED
     if isinstance(op, Convolution):
         y = quantized.convolve(draft, x, op, quantization.weight.scale, to, bounds)
-    elif _only_picks(op):
+    elif quantized.only_picks(op):
         y = quantized.move(draft, op, [x], to, bounds)
     else:
         y = quantized.blend(draft, op, x, to, bounds)
     if clamp is None and (function := activation_expr(activation)) is not None:
         y = quantized.activate(draft, y, function, to)
     return y.name
-
-
-def _only_picks(op: LayerOp) -> bool:
-    return isinstance(op, Resize) and op.mode == "nearest"
 
 
 def _encoding(name: str, dtype: DType, quantization: Quantization) -> Encoding:
