@@ -132,12 +132,13 @@ class Problem:
         divisor = np.linalg.norm(exact[finite])
         # Among so few sums, all may cancel or be cut off by the activation.
         if np.unique(exact[finite].round(2)).size < 16:
-            divisor = max(divisor, np.linalg.norm(self._on_absolute_values()[finite]))
+            divisor = max(divisor, np.linalg.norm(self._on_absolute_values(x)[finite]))
         tolerance = FLOAT16_TOLERANCE if self.dtype == "float16" else TOLERANCE
         assert error <= tolerance * divisor, f"error {error:.2e} in a norm of {divisor:.2e} for {self}"
 
-    def _on_absolute_values(self):
-        arrays = [None if array is None else np.abs(array) for array in (self.x, *self.weights)]
+    def _on_absolute_values(self, x):
+        x = self.x if x is None else np.where(np.isfinite(x), x, 0)
+        arrays = [None if array is None else np.abs(array) for array in (x, *self.weights)]
         return getattr(reference, self.operator)(*arrays, **self.geometry, layout=self.layout)
 
 
