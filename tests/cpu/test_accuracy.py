@@ -34,3 +34,9 @@ def test_direct_method_uses_no_transform():
     shape = (1, 64, 48, 48)
     assert "winograd" in upfold.ConvTranspose(weight, stride=2).explain(shape)
     assert "F(" not in upfold.ConvTranspose(weight, stride=2, method="direct").explain(shape)
+
+
+def test_padding_around_a_single_column():
+    x = np.arange(1, 7, dtype=np.float32).reshape(1, 2, 3, 1)
+    y = upfold.conv(x, np.ones((2, 2, 1, 1), np.float32), padding=[0, 10])
+    np.testing.assert_array_equal(y[0, 0], np.pad([[5], [7], [9]], [(0, 0), (10, 10)]))

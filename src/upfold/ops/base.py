@@ -8,7 +8,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 Layout = Literal["channels_first", "channels_last"]
 
-# How a tensor's elements are stored. Operators compute in float32, except that integer convolutions sum exactly.
+# How a tensor's elements are stored. Operators compute in float32, but integer convolutions sum exactly.
 DType = Literal["float32", "float16", "uint8", "int8", "int16", "int32", "int64"]
 
 MAX_RANK = 5
@@ -21,9 +21,9 @@ class Op(Protocol):
 
 def to_channels_first(shape: Shape, layout: Layout) -> Shape:
     """The (batch, channels, *spatial) shape of an array stored in `layout`."""
-    return shape if layout == "channels_first" else (shape[0], shape[-1], *shape[1:-1])
+    return shape if layout == "channels_first" or len(shape) < 3 else (shape[0], shape[-1], *shape[1:-1])
 
 
 def from_channels_first(shape: Shape, layout: Layout) -> Shape:
     """The shape of the array that stores a (batch, channels, *spatial) tensor in `layout`."""
-    return shape if layout == "channels_first" else (shape[0], *shape[2:], shape[1])
+    return shape if layout == "channels_first" or len(shape) < 3 else (shape[0], *shape[2:], shape[1])

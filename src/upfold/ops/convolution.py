@@ -21,8 +21,8 @@ def check_weight_shape(shape: Shape) -> None:
 class Convolution:
     """`weight` is (out, in/groups, *kernel), or (in, out/groups, *kernel) with transposed windows.
 
-    An integer convolution has int16 weights, less their zero point, and an int32 bias. Its input is 8-bit, with
-    padding counted as `input_zero`. Its output is the exact int32 sum of `(x - input_zero) * weight` and bias.
+    An integer convolution has int16 weights, less their zero point, and an int32 bias. Its input is 8-bit,
+    with padding counted as `input_zero`. It gives the exact int32 `bias + sum((x - input_zero) * weight)`.
     """
 
     weight: Array

@@ -12,7 +12,7 @@ from upfold.ops.base import Array, DType
 
 @dataclass(frozen=True, init=False)
 class Quantization:
-    """The value `q` stands for `(q - zero_point) * scale`. For a weight, either may have one entry an output."""
+    """The value `q` stands for `(q - zero_point) * scale`. A weight's may be vectors, by output channel."""
 
     scale: float | tuple[float, ...]
     zero_point: int | tuple[int, ...]

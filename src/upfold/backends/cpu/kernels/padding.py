@@ -61,5 +61,7 @@ class Shift(Kernel):
             lo, hi = (k.select(exists, end, k.integer(0)) for end in part)
             target = output.address_at(position)
             fill(target, lo)
-            copy(source.address_at(origin) + lo * source.item, target + lo * output.item, hi - lo)
+            # Not by the stride, which is 0 along an axis of one element.
+            first = origin.pop(inner) + lo
+            copy(source.address_at(origin) + first * source.item, target + lo * output.item, hi - lo)
             fill(target + hi * output.item, width * step - hi)
