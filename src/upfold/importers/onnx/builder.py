@@ -16,7 +16,8 @@ from upfold.graph.quantized import only_picks, requantize
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.file import TENSOR_TYPES
 from upfold.importers.onnx.regions import Regions
-from upfold.importers.onnx.source_node import SourceNode, Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Unsupported
 from upfold.ops.base import MAX_RANK, Array, DType, Op, Shape
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Copy, UnitAxes

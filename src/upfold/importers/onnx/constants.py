@@ -5,7 +5,8 @@ import numpy as np
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
 from upfold.importers.onnx.file import TENSOR_TYPES, ModelFile
-from upfold.importers.onnx.source_node import SourceNode, Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Unsupported
 from upfold.ops.base import Array
 
 # What exporters put on constants. Convolutions and the like are left to upfold's own kernels.

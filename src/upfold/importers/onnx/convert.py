@@ -1,7 +1,5 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
-import os
-from collections import Counter
 from collections.abc import Sequence
 
 from upfold.errors import Error
@@ -13,11 +11,13 @@ from upfold.importers.onnx.cut import cut_graph
 from upfold.importers.onnx.file import ModelFile, read_model
 from upfold.importers.onnx.operators import OPERATORS
 from upfold.importers.onnx.signature import describe_inputs, describe_outputs
-from upfold.importers.onnx.source_node import SourceNode, Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Refusals, Unsupported
+from upfold.importers.source import Source
 
 
 def import_onnx(
-    source: str | os.PathLike[str] | bytes,
+    source: Source,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Imported:
@@ -28,25 +28,22 @@ def import_onnx(
     builder = Builder(file.opset, FreshNames([*cut.used, *cut.inputs]))
     builder.constants.update((tensor.name, file.array(tensor)) for tensor in cut.initializers)
 
-    refusals: Counter[str] = Counter()
+    refusals = Refusals()
     for info in input_infos:
         try:
             builder.add_input(info)
         except Unsupported as reason:
-            refusals[f"input {info.name!r} with {reason}"] += 1
+            refusals.add_input(info.name, reason)
     for node in cut.nodes:
         try:
             _convert(file, builder, node, cut.used)
         except Blocked:
             pass
         except Unsupported as reason:
-            name = ascii(node.op_type)[1:-1]
-            refusals[f"{name} with {reason}" if reason.args else name] += 1
+            refusals.add_operator(node.op_type, reason)
         except Error as error:
             raise Error(f"at node {node.label!r}: {error}") from None
-    if refusals:
-        listed = (what if count == 1 else f"{what} ({count} nodes)" for what, count in refusals.items())
-        raise Error(f"the model uses what upfold does not support: {'; '.join(listed)}")
+    refusals.raise_if_any()
 
     try:
         graph = builder.finish(cut.inputs, cut.outputs)

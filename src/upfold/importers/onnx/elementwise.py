@@ -9,7 +9,8 @@ from upfold.errors import Error
 from upfold.expr import functions
 from upfold.expr.core import Expr
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.source_node import SourceNode, Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Unsupported
 
 _POWERS: dict[float, Callable[[Expr], Expr]] = {
     -1: lambda x: 1.0 / x,

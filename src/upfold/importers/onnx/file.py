@@ -1,6 +1,5 @@
 """Reading a model file and the tensors in it."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from upfold.errors import Error
 from upfold.importers.onnx.schema import ModelProto, TensorProto
+from upfold.importers.source import Source, read_source
 from upfold.ops.base import Array, DType
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -66,22 +66,11 @@ class ModelFile:
             raise ValueError(error) from None
 
 
-def read_model(source: str | os.PathLike[str] | bytes) -> ModelFile:
-    if isinstance(source, bytes | bytearray | memoryview):
-        data, folder, what = bytes(source), None, "the data given"
-    elif not isinstance(source, str | os.PathLike):
-        raise Error(f"source must be a path or bytes, got {type(source).__name__}")
-    else:
-        path = Path(source)
-        folder, what = path.absolute().parent, repr(str(path))
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise Error(f"cannot read {what}: {error.strerror}") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise Error(f"{what} is a Git LFS pointer, not a model: fetch the file with `git lfs pull`")
+def read_model(source: Source) -> ModelFile:
+    contents = read_source(source)
+    what = contents.what
     try:
-        model = ModelProto.FromString(data)
+        model = ModelProto.FromString(contents.data)
     except Exception:  # protobuf's implementations each raise their own
         raise Error(f"{what} is not an ONNX model, or is cut short") from None
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
@@ -90,4 +79,4 @@ def read_model(source: str | os.PathLike[str] | bytes) -> ModelFile:
     opset = max(versions, default=_OLDEST_OPSET)
     if opset < _OLDEST_OPSET:
         raise Error(f"{what} uses ONNX opset {opset}; the oldest that upfold reads is {_OLDEST_OPSET}")
-    return ModelFile(model, opset, folder)
+    return ModelFile(model, opset, contents.folder)

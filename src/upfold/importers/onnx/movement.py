@@ -6,7 +6,8 @@ from upfold.errors import Error
 from upfold.expr.core import Operand
 from upfold.importers.onnx.builder import FLOATS, SIGNED_OFFSET, Builder
 from upfold.importers.onnx.file import TENSOR_TYPES
-from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.importers.onnx.source_node import SourceNode, positive_axes
+from upfold.importers.refusals import Unsupported
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
 

@@ -8,7 +8,8 @@ from upfold.expr.evaluate import evaluate
 from upfold.graph.encoding import Encoding, Quantized, in_steps
 from upfold.importers.onnx.builder import FLOATS, SIGNED_OFFSET, Builder, Packed
 from upfold.importers.onnx.file import TENSOR_TYPES
-from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.importers.onnx.source_node import SourceNode, positive_axes
+from upfold.importers.refusals import Unsupported
 from upfold.ops.base import Array, DType
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.quantization import Quantization, settled, to_steps

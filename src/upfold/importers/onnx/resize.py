@@ -7,7 +7,8 @@ import numpy as np
 
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.importers.onnx.source_node import SourceNode, positive_axes
+from upfold.importers.refusals import Unsupported
 from upfold.ops.resize import AspectPolicy, Coordinates, Mode, Resize, ResizeAxis, Rounding
 
 

@@ -6,12 +6,9 @@ from typing import TypeVar
 from upfold.errors import Error
 from upfold.importers.onnx.file import STANDARD_DOMAINS
 from upfold.importers.onnx.schema import AttributeProto, NodeProto
+from upfold.importers.refusals import Unsupported
 
 Text = TypeVar("Text", bound=str)
-
-
-class Unsupported(Exception):
-    """Valid ONNX that upfold does not run. The message says which part, and may be empty."""
 
 
 class SourceNode:

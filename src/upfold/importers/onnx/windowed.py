@@ -2,7 +2,8 @@
 
 from upfold.errors import Error
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.source_node import SourceNode, Unsupported, positive_axes
+from upfold.importers.onnx.source_node import SourceNode, positive_axes
+from upfold.importers.refusals import Unsupported
 from upfold.ops.base import MAX_RANK, Array
 from upfold.ops.convolution import check_weight_shape
 from upfold.ops.movement import UnitAxes
