@@ -58,7 +58,7 @@ def convolved(case, x, weight, bias):
     def padded(tensor, before, after):
         return F.pad(tensor, np.stack([before, after], 1)[::-1].ravel().tolist())
 
-    if case["op"] == "Conv":
+    if case["op"] != "ConvTranspose":
         if "auto_pad" in attributes:
             total = (wanted - 1) * strides + (np.array(weight.shape[2:]) - 1) * dilations + 1 - x.shape[2:]
             before, after = total // 2, total - total // 2

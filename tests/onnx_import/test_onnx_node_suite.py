@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for every supported operator on float32."""
+"""ONNX's own node tests, for every supported operator and type."""
 
 import copy
 import warnings
@@ -11,10 +11,13 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx_sketch import run_onnxruntime
 
 import upfold
+from upfold.importers.onnx.file import TENSOR_TYPES
 from upfold.importers.onnx.operators import OPERATORS
 
 # Of all other operators, only the first input is given at run time.
 ALL_INPUTS_VARY = {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Concat", "Clip", "PRelu"}
+TYPED = {"QuantizeLinear", "DequantizeLinear", "QLinearConv", "ConvInteger"}
+ANY_TYPE = {"MaxPool", "Pad", "Concat", "Identity"}
 UNSUPPORTED_VALUES = [
     ("mode", b"cubic"),
     ("antialias", 1),
@@ -30,11 +33,19 @@ def applies(case):
     if len(graph.node) != 1 or len(graph.output) != 1 or "_expanded" in case.name:
         return False
     (node,) = graph.node
+    if node.op_type in TYPED:
+        values = [value.type.tensor_type for value in (*graph.input, *graph.output)]
+        return (
+            all(t.elem_type in TENSOR_TYPES for t in values[:-1])
+            and values[-1].elem_type in (*TENSOR_TYPES, TensorProto.INT32)
+            and "blocked" not in case.name
+        )
     tensors = [value.type.tensor_type for value in (*graph.input[:1], *graph.output)]
+    types = TENSOR_TYPES if node.op_type in ANY_TYPE else (TensorProto.FLOAT, TensorProto.FLOAT16)
     return (
         node.op_type in {*OPERATORS, "Constant"} - {"Pow"}  # Pow is supported for a few exponents only
         and not case.name.startswith("test_training")
-        and all(t.elem_type == TensorProto.FLOAT and len(t.shape.dim) <= 5 for t in tensors)
+        and all(t.elem_type in types and len(t.shape.dim) <= 5 for t in tensors)
         and not any((a.name, helper.get_attribute_value(a)) in UNSUPPORTED_VALUES for a in node.attribute)
         and not case.name.endswith("empty_set")  # a reduction over nothing is refused
     )
@@ -47,7 +58,7 @@ with warnings.catch_warnings():
 
 def test_the_suite_is_all_there():
     counts = Counter(case.model.graph.node[0].op_type for case in CASES)
-    assert set(OPERATORS) - set(counts) <= {"Cast", "Pow", "Shape", "Swish"}
+    assert set(OPERATORS) - set(counts) <= {"Pow", "Shape", "Swish"}
     assert counts.total() >= 180
     assert counts["Resize"] >= 20
     assert counts["ConvTranspose"] >= 10
@@ -57,10 +68,13 @@ def test_the_suite_is_all_there():
 def test_node(case):
     model = copy.deepcopy(case.model)
     graph = model.graph
-    ((inputs, (expected,)),) = case.data_sets
+    ((inputs, outputs),) = case.data_sets
+    *inputs, expected = (
+        numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x) for x in (*inputs, *outputs)
+    )
     varying = len(inputs) if graph.node[0].op_type in ALL_INPUTS_VARY else 1
     for info, values in zip(graph.input[varying:], inputs[varying:], strict=True):
-        graph.initializer.append(numpy_helper.from_array(np.asarray(values), info.name))
+        graph.initializer.append(numpy_helper.from_array(values, info.name))
     if case.name == SETTLED_BY_ONNXRUNTIME:
         (expected,) = run_onnxruntime(model.SerializeToString(), *inputs)
     got = upfold.load(model.SerializeToString())(*inputs[:varying])
