@@ -5,6 +5,10 @@ import pytest
 
 import upfold
 from upfold import reference
+from upfold.backends.cpu import Program
+from upfold.graph.graph import Graph, Node
+from upfold.ops.convolution import Convolution
+from upfold.ops.window import Window
 
 
 def relative_error(y, exact):
@@ -40,3 +44,10 @@ def test_padding_around_a_single_column():
     x = np.arange(1, 7, dtype=np.float32).reshape(1, 2, 3, 1)
     y = upfold.conv(x, np.ones((2, 2, 1, 1), np.float32), padding=[0, 10])
     np.testing.assert_array_equal(y[0, 0], np.pad([[5], [7], [9]], [(0, 0), (10, 10)]))
+
+
+def test_one_operator_serves_inputs_of_two_types():
+    op = Convolution(np.full((4, 4, 1), 0.5, np.float32), None, (Window(1),))
+    graph = Graph(("a", "b"), ("y", "z"), (Node(op, ("a",), "y"), Node(op, ("b",), "z")), dtypes={"a": "float16"})
+    y, z = Program(graph).run((np.ones((1, 4, 9), np.float16), np.full((1, 4, 9), 3, np.float32)))
+    assert (y == 2).all() and (z == 6).all()

@@ -1,28 +1,11 @@
 """Two real networks on a scanned page, against ONNX Runtime."""
 
-from importlib.metadata import distribution
-
 import numpy as np
 import onnxruntime
 import pytest
-from PIL import Image
+from text_detectors import DETECTORS, installed_file, scanned_page
 
 import upfold
-from upfold.cli.pictures import read_picture, to_tensor
-
-DETECTORS = {
-    "PP-OCRv4": ("rapidocr-onnxruntime", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
-    "PP-OCRv6": ("rapidocr", "rapidocr/models/PP-OCRv6_det_small.onnx"),
-}
-
-
-def installed_file(package, path):
-    return distribution(package).locate_file(path)
-
-
-def scanned_page(width, height):
-    page = read_picture(installed_file("scikit-image", "skimage/data/page.png"))
-    return to_tensor(page.resize((width, height), Image.Resampling.BILINEAR)) * 2 - 1
 
 
 @pytest.mark.parametrize("name", DETECTORS)

@@ -88,7 +88,6 @@ def integer_convolution(
 
 def sum_products(draft: Draft, x: Quantized, op: Convolution, name: str | None = None) -> str:
     """The exact `bias + sum((x - zx) * (w - zw))` of an `integer_convolution`. Padding counts as `zx`."""
-    x = requantize(draft, x, x.encoding.unsigned())
     return draft.append(replace(op, input_zero=x.encoding.zero), [x.name], "int32", name)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.lowering.methods import Geometry, best_method
-from upfold.backends.cpu.lowering.nodes import Lowering
+from upfold.backends.cpu.lowering.nodes import Lowering, with_own_operators
 from upfold.backends.cpu.lowering.problem import Method
 from upfold.backends.cpu.plan import Plan
 from upfold.backends.cpu.runtime.buffers import Arenas, Outputs, Scratch
@@ -65,7 +65,11 @@ class Program:
         choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
     ) -> None:
         self._arguments = (graph, layout, method, varied_sizes, choose)
-        self._graph, self._layout, self._exact = split_by_axis(graph), layout, method == "direct"
+        self._graph, self._layout, self._exact = (
+            with_own_operators(split_by_axis(graph)),
+            layout,
+            method == "direct",
+        )
         self._target = target = host_target(select_isa())
         self._lowering = Lowering(
             self._graph,

@@ -5,7 +5,6 @@ its store: the large tensor is written once instead of written twice and read tw
 mean is small, and is kept in float32.
 """
 
-from copy import copy
 from dataclasses import replace
 
 from upfold.graph.graph import Graph, Node
@@ -23,9 +22,7 @@ def hoist_means(graph: Graph) -> Graph:
         producer = producers.get(node.inputs[0])
         if producer and _commute(producer, node):
             mean = Node(node.op, producer.inputs, fresh(node.output), node.labels)
-            # A copy, because a back end prepares each operator for one type of input.
-            op = copy(producer.op)
-            nodes += [mean, Node(op, (mean.output,), node.output, producer.labels)]
+            nodes += [mean, Node(producer.op, (mean.output,), node.output, producer.labels)]
         else:
             nodes.append(node)
     return replace(graph, nodes=tuple(nodes))

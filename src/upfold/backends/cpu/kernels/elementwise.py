@@ -36,7 +36,7 @@ class Map(Kernel):
                         i: formula.load_operand(i, view, rows[i + 1], index, lanes)
                         for i, view in enumerate(inputs)
                     }
-                    output.store(rows[0] + index * output.item, formula.emit(k, operands, scalars), lanes)
+                    formula.store(output, rows[0] + index * output.item, lanes, operands, scalars)
 
                 sweep(k, count, apply)
                 rows[:] = [

@@ -86,7 +86,7 @@ class Epilogue:
         operands = {0: total.bits().to_float() if self._integer else total, **known}
         for index, view, row in zip(formula.per_pixel, self.views[1:], rows[1:], strict=True):
             operands[index] = formula.load_operand(index, view, row, at, lanes)
-        output.store(rows[0] + at * output.item, formula.emit(k, operands, scalars), lanes)
+        formula.store(output, rows[0] + at * output.item, lanes, operands, scalars)
 
     def _watch(self, values: list[Float]) -> None:
         if self._poison is None:

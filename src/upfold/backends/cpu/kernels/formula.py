@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import View
-from upfold.expr.core import Apply, Expr, Operand, Scalar, nodes
+from upfold.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
 
 # With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
 OperandKind = Literal["full", "repeated", "channel"]
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
+_WHOLE = 1.5 * 2**_MANTISSA_BITS
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Formula:
 
     steps: tuple[tuple[str, tuple[int, ...]], ...] = (("operand", (0,)),)
     kinds: tuple[OperandKind, ...] = ("full",)
+    in_low_byte: bool = False  # whether the result is the last byte of the float, and not its value
 
     @property
     def operations(self) -> int:
@@ -45,19 +48,30 @@ class Formula:
     def load_scalars(self, k: Builder, scalars: Pointer) -> list[Float]:
         return [k.broadcast(scalars + at[0] * FLOAT) for name, at in self.steps if name == "scalar"]
 
-    def emit(self, k: Builder, operands: Mapping[int, Float], scalars: Sequence[Float]) -> Float:
+    def store(
+        self,
+        view: View,
+        address: Pointer,
+        lanes: Count,
+        operands: Mapping[int, Float],
+        scalars: Sequence[Float],
+    ) -> None:
+        k = view.k
         values: list[Float] = []
         for name, at in self.steps:
             if name in ("operand", "scalar"):
                 values.append(operands[at[0]] if name == "operand" else scalars[at[0]])
             else:
                 values.append(_operate(k, name, *(values[i] for i in at)))
-        return values[-1]
+        View(k, view.address, view.dtype, raw=self.in_low_byte).store(address, values[-1], lanes)
 
 
-def compile_formula(expr: Expr, kinds: tuple[OperandKind, ...]) -> tuple[Formula, list[float]]:
+def compile_formula(
+    expr: Expr, kinds: tuple[OperandKind, ...], to_bytes: bool = False
+) -> tuple[Formula, list[float]]:
     """The formula, and the numbers that its scalars stand for."""
-    ordered = nodes(expr)
+    shortcut = _rounded_into_low_byte(expr) if to_bytes else None
+    ordered = nodes(shortcut or expr)
     uses = Counter(a for node in ordered if isinstance(node, Apply) for a in node.arguments)
     # Fusing is decided here, not by LLVM, so that every kernel rounds an expression in the same way.
     products = {
@@ -90,7 +104,31 @@ def compile_formula(expr: Expr, kinds: tuple[OperandKind, ...]) -> tuple[Formula
                 steps.append((kind, tuple(places[a] for a in (other, *product.arguments))))
             case Apply(name, arguments):
                 steps.append((name, tuple(places[a] for a in arguments)))
-    return Formula(tuple(steps), kinds), scalars
+    return Formula(tuple(steps), kinds, shortcut is not None), scalars
+
+
+def _rounded_into_low_byte(expr: Expr) -> Expr | None:
+    """A shorter way to `clamp(round(x) + zero)`, which ends every 8-bit store.
+
+    Adding `_WHOLE` rounds, and leaves the integer in the float's last bits, so no conversion follows.
+    """
+    low, high, zero = -inf, inf, 0.0
+    match expr:
+        case Apply("where_less", (Scalar(bound), x, Scalar(same), y)) if bound == same and x is y:
+            high, expr = bound, x
+    match expr:
+        case Apply("where_less", (x, Scalar(bound), Scalar(same), y)) if bound == same and x is y:
+            low, expr = bound, x
+    match expr:
+        case Apply("add", (x, Scalar(zero))):
+            expr = x
+    if not (isinstance(expr, Apply) and expr.primitive == "round"):
+        return None
+    if not all(value.is_integer() and abs(value) < 512 for value in (low, high, zero)):
+        return None
+    clamped = at_most(at_least(expr.arguments[0], low - zero), high - zero)
+    # Ties go to even numbers, so an odd zero point must wait until after the rounding.
+    return clamped + _WHOLE + zero if zero % 2 else clamped + (_WHOLE + zero)
 
 
 def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:

@@ -133,22 +133,24 @@ def unstack_stage(
     source: Source, block: Sequence[int], crop: Sequence[int], channels: int, unit: Box, target: Target
 ) -> Stage:
     """`block` and `crop` are along (Z, Y, X). `unit` is the source's."""
-    run = block[-1] * channels
+    run, depth = block[-1] * channels, prod(block) * channels
+    shuffled = depth <= target.lanes and 2 * run <= target.lanes
+    per_run = 1.3 * depth / target.lanes if shuffled else 1.5 * target.vectors(run) + 0.5
     reach = (
         SAME,
         *(Reach(b, shift=c) for b, c in zip(block, crop, strict=True)),
-        all_of(prod(block) * channels),
+        all_of(depth),
     )
     return Stage(
         "depth to space",
         (Input(source, reach),),
         lambda: [
             Call(
-                Unstack(run if run <= target.lanes else 0),
+                Unstack(run if run <= target.lanes else 0, depth if shuffled else 0),
                 UnstackRecord.pack(block=[0, *block], crop=[0, *crop]),
             )
         ],
-        lambda box: pixels(box) / block[-1] * (1.5 * target.vectors(run) + 0.5) + pixels(box) / box[X] * 80,
+        lambda box: pixels(box) / block[-1] * per_run + pixels(box) / box[X] * 80,
         unit=(1, *(b * u for b, u in zip(block, unit[1:C], strict=True)), channels),
         shift=(0, *crop, 0),
     )

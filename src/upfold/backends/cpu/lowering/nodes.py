@@ -5,6 +5,7 @@ the node's `variant`; the rest of it serves just to estimate costs.
 """
 
 from collections.abc import Hashable, Mapping
+from copy import copy
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -30,25 +31,27 @@ from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.resize import Resize
 
 
+def with_own_operators(graph: Graph) -> Graph:
+    """Gives each convolution node an operator of its own, by which `Lowering` knows it through rewrites."""
+    nodes = (replace(n, op=copy(n.op)) if isinstance(n.op, Convolution) else n for n in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
 class Lowering:
     def __init__(
         self, graph: Graph, layout: Layout, target: Target, choose: Chooser, varied_sizes: bool
     ) -> None:
         self._target = target
+        first, *rest = graph.nodes
+        activation = rest[0].op.expr if rest and isinstance(rest[0].op, Elementwise) else None
+        # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
+        alone = not rest or (activation and len(rest) == 1 and rest[0].inputs == (first.output,))
+        setting = (False, layout == "channels_first", activation) if alone else (varied_sizes, False, None)
         self._convolutions = {
-            node.op: PreparedConvolution(node.op, graph.dtype(node.inputs[0]), choose, varied_sizes)
+            node.op: PreparedConvolution(node.op, graph.dtype(node.inputs[0]), choose, *setting)
             for node in graph.nodes
             if isinstance(node.op, Convolution)
         }
-        # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
-        first, *rest = graph.nodes
-        activation = rest[0].op.expr if rest and isinstance(rest[0].op, Elementwise) else None
-        alone = not rest or (activation and len(rest) == 1 and rest[0].inputs == (first.output,))
-        if alone and isinstance(first.op, Convolution):
-            dtype, planar = graph.dtype(first.inputs[0]), layout == "channels_first"
-            self._convolutions[first.op] = PreparedConvolution(
-                first.op, dtype, choose, False, planar, activation
-            )
 
     def required_order(self, shapes: Mapping[str, Shape], exact: bool, node: Node) -> Order | None:
         """None if the node works in either order."""
@@ -167,5 +170,6 @@ def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], layouts: Layout
         ] else "repeated"
 
     (first, *rest), kinds = zip(*map(operand, count(), node.inputs), strict=True)
-    formula, scalars = compile_formula(expr, kinds)
-    return first, Finish(layouts.dtypes[node.output], formula, tuple(scalars), tuple(rest))
+    dtype = layouts.dtypes[node.output]
+    formula, scalars = compile_formula(expr, kinds, to_bytes=dtype in ("uint8", "int8"))
+    return first, Finish(dtype, formula, tuple(scalars), tuple(rest))
