@@ -14,9 +14,9 @@ from upfold.backends.cpu.target import Target
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
 _HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
 _RUN_CYCLES = 150  # for the prefetcher to pick up a new run of memory
-_CONTENDED_CYCLES_PER_BYTE = 0.25
+_CONTENDED_CYCLES_PER_BYTE = 0.12
 _MOST_CONTENDED_CYCLES = 1500  # in one run
-_EXPOSED = 0.7  # the share of the time for fetching weights that arithmetic does not hide
+_EXPOSED = 0.8  # the share of the time for fetching weights that arithmetic does not hide
 _SAFE_SHARE = 0.5  # of the second-level cache, that data can fill without any being pushed out
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20

@@ -32,6 +32,7 @@ class Direct(Kernel):
     tile: DotTile
     formula: Formula
     watch: bool
+    prefetches: bool = False  # the next panel: for weights that do not stay in cache
 
     def workspace(self, pixels: int, chunks: int) -> int:
         return (chunks + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK)) * WORD
@@ -66,7 +67,8 @@ class Direct(Kernel):
                     channel = record.out_channel + column.at_most(record.columns - tile.columns)
                     with k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel:
                         here = [addresses + pixel for addresses in lists]
-                        self._emit_tile(k, record, epilogue, here, offsets, panel[0], channel)
+                        ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
+                        self._emit_tile(k, record, epilogue, here, offsets, (panel[0], ahead), channel)
                     panel[0] += record.panel_bytes
         return epilogue.result()
 
@@ -77,15 +79,16 @@ class Direct(Kernel):
         epilogue: Epilogue,
         lists: list[Pointer],
         offsets: Pointer,
-        panel: Pointer,
+        weights: tuple[Pointer, Int],
         channel: Int,
     ) -> None:
-        tile = self.tile
+        tile, (panel, ahead) = self.tile, weights
         rows = [k.load_pointer(lists[0] + row * WORD) for row in range(tile.rows)]
         state: Carry = [*tile.load_step(k, panel) * tile.rows, panel + tile.step_bytes]
         with k.loop(0, record.chunk_count * WORD, WORD, state) as chunk:
             start, sums = k.load_int(offsets + chunk), state[:-1]
-            end = tile.accumulate(k, sums, rows, (start, start + record.depth * FLOAT), state[-1])
+            span = (start, start + record.depth * FLOAT)
+            end = tile.accumulate(k, sums, rows, span, state[-1], ahead if self.prefetches else None)
             state[:] = [*sums, end]
         epilogue.store(
             tile.finish(state[:-1]),

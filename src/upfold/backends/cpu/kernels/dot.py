@@ -61,6 +61,10 @@ class DotTile:
     def load_step(self, k: Builder, weights: Pointer) -> list[Float]:
         return [k.load(weights + i * self.lanes * FLOAT) for i in range(self.vectors)]
 
+    def share_ahead(self, tile_number: Int, next_panel: Int) -> Int:
+        """The `ahead` by which tiles take turns at fetching the panel that lies `next_panel` bytes on."""
+        return next_panel + tile_number.at_most((self.step_bytes - 1) // CACHE_LINE) * CACHE_LINE
+
     def accumulate(
         self,
         k: Builder,
@@ -68,22 +72,21 @@ class DotTile:
         rows: Sequence[Pointer],
         span: tuple[Int, Int],
         weights: Pointer,
-        upcoming: Pointer | None = None,
+        ahead: Int | None = None,
     ) -> Pointer:
         """Adds the products over the bytes `span` of each row, and returns the end of the weights used.
 
-        `sums` holds `vectors` vectors for each row. Memory from `upcoming` on is fetched, a line each step.
+        `sums` holds `vectors` vectors for each row. Each step fetches the line `ahead` bytes past its weights.
         """
-        state: Carry = [*sums, weights] if upcoming is None else [*sums, upcoming, weights]
+        state: Carry = [*sums, weights]
         with k.repeat(*span, self.fold * FLOAT, state) as offset:
             panel = self.load_step(k, state[-1])
             for r, row in enumerate(rows):
                 inputs = k.broadcast(row + offset, self.fold)
                 for v, weight in enumerate(panel, r * self.vectors):
                     state[v] = self.arithmetic.multiply_add(k, state[v], inputs, weight)
-            if upcoming is not None:
-                k.prefetch(state[-2], level=2)
-                state[-2] += CACHE_LINE
+            if ahead is not None:
+                k.prefetch(state[-1] + ahead, level=2)
             state[-1] += self.step_bytes
         sums[:] = state[: len(sums)]
         end: Pointer = state[-1]

@@ -1,9 +1,12 @@
-"""Kernels that find or follow positions, one element at a time."""
+"""Kernels that find or follow positions."""
 
+import math
 from dataclasses import dataclass
 
 from upfold.backends.cpu.codegen.builder import Builder, Carry
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, X, for_moving
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, View, X, for_moving, vectors_between
+from upfold.backends.cpu.kernels.shuffles import across_lanes
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.storage import load_bits
 
 
@@ -14,16 +17,42 @@ class FindLargest(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, source = arguments.output, arguments.source
-        step, count = source.stride[self.axis], source.hi[self.axis]
+        count = source.hi[self.axis]
+        by_vectors = (count >= k.lanes) & int(self.axis == self.order[-1])
         with output.positions(self.order) as position:
-            start = source.address_at(position)
-            best: Carry = [source.load(start, 1).lane(0), k.integer(0), start]
-            with k.loop(1, count, 1, best) as index:
-                largest, place, address = best
-                value = source.load(address + step, 1).lane(0)
-                wins = largest < value
-                best[:] = [k.select(wins, value, largest), k.select(wins, index, place), address + step]
-            output.store(output.address_at(position), best[1].to_float().splat(k.lanes), 1)
+            start, place = source.address_at(position), [k.constant(0)]
+            with k.when(by_vectors, place):
+                place[0] = self._by_vectors(source, start, count)
+            with k.when(~by_vectors, place):
+                place[0] = self._one_by_one(source, start, count).to_float().splat(k.lanes)
+            output.store(output.address_at(position), place[0], 1)
+
+    def _one_by_one(self, source: View, start: Pointer, count: Int) -> Int:
+        k, step = source.k, source.stride[self.axis]
+        best: Carry = [source.load(start, 1).lane(0), k.integer(0)]
+        with k.loop(1, count, 1, best) as index:
+            value = source.load(start + index * step, 1).lane(0)
+            wins = best[0] < value
+            best[:] = [k.select(wins, value, best[0]), k.select(wins, index, best[1])]
+        place: Int = best[1]
+        return place
+
+    def _by_vectors(self, source: View, start: Pointer, count: Int) -> Float:
+        """Finds the largest value, and then the least position that has it."""
+        k = source.k
+
+        def most(a: Float, b: Float) -> Float:
+            return k.select(a < b, b, a)
+
+        largest = [source.load(start)]
+        with vectors_between(k, k.integer(0), count, k.lanes, largest) as index:
+            largest[0] = most(largest[0], source.load(start + index * source.item))
+        top, negated = across_lanes(largest[0], most), [k.constant(-math.inf)]
+        with vectors_between(k, k.integer(0), count, k.lanes, negated) as index:
+            places = (k.integers(range(0, -k.lanes, -1), "i32") - index.resized("i32")).to_float()
+            lesser = source.load(start + index * source.item) < top
+            negated[0] = k.select(lesser, negated[0], most(negated[0], places))
+        return across_lanes(negated[0], most).apply("fabs")
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,13 @@ def add_neighbours(vectors: Sequence[Float], add: Callable[[Float, Float], Float
     return sums
 
 
+def across_lanes(vector: Float, combine: Callable[[Float, Float], Float]) -> Float:
+    """All lanes combined, in every lane."""
+    for bit in range(vector.lanes.bit_length() - 1):
+        vector = combine(vector, vector.shuffle([lane ^ 1 << bit for lane in range(vector.lanes)]))
+    return vector
+
+
 def transpose(rows: Sequence[Float]) -> list[Float]:
     """The columns of a square of vectors. Each round swaps one bit of the row with that bit of the lane."""
     lanes, result = len(rows), list(rows)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from upfold.algorithms.cook_toom import Transform, cook_toom
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
@@ -151,14 +151,13 @@ class Products(Kernel):
             with k.repeat(space.first, space.stop, tile.columns, panel) as column:
                 start = column.at_most(record.columns - tile.columns)
                 target = products + (point * space.product_point + start * FLOAT)
-                following = k.select(
+                next_panel = k.select(
                     column + tile.columns < space.stop,
-                    panel[0] + record.panel_bytes,
-                    first_panel + (point + 1) * record.point_bytes,
+                    record.panel_bytes,
+                    record.point_bytes - (column - space.first) // tile.columns * record.panel_bytes,
                 )
-                # The next panel comes from far away, so the first few tiles each fetch a part of it.
-                upcoming: Carry = [k.integer(0)]
-                with k.repeat(0, count, tile.rows, upcoming) as row:
+                with k.repeat(0, count, tile.rows) as row:
+                    ahead = tile.share_ahead(row // tile.rows, next_panel)
                     left = count - row
                     for least, rows in self.heights():
                         with k.when((left >= least) if rows == tile.rows else left.within(least, rows + 1)):
@@ -166,13 +165,11 @@ class Products(Kernel):
                             sums = [k.constant(0)] * (rows * tile.vectors)
                             sources = [inputs + i * space.input_row for i in at]
                             span = (k.integer(0), depth * FLOAT)
-                            tile.accumulate(k, sums, sources, span, panel[0], following + upcoming[0])
+                            tile.accumulate(k, sums, sources, span, panel[0], ahead)
                             for i, vectors in zip(at, tile.finish(sums), strict=True):
                                 for v, vector in enumerate(vectors):
                                     address = target + i * space.product_row + v * k.lanes * FLOAT
                                     k.store(address, vector, tile.columns - v * k.lanes)
-                    fetched = upcoming[0] + depth // tile.fold * CACHE_LINE
-                    upcoming[0] = k.select(fetched < record.panel_bytes, fetched, upcoming[0])
                 panel[0] += record.panel_bytes
 
     def heights(self) -> list[tuple[int, int]]:

@@ -16,10 +16,11 @@ from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, X
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
-from upfold.backends.cpu.lowering.tiles import best_tile, tile_cycles
+from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, along, pixels
 
 _CALL_CYCLES = 150
+_PREFETCHED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class DirectMethod(Method):
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
         problem, tile, target = self.problem, self.tile, self.problem.target
-        kernel = Direct(tile, finish.formula, self.watch)
+        weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.value
+        kernel = Direct(tile, finish.formula, self.watch, weight_bytes * problem.columns > _PREFETCHED_BYTES)
         if _is_staged(problem):
             copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, target, (0,) * 5, *_staging(problem))
             source = replace(
@@ -103,7 +105,7 @@ class DirectMethod(Method):
             scalars=finish.scalars,
             dtype=finish.dtype,
             workspace=lambda box, aligned: kernel.workspace(pixels(box), taps),
-            weight_bytes=taps * problem.depth * self.pixels_in_row * FLOAT // tile.arithmetic.value,
+            weight_bytes=weight_bytes * self.pixels_in_row,
             unit=(1, *problem.out_steps, channels if whole else tile.columns),
             multiple=along(X, self.pixels_in_row),
         )
@@ -113,7 +115,7 @@ def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     arithmetic = _arithmetic(problem)
     run = gcd(*(arithmetic.words(_run_taps(problem, taps) * problem.depth) for taps in problem.axes[2]))
     runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
-    rows = min(-(-pixels(size) // prod(problem.out_steps)), 64)
+    rows = min(-(-pixels(size) // prod(problem.out_steps)), MANY_ROWS)
     yield DirectMethod(problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target))
 
 

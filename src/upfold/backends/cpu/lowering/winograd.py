@@ -28,7 +28,7 @@ from upfold.backends.cpu.kernels.winograd import (
 )
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles, phase_note
-from upfold.backends.cpu.lowering.tiles import best_tile, tile_cycles
+from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import Box, Call, Input, Stage, all_of
 from upfold.ops.base import Array
 
@@ -91,7 +91,7 @@ class WinogradMethod(Method):
             gcd(*map(self._words, self.passes)),
             1,
             problem.columns,
-            64,
+            MANY_ROWS,
             problem.numbers.widened,
             problem.target,
         )
