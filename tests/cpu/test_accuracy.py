@@ -48,6 +48,8 @@ def test_padding_around_a_single_column():
 
 def test_one_operator_serves_inputs_of_two_types():
     op = Convolution(np.full((4, 4, 1), 0.5, np.float32), None, (Window(1),))
-    graph = Graph(("a", "b"), ("y", "z"), (Node(op, ("a",), "y"), Node(op, ("b",), "z")), dtypes={"a": "float16"})
+    graph = Graph(
+        ("a", "b"), ("y", "z"), (Node(op, ("a",), "y"), Node(op, ("b",), "z")), dtypes={"a": "float16"}
+    )
     y, z = Program(graph).run((np.ones((1, 4, 9), np.float16), np.full((1, 4, 9), 3, np.float32)))
     assert (y == 2).all() and (z == 6).all()

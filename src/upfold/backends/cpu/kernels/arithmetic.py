@@ -9,6 +9,7 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.values import Float
+from upfold.backends.cpu.isa.base import Isa
 from upfold.ops.base import Array, DType
 
 
@@ -33,6 +34,10 @@ class Arithmetic(Enum):
 
     def words(self, inputs: int) -> int:
         return -(-inputs // int(self.value))
+
+    def free_registers(self, isa: Isa) -> int:
+        """A product that is not fused into its sum takes one."""
+        return isa.registers - (self.integer and not isa.integer_dots)
 
     def as_words(self, weights: Array) -> Array:
         """(..., depth, columns) as (..., words, columns). Weights of zero fill the last word."""

@@ -76,7 +76,9 @@ class Depthwise(Kernel):
         source = View(k, arguments.source.address, arguments.source.dtype, raw=self.arithmetic.integer)
 
         def read(tile: Tile, chunk: Pointer, channel: Int, row: int, column: int) -> Float:
-            return source.load(tile.input(chunk, row, column, channel * source.item), self.width)
+            # With several vectors to a line, the prefetches cost more than they gain.
+            prefetch = k.lanes * source.item >= CACHE_LINE
+            return source.load(tile.input(chunk, row, column, channel * source.item, prefetch), self.width)
 
         reading, writing = (arguments.source, record.zeros), (epilogue.views, dump)
         with tiles(k, lattice, record, output, arguments.workspace, reading, writing) as tile:
@@ -104,7 +106,7 @@ class Depthwise(Kernel):
             _Product(y * lattice.advance[0] + dy, x * lattice.advance[1] + dx, dy, dx, y, x)
             for y, x, dy, dx in product(*map(range, (*lattice.outputs, *lattice.taps)))
         ]
-        resident = keeps_weights(lattice, k.isa.registers)
+        resident = keeps_weights(lattice, self.arithmetic.free_registers(k.isa))
         inputs: dict[tuple[int, int], Float] = {}
         taps: dict[tuple[int, int], Float] = {}
         for p in sorted(products, key=None if resident else lambda p: (p.row, p.dx, p.y, p.x)):

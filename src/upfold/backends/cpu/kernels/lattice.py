@@ -56,17 +56,14 @@ class Lattice:
 
 
 class Tile:
-    def __init__(
-        self, k: Builder, lattice: Lattice, inputs: Pointer, outputs: Pointer, views: int, prefetches: bool
-    ) -> None:
-        self._prefetches = prefetches
+    def __init__(self, k: Builder, lattice: Lattice, inputs: Pointer, outputs: Pointer, views: int) -> None:
         self._k, self._lattice, self._outputs, self._views = k, lattice, outputs, views
         self.first_chunk = inputs  # the next is `chunk_bytes` further
 
-    def input(self, chunk: Pointer, row: int, column: int, offset: Int) -> Pointer:
+    def input(self, chunk: Pointer, row: int, column: int, offset: Int, prefetch: bool) -> Pointer:
         """The address of byte `offset` of one input pixel."""
         address = self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD)) + offset
-        if self._prefetches:
+        if prefetch:
             # A tile reads more rows than the hardware follows. Two lines on: an unaligned vector spans two.
             self._k.prefetch(address + 2 * CACHE_LINE, level=1)
         return address
@@ -130,14 +127,7 @@ def tiles(
                 (y_spacing * record.out_step[Y], x_spacing * record.out_step[X]),
             )
         with k.repeat(0, count * (columns * WORD), columns * WORD) as offset:
-            yield Tile(
-                k,
-                lattice,
-                input_table + offset * advance,
-                output_table + offset,
-                len(views),
-                reading is not None and reading[0].item == FLOAT,
-            )
+            yield Tile(k, lattice, input_table + offset * advance, output_table + offset, len(views))
 
 
 def _covered(record: Correlation, box: View, axis: int, lattice: Lattice) -> tuple[Int, Int]:

@@ -125,7 +125,9 @@ class Spread(Kernel):
                     target = [row + channel * item_bytes(dtype)]
 
                     def load(y: int, x: int) -> Float:
-                        value = source.load(tile.input(table, y, x, channel * source.item), self.width)
+                        value = source.load(
+                            tile.input(table, y, x, channel * source.item, prefetch=True), self.width
+                        )
                         return value - zero_point if self.arithmetic.integer else value
 
                     def store(points: list[Float]) -> None:

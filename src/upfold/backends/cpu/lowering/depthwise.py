@@ -162,15 +162,16 @@ def propose_depthwise(problem: Problem, size: Box) -> Iterator[DepthwiseMethod]:
         return
     # Phases differ little, so the one with the most taps stands for all.
     phase = tuple(max(axis, key=lambda taps: taps.count) for axis in problem.axes)
+    registers = problem.numbers.widened.free_registers(problem.target.isa)
     taps, options = prod(taps.count for taps in phase), []
     for whole_plane, rows, columns in product(
         (True, False), (1, 2, 3, 4, 5), (1, 2, 3, 4, 5, 6, 7, 8, 12, 14)
     ):
-        if rows > size[Y] or rows * columns >= problem.target.isa.registers:
+        if rows > size[Y] or rows * columns >= registers:
             continue
         method = DepthwiseMethod(problem, (rows, columns), whole_plane)
         lattice = method.lattice(phase)
-        if _fits(lattice, problem.target.isa.registers):
+        if _fits(lattice, registers):
             options.append((method.tile_count(size) * _tile_cycles(lattice, taps), method))
     yield min(options, key=lambda option: option[0])[1]
 

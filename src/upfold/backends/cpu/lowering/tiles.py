@@ -36,13 +36,11 @@ def best_tile(
 ) -> DotTile:
     """For `rows` x `columns` results that each sum `runs` runs of `run` contiguous words."""
     lanes = target.lanes
-    # One register holds an input, and a product that is not fused takes another.
-    spare = 2 if arithmetic.integer and not target.isa.integer_dots else 1
     options: list[tuple[bool, float, int, DotTile]] = []
     for fold in (1 << bit for bit in range(lanes.bit_length()) if run % (1 << bit) == 0):
         too_long = not arithmetic.integer and run * runs > _LONGEST_SUM * fold
         for vectors in range(1, _MOST_VECTORS + 1):
-            most = min((target.isa.registers - spare) // vectors - 1, _MOST_ROWS, rows)
+            most = min((arithmetic.free_registers(target.isa) - 1) // vectors - 1, _MOST_ROWS, rows)
             width = min(vectors * lanes // fold, columns)
             for height in range(max(most - (rows < MANY_ROWS), min(rows, 4)), most + 1):
                 tile = DotTile(height, width, fold, lanes, arithmetic)
