@@ -15,6 +15,7 @@ from upfold.graph.passes import optimize
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.source import Source, is_tflite
 from upfold.ops.base import Array, Layout, Shape
+from upfold.sized_programs import SizedPrograms
 
 T = TypeVar("T")
 
@@ -27,7 +28,11 @@ class Model:
         self._outputs = tuple(imported.outputs)
         self._layout = imported.layout
         varied = any(not isinstance(size, int) for info in self._inputs for size in info.shape[2:])
-        self._program = Program(optimize(imported.graph), self._layout, method, varied)
+        self._program = (
+            Program(optimize(imported.graph), self._layout, method, varied)
+            if imported.graph_for is None
+            else SizedPrograms(imported.graph_for, self._layout, method, varied)
+        )
 
     @property
     def inputs(self) -> list[TensorInfo]:

@@ -53,7 +53,7 @@ def test_everything_unsupported_is_listed_at_once():
         ("Add", [np.ones((2,) * 6)], {}, "more than 5 axes"),
         ("Add", [[1, 2]], {}, "Add with type int64"),
         ("Pow", [1.7], {}, "Pow with an exponent other than"),
-        ("Shape", [], {}, "Shape with free input sizes"),
+        ("Shape", [], {}, "an output with values worked out from free input sizes"),
         ("Add", ["nowhere"], {}, "does not define"),
         ("Add", ["t0"], {}, "cycle"),
     ],

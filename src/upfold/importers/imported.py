@@ -1,12 +1,13 @@
 """What every importer returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from upfold.graph.graph import Graph
-from upfold.ops.base import Layout
+from upfold.ops.base import Layout, Shape
 from upfold.ops.quantization import Quantization
 
 
@@ -35,3 +36,5 @@ class Imported:
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     layout: Layout = "channels_first"
+    # Set if the file computes with its inputs' free sizes. `graph` is then only an outline, and cannot run.
+    graph_for: Callable[[tuple[Shape, ...]], Graph] | None = None

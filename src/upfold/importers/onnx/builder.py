@@ -32,6 +32,10 @@ class Blocked(Exception):
     """A tensor is needed that comes from a node which was already refused."""
 
 
+class Deferred(Exception):
+    """A constant is needed whose value depends on free input sizes."""
+
+
 class Packed(NamedTuple):
     """A constant as the file stores it. `scale` and `zero` broadcast against `values`."""
 
@@ -51,6 +55,7 @@ class Builder(Draft):
         self.opset = opset
         self.regions = Regions(self)
         self.static_shapes: dict[str, Shape] = {}  # where the inputs' declared sizes fix them
+        self.deferred: set[str] = set()  # what becomes a constant once the inputs' sizes are known
         self._ranks: dict[str, int] = {}  # of run-time tensors
         self._aliases: dict[str, str] = {}
         self._signed: set[str] = set()
@@ -83,6 +88,8 @@ class Builder(Draft):
 
     def constant(self, node: SourceNode, index: int, role: str) -> Array:
         name = node.input(index)
+        if name in self.deferred:
+            raise Deferred
         if name not in self.constants:
             self.rank(name)
             raise Unsupported(f"{role} computed at run time")
@@ -125,6 +132,13 @@ class Builder(Draft):
             self.static_shapes[output] = self.static_shapes[name]
         if dtype == "int8":
             self._signed.add(output)
+
+    def stand_in(self, node: SourceNode) -> None:
+        """Gives `node`'s output its input's rank and type, and unknown sizes, to check later nodes by."""
+        x = node.input(0)
+        name = self.append(Copy(), [self.tensor(x)], self.dtypes.get(self.tensor(x), "float32"))
+        self.static_shapes.pop(name, None)
+        self.hold(node.output, name, self.type_of(x))
 
     def emit(self, node: SourceNode, op: Op, inputs: Sequence[str], output: str | None = None) -> str:
         """Adds a step of its first input's type, which by default gives `node`'s output."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from upfold.errors import Error
-from upfold.importers.onnx.builder import Builder
+from upfold.importers.onnx.builder import Blocked, Builder
 from upfold.importers.onnx.file import TENSOR_TYPES, ModelFile
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Unsupported
@@ -49,9 +49,13 @@ def fold(builder: Builder, node: SourceNode) -> None:
 
 
 def shape(builder: Builder, node: SourceNode) -> None:
-    sizes = builder.static_shapes.get(builder.tensor(node.input(0)))
+    try:
+        sizes = builder.static_shapes.get(builder.tensor(node.input(0)))
+    except Blocked:  # or the arithmetic that follows would be listed as unsupported too
+        sizes = None
     if sizes is None:
-        raise Unsupported("free input sizes")
+        builder.deferred.add(node.output)
+        return
     start, end = node.integer("start", 0), node.integer("end", len(sizes))
     builder.constants[node.output] = np.array(sizes[start:end], np.int64)
 

@@ -1,19 +1,27 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from upfold.errors import Error
+from upfold.graph.graph import Graph
 from upfold.graph.names import FreshNames
-from upfold.importers.imported import Imported
-from upfold.importers.onnx.builder import Blocked, Builder
+from upfold.importers.imported import Imported, TensorInfo
+from upfold.importers.onnx.builder import Blocked, Builder, Deferred
 from upfold.importers.onnx.constants import FOLDABLE, constant_value, fold
-from upfold.importers.onnx.cut import cut_graph
+from upfold.importers.onnx.cut import Cut, cut_graph
 from upfold.importers.onnx.file import ModelFile, read_model
 from upfold.importers.onnx.operators import OPERATORS
 from upfold.importers.onnx.signature import describe_inputs, describe_outputs
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Refusals, Unsupported
 from upfold.importers.source import Source
+from upfold.ops.base import Array, Shape
+
+# Exporters work out these operators' parameters from the sizes of tensors.
+_RESIZING = ("Pad", "Resize", "Upsample")
+_FROM_SIZES = "values worked out from free input sizes"
 
 
 def import_onnx(
@@ -25,8 +33,26 @@ def import_onnx(
     file = read_model(source)
     cut = cut_graph(file.model.graph, inputs, outputs)
     input_infos = describe_inputs(file.model, cut)
+    stored = {tensor.name: file.array(tensor) for tensor in cut.initializers}
+    builder, graph = _build(file, cut, stored, input_infos)
+    ranks, dtypes = list(map(builder.rank, graph.outputs)), list(map(graph.dtype, graph.outputs))
+    output_infos = describe_outputs(file.model, cut.outputs, ranks, dtypes)
+    graph_for = partial(_graph_for, file, cut, stored, input_infos) if builder.deferred else None
+    return Imported(graph, input_infos, output_infos, graph_for=graph_for)
+
+
+def _graph_for(
+    file: ModelFile, cut: Cut, stored: dict[str, Array], inputs: list[TensorInfo], shapes: tuple[Shape, ...]
+) -> Graph:
+    sized = [replace(info, shape=shape) for info, shape in zip(inputs, shapes, strict=True)]
+    return _build(file, cut, stored, sized)[1]
+
+
+def _build(
+    file: ModelFile, cut: Cut, stored: dict[str, Array], input_infos: list[TensorInfo]
+) -> tuple[Builder, Graph]:
     builder = Builder(file.opset, FreshNames([*cut.used, *cut.inputs]))
-    builder.constants.update((tensor.name, file.array(tensor)) for tensor in cut.initializers)
+    builder.constants.update(stored)
 
     refusals = Refusals()
     for info in input_infos:
@@ -46,27 +72,35 @@ def import_onnx(
     refusals.raise_if_any()
 
     try:
-        graph = builder.finish(cut.inputs, cut.outputs)
+        if not builder.deferred.isdisjoint(cut.outputs):
+            raise Unsupported(_FROM_SIZES)
+        return builder, builder.finish(cut.inputs, cut.outputs)
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
-    ranks, dtypes = list(map(builder.rank, graph.outputs)), list(map(graph.dtype, graph.outputs))
-    output_infos = describe_outputs(file.model, cut.outputs, ranks, dtypes)
-    return Imported(graph, input_infos, output_infos)
 
 
 def _convert(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]) -> None:
-    if node.op_type in FOLDABLE and all(name in builder.constants for name in node.inputs if name):
+    unknown_inputs = {name for name in node.inputs if name and name not in builder.constants}
+    if node.op_type in FOLDABLE and not unknown_inputs:
         fold(builder, node)
+        return
+    if node.op_type in (*FOLDABLE, "Identity") and unknown_inputs and unknown_inputs <= builder.deferred:
+        builder.deferred.update(filter(None, node.outputs))
         return
     operator = OPERATORS.get(node.op_type)
     if operator is None and node.op_type != "Constant":
         raise Unsupported
     if not used.isdisjoint(node.outputs[1:]):
         raise Unsupported("more than one output")
+    if not builder.deferred.isdisjoint(node.inputs[:1] if node.op_type in _RESIZING else node.inputs):
+        raise Unsupported(_FROM_SIZES)
     if operator is None:
         builder.constants[node.output] = constant_value(file, node)
     elif unknown := [name for name in node.attributes if name not in operator.attributes]:
         raise Unsupported(f"attributes {unknown}")
     else:
         builder.labels = (node.label,)
-        operator.convert(builder, node)
+        try:
+            operator.convert(builder, node)
+        except Deferred:
+            builder.stand_in(node)

@@ -5,6 +5,7 @@ the schema that the package ships, in a pool of their own, and the package waits
 """
 
 import ast
+import copyreg
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,14 @@ def _message_types() -> list[Any]:
     literals = (node.value for node in ast.walk(generated) if isinstance(node, ast.Constant))
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(max((value for value in literals if isinstance(value, bytes)), key=len))
-    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnx.{name}")) for name in __all__]
+    types = [message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnx.{name}")) for name in __all__]
+    for kind in types:  # pickle cannot find them by their module
+        copyreg.pickle(kind, lambda it: (_parse, (it.DESCRIPTOR.name, it.SerializeToString())))
+    return types
+
+
+def _parse(name: str, data: bytes) -> Any:
+    return globals()[name].FromString(data)
 
 
 if TYPE_CHECKING:
