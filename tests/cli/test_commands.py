@@ -105,8 +105,9 @@ def test_demo_marks_text_and_nothing_else(upfold):
     ("arguments", "message"),
     [
         ("run missing.onnx x.npy", "missing.onnx"),
+        ("run double.onnx y=x.npy", "one of the inputs ['x']"),
         ("run broken.onnx x.npy", "ONNX"),
-        ("run double.onnx missing.npy", "missing.npy"),
+        ("run double.onnx missing.npy", "upfold: missing.npy: No such file"),
         ("run double.onnx broken.npy", "broken.npy is not"),
         ("run double.onnx objects.npy", "objects.npy is not"),
         ("run two.onnx short.npz", "short.npz is not"),
@@ -123,6 +124,8 @@ def test_demo_marks_text_and_nothing_else(upfold):
         ("explain double.onnx --shape big", "--shape takes sizes"),
         ("bench double.onnx --shape 1x4x8x8", "must have shape"),
         ("bench two.onnx --repeats 0", "repeats must be at least 1"),
+        ("bench double.onnx --shape 1x3x999999999x999999999", "does not fit in memory"),
+        ("demo -o marked.xbm", "cannot write a picture"),
         ("demo missing.png", "cannot read missing.png"),
         ("demo broken.png -o broken.png", "also an input"),
         ("demo -o marked.txt", "cannot write a picture"),
@@ -133,6 +136,35 @@ def test_bad_input_gets_one_line_and_changes_no_file(upfold, arguments, message)
     line = upfold(*arguments.split(), fails=True)
     assert message in line and "\n" not in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fold", "No such command 'fold'"),
+        ("run", "Missing argument 'MODEL'"),
+        ("run double.onnx x.npy --threads many", "Invalid value for '--threads'"),
+        ("devices --all", "--all"),
+    ],
+)
+def test_a_mistake_in_usage_gets_one_line(upfold, capsys, arguments, message):
+    assert upfold(*arguments.split(), fails=True) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("upfold: ") and message in line
+
+
+def test_help(upfold):
+    assert upfold() == upfold("--help") and "explain" in upfold()
+    assert "--shape" in upfold("bench", "--help")
+
+
+def test_a_folder_that_cannot_be_written_to(upfold, monkeypatch):
+    def refuse(path, mode):
+        raise PermissionError(13, "Permission denied", path)
+
+    monkeypatch.setattr("os.mkdir", refuse)
+    line = upfold("run", "double.onnx", "x.npy", fails=True)
+    assert line == "upfold: cannot write outputs.npz: Permission denied"
 
 
 def test_a_long_compilation_is_announced(monkeypatch, capsys):

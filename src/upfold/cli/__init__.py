@@ -12,7 +12,6 @@ from upfold.explain import printable
 
 app = typer.Typer(
     help="Run convolutional networks fast.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -24,6 +23,16 @@ for command in (demo, commands.run, commands.explain, commands.bench, commands.d
 def main() -> None:
     try:
         with show_compile_progress():
-            app(prog_name="upfold")
-    except (Error, OSError, MemoryError) as error:
-        sys.exit(f"upfold: {printable(' '.join(str(error).split()) or 'out of memory')}")
+            status = app(sys.argv[1:] or ["--help"], prog_name="upfold", standalone_mode=False)
+    except typer.TyperException as mistake:
+        print(_line(f"{mistake.format_message().rstrip('.')} (see --help)"), file=sys.stderr)
+        status = 2
+    except OSError as error:
+        status = _line(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (Error, MemoryError) as error:
+        status = _line(str(error) or "out of memory")
+    sys.exit(status)
+
+
+def _line(message: str) -> str:
+    return f"upfold: {printable(' '.join(message.split()))}"

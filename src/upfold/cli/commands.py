@@ -109,9 +109,11 @@ def _describe_type(info: TensorInfo) -> str:
 
 def _random_input(info: TensorInfo, shape: Shape) -> Array:
     random = np.random.default_rng(0)
-    if info.dtype.kind == "f":
-        return random.standard_normal(shape).astype(info.dtype)
-    return random.integers(0, 256, shape).astype(info.dtype)
+    try:
+        values = random.standard_normal(shape) if info.dtype.kind == "f" else random.integers(0, 256, shape)
+    except (ValueError, MemoryError):
+        raise Error(f"input {info.name!r} of shape {shape} does not fit in memory") from None
+    return values.astype(info.dtype)
 
 
 def _input_shapes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> dict[str, Shape]:

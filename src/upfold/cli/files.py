@@ -38,6 +38,9 @@ def read_inputs(
     """Arrays by input name, from .npy files, .npz files and pictures."""
     arrays: dict[str, Array] = {}
     for name, path in sources:
+        if name is None and "=" in str(path) and not path.exists():
+            names = [info.name for info in inputs]
+            raise Error(f"{path} is neither a file nor NAME=FILE for one of the inputs {names}")
         if path.suffix.lower() in (".npy", ".npz"):
             stored = _read_arrays(path)
             for key, array in stored.items():
@@ -79,7 +82,11 @@ def replacing(path: Path, inputs: Sequence[Path]) -> Iterator[Path]:
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise Error(f"the output {path} is also an input: choose another with --output")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".upfold-") as folder:
+    try:
+        temporary = tempfile.TemporaryDirectory(dir=path.parent, prefix=".upfold-")
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+    with temporary as folder:
         scratch = Path(folder, path.name)
         yield scratch
         scratch.replace(path)

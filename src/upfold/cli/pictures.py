@@ -1,5 +1,7 @@
 """Pictures as people save them, turned into plain RGB."""
 
+import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +58,8 @@ def to_input(picture: Image.Image, info: TensorInfo, layout: Layout) -> Array:
 def format_of(path: Path) -> str:
     """Pillow's name for the format that `path` asks for."""
     name = Image.registered_extensions().get(path.suffix.lower())
-    if name is None or name not in Image.SAVE:
-        raise Error(f"cannot write a picture to {path}: use an ending such as .png or .jpg")
-    return name
+    if name is not None:
+        with suppress(KeyError, OSError, ValueError):  # some formats are only read, or hold no RGB
+            Image.new("RGB", (16, 16)).save(io.BytesIO(), name)
+            return name
+    raise Error(f"cannot write a picture to {path}: use an ending such as .png or .jpg")
