@@ -56,6 +56,7 @@ def test_free_sizes(function, opset):
     for runner, shape in [
         (model, (1, 3, 8, 12)),
         (model, (2, 3, 11, 9)),
+        (model, (0, 3, 8, 12)),
         (pickle.loads(pickle.dumps(model)), (1, 3, 10, 9)),
     ]:
         x = torch.randn(shape)

@@ -1,7 +1,7 @@
 """Converters for Resize and Upsample."""
 
 from fractions import Fraction
-from typing import get_args
+from typing import TypeVar, get_args
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from upfold.importers.onnx.builder import Builder
 from upfold.importers.onnx.source_node import SourceNode, positive_axes
 from upfold.importers.refusals import Unsupported
 from upfold.ops.resize import AspectPolicy, Coordinates, Mode, Resize, ResizeAxis, Rounding
+
+T = TypeVar("T")
 
 
 def resize(builder: Builder, node: SourceNode) -> None:
@@ -28,7 +30,16 @@ def resize(builder: Builder, node: SourceNode) -> None:
     sizes = builder.integers(node, 3, "sizes") or []
     if bool(scales) == bool(sizes):
         raise Error(f"exactly one of scales and sizes must be given, got {scales} and {sizes}")
-    axes = _for_every_axis(builder, node, [*map(_scaled, scales), *(ResizeAxis(size=size) for size in sizes)])
+    if scales:
+        axes = tuple(map(_scaled, _by_axis(builder, node, scales)))
+    else:
+        wanted = _by_axis(builder, node, sizes)
+        # Exporters list the batch too, which may be empty. An axis that keeps its size is left out.
+        shape = builder.static_shapes.get(builder.tensor(node.input(0))) if policy == "stretch" else None
+        axes = tuple(
+            None if size is None or (shape and shape[axis] == size) else ResizeAxis(size=size)
+            for axis, size in enumerate(wanted)
+        )
     builder.emit(node, Resize(mode, axes, coordinates, rounding, policy), [node.input(0)])
 
 
@@ -40,13 +51,11 @@ def upsample(builder: Builder, node: SourceNode) -> None:
         scales = builder.floats(node, 1, "scales").ravel().tolist()
     if mode == "nearest" and any(scale < 1 for scale in scales):
         raise Unsupported("a scale below 1 before opset 11")  # its rounding was never specified
-    axes = _for_every_axis(builder, node, [_scaled(scale) for scale in scales])
+    axes = tuple(map(_scaled, _by_axis(builder, node, scales)))
     builder.emit(node, Resize(mode, axes, "asymmetric", "floor"), [node.input(0)])
 
 
-def _for_every_axis(
-    builder: Builder, node: SourceNode, wanted: list[ResizeAxis | None]
-) -> tuple[ResizeAxis | None, ...]:
+def _by_axis(builder: Builder, node: SourceNode, wanted: list[T]) -> tuple[T | None, ...]:
     rank = builder.rank(node.input(0))
     axes = positive_axes(node.integers("axes"), rank) if "axes" in node.attributes else range(rank)
     if len(wanted) != len(axes):
@@ -54,9 +63,9 @@ def _for_every_axis(
     return tuple(map(dict(zip(axes, wanted, strict=True)).get, range(rank)))
 
 
-def _scaled(scale: float) -> ResizeAxis | None:
+def _scaled(scale: float | None) -> ResizeAxis | None:
     """float32 holds 0.7 as 0.69999999. Read as the 7/10 that was meant, it takes 10 inputs to 7, not 6."""
-    if scale == 1:
+    if scale is None or scale == 1:
         return None
     as_stored = ResizeAxis(scale=scale)
     simple = Fraction(scale).limit_denominator(1000)
