@@ -142,3 +142,16 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
 def test_a_bad_thread_count_is_refused(count):
     with pytest.raises(upfold.Error, match="thread"):
         upfold.set_num_threads(count)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: upfold.conv(X, WEIGHT, padding=10**9),
+        lambda: upfold.conv_transpose(X, WEIGHT, stride=10**9),
+        lambda: upfold.upsample(X, 1e9),
+    ],
+)
+def test_a_result_beyond_any_memory(call):
+    with pytest.raises(upfold.Error, match="does not fit in any memory"):
+        call()

@@ -1,5 +1,6 @@
 """A network as a list of nodes in running order."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from typing import cast
 from upfold.errors import Error
 from upfold.expr.core import Expr
 from upfold.ops.base import Array, DType, Op, Shape
+
+_MOST_ELEMENTS = 2**48  # beyond any memory; planning for such a tensor would hang or overflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,8 @@ class Graph:
         for node in self.nodes:
             try:
                 shape = shapes[node.output] = node.op.output_shape(*[shapes[name] for name in node.inputs])
+                if math.prod(shape) > _MOST_ELEMENTS:
+                    raise Error(f"a result of shape {shape} does not fit in any memory")
                 if node.epilogue and shapes[node.inputs[1]] != shape:
                     raise Error(f"its inputs differ in size: {shape} and {shapes[node.inputs[1]]}")
             except Error as error:
