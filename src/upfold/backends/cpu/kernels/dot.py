@@ -76,7 +76,7 @@ class DotTile:
     ) -> Pointer:
         """Adds the products over the bytes `span` of each row, and returns the end of the weights used.
 
-        `sums` holds `vectors` vectors for each row. Each step fetches the line `ahead` bytes past its weights.
+        `sums` holds `vectors` vectors for each row. Each step fetches `ahead` bytes past its weights.
         """
         state: Carry = [*sums, weights]
         with k.repeat(*span, self.fold * FLOAT, state) as offset:

@@ -128,7 +128,8 @@ def _rounded_into_low_byte(expr: Expr) -> Expr | None:
         return None
     clamped = at_most(at_least(expr.arguments[0], low - zero), high - zero)
     # Ties go to even numbers, so an odd zero point must wait until after the rounding.
-    return clamped + _WHOLE + zero if zero % 2 else clamped + (_WHOLE + zero)
+    whole: Expr = clamped + _WHOLE + zero if zero % 2 else clamped + (_WHOLE + zero)
+    return whole
 
 
 def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:

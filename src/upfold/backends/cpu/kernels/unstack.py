@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
+from upfold.backends.cpu.codegen.values import Pointer
 from upfold.backends.cpu.kernels.kernel import (
     INTERLEAVED,
     Arguments,
@@ -19,7 +20,6 @@ from upfold.backends.cpu.kernels.kernel import (
     vectors_between,
 )
 from upfold.backends.cpu.kernels.shuffles import gather
-from upfold.backends.cpu.codegen.values import Pointer
 
 
 class UnstackRecord(Record):
