@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import lcm, prod
 
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.kernels.kernel import AXES, C
+from upfold.backends.cpu.kernels.kernel import AXES, C, Y
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.runtime.task import TASK_ORDER
 from upfold.backends.cpu.stage import SAME, Box, Reach, Stage, Tensor, dtype_of
@@ -40,14 +40,22 @@ class Cut:
         return units
 
 
-def scratch_bytes(stage: Stage, box: Box, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-    """Upper bounds for the local views under `stage`, and for the largest workspace."""
-    local, workspace = 0, stage.workspace(box, False)
+def scratch_bytes(
+    stage: Stage, box: Box, tensors: Mapping[str, Tensor], extents: Mapping[str, Box]
+) -> tuple[int, int]:
+    """Upper bounds for the local views under `stage`, and for the largest workspace.
+
+    `extents` may give the exact sizes of tensors. No box reaches past those.
+    """
+    whole = extents.get(stage.edges or "")
+    local, workspace = 0, stage.workspace(box, whole is not None and box[Y:C] == whole[Y:C])
     for source, reach, in_place in stage.inputs:
         if isinstance(source, Stage) and reach:
             sizes = (r.size(n, aligned=False) for r, n in zip(reach, box, strict=True))
             needed = tuple(n + 2 * (multiple - 1) for n, multiple in zip(sizes, source.multiple, strict=True))
-            below = scratch_bytes(source, needed, tensors)
+            if limits := extents.get(source.edges or ""):
+                needed = (*map(min, needed[:C], limits), needed[C])
+            below = scratch_bytes(source, needed, tensors, extents)
             local, workspace = (
                 local + (in_place is None) * prod(needed) * item_bytes(dtype_of(source, tensors)) + below[0],
                 max(workspace, below[1]),
@@ -86,7 +94,9 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
         if count < units[axis]
     ]:
         current = min(options)
-        if current[0] < best[0] or best[1] > _MOST_SCRATCH:
+        # A wide halo takes its scratch in the smallest box too, so the saving must outweigh the time.
+        frugal = best[1] > _MOST_SCRATCH and current[0] * current[1] < best[0] * best[1]
+        if current[0] < best[0] or frugal:
             best = current
         elif current[0] > 1.1 * best[0] and current[1] < target.l2_bytes / 2:
             break

@@ -39,8 +39,9 @@ class Plan:
         pool = get_pool()
         pool.start_workers(schedule.threads)
         self._pool_address, self.execute = pool.address, pool.execute
+        self._thread_bytes = schedule.scratch_bytes(self._shapes)
         self.words = self.header(0, len(recipes)).words
-        self.scratch_bytes = schedule.scratch_bytes * schedule.threads
+        self.scratch_bytes = self._thread_bytes * schedule.threads
 
     def header(self, first: int, count: int) -> Packed:
         """What the executor takes to run `count` steps from `first` on."""
@@ -50,7 +51,7 @@ class Plan:
             launch_count=count,
             pool=self._pool_address,
             threads=self.schedule.threads,
-            scratch_bytes=self.schedule.scratch_bytes,
+            scratch_bytes=self._thread_bytes,
         )
 
     def _entry(self, tensor: str | SizedTable | Array) -> list[int]:

@@ -27,6 +27,8 @@ from upfold.ops.base import Array, Layout, Shape
 _PAGE = 4096
 # A box that spans an axis may grow this much with the input, rather than being cut.
 _STRETCH = 3
+# Up to this, a step's scratch is not worth working out again for each size: untouched pages cost nothing.
+_AMPLE_SCRATCH = 32 << 20
 
 
 class Schedule:
@@ -45,9 +47,8 @@ class Schedule:
         required = partial(lowering.required_order, shapes, exact)
         self.layouts = layouts = Layouts(attach_epilogues(graph, shapes), shapes, layout, required)
         shapes = self.with_twins(shapes)
-        # An empty tensor needs no work, but its steps must suit the next input too.
         tensors = {
-            name: Tensor(tuple(max(n, 1) for n in as_box(shapes[name])), order, layouts.dtypes[name])
+            name: Tensor(_extent(shapes[name]), order, layouts.dtypes[name])
             for name, order in layouts.orders.items()
         }
         stages = [
@@ -60,10 +61,8 @@ class Schedule:
         self.most_units = [
             _most_units(step, extent) for step, extent in zip(self.steps, self.extents, strict=True)
         ]
-        self.scratch_bytes = max(
-            map(partial(_scratch, tensors), self.steps, self.extents, self.most_units), default=0
-        )
         self._nominal = tensors
+        self._scratch_bounds = [self._scratch(index, {}) for index in range(len(self.steps))]
         self.item_bytes = {name: item_bytes(tensor.dtype) for name, tensor in tensors.items()}
         self.buffers = self._share_buffers(
             {name: prod(tensor.extent) * self.item_bytes[name] for name, tensor in tensors.items()}
@@ -74,6 +73,14 @@ class Schedule:
 
     def with_twins(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         return {**shapes, **{twin: shapes[name] for twin, name in self.layouts.twins.items()}}
+
+    def scratch_bytes(self, shapes: Mapping[str, Shape]) -> int:
+        """For each thread. With long dilations, a bound for all sizes can be more than the system grants."""
+        bounds = self._scratch_bounds
+        if max(bounds, default=0) > _AMPLE_SCRATCH:
+            extents = {name: _extent(shape) for name, shape in shapes.items()}
+            bounds = [self._scratch(i, extents) if n > _AMPLE_SCRATCH else n for i, n in enumerate(bounds)]
+        return max(bounds, default=0)
 
     def reports(self, shapes: Mapping[str, Shape]) -> list[StepReport]:
         shapes, reports = self.with_twins(shapes), []
@@ -105,6 +112,17 @@ class Schedule:
             if name in read
         }
 
+    def _scratch(self, index: int, extents: Mapping[str, Box]) -> int:
+        """For one step, at the size that `extents` give, or without them at any."""
+        step = self.steps[index]
+        box = [n * unit for n, unit in zip(self.most_units[index], step.cut.unit, strict=True)]
+        for axis in step.cut.vector_axes:
+            box[axis] += step.cut.unit[axis]
+        box[C] = min(box[C], self.extents[index][C])
+        largest = tuple(map(min, box, extents.get(step.output, box)))
+        size = sum(scratch_bytes(step.stage, largest, self._nominal, extents))
+        return -(-(size + scratch_for_views(view_count(step.stage))) // _PAGE) * _PAGE
+
     def _number(self, tensor: str | SizedTable | Array) -> int:
         key = tensor if isinstance(tensor, str) else id(tensor)
         if key not in self._numbers:
@@ -124,6 +142,11 @@ class Schedule:
         return share_buffers(lifetimes, sizes)
 
 
+def _extent(shape: Shape) -> Box:
+    """An empty tensor needs no work, but its steps must suit the next input too."""
+    return tuple(max(n, 1) for n in as_box(shape))
+
+
 def _most_units(step: Step, extent: Box) -> list[int]:
     """The largest box that the scratch will hold."""
     units = step.cut.units(extent)
@@ -131,12 +154,3 @@ def _most_units(step: Step, extent: Box) -> list[int]:
         -(-n // boxes) if boxes > 1 else n * _STRETCH for n, boxes in zip(units, step.cut.boxes, strict=True)
     ]
     return [1 if size == 1 else n for n, size in zip(most, extent, strict=True)]
-
-
-def _scratch(tensors: Mapping[str, Tensor], step: Step, extent: Box, most_units: list[int]) -> int:
-    box = [n * unit for n, unit in zip(most_units, step.cut.unit, strict=True)]
-    for axis in step.cut.vector_axes:
-        box[axis] += step.cut.unit[axis]
-    box[C] = min(box[C], extent[C])
-    size = scratch_for_views(view_count(step.stage)) + sum(scratch_bytes(step.stage, tuple(box), tensors))
-    return -(-size // _PAGE) * _PAGE

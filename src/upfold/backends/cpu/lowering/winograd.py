@@ -237,9 +237,7 @@ class WinogradMethod(Method):
         """A box that is not aligned may touch one more block of tiles along each axis."""
         count = box[N] * -(-box[Z] // one.taps[0].out_step)
         for axis, chunks, outputs in zip((Y, X), one.chunks[1:], one.lattice.outputs, strict=True):
-            count *= count_tiles(box[axis], chunks.taps, outputs) + (
-                0 if aligned else 2 * chunks.taps.spacing
-            )
+            count *= count_tiles(box[axis], chunks.taps, outputs) + (0 if aligned else chunks.taps.spacing)
         return count
 
     def _tile_cycles(self, one: _Pass, finish: Finish) -> tuple[float, float, float]:
