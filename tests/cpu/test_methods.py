@@ -36,6 +36,7 @@ DTYPES = ["float32", "float32", "float16", "uint8", "int8"]
 CONVOLUTIONS = ["conv", "conv_transpose", "depthwise_conv"]
 METHODS = {
     "direct": problems(CONVOLUTIONS),
+    "skipping direct": problems(["conv", "conv_transpose"]),
     "planar": problems(CONVOLUTIONS).map(widened),
     "depthwise": problems(["depthwise_conv", "conv_transpose"]),
     "winograd": problems(["conv", "conv_transpose"]) | stackable([2, 3]),
@@ -50,7 +51,7 @@ METHODS = {
 @settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @given(data=st.data(), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
 def test_forced_method(name, data, seed, isa):
-    dtype = data.draw(st.sampled_from(DTYPES[:3] if name == "planar" else DTYPES))
+    dtype = data.draw(st.sampled_from(DTYPES[:3] if name in ("planar", "skipping direct") else DTYPES))
     problem = with_dtype(data.draw(METHODS[name]), dtype, seed)
     with using(isa), forcing_method(name, seed) as used:
         layer, cut_layer = problem.layer(), problem.layer()

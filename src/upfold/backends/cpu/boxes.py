@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import lcm, prod
+from typing import NamedTuple
 
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.kernels.kernel import AXES, C, Y
@@ -63,6 +64,12 @@ def scratch_bytes(
     return local, workspace
 
 
+class _Priced(NamedTuple):
+    cycles: float
+    scratch: int
+    boxes: Box
+
+
 def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> float:
     """A quick first estimate: the whole step as one task, if its scratch stayed in cache."""
     return _Estimate(stage, extent, tensors, target).in_cache(extent)
@@ -74,33 +81,31 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
     cut = Cut(unit, shift, frozenset((C, stage.order[-1])))
     units, estimate = cut.units(extent), _Estimate(stage, extent, tensors, target)
 
-    def price(boxes: Box) -> tuple[float, int, Box]:
+    def price(boxes: Box) -> _Priced:
         most = [-(-n // count) for n, count in zip(units, boxes, strict=True)]
-        box = tuple(
-            [min(n * u, e) if b > 1 else e for n, u, e, b in zip(most, unit, extent, boxes, strict=True)]
-        )
-        cycles, scratch = estimate.task(box)
+        sizes = zip(most, unit, extent, boxes, strict=True)
+        cycles, scratch = estimate.task(tuple([min(n * u, e) if b > 1 else e for n, u, e, b in sizes]))
         tasks = prod(boxes)
         rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else -(-tasks // threads)
         if threads > 1 and tasks > 1:
             sharing = _HANDOVER_CYCLES + _contention(boxes, estimate.output, threads)
-            return cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes
-        return cycles * rounds, scratch, boxes
+            return _Priced(cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes)
+        return _Priced(cycles * rounds, scratch, boxes)
 
     best = current = price((1,) * len(AXES))
     while options := [
-        price((*current[2][:axis], _halved(count, units[axis]), *current[2][axis + 1 :]))
-        for axis, count in enumerate(current[2])
+        price((*current.boxes[:axis], _halved(count, units[axis]), *current.boxes[axis + 1 :]))
+        for axis, count in enumerate(current.boxes)
         if count < units[axis]
     ]:
         current = min(options)
         # A wide halo takes its scratch in the smallest box too, so the saving must outweigh the time.
-        frugal = best[1] > _MOST_SCRATCH and current[0] * current[1] < best[0] * best[1]
-        if current[0] < best[0] or frugal:
+        frugal = current.cycles * current.scratch < best.cycles * best.scratch
+        if current.cycles < best.cycles or (frugal and best.scratch > _MOST_SCRATCH):
             best = current
-        elif current[0] > 1.1 * best[0] and current[1] < target.l2_bytes / 2:
+        elif current.cycles > 1.1 * best.cycles and current.scratch < target.l2_bytes / 2:
             break
-    return replace(cut, boxes=best[2], cycles=best[0])
+    return replace(cut, boxes=best.boxes, cycles=best.cycles)
 
 
 def _halved(boxes: int, units: int) -> int:

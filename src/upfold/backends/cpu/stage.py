@@ -124,6 +124,10 @@ class Tensor:
     dtype: DType
 
 
+def edges_of(source: str | Stage) -> str | None:
+    return source if isinstance(source, str) else source.edges
+
+
 def dtype_of(source: str | Stage | SizedTable | Array, tensors: Mapping[str, Tensor]) -> DType:
     match source:
         case str():

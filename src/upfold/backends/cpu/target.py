@@ -3,6 +3,7 @@
 The rates were fitted on one server core. They only have to rank alternatives, and err by tens of percent.
 """
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +33,7 @@ def far_rate(size: float) -> float:
 class Target:
     isa: Isa
     l2_bytes: int
+    cores: int
 
     @property
     def lanes(self) -> int:
@@ -50,4 +52,4 @@ def host_target(isa: Isa) -> Target:
     l2_bytes = 512 << 10
     with suppress(OSError, ValueError):
         l2_bytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
-    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20))
+    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20), os.cpu_count() or 1)

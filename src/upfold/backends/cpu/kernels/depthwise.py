@@ -14,11 +14,12 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, View, larger, vectors_between
+from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, View, X, larger, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 # NumPy aligns its arrays to this many bytes.
 ARRAY_ALIGNMENT = 16
+_SET_PERIOD = 2048
 
 
 class DepthwiseRecord(Correlation):
@@ -68,9 +69,11 @@ class Depthwise(Kernel):
         chunk_weights = lattice.taps[0] * lattice.taps[1] * vector_bytes
         chunks_end = record.chunk_count * lattice.chunk_bytes
         dump = arguments.workspace + (chunks_end + lattice.table_bytes(0, len(epilogue.views)))
-        misalignment = (arguments.source.base.to_int() & (CACHE_LINE - 1)) // ARRAY_ALIGNMENT
-        all_channels = output.length(C).equals(record.channels)
-        packing = Packing.at(k, record.packings, k.select(all_channels, misalignment, k.integer(0)))
+        loading, storing = (view.base.to_int() & (CACHE_LINE - 1) for view in (arguments.source, output))
+        # Aligned loads are not worth unaligned stores, unless all pixels fall into the same cache sets.
+        worthwhile = loading.equals(storing) | (arguments.source.stride[X] & (_SET_PERIOD - 1)).equals(0)
+        realign = worthwhile & output.length(C).equals(record.channels)
+        packing = Packing.at(k, record.packings, k.select(realign, loading // ARRAY_ALIGNMENT, k.integer(0)))
         vector_weights = record.chunk_count * chunk_weights + vector_bytes
         first_weights = packing.weights + output.lo[C] // self.width * vector_weights
         source = View(k, arguments.source.address, arguments.source.dtype, raw=self.arithmetic.integer)

@@ -1,12 +1,15 @@
 """Direct convolution: a matrix product whose rows are pixels, read where they lie.
 
-It checks no borders, so every tap of every output must lie inside the source's box.
+It checks no borders inside a tile. Either every tap lies inside the source's box, or the output is taken in
+regions that each have one set of taps that do.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
-from upfold.backends.cpu.codegen.records import Address, Number
+from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder
+from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
@@ -27,89 +30,131 @@ class DirectRecord(Correlation):
     batch = Number()
 
 
+class _Term(Record):
+    """Where one chunk starts: in a pixel's inputs, and in a panel."""
+
+    inputs = Number()
+    weights = Number()
+
+
+_Grid = dict[int, tuple[Int, Int]]
+
+
+def _pixel_count(output: View, grid: _Grid) -> Int:
+    count = output.length(N)
+    for lo, hi in grid.values():
+        count *= hi - lo
+    return count
+
+
+@contextmanager
+def _spans(
+    k: Builder, record: Correlation, source: View, axis: int, lo: Int, hi: Int
+) -> Iterator[tuple[Int, Int]]:
+    """Loops over the runs of positions in which no tap enters or leaves the source."""
+    start = [lo]
+    with k.until_done(start) as again:
+        end = [hi]
+        with k.loop(0, record.chunk_count, 1, end) as index:
+            for edge in (source.lo[axis], source.hi[axis]):
+                crossing = (edge - Chunk.at(k, record.chunks, index).start[axis]).ceil_div(
+                    record.in_step[axis]
+                )
+                end[0] = k.select(crossing > start[0], end[0].at_most(crossing), end[0])
+        yield start[0], end[0]
+        start[0] = end[0]
+        again.append(end[0] < hi)
+
+
 @dataclass(frozen=True)
 class Direct(Kernel):
     tile: DotTile
     formula: Formula
     watch: bool
     prefetches: bool = False  # the next panel: for weights that do not stay in cache
+    skips_padding: bool = False
 
     def workspace(self, pixels: int, chunks: int) -> int:
-        return (chunks + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK)) * WORD
+        return chunks * _Term.size + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK) * WORD
 
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
-        record, output, tile = DirectRecord(k, arguments.record), arguments.output, self.tile
-        epilogue = Epilogue(k, arguments, self.formula, self.watch, tile.arithmetic.integer)
-        grid = {axis: record.grid_range(output, axis) for axis in SPATIAL}
-        count = output.length(N)
-        for lo, hi in grid.values():
-            count *= hi - lo
+        record, output, source = DirectRecord(k, arguments.record), arguments.output, arguments.source
+        epilogue = Epilogue(k, arguments, self.formula, self.watch, self.tile.arithmetic.integer)
+        whole = {axis: record.grid_range(output, axis) for axis in SPATIAL}
         first = (output.lo[C] - record.out_channel).at_least(0)
         # A box that holds the last channel takes all remaining columns, which may span several pixels.
-        stop = k.select(
-            output.hi[C] >= record.out_channel + record.channels,
-            record.columns,
-            output.hi[C] - record.out_channel,
-        )
-        with k.when((count > 0) & (first < stop)):
-            offsets = arguments.workspace
-            self._list_chunks(k, record, arguments.source, offsets)
-            pitch = (count + _LIST_SLACK) * WORD
+        has_last = output.hi[C] >= record.out_channel + record.channels
+        stop = k.select(has_last, record.columns, output.hi[C] - record.out_channel)
+        with k.when((_pixel_count(output, whole) > 0) & (first < stop)), ExitStack() as loops:
+            grid = whole
+            if self.skips_padding:
+                grid = {
+                    axis: loops.enter_context(_spans(k, record, source, axis, *whole[axis]))
+                    for axis in SPATIAL
+                }
+            terms = (arguments.workspace, self._list_terms(k, record, source, grid, arguments.workspace))
+            count = _pixel_count(output, grid)
             lists = [
-                offsets + (record.chunk_count * WORD + pitch * i) for i in range(1 + len(epilogue.views))
+                terms[0] + (terms[1] + (count + _LIST_SLACK) * WORD * i)
+                for i in range(1 + len(epilogue.views))
             ]
-            self._list_pixels(k, record, grid, [arguments.source, *epilogue.views], lists)
-            first_panel = record.weights + first // tile.columns * record.panel_bytes
-            with k.repeat(0, count, record.batch) as batch_start:
-                batch_stop = (batch_start + record.batch).at_most(count)
-                panel = [first_panel]
-                with k.repeat(first, stop, tile.columns, panel) as column:
-                    channel = record.out_channel + column.at_most(record.columns - tile.columns)
-                    with k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel:
-                        here = [addresses + pixel for addresses in lists]
-                        ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
-                        self._emit_tile(k, record, epilogue, here, offsets, (panel[0], ahead), channel)
-                    panel[0] += record.panel_bytes
+            self._list_pixels(k, record, grid, [source, *epilogue.views], lists)
+            self._multiply(k, record, epilogue, (first, stop), count, lists, terms)
         return epilogue.result()
 
-    def _emit_tile(
+    def _multiply(
         self,
         k: Builder,
         record: DirectRecord,
         epilogue: Epilogue,
+        columns: tuple[Int, Int],
+        count: Int,
         lists: list[Pointer],
-        offsets: Pointer,
-        weights: tuple[Pointer, Int],
-        channel: Int,
+        terms: tuple[Pointer, Int],
     ) -> None:
-        tile, (panel, ahead) = self.tile, weights
-        rows = [k.load_pointer(lists[0] + row * WORD) for row in range(tile.rows)]
-        state: Carry = [*tile.load_step(k, panel) * tile.rows, panel + tile.step_bytes]
-        with k.loop(0, record.chunk_count * WORD, WORD, state) as chunk:
-            start, sums = k.load_int(offsets + chunk), state[:-1]
-            span = (start, start + record.depth * FLOAT)
-            end = tile.accumulate(k, sums, rows, span, state[-1], ahead if self.prefetches else None)
-            state[:] = [*sums, end]
-        epilogue.store(
-            tile.finish(state[:-1]),
-            tile.columns,
-            channel,
-            lambda row: [k.load_pointer(addresses + row * WORD) for addresses in lists[1:]],
-        )
+        tile = self.tile
+        first_panel = record.weights + columns[0] // tile.columns * record.panel_bytes
+        with k.repeat(0, count, record.batch) as batch_start:
+            batch_stop, panel = (batch_start + record.batch).at_most(count), [first_panel]
+            with k.repeat(*columns, tile.columns, panel) as column:
+                channel = record.out_channel + column.at_most(record.columns - tile.columns)
+                with k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel:
+                    rows = [k.load_pointer(lists[0] + pixel + row * WORD) for row in range(tile.rows)]
+                    ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
+                    sums = tile.load_step(k, panel[0]) * tile.rows
+                    with k.loop(0, terms[1], _Term.size, sums) as at:
+                        term = _Term(k, terms[0] + at)
+                        start, weights = term.inputs, panel[0] + term.weights
+                        span = (start, start + record.depth * FLOAT)
+                        tile.accumulate(k, sums, rows, span, weights, ahead if self.prefetches else None)
+                    epilogue.store(
+                        tile.finish(sums),
+                        tile.columns,
+                        channel,
+                        lambda row: [
+                            k.load_pointer(addresses + pixel + row * WORD) for addresses in lists[1:]
+                        ],
+                    )
+                panel[0] += record.panel_bytes
 
-    def _list_chunks(self, k: Builder, record: DirectRecord, source: View, offsets: Pointer) -> None:
-        with k.loop(0, record.chunk_count) as index:
-            start = Chunk.at(k, record.chunks, index).start
-            offset = sum(
-                (start[axis] * source.stride[axis] for axis in SPATIAL), record.in_channel * source.item
-            )
-            k.write(offsets + index * WORD, offset)
+    def _list_terms(self, k: Builder, record: DirectRecord, source: View, grid: _Grid, terms: Pointer) -> Int:
+        """Lists the chunks that count, and returns the list's size in bytes."""
+        size = [k.integer(0)]
+        with k.loop(0, record.chunk_count, 1, size) as index:
+            start, term = Chunk.at(k, record.chunks, index).start, _Term(k, terms + size[0])
+            term.inputs = sum((start[a] * source.stride[a] for a in SPATIAL), record.in_channel * source.item)
+            term.weights = (index * record.depth // self.tile.fold + 1) * self.tile.step_bytes
+            counts = k.integer(1, "i1")
+            for axis in SPATIAL if self.skips_padding else ():
+                counts &= source.holds(axis, grid[axis][0] * record.in_step[axis] + start[axis])
+            size[0] += counts.resized("i64") * _Term.size
+        return size[0]
 
     def _list_pixels(
         self,
         k: Builder,
         record: DirectRecord,
-        grid: dict[int, tuple[Int, Int]],
+        grid: _Grid,
         views: list[View],
         lists: list[Pointer],
     ) -> None:

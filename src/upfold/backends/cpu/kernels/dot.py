@@ -73,8 +73,8 @@ class DotTile:
         span: tuple[Int, Int],
         weights: Pointer,
         ahead: Int | None = None,
-    ) -> Pointer:
-        """Adds the products over the bytes `span` of each row, and returns the end of the weights used.
+    ) -> None:
+        """Adds the products over the bytes `span` of each row.
 
         `sums` holds `vectors` vectors for each row. Each step fetches `ahead` bytes past its weights.
         """
@@ -88,9 +88,7 @@ class DotTile:
             if ahead is not None:
                 k.prefetch(state[-1] + ahead, level=2)
             state[-1] += self.step_bytes
-        sums[:] = state[: len(sums)]
-        end: Pointer = state[-1]
-        return end
+        sums[:] = state[:-1]
 
     def finish(self, sums: list[Float]) -> list[list[Float]]:
         """For each row, its columns in order."""

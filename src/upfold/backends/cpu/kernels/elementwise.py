@@ -38,7 +38,7 @@ class Map(Kernel):
                     }
                     formula.store(output, rows[0] + index * output.item, lanes, operands, scalars)
 
-                sweep(k, count, apply)
+                sweep(output, rows[0], count, apply)
                 rows[:] = [
                     row + view.stride[second] for row, view in zip(rows, (output, *inputs), strict=True)
                 ]

@@ -23,6 +23,9 @@ PLANAR: Order = (N, C, Z, Y, X)
 # A kernel returns this if it met a non-finite value that its method may have spread too far.
 NOT_FINITE = 1
 
+# From this many vectors on, aligning the stores is worth one more.
+_LONG_RUN = 12
+
 
 class View(Record):
     """The box of a tensor from `lo` up to `hi`: what to write of an output, what exists of an input.
@@ -110,17 +113,21 @@ class TypedKernel:
         return self.kernel.emit(k, Arguments(k, self.output, self.inputs))
 
 
-def sweep(k: Builder, count: Int | int, body: Callable[[Int, Count], None]) -> None:
-    """Covers `count` elements by calls of `body(first element, lanes to touch)`.
+def sweep(output: View, target: Pointer, count: Int | int, body: Callable[[Int, Count], None]) -> None:
+    """Covers `count` elements from `target` on, by calls of `body(first element, lanes to touch)`.
 
-    The last vector overlaps the one before it, so `body` must not read what it writes.
+    Vectors overlap at the end, and in a long run also at the start so that the others are aligned. So `body`
+    must not read what it writes.
     """
+    k = output.k
     if isinstance(count, int) and count <= k.lanes:
         body(k.integer(0), count)
         return
     count = k.integer(count)
-    with k.when(count >= k.lanes), vectors_between(k, k.integer(0), count, k.lanes) as index:
-        body(index, None)
+    misalignment = target.to_int() // output.item & (k.lanes - 1)
+    lead = k.select(count >= _LONG_RUN * k.lanes, misalignment, k.integer(0))
+    with k.when(count >= k.lanes), vectors_between(k, -lead, count, k.lanes) as index:
+        body(index.at_least(0), None)
     with k.when(count.within(1, k.lanes)):
         body(k.integer(0), count)
 
@@ -145,10 +152,10 @@ def copy_run(source: View, output: View, origin: Pointer, target: Pointer, count
         output.store(target + index * output.item, source.load(origin + index * source.item, lanes), lanes)
 
     if source.dtype != output.dtype or source.item == FLOAT or isinstance(count, int):
-        sweep(k, count, copy)
+        sweep(output, target, count, copy)
         return
     size, vector_bytes = count * source.item, k.lanes * FLOAT
     with k.when(size >= vector_bytes), vectors_between(k, k.integer(0), size, vector_bytes) as offset:
         k.store(target + offset, k.load(origin + offset))
     with k.when(size < vector_bytes):
-        sweep(k, count, copy)
+        sweep(output, target, count, copy)

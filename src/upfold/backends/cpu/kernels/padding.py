@@ -31,7 +31,12 @@ class Shift(Kernel):
             return lo, (source.hi[axis] + shift).at_least(lo).at_most(size)
 
         def fill(target: Pointer, count: Int) -> None:
-            sweep(k, count, lambda index, lanes: output.store(target + index * output.item, filler, lanes))
+            sweep(
+                output,
+                target,
+                count,
+                lambda index, lanes: output.store(target + index * output.item, filler, lanes),
+            )
 
         def copy(origin: Pointer, target: Pointer, count: Int) -> None:
             def add(index: Int, lanes: Count) -> None:
@@ -40,7 +45,7 @@ class Shift(Kernel):
 
             if self.adds:
                 addend = k.broadcast(arguments.scalars + FLOAT)
-                sweep(k, count, add)
+                sweep(output, target, count, add)
             else:
                 copy_run(source, output, origin, target, count)
 

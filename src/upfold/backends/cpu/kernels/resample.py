@@ -96,7 +96,7 @@ class Resample(Kernel):
                     output.store(rows[0] + at * output.item, self._blend(k, values, weight), lanes)
 
                 if self.linear:
-                    sweep(k, count, sample)
+                    sweep(output, rows[0], count, sample)
                 else:
                     copy_run(source, output, runs[0], rows[0], count)
                 rows[:] = [address + bytes_ for address, bytes_ in zip(rows, steps, strict=True)]

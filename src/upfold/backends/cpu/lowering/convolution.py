@@ -44,9 +44,8 @@ class PreparedConvolution:
                 dtype, True, op.input_zero, fit_bytes, min(31 - op.largest_sum.bit_length(), 2)
             )
         else:
-            self._numbers = Numbers(
-                dtype, sensitivity=_sensitivity(activation, op) if activation and op.finite else 1
-            )
+            sensitivity = _sensitivity(activation, op) if activation and op.finite else 1
+            self._numbers = Numbers(dtype, finite=op.finite, sensitivity=sensitivity)
         self._nominal = _rough_size if varied_sizes else _close_size
         self._methods: dict[tuple[object, ...], Method] = {}
         self._sized_padding = [

@@ -22,7 +22,7 @@ from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles
-from upfold.backends.cpu.stage import SAME, Box, Call, Input, Stage
+from upfold.backends.cpu.stage import SAME, Box, Call, Input, Stage, edges_of
 
 _MOST_TAPS_IN_ROW = 32
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
@@ -108,7 +108,7 @@ class DepthwiseMethod(Method):
         problem, target, channels = self.problem, self.problem.target, self.lanes_used
         if problem.columns > 1:
             repeated = pick_channels_stage(source, np.arange(channels) // problem.columns, target)
-            source = replace(repeated, edges=source if isinstance(source, str) else source.edges)
+            source = replace(repeated, edges=edges_of(source))
         width, phases = min(channels, target.lanes), problem.phases
         kernels = [
             Depthwise(self.lattice(phase), width, finish.formula, problem.numbers.widened, self.maximum)
@@ -154,7 +154,10 @@ def _tile_cycles(lattice: Lattice, taps: int) -> float:
     # Each sum waits for its last product, and mostly a row of sums is in flight.
     in_flight = min(lattice.outputs[1] * min(lattice.outputs[0], lattice.taps[0]) + 3, sums)
     products = sums * chunk_taps * max(1 / rates.FMAS_PER_CYCLE, rates.FMA_LATENCY / in_flight)
-    return taps / chunk_taps * (products + 0.6 * loads + 0.01 * prod(lattice.inputs) + 4) + 0.5 * sums + 4
+    # Each pixel is a stream through memory, and the caches follow only so many well.
+    streams = 0.008 * max(loads + sums - 24, 0) ** 2
+    chunk = products + 0.6 * loads + 0.01 * prod(lattice.inputs) + streams + 4
+    return taps / chunk_taps * chunk + 0.5 * sums + 4
 
 
 def propose_depthwise(problem: Problem, size: Box) -> Iterator[DepthwiseMethod]:

@@ -13,13 +13,15 @@ from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, X
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, X, Z
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
-from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, along, pixels
+from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, along, edges_of, pixels
 
 _CALL_CYCLES = 150
+_MOST_INSIDE = 0.8
+_REGIONS = 4  # in a box whose padding is skipped, as a rule
 _PREFETCHED_BYTES = 64 << 10
 
 
@@ -30,10 +32,12 @@ class DirectMethod(Method):
     tile: DotTile
     watch: bool = False
     pixels_in_row: int = 1
+    # Below 1, the share of the products that miss the padding. The kernel then skips the others.
+    inside: float = 1
 
     @property
     def name(self) -> str:
-        return "direct"
+        return "direct" if self.inside == 1 else "skipping direct"
 
     @property
     def mixes_pixels(self) -> bool:
@@ -73,24 +77,37 @@ class DirectMethod(Method):
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
         problem, tile, target = self.problem, self.tile, self.problem.target
         weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.value
-        kernel = Direct(tile, finish.formula, self.watch, weight_bytes * problem.columns > _PREFETCHED_BYTES)
-        if _is_staged(problem):
+        kernel = Direct(
+            tile,
+            finish.formula,
+            self.watch,
+            weight_bytes * problem.columns > _PREFETCHED_BYTES,
+            self.inside < 1,
+        )
+        if self.inside < 1 and problem.numbers.dtype != "float32":
+            copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, target)
+            source = replace(copy, dtype="float32", edges=edges_of(source))
+        elif _is_staged(problem):
             copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, target, (0,) * 5, *_staging(problem))
             source = replace(
                 copy, description="pad" if problem.bordered else "copy", dtype=tile.arithmetic.input_dtype
             )
         phases, taps, stride = len(problem.phases), problem.tap_count, prod(problem.out_steps)
-        per_tile = tile_cycles(tile, tile.arithmetic.words(taps * problem.depth // phases), target)
+        per_tile = tile_cycles(
+            tile, tile.arithmetic.words(round(taps * self.inside) * problem.depth // phases), target
+        )
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
         per_tile += 2 * taps / phases / _run_taps(problem, problem.phases[0][2])
         channels = problem.columns // self.pixels_in_row
         per_channel = -(-problem.columns // tile.columns) * per_tile / channels
 
+        regions = _REGIONS if self.inside < 1 else 1
+
         def cycles(box: Box) -> float:
             # Boxes differ a little in size, so on average half of the last tile is wasted.
-            tiles = pixels(box) / (stride * tile.rows) + 0.5
+            tiles = pixels(box) / (stride * tile.rows) + 0.5 * regions
             lists = (
-                _CALL_CYCLES
+                _CALL_CYCLES * regions
                 + tiles * tile.rows * 0.5
                 + pixels(box) / box[X] * 12 / prod(problem.out_steps[:2])
             )
@@ -98,14 +115,14 @@ class DirectMethod(Method):
 
         whole = problem.groups > 1 or self.mixes_pixels
         return Stage(
-            f"direct{phase_note(phases * self.pixels_in_row)}, tile {tile}",
+            f"{self.name}{phase_note(phases * self.pixels_in_row)}, tile {tile}",
             (Input(source, problem.reach(all_of(problem.groups * problem.depth))), *finish.operands),
             lambda: [Call(kernel, record) for record in records()],
             cycles,
             scalars=finish.scalars,
             dtype=finish.dtype,
             workspace=lambda box, aligned: kernel.workspace(pixels(box), taps),
-            weight_bytes=weight_bytes * self.pixels_in_row,
+            weight_bytes=round(weight_bytes * self.pixels_in_row * regions * self.inside),
             unit=(1, *problem.out_steps, channels if whole else tile.columns),
             multiple=along(X, self.pixels_in_row),
         )
@@ -117,6 +134,21 @@ def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
     rows = min(-(-pixels(size) // prod(problem.out_steps)), MANY_ROWS)
     yield DirectMethod(problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target))
+
+
+def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
+    """For layers that read mostly padding, as those with a long dilation do."""
+    numbers, inside = problem.numbers, 1.0
+    if numbers.integer or not numbers.finite or not problem.bordered:
+        return
+    for axis, outputs in zip(problem.axes, size[Z:C], strict=True):
+        # Taking the input to be as large as the output is near enough.
+        length = -(-outputs // axis[0].out_step) * axis[0].in_step
+        shifts = [abs(t.in_offset + j * t.gap) for t in axis for j in range(t.count)]
+        inside *= max(sum(max(1 - shift / length, 0) for shift in shifts), 1) / len(shifts)
+    if inside < _MOST_INSIDE:
+        for method in propose_direct(replace(problem, may_copy=False), size):
+            yield replace(method, inside=round(inside, 2) or 0.01)
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
@@ -132,7 +164,7 @@ def _is_staged(problem: Problem) -> bool:
     arithmetic = _arithmetic(problem)
     short_runs = arithmetic.words(problem.depth) < problem.target.lanes and problem.axes[2][0].count > 1
     unfit = problem.numbers.dtype != arithmetic.input_dtype or problem.depth % arithmetic.value > 0
-    return problem.bordered or short_runs or unfit
+    return problem.may_copy and (problem.bordered or short_runs or unfit)
 
 
 def _staging(problem: Problem) -> tuple[int, int]:

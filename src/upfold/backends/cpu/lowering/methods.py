@@ -10,7 +10,7 @@ from upfold.backends.cpu.boxes import best_cut, whole_cycles
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, N, Z
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
-from upfold.backends.cpu.lowering.direct import propose_direct
+from upfold.backends.cpu.lowering.direct import propose_direct, propose_skipping
 from upfold.backends.cpu.lowering.planar import propose_planar
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem
 from upfold.backends.cpu.lowering.stacked import StackedMethod
@@ -20,10 +20,10 @@ from upfold.backends.cpu.target import Target
 from upfold.ops.window import TransposedWindow, Window
 
 # Each yields its best few settings for a problem and an output size, or nothing if it does not apply.
-_PROPOSERS = (propose_direct, propose_depthwise, propose_winograd)
+_PROPOSERS = (propose_direct, propose_skipping, propose_depthwise, propose_winograd)
 
-# Results must not depend on the thread count, so methods are always priced for this one.
-_PRICED_THREADS = 2
+# Results must not depend on the thread count, so a method is priced for both few and all of the cores.
+_FEW_THREADS, _MANY_THREADS = 2, 16
 # How many methods, the cheapest by their arithmetic, are priced in full.
 _FINALISTS = 5
 
@@ -80,9 +80,14 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
 
     stages = {method: whole_layer(method) for method in methods}
     methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target))
-    return min(
-        methods[:_FINALISTS], key=lambda m: best_cut(stages[m], size, tensors, target, _PRICED_THREADS).cycles
-    )
+    counts = {_FEW_THREADS, min(max(target.cores, _FEW_THREADS), _MANY_THREADS)}
+
+    def price(method: Method) -> float:
+        return prod(best_cut(stages[method], size, tensors, target, threads).cycles for threads in counts)
+
+    # Direct methods have the smallest weights and units, which may be what many threads need.
+    finalists = [method for index, method in enumerate(methods) if index < _FINALISTS or method.exact]
+    return min(finalists, key=price)
 
 
 def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:

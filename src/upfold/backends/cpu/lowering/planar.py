@@ -130,7 +130,7 @@ class PlanarMethod(Method):
 
 def propose_planar(problem: Problem, size: Box, crop: int | None, padded: bool) -> Iterator[PlanarMethod]:
     (taps,), target = problem.axes[-1], problem.target
-    if taps.in_step > 1 or taps.out_step > _MOST_PHASES or problem.depth > _MOST_DEPTH:
+    if taps.in_step > 1 or taps.out_step > _MOST_PHASES:
         return
     if problem.numbers.integer or size[X] < taps.out_step * target.lanes:
         return
@@ -139,4 +139,7 @@ def propose_planar(problem: Problem, size: Box, crop: int | None, padded: bool) 
         vectors = min((target.isa.registers - 1) // (channels * taps.out_step + 1), _MOST_VECTORS)
         if vectors:
             options.append(PlanarMethod(problem, channels, vectors, crop, padded))
-    yield min(options, key=PlanarMethod.vector_cycles)
+    best = min(options, key=PlanarMethod.vector_cycles)
+    reads_once = best.channels == problem.columns and len(problem.phases) == 1
+    if reads_once or problem.depth <= _MOST_DEPTH:
+        yield best

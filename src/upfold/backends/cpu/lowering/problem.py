@@ -28,6 +28,7 @@ class Numbers(NamedTuple):
     zero: float = 0  # what padding counts as
     byte_weights: bool = False  # whether integer weights fit int8
     spare_bits: int = 0  # that integer sums leave in an int32, counted up to 2
+    finite: bool = True  # whether the weights are, so that products with padding are zero
     sensitivity: int = 1  # by how much the activation can raise the relative error of float sums
 
     @property
@@ -47,6 +48,7 @@ class Problem:
     columns: int  # output channels in a group
     bordered: bool  # whether any tap falls outside the input
     numbers: Numbers
+    may_copy: bool = True  # whether a padded copy of the input may be made
 
     @cached_property
     def phases(self) -> list[tuple[Taps, ...]]:

@@ -120,6 +120,7 @@ def _own_box(view: View, launch: Launch, recipe: StepRecipe, task: Int) -> None:
 
 
 def _needed_box(k: Builder, job: Job, view: View, how: ViewRecipe, parent: View) -> None:
+    """Nothing checks the box against the scratch: `boxes.scratch_bytes` must bound whatever this gives."""
     wanted = _has_elements(parent)
     with k.repeat(0, len(AXES)) as axis:
         # The first and the last index needed.
