@@ -11,7 +11,7 @@ from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED
 from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
-from upfold.backends.cpu.lowering.problem import Method, Numbers, Weights
+from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Method, Numbers, Weights
 from upfold.backends.cpu.stage import SAME_BOX, Box, Input, Stage, as_box
 from upfold.expr.core import Expr
 from upfold.expr.evaluate import evaluate
@@ -21,8 +21,6 @@ from upfold.ops.window import Window
 
 # Given the geometry, the output's size, and whether the method must be exact.
 Chooser = Callable[[Geometry, Box, bool], Method]
-
-_MOST_FUSED_OPERANDS = 7
 
 
 class PreparedConvolution:
@@ -76,7 +74,7 @@ class PreparedConvolution:
         """`dense` says that nothing lies between the output's pixels."""
         target, records = method.problem.target, partial(self._records, method)
         wasteful = finish.formula.operations > 3 and 2 * method.lanes_used < target.lanes
-        unable = len(finish.operands) > _MOST_FUSED_OPERANDS or (
+        unable = len(finish.operands) > MOST_FUSED_OPERANDS or (
             method.mixes_pixels and (finish.formula.per_pixel or not dense)
         )
         if wasteful or unable:

@@ -1,6 +1,6 @@
 """Direct convolution, one phase and one group after another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
@@ -75,57 +75,58 @@ class DirectMethod(Method):
         return records
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
-        problem, tile, target = self.problem, self.tile, self.problem.target
+        problem, tile, skips = self.problem, self.tile, self.inside < 1
         weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.value
         kernel = Direct(
-            tile,
-            finish.formula,
-            self.watch,
-            weight_bytes * problem.columns > _PREFETCHED_BYTES,
-            self.inside < 1,
+            tile, finish.formula, self.watch, weight_bytes * problem.columns > _PREFETCHED_BYTES, skips
         )
-        if self.inside < 1 and problem.numbers.dtype != "float32":
-            copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, target)
-            source = replace(copy, dtype="float32", edges=edges_of(source))
-        elif _is_staged(problem):
-            copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, target, (0,) * 5, *_staging(problem))
-            source = replace(
-                copy, description="pad" if problem.bordered else "copy", dtype=tile.arithmetic.input_dtype
-            )
-        phases, taps, stride = len(problem.phases), problem.tap_count, prod(problem.out_steps)
-        per_tile = tile_cycles(
-            tile, tile.arithmetic.words(round(taps * self.inside) * problem.depth // phases), target
+        regions = _REGIONS if skips else 1
+        channels = problem.columns // self.pixels_in_row
+        reach = problem.reach(all_of(problem.groups * problem.depth))
+        return Stage(
+            f"{self.name}{phase_note(len(problem.phases) * self.pixels_in_row)}, tile {tile}",
+            (Input(self._readable(source), reach), *finish.operands),
+            lambda: [Call(kernel, record) for record in records()],
+            self._cycles(finish, regions),
+            scalars=finish.scalars,
+            dtype=finish.dtype,
+            workspace=lambda box, aligned: kernel.workspace(pixels(box), problem.tap_count),
+            weight_bytes=round(weight_bytes * self.pixels_in_row * regions * self.inside),
+            unit=(
+                1,
+                *problem.out_steps,
+                channels if problem.groups > 1 or self.mixes_pixels else tile.columns,
+            ),
+            multiple=along(X, self.pixels_in_row),
         )
+
+    def _readable(self, source: Source) -> Source:
+        """The input as the kernel needs it."""
+        problem, dtype = self.problem, self.tile.arithmetic.input_dtype
+        copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, problem.target, (0,) * 5, *_staging(problem))
+        if _is_staged(problem):
+            return replace(copy, description="pad" if problem.bordered else "copy", dtype=dtype)
+        return (
+            source if problem.numbers.dtype == dtype else replace(copy, dtype=dtype, edges=edges_of(source))
+        )
+
+    def _cycles(self, finish: Finish, regions: int) -> Callable[[Box], float]:
+        problem, tile, target = self.problem, self.tile, self.problem.target
+        phases, taps, channels = len(problem.phases), problem.tap_count, problem.columns // self.pixels_in_row
+        words = tile.arithmetic.words(round(taps * self.inside) * problem.depth // phases)
+        per_tile = tile_cycles(tile, words, target)
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
         per_tile += 2 * taps / phases / _run_taps(problem, problem.phases[0][2])
-        channels = problem.columns // self.pixels_in_row
         per_channel = -(-problem.columns // tile.columns) * per_tile / channels
-
-        regions = _REGIONS if self.inside < 1 else 1
+        stride, row_stride = prod(problem.out_steps), prod(problem.out_steps[:2])
 
         def cycles(box: Box) -> float:
             # Boxes differ a little in size, so on average half of the last tile is wasted.
             tiles = pixels(box) / (stride * tile.rows) + 0.5 * regions
-            lists = (
-                _CALL_CYCLES * regions
-                + tiles * tile.rows * 0.5
-                + pixels(box) / box[X] * 12 / prod(problem.out_steps[:2])
-            )
+            lists = _CALL_CYCLES * regions + tiles * tile.rows * 0.5 + pixels(box) / box[X] * 12 / row_stride
             return phases * (tiles * per_channel * box[C] + lists * -(-box[C] // channels))
 
-        whole = problem.groups > 1 or self.mixes_pixels
-        return Stage(
-            f"{self.name}{phase_note(phases * self.pixels_in_row)}, tile {tile}",
-            (Input(source, problem.reach(all_of(problem.groups * problem.depth))), *finish.operands),
-            lambda: [Call(kernel, record) for record in records()],
-            cycles,
-            scalars=finish.scalars,
-            dtype=finish.dtype,
-            workspace=lambda box, aligned: kernel.workspace(pixels(box), taps),
-            weight_bytes=round(weight_bytes * self.pixels_in_row * regions * self.inside),
-            unit=(1, *problem.out_steps, channels if whole else tile.columns),
-            multiple=along(X, self.pixels_in_row),
-        )
+        return cycles
 
 
 def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:

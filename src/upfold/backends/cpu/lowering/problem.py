@@ -19,6 +19,9 @@ from upfold.backends.cpu.stage import SAME, Reach, Stage
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import Array, DType
 
+# How many tensors, beside the sums, an epilogue may read.
+MOST_FUSED_OPERANDS = 7
+
 
 class Numbers(NamedTuple):
     """What a method must know of the values."""
@@ -58,7 +61,7 @@ class Problem:
     def out_steps(self) -> tuple[int, ...]:
         return tuple(axis[0].out_step for axis in self.axes)
 
-    @property
+    @cached_property
     def tap_count(self) -> int:
         """Over all phases."""
         return prod(sum(taps.count for taps in axis) for axis in self.axes)

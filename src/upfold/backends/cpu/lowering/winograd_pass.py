@@ -1,0 +1,136 @@
+"""One phase of a Winograd convolution: its tiles, its error, its cost and its weights."""
+
+from functools import cache
+from math import prod, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
+from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
+from upfold.backends.cpu.codegen.records import aligned_empty
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.kernel import N, X, Y, Z
+from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.linear_maps import operation_count
+from upfold.backends.cpu.kernels.winograd import doublings, transforms
+from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
+from upfold.backends.cpu.lowering.tiles import tile_cycles
+from upfold.backends.cpu.stage import Box
+from upfold.ops.base import Array
+
+# A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.
+_ROUNDING = 1.9e-8
+_TRANSFORM_TERMS = 30
+# Half of what upfold promises.
+_MOST_ERROR = 5e-6
+
+_FINDING_CYCLES = 30  # for `Products` to find the rows of a register tile
+# Weights are transformed so many at a time. That needs little memory, and keeps NumPy's BLAS from waking its
+# threads, which would spin beside ours.
+_SLICE = 2048
+
+
+class Split(NamedTuple):
+    """One phase along one axis: tiles of `outputs`, and chunks of `length` taps."""
+
+    outputs: int
+    length: int
+    chunks: Chunks
+
+
+@cache
+def split_axis(taps: Taps, outputs: int, longest: int) -> Split:
+    length = min(longest, -(-taps.count // taps.advance))
+    if length == 1:
+        # Single taps have nothing to gain from a larger tile.
+        return Split(1, 1, chunk_taps(taps, 1))
+    return Split(outputs, length, chunk_taps(taps, length, taps.advance))
+
+
+class TileCycles(NamedTuple):
+    spread: float
+    # These two are for each output channel.
+    products: float
+    collect: float
+
+
+class Pass:
+    def __init__(self, problem: Problem, depth_taps: Taps, y: Split, x: Split) -> None:
+        self._problem = problem
+        self.chunks = [chunk_taps(depth_taps, 1), y.chunks, x.chunks]
+        advance = (y.chunks.taps.advance, x.chunks.taps.advance)
+        self.lattice = Lattice((y.outputs, x.outputs), (y.length, x.length), advance, anchored=True)
+        self.points = prod(self.lattice.inputs)
+        self.chunk_count = prod(len(axis.starts) for axis in self.chunks)
+        self.words = problem.numbers.widened.words(self.chunk_count * problem.depth)  # in each sum
+
+    @property
+    def table_bytes(self) -> int:
+        dump = self._problem.groups * self._problem.columns * WORD
+        size = self.lattice.table_bytes(self.chunk_count, 1 + MOST_FUSED_OPERANDS) + dump
+        return -(-size // CACHE_LINE) * CACHE_LINE
+
+    def is_accurate(self) -> bool:
+        numbers = self._problem.numbers
+        if numbers.integer:
+            return doublings(self.lattice) <= numbers.spare_bits
+        amplification = prod(transform.amplification for transform in transforms(self.lattice))
+        error = _ROUNDING * sqrt(self.words + _TRANSFORM_TERMS) * amplification
+        return error * numbers.sensitivity <= _MOST_ERROR
+
+    def tile_count(self, box: Box, aligned: bool) -> int:
+        """A box that is not aligned may touch one more block of tiles along each axis."""
+        count = box[N] * -(-box[Z] // self.chunks[0].taps.out_step)
+        for axis, chunks, outputs in zip((Y, X), self.chunks[1:], self.lattice.outputs, strict=True):
+            count *= count_tiles(box[axis], chunks.taps, outputs) + (0 if aligned else chunks.taps.spacing)
+        return count
+
+    def cycles(self, tile: DotTile, epilogue_operations: int) -> TileCycles:
+        problem, target, points = self._problem, self._problem.target, self.points
+        spreading, collecting = _transform_operations(self.lattice)
+        spills = max(points - target.isa.registers, 0)
+        spread = target.vectors(problem.depth) * (spreading / 2.5 + 2.1 * points + spills + 4)
+        spread *= 1.4 if problem.numbers.integer else 1
+        stores = prod(self.lattice.outputs) * (2 + epilogue_operations / 2)
+        collect = target.vectors(problem.columns) * (collecting / 2.5 + 1.5 * points + stores + 4)
+        # Where pixels are not whole vectors apart, most accesses straddle two cache lines.
+        spread *= 1.25 if problem.depth % target.lanes else 1
+        collect *= 1.25 if problem.columns % target.lanes else 1
+        panels = -(-problem.columns // tile.columns)
+        products = points * panels * (_FINDING_CYCLES + tile_cycles(tile, self.words, target)) / tile.rows
+        return TileCycles(
+            self.chunk_count * (spread + 8) + 15, products / problem.columns, collect / problem.columns
+        )
+
+    def pack(self, weight: Array, tile: DotTile) -> Array:
+        """(groups, depth, columns, z, y, x) as (point, group, panel, ...)."""
+        problem, (down, across) = self._problem, transforms(self.lattice)
+        taps = chunk_weights(weight, self.chunks).reshape(self.chunk_count, -1, *weight.shape[:3])
+        by_tap = np.moveaxis(taps, 0, 2).reshape(*self.lattice.taps, problem.groups, -1, problem.columns)
+        if not tile.arithmetic.integer:
+            return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap))
+        whole = (np.kron(down.kernel, across.kernel) * 2 ** doublings(self.lattice)).astype(np.int16)
+        points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
+        return tile.pack(tile.arithmetic.as_words(points))
+
+
+def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
+    """(y, x, ...) as (point, ...), worked out in float64."""
+    flat = taps.reshape(*taps.shape[:2], -1)
+    shape = (len(down), len(across), flat.shape[2])
+    points = aligned_empty(prod(shape), np.float32).reshape(shape)
+    # Weights that overflow here make sums that are not finite, and those are redone directly.
+    with np.errstate(over="ignore"):
+        for start in range(0, flat.shape[2], _SLICE):
+            rows = across @ flat[:, :, start : start + _SLICE].astype(np.float64)
+            points[:, :, start : start + _SLICE] = (down @ rows.swapaxes(0, 1)).swapaxes(0, 1)
+    return points.reshape(-1, *taps.shape[2:])
+
+
+@cache
+def _transform_operations(lattice: Lattice) -> tuple[int, int]:
+    down, across = transforms(lattice)
+    (rows, columns), (_, out_columns) = lattice.inputs, lattice.outputs
+    spread = columns * operation_count(down.data) + rows * operation_count(across.data)
+    return spread, rows * operation_count(across.inverse) + out_columns * operation_count(down.inverse)
