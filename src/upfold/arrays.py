@@ -18,7 +18,7 @@ _NARROW_TYPES: dict[type, DType] = {np.float16: "float16", np.uint8: "uint8", np
 
 def is_ready(value: object) -> TypeGuard[Array]:
     """Whether `value` is float32 that a kernel can read and write where it lies."""
-    return type(value) is _NDARRAY and value.dtype is FLOAT32 and value.flags.carray
+    return type(value) is _NDARRAY and value.dtype == FLOAT32 and value.flags.carray
 
 
 def to_numpy(name: str, value: ArrayLike) -> Array:
@@ -49,7 +49,7 @@ def as_array(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     An array of another type is refused, but for float64 as float32. A list states no type, so it is taken
     if its numbers are of the right kind and fit.
     """
-    if type(value) is _NDARRAY and value.dtype is dtype and value.flags.carray:
+    if type(value) is _NDARRAY and value.dtype == dtype and value.flags.carray:
         return value
     if dtype == FLOAT32:
         return as_float32(name, value)

@@ -50,7 +50,7 @@ class Layer:
         if (
             type(x) is not _NDARRAY
             or (known := self._known_inputs.get(x.shape)) is None
-            or x.dtype is not known[0]
+            or (x.dtype is not known[0] and x.dtype != known[0])
             or not x.flags.carray
         ):
             x, known = self._admit(x)

@@ -1,6 +1,7 @@
 """A schedule at one exact size. Making one is on the path of every new input size, so it does little."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import ceil, prod
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
@@ -56,32 +57,23 @@ class Plan:
 
     def _entry(self, tensor: str | SizedTable | Array) -> list[int]:
         """The words of a `TensorEntry`."""
-        if isinstance(tensor, str):
+        if not isinstance(tensor, str):
+            table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
+            self._tables.append(table)
+            return [NONE, address_of(table), *_size_words(table.shape, table.strides)]
+        layouts, shape = self.schedule.layouts, self._shapes[tensor]
+        if tensor in layouts.inside:
             array, offset, strides = self._place(tensor)
-            extent = as_box(self._shapes[tensor])
-            return [
-                array,
-                offset,
-                *extent,
-                *[s if n > 1 else 0 for s, n in zip(strides, extent, strict=True)],
-            ]
-        table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
-        self._tables.append(table)
-        return [
-            NONE,
-            address_of(table),
-            *table.shape,
-            *[s if n > 1 else 0 for s, n in zip(table.strides, table.shape, strict=True)],
-        ]
+            return [array, offset, *_size_words(as_box(shape), strides)]
+        # A tensor that is only ever local has no memory, but its views need its extent.
+        words = _dense_words(shape, layouts.orders[tensor], self.schedule.item_bytes[tensor])
+        return [*self._arrays.get(tensor, (NONE, 0)), *words]
 
     def _place(self, name: str) -> _Place:
         layouts, shapes = self.schedule.layouts, self._shapes
-        inside, strides = (
-            layouts.inside.get(name),
-            _strides(as_box(shapes[name]), layouts.orders[name], self.schedule.item_bytes[name]),
-        )
+        strides = _strides(as_box(shapes[name]), layouts.orders[name], self.schedule.item_bytes[name])
+        inside = layouts.inside.get(name)
         if inside is None:
-            # A tensor that is only ever local has no memory, but its views need its extent.
             return (*self._arrays.get(name, (NONE, 0)), strides)
         array, offset, outer = self._place(inside.whole)
         if inside.axis is None:
@@ -109,6 +101,16 @@ class Plan:
                     if prod(boxes) >= wanted:
                         break
         return [recipe, prod(boxes), *units, *boxes]
+
+
+def _size_words(extent: Box, strides: Sequence[int]) -> list[int]:
+    """A stride of 0 lets an axis of one element broadcast."""
+    return [*extent, *[stride if n > 1 else 0 for stride, n in zip(strides, extent, strict=True)]]
+
+
+@lru_cache(maxsize=256)
+def _dense_words(shape: Shape, order: Order, item: int) -> list[int]:
+    return _size_words(as_box(shape), _strides(as_box(shape), order, item))
 
 
 def _strides(extent: Box, order: Order, item: int) -> list[int]:

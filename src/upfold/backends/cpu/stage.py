@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 from upfold.backends.cpu.codegen.records import Packed
@@ -23,6 +24,7 @@ def tensor_axes(rank: int) -> tuple[int, ...]:
     return (N, C, *SPATIAL[5 - rank :]) if rank > 2 else SPATIAL[3 - rank :]
 
 
+@lru_cache(maxsize=256)
 def as_box(shape: Shape) -> Box:
     rank = len(shape)
     if rank > 2:

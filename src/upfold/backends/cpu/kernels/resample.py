@@ -15,9 +15,8 @@ _Origin = Callable[[dict[int, Int]], Pointer]
 
 def sample_table(first: Array, second: Array, weight: Array) -> Array:
     """The table as a tensor of three rows of words: both source indices, and the second's weight."""
-    return np.stack([first, second, weight.astype(np.float32).view(np.int32)], dtype=np.int64)[
-        None, None, :, :, None
-    ]
+    rows = (first, second, weight.astype(np.float32).view(np.int32))
+    return np.concatenate(rows, dtype=np.int64).reshape(1, 1, 3, -1, 1)
 
 
 class Table:

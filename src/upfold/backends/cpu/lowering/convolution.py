@@ -137,6 +137,7 @@ def _close_size(shape: Shape) -> Box:
     return (min(1 << max(batch, 1).bit_length() - 1, 16), *sizes, channels)
 
 
+@lru_cache(maxsize=256)
 def _rough_size(shape: Shape) -> Box:
     count, axes = prod(shape[2:]), len(shape) - 2
     side = 1 if count == 1 else (120, 12, 6)[axes - 1] if count < 200 else (3840, 120, 24)[axes - 1]

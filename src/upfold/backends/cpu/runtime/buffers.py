@@ -70,10 +70,12 @@ class Outputs:
         try:
             for entry in self._blocks:
                 # Every view of a block refers to it.
-                if size <= entry[0].size <= 2 * size and sys.getrefcount(entry[0]) <= _UNUSED:
+                if size <= entry[0].size <= 4 * size and sys.getrefcount(entry[0]) <= _UNUSED:
                     break
             else:
-                block = np.empty(size, np.uint8)
+                # Once sizes vary, room to grow saves the next larger output from touching all its pages anew.
+                varies = any(other.size != size for other, _ in self._blocks)
+                block = np.empty(size * 2 if varies else size, np.uint8)
                 entry = (block, -address_of(block) % CACHE_LINE)
                 # Two, because in `y = layer(x)` the last result lives until the call returns.
                 self._blocks = [entry, *self._blocks[:1]]
