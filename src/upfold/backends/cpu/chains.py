@@ -13,7 +13,7 @@ from upfold.backends.cpu.target import Target
 # Longer chains gain little, and take long to plan.
 _MOST_STAGES = 10
 # In a near tie, nesting wins: it needs no tensor, and suffers less when other programs load the memory.
-_DOUBT = 1.1
+_DOUBT = 1.04
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import gcd, lcm, sqrt
@@ -25,6 +25,7 @@ _MOST_POINTS_IN_PLANE = 64
 # With the points 0, 1, -1 and infinity, transformed 8-bit values fit int16, and nothing needs a division.
 _MOST_INTEGER_POINTS = 4
 _MOST_OUTPUTS = 8
+_FEW_TILES = 33  # below this many, the register tile is fitted to them
 _MOST_WEIGHT_BYTES = 1 << 28
 _MOST_SHARE = 0.9  # of the direct method's products; above it, the transforms cannot pay
 _CALL_CYCLES = 500
@@ -34,6 +35,7 @@ _CALL_CYCLES = 500
 class WinogradMethod(Method):
     outputs: tuple[int, int]  # of a tile, along Y and X
     lengths: tuple[int, int]  # the most taps in a chunk
+    rows: int = MANY_ROWS  # of the matrix products: the tiles in a phase
 
     @property
     def name(self) -> str:
@@ -53,7 +55,7 @@ class WinogradMethod(Method):
     @cached_property
     def tile(self) -> DotTile:
         problem, run = self.problem, gcd(*(one.words for one in self.passes))
-        return best_tile(run, 1, problem.columns, MANY_ROWS, problem.numbers.widened, problem.target)
+        return best_tile(run, 1, problem.columns, self.rows, problem.numbers.widened, problem.target)
 
     @property
     def weight_bytes(self) -> int:
@@ -190,4 +192,5 @@ def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
             and method.weight_bytes * problem.groups * problem.columns <= _MOST_WEIGHT_BYTES
         ):
             least = share
-            yield method
+            tiles = min(one.tile_count(size, aligned=True) for one in method.passes)
+            yield replace(method, rows=tiles) if tiles < _FEW_TILES else method

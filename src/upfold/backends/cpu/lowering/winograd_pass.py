@@ -25,7 +25,7 @@ _TRANSFORM_TERMS = 30
 # Half of what upfold promises.
 _MOST_ERROR = 5e-6
 
-_FINDING_CYCLES = 30  # for `Products` to find the rows of a register tile
+_FINDING_CYCLES = 18  # for `Products` to find the rows of a register tile
 # Weights are transformed so many at a time. That needs little memory, and keeps NumPy's BLAS from waking its
 # threads, which would spin beside ours.
 _SLICE = 2048
@@ -95,8 +95,8 @@ class Pass:
         stores = prod(self.lattice.outputs) * (2 + epilogue_operations / 2)
         collect = target.vectors(problem.columns) * (collecting / 2.5 + 1.5 * points + stores + 4)
         # Where pixels are not whole vectors apart, most accesses straddle two cache lines.
-        spread *= 1.25 if problem.depth % target.lanes else 1
-        collect *= 1.25 if problem.columns % target.lanes else 1
+        spread *= 1.4 if problem.depth % target.lanes else 1
+        collect *= 1.4 if problem.columns % target.lanes else 1
         panels = -(-problem.columns // tile.columns)
         products = points * panels * (_FINDING_CYCLES + tile_cycles(tile, self.words, target)) / tile.rows
         return TileCycles(
