@@ -1,6 +1,7 @@
 """Resamples through tables: resizing, reflected padding, and repeating or reordering channels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,17 +50,22 @@ class Resample(Kernel):
         return (inner_size // lanes + 1) * 4 * lanes * FLOAT if self.axis == self.order[-1] else 0
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        *others, table = (Table(k, view.base, view.stride[Y]) for view in arguments.inputs[1:])
+        others = self._tables(k, arguments)
+        table = others.pop(self.axis)
 
         def origin(position: dict[int, Int]) -> Pointer:
             """The source's address for an output position, but at 0 along the last of the axes."""
-            picked = {a: t.read(Table.FIRST, position[a]) for a, t in zip(self.axes, others, strict=False)}
+            picked = {a: t.read(Table.FIRST, position[a]) for a, t in others.items() if a in position}
             return arguments.source.address_at(
                 {a: i for a, i in (position | picked).items() if a != self.axis}
             )
 
         emit = self._emit_within_runs if self.axis == self.order[-1] else self._emit_between_runs
         emit(k, arguments, table, origin)
+
+    def _tables(self, k: Builder, arguments: Arguments) -> dict[int, Table]:
+        views = zip(self.axes, arguments.inputs[1:], strict=True)
+        return {axis: Table(k, view.base, view.stride[Y]) for axis, view in views}
 
     @property
     def _taps(self) -> tuple[int, ...]:
@@ -100,6 +106,19 @@ class Resample(Kernel):
                     copy_run(source, output, runs[0], rows[0], count)
                 rows[:] = [address + bytes_ for address, bytes_ in zip(rows, steps, strict=True)]
 
+    @contextmanager
+    def _runs(self, k: Builder, arguments: Arguments, origin: _Origin) -> Iterator[tuple[Pointer, Pointer]]:
+        """Loops over the innermost runs: where each is read and written. Runs may be short, so this is lean."""
+        output, (*outer, second, inner) = arguments.output, self.order
+        source_step, output_step = arguments.source.stride[second], output.stride[second]
+        rows = self._tables(k, arguments).get(second)
+        with output.positions(outer) as position:
+            plane = origin(position)
+            target = [output.address_at(position | {axis: output.lo[axis] for axis in (second, inner)})]
+            with k.repeat(output.lo[second], output.hi[second], 1, target) as row:
+                yield plane + (rows.read(Table.FIRST, row) if rows else row) * source_step, target[0]
+                target[0] += output_step
+
     def _emit_within_runs(self, k: Builder, arguments: Arguments, table: Table, origin: _Origin) -> None:
         """Makes each output vector by permuting one source vector, if all its taps lie that near."""
         source, output = arguments.source, arguments.output
@@ -119,8 +138,7 @@ class Resample(Kernel):
                 near[0] &= ~(~relative.within(0, lanes)).any()
                 k.write(notes + slot * vector_bytes, relative.resized("i32"))
             k.write(notes + 3 * vector_bytes, table.weight(index, lanes))
-        with output.positions(self.order[:-1]) as position:
-            run, target = origin(position), output.address_at(position | {inner: lo})
+        with self._runs(k, arguments, origin) as (run, target):
             with k.when(near[0]), k.repeat(0, length, lanes) as nominal:
                 notes = arguments.workspace + nominal * (4 * FLOAT)
                 loaded = source.load(run + k.load_int(notes), available)
