@@ -154,8 +154,9 @@ def _tile_cycles(lattice: Lattice, taps: int) -> float:
     # Each sum waits for its last product, and mostly a row of sums is in flight.
     in_flight = min(lattice.outputs[1] * min(lattice.outputs[0], lattice.taps[0]) + 3, sums)
     products = sums * chunk_taps * max(1 / rates.FMAS_PER_CYCLE, rates.FMA_LATENCY / in_flight)
-    # Each pixel is a stream through memory, and the caches follow only so many well.
-    streams = 0.008 * max(loads + sums - 24, 0) ** 2
+    # Each pixel is a stream through memory, and the caches follow only so many well. With a stride,
+    # small tiles reload more of their inputs than that costs.
+    streams = 0.008 * max(loads + sums - 24, 0) ** 2 / prod(lattice.advance)
     chunk = products + 0.6 * loads + 0.01 * prod(lattice.inputs) + streams + 4
     return taps / chunk_taps * chunk + 0.5 * sums + 4
 
