@@ -108,7 +108,7 @@ class Resample(Kernel):
 
     @contextmanager
     def _runs(self, k: Builder, arguments: Arguments, origin: _Origin) -> Iterator[tuple[Pointer, Pointer]]:
-        """Loops over the innermost runs: where each is read and written. Runs may be short, so this is lean."""
+        """Loops over where each innermost run is read and written. Runs may be short, so it only steps."""
         output, (*outer, second, inner) = arguments.output, self.order
         source_step, output_step = arguments.source.stride[second], output.stride[second]
         rows = self._tables(k, arguments).get(second)
