@@ -1,4 +1,4 @@
-"""Which inputs each output of a resize reads, along one axis."""
+"""Which inputs each output of a resize, or of padding that repeats the input, reads along one axis."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upfold.ops.base import Shape
+from upfold.ops.movement import Pad
 from upfold.ops.resize import Resize
 
 
 class Taps(NamedTuple):
     """Output `o` is `x[first[o]] * (1 - weight[o]) + x[second[o]] * weight[o]`.
 
-    Neither index ever decreases, and `second` is `first + 1`, or `first` where the weight is 0.
+    `second` is `first + 1`, or `first` where the weight is 0. In a resize, neither ever decreases.
     """
 
     first: NDArray[np.int64]
@@ -39,3 +40,10 @@ def resize_taps(op: Resize, shape: Shape, axis: int) -> Taps:
     }[op.rounding]
     nearest = numerators // denominator
     return Taps(nearest, nearest, np.zeros(size, np.float32))
+
+
+def padding_taps(op: Pad, shape: Shape, axis: int) -> Taps:
+    before, after = op.pads[axis]
+    kept = np.arange(max(-before, 0), shape[axis] - max(-after, 0))
+    indices = np.pad(kept, (max(before, 0), max(after, 0)), op.mode)
+    return Taps(indices, indices, np.zeros(len(indices), np.float32))

@@ -117,6 +117,11 @@ class Resize:
         factors = tuple(int(scale) for scale in scales if scale and scale == int(scale))
         return factors if len(factors) == len(scales) and max(factors, default=1) > 1 else None
 
+    def changed_axes(self, shape: Shape) -> list[tuple[int, Sampling]]:
+        """The axes along which an input of `shape` is not simply kept."""
+        samplings = [(axis, self.sampling(shape, axis)) for axis, wanted in enumerate(self.axes) if wanted]
+        return [(axis, sampling) for axis, sampling in samplings if sampling != (shape[axis], 1, 0, 1)]
+
     def sampling(self, shape: Shape, axis: int) -> Sampling:
         """Where the outputs lie along `axis` of an input of `shape`."""
         source, size = shape[axis], self._output_size(shape, axis)

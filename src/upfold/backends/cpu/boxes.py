@@ -135,13 +135,13 @@ class _Estimate:
             Tensor(extent, stage.order, dtype_of(stage, tensors)),
             tensors,
         )
-        self._l2_bytes = target.l2_bytes
+        self._l2_bytes, self._far = target.l2_bytes, target.far
 
     def in_cache(self, box: Box) -> float:
         self._cycles = self._streamed = self._local = self._workspace = self._weights = 0.0
         self._stream(box, self.output)
         self._add(self._root, box)
-        return self._cycles + self._weights / rates.L3_BYTES_PER_CYCLE
+        return self._cycles + self._weights / self._far.l3
 
     def task(self, box: Box) -> tuple[float, int]:
         self.in_cache(box)
@@ -150,10 +150,8 @@ class _Estimate:
         spilled = min(
             max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - _SAFE_SHARE, 0), 1
         )
-        far = rates.far_rate(self._weights)
-        cycles = self._cycles + spilled * (
-            _EXPOSED * self._weights / far + 2 * scratch / rates.L3_BYTES_PER_CYCLE
-        )
+        far = self._far.of(self._weights)
+        cycles = self._cycles + spilled * (_EXPOSED * self._weights / far + 2 * scratch / self._far.l3)
         if scratch > rates.L1_BYTES:
             cycles += self._local / rates.L2_BYTES_PER_CYCLE
         return cycles, int(scratch)
@@ -175,7 +173,7 @@ class _Estimate:
     def _stream(self, box: Box, tensor: Tensor) -> None:
         size, item = prod(box), item_bytes(tensor.dtype)
         self._streamed += size * item
-        self._cycles += size * item / rates.far_rate(prod(tensor.extent) * item)
+        self._cycles += size * item / self._far.of(prod(tensor.extent) * item)
         self._cycles += size / _run_length(box, tensor) * _RUN_CYCLES
 
 

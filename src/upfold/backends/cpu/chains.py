@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from upfold.backends.cpu.boxes import Cut, best_cut
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
-from upfold.backends.cpu.layouts import Inside
 from upfold.backends.cpu.stage import Input, Stage, Tensor, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
+from upfold.backends.layouts import Inside
 
 # Longer chains gain little, and take long to plan.
 _MOST_STAGES = 10

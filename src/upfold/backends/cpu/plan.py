@@ -4,22 +4,20 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import ceil, prod
 
+from upfold.backends.axes import dense_strides
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
-from upfold.backends.cpu.kernels.kernel import PLANAR, C, N, Order, X, Y, Z
+from upfold.backends.cpu.kernels.kernel import C, N, Order, X, Y, Z
 from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
 from upfold.backends.cpu.runtime.threads import get_pool
 from upfold.backends.cpu.schedule import Schedule
-from upfold.backends.cpu.stage import Box, SizedTable, as_box, tensor_axes
+from upfold.backends.cpu.stage import Box, SizedTable, as_box
 from upfold.ops.base import Array, Shape
-
-# Which of the run's arrays, the offset into it, and the strides.
-_Place = tuple[int, int, list[int]]
 
 
 class Plan:
     def __init__(self, schedule: Schedule, shapes: Mapping[str, Shape]) -> None:
-        self.schedule, self._shapes = schedule, schedule.with_twins(shapes)
+        self.schedule, self._shapes = schedule, schedule.layouts.with_twins(shapes)
         recipes = schedule.recipes
         self._tables: list[Array] = []
         self._arrays: dict[str, tuple[int, int]] = {
@@ -61,25 +59,14 @@ class Plan:
             table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
             self._tables.append(table)
             return [NONE, address_of(table), *_size_words(table.shape, table.strides)]
-        layouts, shape = self.schedule.layouts, self._shapes[tensor]
+        layouts, shape, item = self.schedule.layouts, self._shapes[tensor], self.schedule.item_bytes[tensor]
         if tensor in layouts.inside:
-            array, offset, strides = self._place(tensor)
-            return [array, offset, *_size_words(as_box(shape), strides)]
+            owner, offset, strides = layouts.place(tensor, self._shapes)
+            array, start = self._arrays.get(owner, (NONE, 0))
+            return [array, start + offset * item, *_size_words(as_box(shape), [s * item for s in strides])]
         # A tensor that is only ever local has no memory, but its views need its extent.
-        words = _dense_words(shape, layouts.orders[tensor], self.schedule.item_bytes[tensor])
+        words = _dense_words(shape, layouts.orders[tensor], item)
         return [*self._arrays.get(tensor, (NONE, 0)), *words]
-
-    def _place(self, name: str) -> _Place:
-        layouts, shapes = self.schedule.layouts, self._shapes
-        strides = _strides(as_box(shapes[name]), layouts.orders[name], self.schedule.item_bytes[name])
-        inside = layouts.inside.get(name)
-        if inside is None:
-            return (*self._arrays.get(name, (NONE, 0)), strides)
-        array, offset, outer = self._place(inside.whole)
-        if inside.axis is None:
-            return array, offset, strides
-        start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
-        return array, offset + start * outer[tensor_axes(len(shapes[name]))[inside.axis]], outer
 
     def _launch(self, index: int, recipe: int) -> list[int]:
         """The words of a `Launch`. Boxes keep about the volume that the schedule chose."""
@@ -110,13 +97,4 @@ def _size_words(extent: Box, strides: Sequence[int]) -> list[int]:
 
 @lru_cache(maxsize=256)
 def _dense_words(shape: Shape, order: Order, item: int) -> list[int]:
-    return _size_words(as_box(shape), _strides(as_box(shape), order, item))
-
-
-def _strides(extent: Box, order: Order, item: int) -> list[int]:
-    _, z, y, x, c = extent
-    if order == PLANAR:
-        plane = z * y * x * item
-        return [plane * c, y * x * item, x * item, item, plane]
-    row = x * c * item
-    return [row * y * z, row * y, row, c * item, item]
+    return _size_words(as_box(shape), [stride * item for stride in dense_strides(as_box(shape), order)])

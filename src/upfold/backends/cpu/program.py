@@ -12,7 +12,7 @@ import numpy as np
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.lowering.methods import Geometry, best_method
-from upfold.backends.cpu.lowering.nodes import Lowering, with_own_operators
+from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.lowering.problem import Method
 from upfold.backends.cpu.plan import Plan
 from upfold.backends.cpu.runtime.buffers import Arenas, Outputs, Scratch
@@ -21,10 +21,11 @@ from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.stage import Box, as_box
 from upfold.backends.cpu.target import Target, host_target
 from upfold.backends.report import StepReport
+from upfold.backends.shapes import infer_shapes, with_own_operators
 from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
-from upfold.ops.base import MAX_RANK, Array, Layout, Shape, from_channels_first, to_channels_first
+from upfold.ops.base import Array, Layout, Shape, from_channels_first
 
 _MOST_PLANS = 64
 _MOST_PLAN_BYTES = 16 << 20
@@ -121,13 +122,13 @@ class Program:
         return self.run(arrays, out, exact=True) if not_finite else results
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
-        all_shapes = self._infer(shapes)
+        all_shapes = infer_shapes(self._graph, shapes, self._layout)
         with _planning:
             return self._schedule(all_shapes, self._exact).reports(all_shapes)
 
     def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         """The median time of each step, over whole runs, so that each finds the caches as it would in use."""
-        shapes = self._infer([array.shape for array in arrays])
+        shapes = infer_shapes(self._graph, [array.shape for array in arrays], self._layout)
         plan = self._plan(shapes, self._exact)
         arena = self._arenas.take(plan.arena_bytes)
         memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays))
@@ -142,7 +143,7 @@ class Program:
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
 
     def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool) -> _Ready:
-        shapes = self._infer([array.shape for array in arrays])
+        shapes = infer_shapes(self._graph, [array.shape for array in arrays], self._layout)
         outputs = [from_channels_first(shapes[name], self._layout) for name in self._graph.outputs]
         with _planning:
             ready = _Ready(self._plan(shapes, exact or self._exact), outputs, self._outputs)
@@ -159,12 +160,6 @@ class Program:
     def _plan(self, shapes: dict[str, Shape], exact: bool) -> Plan:
         with _planning:
             return Plan(self._schedule(shapes, exact), shapes)
-
-    def _infer(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
-        for shape in shapes:
-            if len(shape) > MAX_RANK:
-                raise Error(f"an input may have at most {MAX_RANK} axes, got shape {shape}")
-        return self._graph.infer_shapes([to_channels_first(shape, self._layout) for shape in shapes])
 
     def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
         """Which of the schedules with the right variants runs affects only speed, never results."""

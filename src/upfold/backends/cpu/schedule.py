@@ -4,23 +4,20 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from math import prod
 
-import numpy as np
-
 from upfold.backends.cpu.boxes import scratch_bytes
 from upfold.backends.cpu.chains import Step, form_steps, tensors_read
 from upfold.backends.cpu.codegen.jit import load_functions
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
+from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.backends.cpu.layouts import Layouts
 from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.recipes import typed_calls, view_count, write_recipe
 from upfold.backends.cpu.runtime.task import scratch_for_views
 from upfold.backends.cpu.stage import Box, SizedTable, Tensor, as_box
 from upfold.backends.cpu.target import Target
+from upfold.backends.layouts import Layouts
 from upfold.backends.report import StepReport
 from upfold.graph.graph import Graph
-from upfold.graph.memory import share_buffers
 from upfold.graph.passes.attach_epilogues import attach_epilogues
 from upfold.ops.base import Array, Layout, Shape
 
@@ -46,7 +43,7 @@ class Schedule:
         self.input_shapes = [shapes[name] for name in graph.inputs]
         required = partial(lowering.required_order, shapes, exact)
         self.layouts = layouts = Layouts(attach_epilogues(graph, shapes), shapes, layout, required)
-        shapes = self.with_twins(shapes)
+        shapes = self.layouts.with_twins(shapes)
         tensors = {
             name: Tensor(_extent(shapes[name]), order, layouts.dtypes[name])
             for name, order in layouts.orders.items()
@@ -64,15 +61,13 @@ class Schedule:
         self._nominal = tensors
         self._scratch_bounds = [self._scratch(index, {}) for index in range(len(self.steps))]
         self.item_bytes = {name: item_bytes(tensor.dtype) for name, tensor in tensors.items()}
-        self.buffers = self._share_buffers(
-            {name: prod(tensor.extent) * self.item_bytes[name] for name, tensor in tensors.items()}
+        self.buffers = layouts.shared_buffers(
+            ((step.output, *tensors_read(step.stage)) for step in self.steps),
+            {name: prod(tensor.extent) * self.item_bytes[name] for name, tensor in tensors.items()},
         )
         # The rows of a plan's table of tensors. An array is a constant, stored in the order of its reader.
         self.tensors: list[str | SizedTable | Array] = []
         self._numbers: dict[str | int, int] = {}
-
-    def with_twins(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        return {**shapes, **{twin: shapes[name] for twin, name in self.layouts.twins.items()}}
 
     def scratch_bytes(self, shapes: Mapping[str, Shape]) -> int:
         """For each thread. With long dilations, a bound for all sizes can be more than the system grants."""
@@ -83,7 +78,7 @@ class Schedule:
         return max(bounds, default=0)
 
     def reports(self, shapes: Mapping[str, Shape]) -> list[StepReport]:
-        shapes, reports = self.with_twins(shapes), []
+        shapes, reports = self.layouts.with_twins(shapes), []
         for step in self.steps:
             stages = step.stage.in_running_order()
             labels = tuple(dict.fromkeys(label for stage in stages for label in stage.labels))
@@ -105,9 +100,7 @@ class Schedule:
     def constants(self) -> dict[str, Array]:
         layouts, read = self.layouts, {name for step in self.steps for name in tensors_read(step.stage)}
         return {
-            name: aligned_copy(
-                np.moveaxis(array, 1, -1) if layouts.orders[name] == INTERLEAVED else array, array.dtype
-            )
+            name: aligned_copy(layouts.constant_in_order(name), array.dtype)
             for name, array in layouts.constants.items()
             if name in read
         }
@@ -129,17 +122,6 @@ class Schedule:
             self._numbers[key] = len(self.tensors)
             self.tensors.append(tensor)
         return self._numbers[key]
-
-    def _share_buffers(self, sizes: Mapping[str, int]) -> list[list[str]]:
-        lifetimes: dict[str, tuple[int, int]] = {}
-        outside = {*self.graph.inputs, *self.graph.outputs, *self.layouts.constants}
-        for index, step in enumerate(self.steps):
-            for name in (step.output, *tensors_read(step.stage)):
-                while name in self.layouts.inside:
-                    name = self.layouts.inside[name].whole
-                if name not in outside:
-                    lifetimes[name] = (lifetimes.get(name, (index,))[0], index)
-        return share_buffers(lifetimes, sizes)
 
 
 def _extent(shape: Shape) -> Box:

@@ -8,6 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
 
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa.base import Isa
@@ -17,16 +20,25 @@ LOADS_PER_CYCLE = 2
 FMA_LATENCY = 4
 L1_BYTES = 32 << 10
 L2_BYTES_PER_CYCLE = 40
-L3_BYTES_PER_CYCLE = 25
-MEMORY_BYTES_PER_CYCLE = 8
 # The last cache is shared with other data and other programs, so less than all of it can be counted on.
 L3_BYTES = 16 << 20
+# LLVM's names for Intel's server processors, whose cores reach the last cache through a slow mesh.
+_MESHES = ("skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "rapids")
 
 
-def far_rate(size: float) -> float:
-    """Bytes a cycle for data of `size` bytes that is not in the core's own caches."""
-    missing = min(max(size / L3_BYTES - 0.25, 0), 1)
-    return 1 / ((1 - missing) / L3_BYTES_PER_CYCLE + missing / MEMORY_BYTES_PER_CYCLE)
+class FarRates(NamedTuple):
+    """Bytes a cycle that one core gets from beyond its own caches."""
+
+    l3: float = 25
+    memory: float = 8
+
+    def of(self, size: float) -> float:
+        """For data of `size` bytes."""
+        missing = min(max(size / L3_BYTES - 0.25, 0), 1)
+        return 1 / ((1 - missing) / self.l3 + missing / self.memory)
+
+
+_MESH_RATES = FarRates(6, 3)
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Target:
     isa: Isa
     l2_bytes: int
     cores: int
+    far: FarRates
 
     @property
     def lanes(self) -> int:
@@ -52,4 +65,5 @@ def host_target(isa: Isa) -> Target:
     l2_bytes = 512 << 10
     with suppress(OSError, ValueError):
         l2_bytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
-    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20), os.cpu_count() or 1)
+    far = _MESH_RATES if llvm.get_host_cpu_name().endswith(_MESHES) else FarRates()
+    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20), os.cpu_count() or 1, far)

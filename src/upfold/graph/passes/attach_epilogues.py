@@ -1,4 +1,4 @@
-"""Move elementwise work into the store of the convolution that feeds it."""
+"""Move elementwise work into the store of the node that feeds it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,13 +10,18 @@ from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
 
 
-def attach_epilogues(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
-    """Needs shapes, because a convolution cannot take over a node that broadcasts its result."""
+def attach_epilogues(
+    graph: Graph, shapes: Mapping[str, Shape], kinds: tuple[type, ...] = (Convolution,)
+) -> Graph:
+    """`kinds` are the operators, each of one input, that can take an epilogue.
+
+    It needs shapes, because none of them can take over a node that broadcasts its result.
+    """
     uses = graph.use_counts()
     nodes: dict[str, Node] = {}
-    free: dict[str, int] = {}  # the position of each convolution that can take an epilogue
+    free: dict[str, int] = {}  # the position of each node that can take an epilogue
     for position, node in enumerate(graph.nodes):
-        if isinstance(node.op, Convolution) and uses[node.output] == 1:
+        if isinstance(node.op, kinds) and uses[node.output] == 1:
             free[node.output] = position
         elif isinstance(node.op, Elementwise):
             hosts = [name for name in node.inputs if name in free and shapes[name] == shapes[node.output]]
@@ -27,14 +32,14 @@ def attach_epilogues(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
     return replace(graph, nodes=tuple(nodes.values()))
 
 
-def _merge(convolution: Node, reader: Node, op: Elementwise) -> Node:
-    operands = list(dict.fromkeys([convolution.output, *convolution.inputs[1:], *reader.inputs]))
+def _merge(host: Node, reader: Node, op: Elementwise) -> Node:
+    operands = list(dict.fromkeys([host.output, *host.inputs[1:], *reader.inputs]))
     values = [Operand(operands.index(name)) for name in reader.inputs]
-    result = convolution.epilogue or Operand(0)
+    result = host.epilogue or Operand(0)
     return Node(
-        convolution.op,
-        (convolution.inputs[0], *operands[1:]),
+        host.op,
+        (host.inputs[0], *operands[1:]),
         reader.output,
-        convolution.labels + reader.labels,
+        host.labels + reader.labels,
         substitute(op.expr, [value if value.index else result for value in values]),
     )

@@ -13,8 +13,8 @@ from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Method, Numbers, Weights
 from upfold.backends.cpu.stage import SAME_BOX, Box, Input, Stage, as_box
+from upfold.backends.sensitivity import sensitivity
 from upfold.expr.core import Expr
-from upfold.expr.evaluate import evaluate
 from upfold.ops.base import DType, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.window import Window
@@ -42,8 +42,8 @@ class PreparedConvolution:
                 dtype, True, op.input_zero, fit_bytes, min(31 - op.largest_sum.bit_length(), 2)
             )
         else:
-            sensitivity = _sensitivity(activation, op) if activation and op.finite else 1
-            self._numbers = Numbers(dtype, finite=op.finite, sensitivity=sensitivity)
+            factor = sensitivity(activation, op) if activation and op.finite else 1
+            self._numbers = Numbers(dtype, finite=op.finite, sensitivity=factor)
         self._nominal = _rough_size if varied_sizes else _close_size
         self._methods: dict[tuple[object, ...], Method] = {}
         self._sized_padding = [
@@ -109,22 +109,6 @@ class PreparedConvolution:
         weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
         bias = np.zeros(op.out_channels, self._numbers.widened.sum_dtype) if op.bias is None else op.bias
         return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
-
-
-def _sensitivity(activation: Expr, op: Convolution) -> int:
-    """How much `activation` raises the relative error of sums over inputs of unit variance.
-
-    One that saturates keeps the errors of the small sums, but not the norm of the large ones.
-    """
-    spread = np.sqrt(np.square(op.weight, dtype=np.float64).sum() / op.out_channels)
-    if not 1 < spread < 1e6:
-        return 1
-    scores, step = np.linspace(-4, 4, 4001, retstep=True)
-    values = evaluate(activation, [(scores * spread).astype(np.float32)]).astype(np.float64)
-    density = np.exp(-(scores**2) / 2)
-    with np.errstate(all="ignore"):
-        ratio = np.sqrt((np.gradient(values, step) ** 2 * density).sum() / (values**2 * density).sum())
-    return max(round(ratio), 1) if np.isfinite(ratio) else 1
 
 
 def _close_size(shape: Shape) -> Box:

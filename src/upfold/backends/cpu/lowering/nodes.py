@@ -4,8 +4,7 @@ Stages are reused at other sizes. So they may depend on a shape only through its
 the node's `variant`; the rest of it serves just to estimate costs.
 """
 
-from collections.abc import Hashable, Mapping
-from copy import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -14,12 +13,13 @@ import numpy as np
 
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
 from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, Order
-from upfold.backends.cpu.layouts import Layouts
 from upfold.backends.cpu.lowering import basic, indexing, pooling, resampling
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of, as_box, tensor_axes
 from upfold.backends.cpu.target import Target
+from upfold.backends.layouts import Layouts
+from upfold.backends.shapes import broadcast_axes
 from upfold.expr.core import Expr, Operand
 from upfold.graph.graph import Graph, Node
 from upfold.ops.base import Layout, Shape
@@ -29,12 +29,6 @@ from upfold.ops.indexing import ArgMax, Take
 from upfold.ops.movement import Copy, DepthToSpace, Pad, Reshape, UnitAxes
 from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.resize import Resize
-
-
-def with_own_operators(graph: Graph) -> Graph:
-    """Gives each convolution node an operator of its own, by which `Lowering` knows it through rewrites."""
-    nodes = (replace(n, op=copy(n.op)) if isinstance(n.op, Convolution) else n for n in graph.nodes)
-    return replace(graph, nodes=tuple(nodes))
 
 
 class Lowering:
@@ -73,7 +67,7 @@ class Lowering:
             case Convolution():
                 return self._convolutions[op].method(source, shapes[node.output], exact)
             case Elementwise() if len(node.inputs) > 1:
-                return _broadcast_axes(node, shapes)
+                return broadcast_axes(node, shapes)
             case Resize():
                 return resampling.resized_axes(op, source)
             case Pool():
@@ -147,13 +141,6 @@ class Lowering:
             picks = np.arange(shape[1]).reshape(channels, -1).T.ravel()
             source = basic.pick_channels_stage(source, picks, self._target)
         return basic.unstack_stage(source, block, (0, 0, 0), channels, (1,) * 5, self._target)
-
-
-def _broadcast_axes(node: Node, shapes: Mapping[str, Shape]) -> Hashable:
-    output = shapes[node.output]
-    return tuple(
-        [shapes[name] == output or tuple(map(int.__eq__, shapes[name], output)) for name in node.inputs]
-    )
 
 
 def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], layouts: Layouts) -> tuple[Input, Finish]:

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from upfold.algorithms.resize_taps import resize_taps
+from upfold.algorithms.resize_taps import padding_taps, resize_taps
 from upfold.backends.cpu.kernels.kernel import C, Order, X
 from upfold.backends.cpu.kernels.resample import Resample, sample_table
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
@@ -25,12 +23,7 @@ class ResizedAxis(NamedTuple):
 
 
 def resized_axes(op: Resize, shape: Shape) -> tuple[ResizedAxis, ...]:
-    samplings = [(axis, op.sampling(shape, axis)) for axis, wanted in enumerate(op.axes) if wanted]
-    return tuple(
-        ResizedAxis(axis, -(-_RUN * s.step // s.denominator))
-        for axis, s in samplings
-        if s != (shape[axis], 1, 0, 1)
-    )
+    return tuple(ResizedAxis(axis, -(-_RUN * s.step // s.denominator)) for axis, s in op.changed_axes(shape))
 
 
 def resize_stage(
@@ -90,7 +83,4 @@ def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape])
 
 
 def _padding_table(op: Pad, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
-    before, after = op.pads[axis]
-    kept = np.arange(max(-before, 0), shapes[name][axis] - max(-after, 0))
-    indices = np.pad(kept, (max(before, 0), max(after, 0)), op.mode)
-    return sample_table(indices, indices, np.zeros(len(indices)))
+    return sample_table(*padding_taps(op, shapes[name], axis))

@@ -1,12 +1,16 @@
 """Decides how each tensor lies in memory, and adds the conversions and copies that this takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, Order
+import numpy as np
+
+from upfold.backends.axes import INTERLEAVED, PLANAR, Order, as_box, dense_strides, tensor_axes
 from upfold.graph.graph import Graph, Node
+from upfold.graph.memory import share_buffers
 from upfold.graph.names import FreshNames
-from upfold.ops.base import DType, Layout, Shape
+from upfold.ops.base import Array, DType, Layout, Shape
 from upfold.ops.movement import Concat, Copy, Reshape, UnitAxes
 
 
@@ -20,6 +24,14 @@ class Inside:
     whole: str
     axis: int | None = None
     earlier: tuple[str, ...] = ()
+
+
+class Place(NamedTuple):
+    """Where a tensor lies, counted in elements."""
+
+    owner: str  # the tensor whose memory it is in
+    offset: int
+    strides: list[int]
 
 
 class Layouts:
@@ -63,6 +75,39 @@ class Layouts:
             self._add(replace(node, output=inner), order)
             self._made[node.output, self.orders[inner]] = inner
             self._add_copy(inner, node.output, outside[node.output])
+
+    def with_twins(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {**shapes, **{twin: shapes[name] for twin, name in self.twins.items()}}
+
+    def owner(self, name: str) -> str:
+        return self.owner(self.inside[name].whole) if name in self.inside else name
+
+    def place(self, name: str, shapes: Mapping[str, Shape]) -> Place:
+        """`shapes` must hold the twins too."""
+        strides, inside = dense_strides(as_box(shapes[name]), self.orders[name]), self.inside.get(name)
+        if inside is None:
+            return Place(name, 0, strides)
+        whole = self.place(inside.whole, shapes)
+        if inside.axis is None:
+            return whole._replace(strides=strides)
+        start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
+        step = whole.strides[tensor_axes(len(shapes[name]))[inside.axis]]
+        return whole._replace(offset=whole.offset + start * step)
+
+    def shared_buffers(self, steps: Iterable[Iterable[str]], sizes: Mapping[str, int]) -> list[list[str]]:
+        """Groups of intermediate tensors that can share memory, given those that each step uses."""
+        lifetimes: dict[str, tuple[int, int]] = {}
+        outside = {*self._graph.inputs, *self._graph.outputs, *self.constants}
+        for index, names in enumerate(steps):
+            for name in map(self.owner, names):
+                if name not in outside:
+                    lifetimes[name] = (lifetimes.get(name, (index,))[0], index)
+        return share_buffers(lifetimes, sizes)
+
+    def constant_in_order(self, name: str) -> Array:
+        """A view of a constant, with its axes as they must lie in memory."""
+        array = self.constants[name]
+        return np.moveaxis(array, 1, -1) if self.orders[name] == INTERLEAVED else array
 
     def _order_for(self, node: Node) -> Order:
         interleaved = any(

@@ -1,0 +1,31 @@
+"""What both back ends ask of a graph and its shapes."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+
+from upfold.errors import Error
+from upfold.graph.graph import Graph, Node
+from upfold.ops.base import MAX_RANK, Layout, Shape, to_channels_first
+from upfold.ops.convolution import Convolution
+
+
+def infer_shapes(graph: Graph, array_shapes: Sequence[Shape], layout: Layout) -> dict[str, Shape]:
+    """Every tensor's shape, from those of input arrays in `layout`."""
+    for shape in array_shapes:
+        if len(shape) > MAX_RANK:
+            raise Error(f"an input may have at most {MAX_RANK} axes, got shape {shape}")
+    return graph.infer_shapes([to_channels_first(shape, layout) for shape in array_shapes])
+
+
+def with_own_operators(graph: Graph) -> Graph:
+    """Gives each convolution node an operator of its own, by which it is known through rewrites."""
+    nodes = (replace(n, op=copy(n.op)) if isinstance(n.op, Convolution) else n for n in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def broadcast_axes(node: Node, shapes: Mapping[str, Shape]) -> Hashable:
+    output = shapes[node.output]
+    return tuple(
+        [shapes[name] == output or tuple(map(int.__eq__, shapes[name], output)) for name in node.inputs]
+    )
