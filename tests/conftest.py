@@ -1,7 +1,9 @@
 import os
 import tempfile
+from contextlib import nullcontext
 
 import pytest
+from opencl_forcing import on_opencl
 from hypothesis import HealthCheck, settings
 
 import upfold
@@ -12,6 +14,10 @@ settings.register_profile(
 )
 settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, print_blob=True)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-opencl", action="store_true", help="run layers and models on OpenCL by default")
 
 
 def pytest_configure(config):
@@ -27,3 +33,9 @@ def restore_thread_count():
     threads = upfold.get_num_threads()
     yield
     upfold.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    with on_opencl() if request.config.getoption("--on-opencl") else nullcontext():
+        yield

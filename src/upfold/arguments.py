@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from upfold.errors import Error
-from upfold.ops.base import DType, Layout, Shape
+from upfold.hardware import check_device
+from upfold.ops.base import DType, Layout, Method, Shape
 from upfold.ops.window import Padding
 
 Integers = int | Sequence[int]
 Scales = float | Sequence[float]
 PaddingArgument = int | Sequence[int | Sequence[int]] | Literal["valid", "same", "same_lower"]
-Method = Literal["auto", "direct"]
 T = TypeVar("T")
 
 # Products of two such numbers still fit the kernels' 64-bit offsets.
@@ -30,7 +30,7 @@ def choice(name: str, value: T, choices: Sequence[str]) -> T:
 def check_target(layout: Layout, method: Method, device: str) -> None:
     choice("layout", layout, get_args(Layout))
     choice("method", method, get_args(Method))
-    choice("device", device, ["cpu"])
+    check_device(device)
 
 
 def integer(name: str, value: object) -> int:

@@ -1,7 +1,8 @@
 """Turns what callers pass into arrays that kernels can read and write."""
 
+import sys
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ _INT32 = np.dtype(np.int32)
 _NDARRAY = np.ndarray
 # NumPy takes microseconds to name a type.
 _NARROW_TYPES: dict[type, DType] = {np.float16: "float16", np.uint8: "uint8", np.int8: "int8"}
+_DEVICE_TYPES: dict[np.dtype[Any], DType] = {np.dtype(name): name for name in get_args(DType)}
 
 
 def is_ready(value: object) -> TypeGuard[Array]:
@@ -21,7 +23,25 @@ def is_ready(value: object) -> TypeGuard[Array]:
     return type(value) is _NDARRAY and value.dtype == FLOAT32 and value.flags.carray
 
 
+def is_on_device(value: object) -> TypeGuard[Array]:
+    """Whether `value` is PyOpenCL's array. That has the shape and type attributes of NumPy's."""
+    module = sys.modules.get("pyopencl.array")
+    return module is not None and isinstance(value, module.Array)
+
+
+def check_device_array(name: str, array: Array, dtypes: Sequence[str], device: str) -> DType:
+    """Returns its type. Nothing is converted on a device."""
+    if device == "cpu":
+        raise Error(f"{name} is on an OpenCL device: pass device='opencl', or copy it with its get()")
+    dtype = _DEVICE_TYPES.get(array.dtype)
+    if dtype is None or dtype not in dtypes:
+        raise Error(f"{name} must be a {' or '.join(dtypes)} array, got {array.dtype} on an OpenCL device")
+    return dtype
+
+
 def to_numpy(name: str, value: ArrayLike) -> Array:
+    if is_on_device(value):
+        raise Error(f"{name} must be in the host's memory: copy it from its OpenCL device with its get()")
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -2,11 +2,11 @@
 
 from numpy.typing import ArrayLike
 
-from upfold.arguments import Integers, Method, PaddingArgument, Scales
+from upfold.arguments import Integers, PaddingArgument, Scales
 from upfold.expr.activations import Activation
 from upfold.layer_cache import LayerCache
 from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
-from upfold.ops.base import Array, Layout
+from upfold.ops.base import Array, Layout, Method
 from upfold.ops.quantization import Quantization
 from upfold.ops.resize import Mode
 

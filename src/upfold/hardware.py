@@ -1,8 +1,14 @@
-"""The devices that upfold can run on."""
+"""The devices that upfold can run on, and the programs for them."""
 
+import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 
-from upfold.backends.cpu import describe_device
+from upfold.backends import cpu
+from upfold.backends.report import Runnable
+from upfold.errors import Error
+from upfold.graph.graph import Graph
+from upfold.ops.base import Layout, Method
 
 
 @dataclass(frozen=True)
@@ -12,5 +18,42 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """Every device that layers and models can run on."""
-    return [Device("cpu", describe_device())]
+    """Every device that layers and models can run on. OpenCL's need the `opencl` extra and a driver."""
+    found = [Device("cpu", cpu.describe_device())]
+    if find_spec("pyopencl"):
+        from upfold.backends.opencl.devices import all_devices, describe
+
+        found += [Device(f"opencl:{index}", describe(device)) for index, device in enumerate(all_devices())]
+    return found
+
+
+def check_device(device: str) -> None:
+    """Refuses a device that is not there."""
+    if (index := _opencl_index(device)) is not None:
+        from upfold.backends.opencl.devices import find_device
+
+        find_device(index)
+
+
+def make_program(
+    graph: Graph, layout: Layout, method: Method, device: str, varied_sizes: bool = False
+) -> Runnable:
+    """`varied_sizes` says that inputs will come in many sizes."""
+    if (index := _opencl_index(device)) is None:
+        return cpu.Program(graph, layout, method, varied_sizes)
+    from upfold.backends.opencl.program import Program
+
+    return Program(graph, layout, method, index)
+
+
+def _opencl_index(device: str) -> int | None:
+    named = re.fullmatch(r"cpu|opencl(?::([0-9]{1,9}))?", device) if isinstance(device, str) else None
+    if not named:
+        raise Error(f"device must be 'cpu', 'opencl' or 'opencl:N', got {device!r}")
+    if device == "cpu":
+        return None
+    if not find_spec("pyopencl"):
+        raise Error(
+            f"device={device!r} needs PyOpenCL: install upfold's opencl extra, or pip install pyopencl"
+        )
+    return int(named[1] or 0)

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from upfold.arguments import Method, check_target, dtype_of, shape_of
-from upfold.arrays import as_one_of, check_out
-from upfold.backends.cpu import Program
+from upfold.arguments import check_target, dtype_of, shape_of
+from upfold.arrays import as_one_of, check_device_array, check_out, is_on_device
+from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.explain import describe_steps
 from upfold.expr.activations import Activation
+from upfold.hardware import make_program
 from upfold.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization, layer_graph
-from upfold.ops.base import Array, DType, Layout, Shape, from_channels_first, to_channels_first
+from upfold.ops.base import Array, DType, Layout, Method, Shape, from_channels_first, to_channels_first
 
-_Known = tuple[np.dtype[np.generic], Program]
+_Known = tuple[np.dtype[np.generic], Runnable]
 
 _NDARRAY = np.ndarray
 _MOST_KNOWN_INPUTS = 256
@@ -37,11 +38,12 @@ class Layer:
         self._activation = activation
         self._layout = layout
         self._method = method
+        self._device = device
         self._quantization = quantization
         self._dtypes = BYTES if quantization else self._dtypes_without_quantization
         self._usual_dtype: DType = quantization.usual_dtype() if quantization else "float32"
         self._by_rank: dict[int, LayerOp] = {}
-        self._programs: dict[tuple[LayerOp, DType], Program] = {}
+        self._programs: dict[tuple[LayerOp, DType], Runnable] = {}
         self._known_inputs: dict[Shape, _Known] = {}  # the last of each shape
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
@@ -59,9 +61,12 @@ class Layer:
         dtype, program = known
         if type(out) is _NDARRAY and (out.dtype is dtype or out.dtype == dtype) and out.flags.carray:
             program.run((x,), out)
+        elif is_on_device(out):
+            check_device_array("out", out, [dtype.name], self._device)
+            program.run((x,), out)
         else:
             check_out(out, self.output_shape(x.shape), dtype)
-            out[...] = program.run((x,))[0]
+            out[...] = program.run((x,), np.empty(out.shape, dtype))[0]
         return out
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
@@ -96,6 +101,9 @@ class Layer:
 
     def _admit(self, x: ArrayLike) -> tuple[Array, _Known]:
         """`x` as kernels can read it, with its type and the program for that."""
+        if is_on_device(x):
+            dtype = check_device_array("the input", x, self._dtypes, self._device)
+            return x, (x.dtype, self._program(self._select(x.shape), dtype))
         array, dtype = as_one_of("the input", x, self._dtypes)
         program = self._program(self._select(array.shape), dtype)
         if len(self._known_inputs) >= _MOST_KNOWN_INPUTS:
@@ -103,9 +111,11 @@ class Layer:
         known = self._known_inputs[array.shape] = array.dtype, program
         return array, known
 
-    def _program(self, op: LayerOp, dtype: DType) -> Program:
+    def _program(self, op: LayerOp, dtype: DType) -> Runnable:
         program = self._programs.get((op, dtype))
         if program is None:
             graph = layer_graph(op, dtype, self._activation, self._quantization)
-            program = self._programs[op, dtype] = Program(graph, self._layout, self._method)
+            program = self._programs[op, dtype] = make_program(
+                graph, self._layout, self._method, self._device
+            )
         return program

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from upfold import arguments
-from upfold.arguments import Integers, Method, PaddingArgument, Scales
+from upfold.arguments import Integers, PaddingArgument, Scales
 from upfold.arrays import as_weights
 from upfold.errors import Error
 from upfold.expr.activations import Activation
 from upfold.graph.quantized import integer_convolution
 from upfold.layer_base import Layer
 from upfold.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization
-from upfold.ops.base import Array, Layout, Shape
+from upfold.ops.base import Array, Layout, Method, Shape
 from upfold.ops.convolution import Convolution, check_weight_shape
 from upfold.ops.quantization import Quantization
 from upfold.ops.resize import Mode, Resize

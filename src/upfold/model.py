@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arguments import Method, check_target, integer, shape_of
-from upfold.arrays import as_array
-from upfold.backends.cpu import Program
+from upfold.arguments import check_target, integer, shape_of
+from upfold.arrays import as_array, check_device_array, is_on_device
 from upfold.backends.report import StepReport
 from upfold.errors import Error
 from upfold.explain import describe_shape, describe_steps
 from upfold.graph.passes import optimize
+from upfold.hardware import make_program
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.source import Source, is_tflite
-from upfold.ops.base import Array, Layout, Shape
+from upfold.ops.base import Array, Layout, Method, Shape
 from upfold.sized_programs import SizedPrograms
 
 T = TypeVar("T")
@@ -23,15 +24,15 @@ T = TypeVar("T")
 class Model:
     """A network, ready for inputs of any size that its file allows. `upfold.load` makes one."""
 
-    def __init__(self, imported: Imported, method: Method = "auto") -> None:
+    def __init__(self, imported: Imported, method: Method = "auto", device: str = "cpu") -> None:
         self._inputs = tuple(imported.inputs)
         self._outputs = tuple(imported.outputs)
-        self._layout = imported.layout
+        self._layout, self._device = imported.layout, device
         varied = any(not isinstance(size, int) for info in self._inputs for size in info.shape[2:])
         self._program = (
-            Program(optimize(imported.graph), self._layout, method, varied)
+            make_program(optimize(imported.graph), self._layout, method, device, varied)
             if imported.graph_for is None
-            else SizedPrograms(imported.graph_for, self._layout, method, varied)
+            else SizedPrograms(imported.graph_for, self._layout, method, device, varied)
         )
 
     @property
@@ -87,7 +88,12 @@ class Model:
     def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
         arrays = []
         for info, value in zip(self._inputs, values, strict=True):
-            array = as_array(f"input {info.name!r}", value, info.dtype)
+            name = f"input {info.name!r}"
+            if type(value) is not np.ndarray and is_on_device(value):
+                check_device_array(name, value, [info.dtype.name], self._device)
+                array = value
+            else:
+                array = as_array(name, value, info.dtype)
             _check_shape(info, array.shape)
             arrays.append(array)
         return tuple(arrays)
@@ -119,7 +125,7 @@ def load(
     if is_tflite(source):
         from upfold.importers.tflite import import_tflite
 
-        return Model(import_tflite(source, inputs, outputs), method)
+        return Model(import_tflite(source, inputs, outputs), method, device)
     from upfold.importers.onnx import import_onnx
 
-    return Model(import_onnx(source, inputs, outputs), method)
+    return Model(import_onnx(source, inputs, outputs), method, device)

@@ -4,35 +4,39 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from upfold.arguments import Method
-from upfold.backends.cpu import Program
-from upfold.backends.report import StepReport
+from upfold.backends.report import Runnable, StepReport
 from upfold.graph.graph import Graph
 from upfold.graph.passes import optimize
-from upfold.ops.base import Array, Layout, Shape
+from upfold.hardware import make_program
+from upfold.ops.base import Array, Layout, Method, Shape
 
 _KEPT = 4  # each program holds its own packed weights
 
 
 class SizedPrograms:
-    """Stands in for a `Program`, and makes one for each set of input shapes."""
+    """Stands in for a program, and makes one for each set of input shapes."""
 
     def __init__(
-        self, graph_for: Callable[[tuple[Shape, ...]], Graph], layout: Layout, method: Method, varied: bool
+        self,
+        graph_for: Callable[[tuple[Shape, ...]], Graph],
+        layout: Layout,
+        method: Method,
+        device: str,
+        varied: bool,
     ) -> None:
-        self._arguments = (graph_for, layout, method, varied)
+        self._arguments = (graph_for, layout, method, device, varied)
 
         @lru_cache(_KEPT)
-        def program_for(*shapes: Shape) -> Program:
-            return Program(optimize(graph_for(shapes)), layout, method, varied)
+        def program_for(*shapes: Shape) -> Runnable:
+            return make_program(optimize(graph_for(shapes)), layout, method, device, varied)
 
         self._program_for = program_for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SizedPrograms, self._arguments
 
-    def run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-        return self._program_for(*(array.shape for array in arrays)).run(arrays)
+    def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
+        return self._program_for(*(array.shape for array in arrays)).run(arrays, out)
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
         return self._program_for(*shapes).explain(shapes)

@@ -23,7 +23,7 @@ def forcing_method(name, seed):
         used.append(random.Random(seed).choice(named))
         return used[-1]
 
-    with mock.patch("upfold.layer_base.Program", partial(Program, choose=choose)):
+    with mock.patch("upfold.backends.cpu.Program", partial(Program, choose=choose)):
         yield used
 
 

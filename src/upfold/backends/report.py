@@ -1,8 +1,10 @@
-"""What a back end tells about the steps that it would run."""
+"""What every back end's programs do, and what they tell about their steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from upfold.ops.base import Shape
+from upfold.ops.base import Array, Shape
 
 
 @dataclass(frozen=True)
@@ -11,3 +13,18 @@ class StepReport:
     methods: tuple[str, ...]  # one description for each of its stages
     shape: Shape  # of its output, channels first
     where: str
+
+
+class Runnable(Protocol):
+    """Arrays must have the graph's types. NumPy's must be C-contiguous and aligned.
+
+    A back end's own device arrays pass as arrays too.
+    """
+
+    def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
+        """`out` is for a lone output."""
+
+    def explain(self, shapes: Sequence[Shape]) -> list[StepReport]: ...
+
+    def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+        """The median seconds of each step."""

@@ -4,10 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 
+from upfold.backends.axes import INTERLEAVED, PLANAR, Order
 from upfold.errors import Error
 from upfold.graph.graph import Graph, Node
-from upfold.ops.base import MAX_RANK, Layout, Shape, to_channels_first
+from upfold.ops.base import MAX_RANK, Layout, Op, Shape, to_channels_first
 from upfold.ops.convolution import Convolution
+from upfold.ops.movement import Reshape, UnitAxes
 
 
 def infer_shapes(graph: Graph, array_shapes: Sequence[Shape], layout: Layout) -> dict[str, Shape]:
@@ -22,6 +24,13 @@ def with_own_operators(graph: Graph) -> Graph:
     """Gives each convolution node an operator of its own, by which it is known through rewrites."""
     nodes = (replace(n, op=copy(n.op)) if isinstance(n.op, Convolution) else n for n in graph.nodes)
     return replace(graph, nodes=tuple(nodes))
+
+
+def reshape_order(op: Op) -> Order | None:
+    """The order in which an operator that only changes the shape moves nothing. None for any other."""
+    if isinstance(op, Reshape) and op.layout == "channels_last":
+        return INTERLEAVED
+    return PLANAR if isinstance(op, Reshape | UnitAxes) else None
 
 
 def broadcast_axes(node: Node, shapes: Mapping[str, Shape]) -> Hashable:

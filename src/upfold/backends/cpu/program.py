@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from statistics import median
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
 from upfold.ops.base import Array, Layout, Shape, from_channels_first
+from upfold.ops.base import Method as MethodName
 
 _MOST_PLANS = 64
 _MOST_PLAN_BYTES = 16 << 20
@@ -61,7 +62,7 @@ class Program:
         self,
         graph: Graph,
         layout: Layout = "channels_first",
-        method: Literal["auto", "direct"] = "auto",
+        method: MethodName = "auto",
         varied_sizes: bool = False,
         choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
     ) -> None:

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, Order
+from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, Order
 from upfold.backends.cpu.lowering import basic, indexing, pooling, resampling
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of, as_box, tensor_axes
 from upfold.backends.cpu.target import Target
 from upfold.backends.layouts import Layouts
-from upfold.backends.shapes import broadcast_axes
+from upfold.backends.shapes import broadcast_axes, reshape_order
 from upfold.expr.core import Expr, Operand
 from upfold.graph.graph import Graph, Node
 from upfold.ops.base import Layout, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.indexing import ArgMax, Take
-from upfold.ops.movement import Copy, DepthToSpace, Pad, Reshape, UnitAxes
+from upfold.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
 from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.resize import Resize
 
@@ -54,11 +54,7 @@ class Lowering:
                 return self._convolutions[op].method(shapes[node.inputs[0]], shapes[node.output], exact).order
             case Pool() | Reduce() | DepthToSpace():
                 return INTERLEAVED
-            case UnitAxes():
-                return PLANAR
-            case Reshape(_, layout):
-                return PLANAR if layout == "channels_first" else INTERLEAVED
-        return None
+        return reshape_order(node.op)
 
     def variant(self, node: Node, shapes: Mapping[str, Shape], exact: bool) -> Any:
         """All that the node's stage takes from the shapes. It is hashable."""

@@ -1,0 +1,90 @@
+"""The functions that every kernel may call: in plain OpenCL 1.2, or in NVIDIA's inline PTX."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Dialect:
+    functions: str
+    # Functions for tensor cores and for copies to local memory that pass the registers by.
+    tensor_functions: str = ""
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return bool(self.tensor_functions)
+
+
+# OpenCL 1.2 can store float16 without any extension, but not compute in it.
+PORTABLE = Dialect("""
+float low_half(uint word) { return vload_half(0, (const half *)&word); }
+float high_half(uint word) { return vload_half(1, (const half *)&word); }
+uint halves(float low, float high) {
+  uint word;
+  vstore_half2_rte((float2)(low, high), 0, (half *)&word);
+  return word;
+}
+""")
+
+
+def _matrix_product(dtype: str, sums: str, instruction: str) -> str:
+    """`sums + a @ b` across a warp, for 16 x 8 sums and 32 bytes of depth."""
+    tied = ", ".join(f'"+{"f" if sums == "float" else "r"}"(sums.{lane})' for lane in "xyzw")
+    return f"""
+{sums}4 multiply_{dtype}({sums}4 sums, uint4 a, uint2 b) {{
+  asm volatile("mma.sync.aligned.{instruction} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"
+    : {tied} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  return sums;
+}}"""
+
+
+# For compute capability 8.0 and later.
+PTX = Dialect(
+    """
+float low_half(uint word) {
+  float value;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, a; }" : "=f"(value) : "r"(word));
+  return value;
+}
+float high_half(uint word) {
+  float value;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, b; }" : "=f"(value) : "r"(word));
+  return value;
+}
+uint halves(float low, float high) {
+  uint word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+""",
+    """
+uint4 load_4_fragments(__local const uint *row) {
+  uint4 f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+    : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w) : "r"((uint)(size_t)row) : "memory");
+  return f;
+}
+uint2 load_2_fragments(__local const uint *row) {
+  uint2 f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+    : "=r"(f.x), "=r"(f.y) : "r"((uint)(size_t)row) : "memory");
+  return f;
+}
+void start_copy(__local uint *to, __global const void *from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    :: "r"((uint)(size_t)to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+#define end_copy_group() asm volatile("cp.async.commit_group;" ::: "memory")
+#define await_copy_groups(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")
+"""
+    + _matrix_product("float16", "float", "m16n8k16.row.col.f32.f16.f16.f32")
+    + _matrix_product("uint8", "int", "m16n8k32.row.col.s32.u8.s8.s32")
+    + _matrix_product("int8", "int", "m16n8k32.row.col.s32.s8.s8.s32"),
+)
+
+EXACT_DIVISION = "float divide(float a, float b) { return a / b; }"
+# Plain OpenCL allows an error of 2.5 units, which would change 8-bit results. The remainder mends it.
+MENDED_DIVISION = """
+float divide(float a, float b) {
+  float quotient = a / b, mended = quotient + fma(-quotient, b, a) / b;
+  return isfinite(mended) ? mended : quotient;
+}"""

@@ -1,0 +1,98 @@
+"""Finds the OpenCL devices, and says what goes wrong with them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import pyopencl as cl
+
+from upfold.backends.opencl.codegen.dialects import PORTABLE, PTX
+from upfold.backends.opencl.target import Target
+from upfold.errors import Error
+
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+LESS_MEMORY = "pass a smaller batch or input, free other arrays on the device, or use device='cpu'"
+
+
+@cache
+def all_devices() -> tuple[cl.Device, ...]:
+    """GPUs come first, and among them those with memory of their own."""
+    _first_process()
+    found: list[cl.Device] = []
+    # Having no driver, and a driver having no device, are both reported as errors.
+    with suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                found += [device for device in platform.get_devices() if device.available]
+    return tuple(sorted(found, key=lambda d: (not d.type & cl.device_type.GPU, bool(d.host_unified_memory))))
+
+
+def find_device(index: int) -> cl.Device:
+    devices = all_devices()
+    if not devices:
+        raise Error(
+            "no OpenCL driver with a device was found: install your GPU maker's OpenCL driver "
+            "(or PoCL, which runs on the processor), or use device='cpu'"
+        )
+    if index >= len(devices):
+        choices = ", ".join(f"'opencl:{i}' ({device.name.strip()})" for i, device in enumerate(devices))
+        raise Error(f"there is no device 'opencl:{index}': choose {choices} or 'cpu'")
+    return devices[index]
+
+
+def describe(device: cl.Device) -> str:
+    return (
+        f"{device.name.strip()}, {device.max_compute_units} compute units, "
+        f"{device.global_mem_size / 2**30:.1f} GiB{', tensor cores' * (target_of(device).dialect is PTX)}"
+    )
+
+
+@cache
+def target_of(device: cl.Device) -> Target:
+    nvidia = "cl_nv_device_attribute_query" in device.extensions
+    return Target(
+        f"{device.name.strip()} {device.driver_version}",
+        PTX if nvidia and device.compute_capability_major_nv >= 8 else PORTABLE,
+        device.max_compute_units,
+        min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        device.local_mem_size,
+        bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        many_registers=nvidia or "cl_amd_device_attribute_query" in device.extensions,
+    )
+
+
+@cache
+def own_queue(device: cl.Device) -> cl.CommandQueue:
+    """For NumPy arrays."""
+    return cl.CommandQueue(cl.Context([device]))
+
+
+@cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def check_process() -> None:
+    """A driver's threads do not survive a fork, so the child would hang."""
+    if os.getpid() != _first_process():
+        raise Error(
+            "OpenCL cannot be used after a fork: start the process with multiprocessing's 'spawn' method"
+        )
+
+
+@contextmanager
+def explaining_errors(device: cl.Device) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        name = device.name.strip()
+        if isinstance(error, cl.MemoryError) or error.code in _OUT_OF_MEMORY:
+            raise Error(f"the OpenCL device {name} is out of memory: {LESS_MEMORY}") from error
+        raise Error(
+            f"the OpenCL device {name} failed: {error}. Update its driver, or use device='cpu'"
+        ) from error

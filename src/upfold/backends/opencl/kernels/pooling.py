@@ -1,0 +1,111 @@
+"""Maxima and means, over windows or whole axes."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from math import gcd, inf
+
+import numpy as np
+
+from upfold.backends.axes import N, X, Y
+from upfold.backends.opencl.codegen.memory import Memory
+from upfold.backends.opencl.codegen.values import (
+    Term,
+    Value,
+    all_hold,
+    as_value,
+    at_most,
+    call,
+    number,
+    select,
+    within,
+)
+from upfold.backends.opencl.kernels.elements import each_element
+from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor, moved
+from upfold.ops.pooling import Pool, Statistic
+
+# A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.
+_PIECE = 256
+_UNROLL = 4
+_ROW_THREADS, _ROW_CHANNEL_THREADS = 128, 8
+
+
+class _Totals:
+    def __init__(self, source: Tensor, statistic: Statistic, count: int) -> None:
+        self._k, self._mean = source.k, statistic == "mean"
+        least = -inf if source.dtype.startswith("float") else np.iinfo(source.dtype).min
+        self.neutral = 0 if self._mean else least
+        self.values = [self._k.variable(number(self.neutral)) for _ in range(count)]
+
+    def add(self, values: Sequence[Value]) -> None:
+        for total, value in zip(self.values, values, strict=True):
+            value = value.to("float")
+            wins = (total < value) | call("isnan", "bool", value)
+            self._k.set(total, total + value if self._mean else select(wins, value, total))
+
+    def result(self, count: Term) -> list[Value]:
+        divisor = as_value(count).to("float")
+        return [self._k.let(call("divide", "float", v, divisor)) if self._mean else v for v in self.values]
+
+
+def pool(op: Pool, source: Tensor, finish: Finish) -> None:
+    k, axes, name = source.k, source.axes[2:], source.name
+    pads = k.sizes(
+        2 * len(axes),
+        lambda shapes: [p for w, n in zip(op.windows, shapes[name][2:], strict=True) for p in w.pads(n)],
+    )
+
+    def make(position: Position, count: int) -> list[Value]:
+        totals, counted = _Totals(source, op.statistic, count), k.variable(0)
+        with ExitStack() as loops:
+            origin, padded = list(position), []
+            for axis, window, before, after in zip(axes, op.windows, pads[::2], pads[1::2], strict=True):
+                tap = loops.enter_context(k.loop(0, window.kernel, unroll=_UNROLL if axis == X else 1))
+                origin[axis] = k.let(position[axis] * window.stride + tap * window.dilation - before)
+                padded.append(within(origin[axis] + before, source.extent[axis] + before + after))
+            exists = k.check(source.holds(origin, axes))
+            totals.add(source.read(origin, count, exists, totals.neutral))
+            k.set(counted, counted + select(all_hold(*padded) if op.count_padding else exists, 1, 0))
+        return totals.result(counted)
+
+    each_element(finish, make, rows=1)
+
+
+def reduce_in_order(statistic: Statistic, axes: Sequence[int], source: Tensor, finish: Finish) -> None:
+    """Adds in the order that the CPU does, because the terms of a second mean are already rounded."""
+    k = source.k
+
+    def make(position: Position, count: int) -> list[Value]:
+        totals, size = _Totals(source, statistic, count), as_value(1)
+        with ExitStack() as loops:
+            indices = {a: loops.enter_context(k.loop(0, source.extent[a], unroll=_UNROLL)) for a in axes}
+            totals.add(source.read(moved(position, indices), count))
+        for axis in axes:
+            size = as_value(size * source.extent[axis])
+        return totals.result(size)
+
+    each_element(finish, make, rows=1)
+
+
+def reduce_rows(statistic: Statistic, source: Tensor, finish: Finish) -> None:
+    """A work-group shares one row's pixels out, for a few vectors of channels."""
+    k, lanes, length = source.k, gcd(source.alignment, 4), source.extent[X]
+    vectors = source.channels // lanes
+    width = min(vectors, _ROW_CHANNEL_THREADS, k.target.most_threads)
+    shares = min(_ROW_THREADS, k.target.most_threads) // width
+    (*row, block), thread = k.work_groups([*source.extent[N : Y + 1], -(-vectors // width)], width * shares)
+    share, column = k.split(thread, [shares, width])
+    vector = k.let(block * width + column)
+    position = [*row, 0, k.let(at_most(vector, vectors - 1) * lanes)]
+    totals = _Totals(source, statistic, lanes)
+    with k.loop(share, length, shares * _PIECE) as piece:
+        part = _Totals(source, statistic, lanes)
+        with k.loop(piece, k.let(at_most(piece + shares * _PIECE, length)), shares, _UNROLL) as x:
+            part.add(source.read(moved(position, {X: x}), lanes))
+        totals.add(part.values)
+    parts = Memory(k, k.local_words(width * shares * lanes), "float32")
+    parts.store(thread * lanes, totals.values)
+    k.barrier()
+    with k.when(all_hold(thread < width, vector < vectors)):
+        with k.loop(1, shares, unroll=_UNROLL) as other:
+            totals.add(parts.load((other * width + thread) * lanes, lanes))
+        finish.store(position, totals.result(length))

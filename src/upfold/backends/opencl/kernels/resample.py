@@ -1,0 +1,52 @@
+"""Resamples through a table for each axis: resizing, and padding that repeats the input."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+
+from upfold.algorithms.resize_taps import Taps
+from upfold.backends.axes import C
+from upfold.backends.opencl.codegen.builder import Builder, Shapes
+from upfold.backends.opencl.codegen.memory import Memory
+from upfold.backends.opencl.codegen.values import Term, Value, as_value, multiply_add, number, select
+from upfold.backends.opencl.kernels.elements import each_element
+from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor, moved
+
+
+class _Table:
+    def __init__(self, k: Builder, taps: Callable[[Shapes], Taps], linear: bool) -> None:
+        dtype = k.index_dtype
+        firsts = Memory.bound(k, lambda shapes: taps(shapes).first.astype(dtype), dtype)
+        self.first: Callable[[Term], Value] = cache(firsts.load_index)
+        if linear:
+            weights = Memory.bound(k, lambda shapes: taps(shapes).weight, "float32")
+            self.weight: Callable[[Term], Value] = cache(lambda index: weights.load(index)[0])
+
+
+def resample(
+    source: Tensor, finish: Finish, taps: Mapping[int, Callable[[Shapes], Taps]], linear: bool
+) -> None:
+    """`taps` go by axis, from the first of the shape to the last."""
+    k = source.k
+    tables = {axis: _Table(k, make, linear) for axis, make in taps.items()}
+
+    def blend(a: Value, b: Value, weight: Value) -> Value:
+        # Not a + w * (b - a): that difference can overflow, and turns one infinity into NaN.
+        a, rest, second = a.to("float"), number(1) - weight, as_value(b.to("float") * weight)
+        # The 8-bit formula rounds each product.
+        return k.let(multiply_add(a, rest, second) if source.dtype.startswith("float") else a * rest + second)
+
+    def sample(position: Position, count: int, axes: list[int]) -> list[Value]:
+        if not axes:
+            return source.read(position, count)
+        axis, *inner = axes
+        first = tables[axis].first(position[axis])
+        values = sample(moved(position, {axis: first}), count, inner)
+        if not linear:
+            return values
+        weight = tables[axis].weight(position[axis])
+        second = k.let(select(weight > number(0), first + 1, first))
+        pairs = zip(values, sample(moved(position, {axis: second}), count, inner), strict=True)
+        return [blend(a, b, weight) for a, b in pairs]
+
+    rows = {"rows": 2} if linear and len(taps) > 2 else {}
+    each_element(finish, lambda at, count: sample(at, count, list(taps)), by_channels=C not in taps, **rows)

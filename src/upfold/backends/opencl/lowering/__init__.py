@@ -1,0 +1,1 @@
+"""Chooses the kernels for each node, and packs their weights."""

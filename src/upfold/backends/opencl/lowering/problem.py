@@ -1,0 +1,40 @@
+"""A convolution as its methods see it, and what they have in common."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from upfold.backends.opencl.codegen.builder import Kernel
+from upfold.backends.opencl.kernels.tensors import Setting
+from upfold.backends.opencl.target import Target
+from upfold.graph.graph import Node
+from upfold.ops.base import DType
+from upfold.ops.convolution import Convolution
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Nothing in it depends on the input's size, so one method and one copy of the weights serve all."""
+
+    op: Convolution
+    dtype: DType  # the input's
+    planar: bool
+    rounds_weights: bool  # whether float16 may stand in for float32 weights
+    target: Target
+    wide: bool
+
+    @property
+    def signature(self) -> str:
+        """The same for problems that differ only in their weights and padding."""
+        op = self.op
+        windows = [(window.kernel, window.stride, window.dilation) for window in op.windows]
+        channels = (op.in_channels, op.out_channels, op.groups)
+        return f"{'transposed' if op.transposed else 'plain'} {windows} {channels} {self.dtype} {self.planar}"
+
+
+class Method(Protocol):
+    @property
+    def name(self) -> str:
+        """Tells it from the problem's other methods."""
+
+    def kernels(self, setting: Setting, node: Node) -> list[Kernel]:
+        """For large inputs, and perhaps another for small ones."""

@@ -1,0 +1,133 @@
+"""A schedule at one exact size, and what a program keeps on one device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from upfold.backends.opencl.arrays import check_size, in_order, upload
+from upfold.backends.opencl.building import build_kernels, most_threads
+from upfold.backends.opencl.codegen.builder import Binding, Kernel, Shapes
+from upfold.backends.opencl.devices import LESS_MEMORY
+from upfold.backends.opencl.schedule import Schedule
+from upfold.errors import Error
+from upfold.ops.base import Array
+
+
+class _Launch(NamedTuple):
+    kernel: cl.Kernel
+    work: tuple[int]
+    threads: tuple[int]
+    # A string names one of a run's arrays, and an integer one of the buffers for intermediate tensors.
+    arguments: list[Any]
+    arrays: list[tuple[int, str]]
+
+
+class Plan(NamedTuple):
+    schedule: Schedule
+    launches: list[_Launch | None]  # None for a step with nothing to do
+    buffer_sizes: list[int]
+
+
+class Residence:
+    """A program's kernels, weights and intermediate tensors on one device of one context."""
+
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self._context, self._device = context, device
+        self._kernels: dict[Kernel, cl.Kernel] = {}
+        # Arrays go by identity, so each entry keeps its array alive.
+        self._uploads: dict[int, tuple[Array, cl.Buffer]] = {}
+        self._buffers: dict[int, cl.Buffer] = {}
+        self._bound: Plan | None = None  # whose arguments the kernels hold
+        self._last: tuple[cl.CommandQueue, cl.Event] | None = None
+
+    def build(self, schedule: Schedule) -> int | None:
+        """If some kernel cannot have the work-group that it needs, returns the size that it can have."""
+        kernels = [kernel for step in schedule.steps for kernel in step.kernels]
+        if missing := [kernel for kernel in kernels if kernel not in self._kernels]:
+            self._kernels.update(build_kernels(self._context, self._device, missing))
+        limits = ((k.threads, most_threads(self._kernels[k], self._device)) for k in missing if k.cooperative)
+        return min((most for threads, most in limits if most < threads), default=None)
+
+    def keep_only(self, schedules: Sequence[Schedule]) -> None:
+        kernels = {kernel for schedule in schedules for step in schedule.steps for kernel in step.kernels}
+        used = {id(binding) for kernel in kernels for binding in kernel.bindings}
+        used |= {id(array) for schedule in schedules for array in schedule.constants.values()}
+        self._kernels = {kernel: built for kernel, built in self._kernels.items() if kernel in kernels}
+        self._uploads = {key: entry for key, entry in self._uploads.items() if key in used}
+
+    def plan(self, queue: cl.CommandQueue, schedule: Schedule, shapes: Shapes, arrays: Sequence[str]) -> Plan:
+        shapes = schedule.layouts.with_twins(shapes)
+        sizes = [max([schedule.size(name, shapes) for name in names]) for names in schedule.buffers]
+        self._check_room([*sizes, *(schedule.size(name, shapes) for name in arrays)])
+        places = {name: index for index, names in enumerate(schedule.buffers) for name in names}
+
+        def argument(binding: Binding) -> Any:
+            if isinstance(binding, str) and binding not in schedule.constants:
+                return places.get(binding, binding)
+            if callable(binding):
+                return upload(queue, binding(shapes))
+            array = schedule.constants[binding] if isinstance(binding, str) else binding
+            if id(array) not in self._uploads:
+                self._uploads[id(array)] = array, upload(queue, array)
+            return self._uploads[id(array)][1]
+
+        launches: list[_Launch | None] = []
+        for step in schedule.steps:
+            if 0 in shapes[step.node.output]:
+                launches.append(None)
+                continue
+            kernel, sized = step.at(shapes, schedule.target)
+            built, arguments = self._kernels[kernel], [*map(argument, kernel.bindings), *sized.numbers]
+            threads = min(kernel.threads, most_threads(built, self._device))
+            named = [(index, name) for index, name in enumerate(arguments) if isinstance(name, str)]
+            launches.append(
+                _Launch(built, (-(-sized.work_items // threads) * threads,), (threads,), arguments, named)
+            )
+        return Plan(schedule, launches, sizes)
+
+    def run(
+        self, queue: cl.CommandQueue, plan: Plan, arrays: Mapping[str, Any], after: list[cl.Event]
+    ) -> list[cl.Event]:
+        """Enqueues the steps, and returns an event for each that has work."""
+        if plan is not self._bound:
+            self._bind(plan)
+        ordered, events = in_order(queue), []
+        if plan.buffer_sizes and self._last and not (ordered and self._last[0] == queue):
+            # The last run may still be using the intermediate tensors.
+            self._last[0].flush()
+            after = [*after, self._last[1]]
+        for launch in filter(None, plan.launches):
+            for index, name in launch.arrays:
+                launch.kernel.set_arg(index, arrays[name])
+            events.append(
+                cl.enqueue_nd_range_kernel(queue, launch.kernel, launch.work, launch.threads, None, after)
+            )
+            after = [] if ordered else events[-1:]
+        if events and plan.buffer_sizes:
+            self._last = queue, events[-1]
+        return events
+
+    def _bind(self, plan: Plan) -> None:
+        self._bound = None
+        for index, size in enumerate(plan.buffer_sizes):
+            if index not in self._buffers or self._buffers[index].size < size:
+                self._buffers.pop(index, None)
+                self._buffers[index] = cl.Buffer(
+                    self._context, cl.mem_flags.READ_WRITE, check_size(self._device, size)
+                )
+        for launch in filter(None, plan.launches):
+            for index, value in enumerate(launch.arguments):
+                if not isinstance(value, str):
+                    launch.kernel.set_arg(index, self._buffers[value] if isinstance(value, int) else value)
+        self._bound = plan
+
+    def _check_room(self, sizes: Sequence[int]) -> None:
+        """Some drivers grant more than they have, and fail only while a kernel runs."""
+        device = self._device
+        check_size(device, max(sizes))
+        if sum(sizes) > device.global_mem_size:
+            raise Error(
+                f"this run needs {sum(sizes) / 2**20:.0f} MiB of memory, but the OpenCL device "
+                f"{device.name.strip()} has {device.global_mem_size / 2**20:.0f} MiB: {LESS_MEMORY}"
+            )

@@ -1,0 +1,40 @@
+"""Overrules the OpenCL back end's view of its device, and its choice of method."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+from upfold import hardware
+from upfold.backends.opencl import program
+from upfold.backends.opencl.devices import target_of
+from upfold.backends.opencl.lowering.convolution import candidates
+
+# A desktop GPU, so that its tiles get tested on any device, and the least that OpenCL 1.2 phones have.
+LARGE_GPU = {"compute_units": 100, "local_bytes": 32 << 10, "many_registers": True}
+SMALL_GPU = {"local_bytes": 16 << 10, "most_threads": 64, "exact_division": False, "many_registers": False}
+
+
+def on_opencl():
+    """Layers and models made in this block run on the first OpenCL device, whichever they ask for."""
+    return mock.patch.object(hardware, "_opencl_index", lambda device: 0)
+
+
+def posing_as(**properties):
+    """Programs that first run in this block take their device to have these properties."""
+    return mock.patch.object(program, "target_of", lambda device: replace(target_of(device), **properties))
+
+
+@contextmanager
+def forcing_method(seed):
+    """Layers made in this block use any one of the methods that suit them."""
+
+    def choose(problem):
+        generator = random.Random(seed)
+        method = generator.choice(candidates(problem))
+        # Test inputs are small, and would otherwise never reach the large tile.
+        return replace(method, small=None) if hasattr(method, "small") and seed % 3 else method
+
+    with mock.patch.object(program, "Program", partial(program.Program, choose=choose)):
+        yield
