@@ -1,6 +1,7 @@
 """The command line."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from benchmarks.contest import run_contest
-from benchmarks.generator import generate_layers
+from benchmarks.generator import generate_gpu_layers, generate_layers
 from benchmarks.layer import Layer, read_layers
 from benchmarks.libraries import ONNX_READERS, TFLITE_READERS, UPFOLD, Settings, installed_peers
 from benchmarks.models import first_input_shape, model_problem
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 
 _USUAL_LAYERS = Path(__file__).parent.parent / "cases" / "layers.jsonl"
+_GPU_LAYERS = _USUAL_LAYERS.with_name("gpu_layers.jsonl")
 
 LayerFile = Annotated[Path | None, Argument(help="A layer list; cases/layers.jsonl by default.")]
 Generate = Annotated[int, Option(min=0, help="Take this many random realistic layers instead.")]
@@ -122,6 +124,33 @@ def model(
 
 
 @app.command()
+def gpu(
+    file: Annotated[Path | None, Argument(help="A layer list; cases/gpu_layers.jsonl by default.")] = None,
+    generate: Generate = 0,
+    seed: Seed = 0,
+    only: Only = "",
+    op: Op = None,
+    dtype: Literal["float32", "float16"] = "float32",
+    batch: Annotated[int, Option(min=0, help="Give every layer this many pictures.")] = 0,
+) -> None:
+    """Time layers on an NVIDIA GPU through OpenCL, beside PyTorch with cuDNN."""
+    from benchmarks.gpu import report_layers
+
+    chosen = _choose_layers(file, generate, seed, only, op, generate_gpu_layers, _GPU_LAYERS)
+    report_layers([layer.with_batch(batch or layer.batch) for layer in chosen], dtype)
+
+
+@app.command()
+def gpu_model(model: Model, shape: Shapes = None) -> None:
+    """Time a whole model on the first OpenCL device."""
+    from benchmarks.gpu import report_model
+
+    for each in [*map(_integers, shape or [])] or [None]:
+        problem = model_problem(model, each)
+        report_model(f"{Path(model).name} {shape_text(first_input_shape(problem))}", problem)
+
+
+@app.command()
 def startup(
     model: Model,
     shape: Shapes = None,
@@ -188,10 +217,18 @@ def _matches(name: str, substrings: str) -> bool:
     return any(part in name for part in substrings.split(","))
 
 
-def _choose_layers(file: Path | None, generate: int, seed: int, only: str, op: str | None) -> list[Layer]:
+def _choose_layers(
+    file: Path | None,
+    generate: int,
+    seed: int,
+    only: str,
+    op: str | None,
+    generator: Callable[[int, int, str | None], list[Layer]] = generate_layers,
+    usual: Path = _USUAL_LAYERS,
+) -> list[Layer]:
     if file and generate:
         raise ValueError("give a layer list or --generate, not both")
-    listed = generate_layers(generate, seed, op) if generate else read_layers(file or _USUAL_LAYERS)
+    listed = generator(generate, seed, op) if generate else read_layers(file or usual)
     chosen = [layer for layer in listed if _matches(layer.name, only) and op in (None, layer.op)]
     if not chosen:
         raise ValueError("no layer matches")

@@ -10,7 +10,7 @@ from benchmarks.problems import Array, LayerProblem, Problem
 
 def expected_outputs(problem: Problem) -> list[Array]:
     if isinstance(problem, LayerProblem):
-        return [_layer_in_float64(problem.in_float32())]
+        return [layer_in_float64(problem.in_float32())]
     if problem.tflite:
         from benchmarks.litert_interpreter import open_interpreter, run_interpreter
 
@@ -20,7 +20,7 @@ def expected_outputs(problem: Problem) -> list[Array]:
     return open_session(str(problem.path), threads=1).run(list(problem.output_names), problem.inputs)
 
 
-def _layer_in_float64(problem: LayerProblem) -> Array:
+def layer_in_float64(problem: LayerProblem, device: str = "cpu") -> Array:
     import torch
     from torch.nn import functional
 
@@ -28,7 +28,9 @@ def _layer_in_float64(problem: LayerProblem) -> Array:
 
     torch.set_num_threads(1)
     layer = problem.layer
-    x, weight, bias = (torch.from_numpy(it).double() for it in (problem.x, problem.weight, problem.bias))
+    x, weight, bias = (
+        torch.from_numpy(it).to(device).double() for it in (problem.x, problem.weight, problem.bias)
+    )
     if layer.op == "upsample":
         y = functional.interpolate(x, layer.output_size, mode=interpolation_mode(layer))
     else:
@@ -40,4 +42,4 @@ def _layer_in_float64(problem: LayerProblem) -> Array:
         else:
             y = convolve(functional.pad(x, pads), weight, bias, **options)
     # Rounding once costs 3e-8, far below any tolerance, and halves what is sent to each process.
-    return np.ascontiguousarray(y.numpy(), np.float32)
+    return np.ascontiguousarray(y.cpu().numpy(), np.float32)

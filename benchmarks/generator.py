@@ -15,6 +15,8 @@ _SIDES = {1: (50, 60_000), 2: (7, 400), 3: (5, 56)}
 # A rough model of a good library on two cores. It only keeps the layers between these two times.
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 300e9, 50e9
 _SHORTEST, _LONGEST = 20e-6, 8e-3
+_GPU_FLOPS_PER_SECOND, _GPU_BYTES_PER_SECOND = 60e12, 3e12
+_GPU_SECONDS, _LARGEST_GPU_BATCH = 100e-6, 256
 
 
 def generate_layers(count: int, seed: int, op: str | None = None) -> list[Layer]:
@@ -24,6 +26,20 @@ def generate_layers(count: int, seed: int, op: str | None = None) -> list[Layer]
     random = Random(seed)
     layers = (next(_of_realistic_cost(makers[turn], random)) for turn in islice(cycle(turns), count))
     return [replace(layer, name=f"{index}-{_describe(layer)}") for index, layer in enumerate(layers)]
+
+
+def generate_gpu_layers(count: int, seed: int, op: str | None = None) -> list[Layer]:
+    """Layers of the kinds in the GPU's list, with as many pictures as keep a large GPU busy for a while."""
+    kinds = [op] if op else ["conv_transpose", "depthwise", "conv_transpose", "depthwise", "upsample"]
+    supplies = {kind: iter(generate_layers(count, seed, kind)) for kind in kinds}
+    layers = []
+    for index, kind in enumerate(islice(cycle(kinds), count)):
+        one = next(supplies[kind]).with_batch(1)
+        moved = 4 * (prod(one.input_shape) + prod(one.output_shape))
+        seconds = max(one.flops / _GPU_FLOPS_PER_SECOND, moved / _GPU_BYTES_PER_SECOND)
+        layer = one.with_batch(min(max(round(_GPU_SECONDS / seconds), 1), _LARGEST_GPU_BATCH))
+        layers.append(replace(layer, name=f"{index}-{_describe(layer)}"))
+    return layers
 
 
 def _of_realistic_cost(make: Callable[[Random], Layer], random: Random) -> Iterator[Layer]:

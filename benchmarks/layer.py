@@ -84,6 +84,9 @@ class Layer:
         positions = prod(self.size if self.transposed else self.output_size)
         return 2 * self.batch * positions * prod(self.weight_shape)
 
+    def with_batch(self, batch: int) -> Self:
+        return replace(self, batch=batch)
+
     def with_unit_axis(self, axis: int) -> Self:
         """The same work with one more spatial axis, of length one, at `axis`."""
 

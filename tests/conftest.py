@@ -3,8 +3,8 @@ import tempfile
 from contextlib import nullcontext
 
 import pytest
-from opencl_forcing import on_opencl
 from hypothesis import HealthCheck, settings
+from opencl_forcing import on_opencl
 
 import upfold
 

@@ -17,7 +17,7 @@ from benchmarks.problems import Array, LayerProblem
 VERSION = str(torch.__version__)
 POOL_PER_WAY = False
 
-_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
+CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
@@ -25,8 +25,8 @@ def layer_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
     torch.set_grad_enabled(False)
     layer = problem.layer
     formats = {"channels_first": torch.contiguous_format}
-    if layer.rank in _CHANNELS_LAST:
-        formats["channels_last"] = _CHANNELS_LAST[layer.rank]
+    if layer.rank in CHANNELS_LAST:
+        formats["channels_last"] = CHANNELS_LAST[layer.rank]
     prepare = _prepare_upsample if layer.op == "upsample" else _prepare_convolution
     entries = ["eager"]
     if layer.op == "upsample":
@@ -46,7 +46,7 @@ def quantized_ways(problem: LayerProblem, settings: Settings) -> Iterator[Way]:
     problem, layer = problem.with_sign("uint8"), problem.layer
     if layer.rank == 1:  # Its 1-D operators are the 2-D ones on a row, which is tried anyway.
         return
-    formats = {"channels_first": torch.contiguous_format, "channels_last": _CHANNELS_LAST[layer.rank]}
+    formats = {"channels_first": torch.contiguous_format, "channels_last": CHANNELS_LAST[layer.rank]}
     for layout, memory_format in formats.items():
         first = layout == "channels_first"
         if layer.op == "upsample":
@@ -84,7 +84,7 @@ def _prepare_upsample(problem: LayerProblem, entry: str, memory_format: torch.me
 
 def _prepare_convolution(problem: LayerProblem, entry: str, memory_format: torch.memory_format) -> Prepared:
     layer = problem.layer
-    x, padding = _input_and_equal_padding(problem)
+    x, padding = with_equal_padding(problem)
     x = x.contiguous(memory_format=memory_format)
     weight = torch.from_numpy(problem.weight).contiguous(memory_format=memory_format)
     bias = torch.from_numpy(problem.bias)
@@ -104,12 +104,12 @@ def _prepare_convolution(problem: LayerProblem, entry: str, memory_format: torch
         run = partial(onednn._convolution_pointwise.default, x, weight, bias, *geometry, *no_activation)
     if memory_format == torch.contiguous_format and not run().is_contiguous():
         run = partial(_then_contiguous, run)
-    return Prepared(run, lambda: [_cropped(run().numpy(), layer)])
+    return Prepared(run, lambda: [cropped(run().numpy(), layer)])
 
 
 def _prepare_blocked(problem: LayerProblem) -> Prepared:
     layer = problem.layer
-    x, padding = _input_and_equal_padding(problem)
+    x, padding = with_equal_padding(problem)
     geometry = (padding, layer.stride, layer.dilation, layer.groups)
     reorder = getattr(torch._C._nn, f"mkldnn_reorder_conv{layer.rank}d_weight")
     weight = reorder(torch.from_numpy(problem.weight).to_mkldnn(), *geometry)
@@ -134,7 +134,7 @@ def _prepare_quantized_upsample(problem: LayerProblem, memory_format: torch.memo
 
 def _prepare_quantized(problem: LayerProblem, engine: str, memory_format: torch.memory_format) -> Prepared:
     layer, scales = problem.layer, problem.scales
-    x, padding = _input_and_equal_padding(problem)  # Its zeros are the zero point.
+    x, padding = with_equal_padding(problem)  # Its zeros are the zero point.
     x = torch._make_per_tensor_quantized_tensor(
         x.contiguous(memory_format=memory_format), scales.x, problem.x_zero
     )
@@ -149,10 +149,10 @@ def _prepare_quantized(problem: LayerProblem, engine: str, memory_format: torch.
     run = partial(kernel, x, packed, scales.y, problem.y_zero)
     if memory_format == torch.contiguous_format and not run().is_contiguous():
         run = partial(_then_contiguous, run)
-    return Prepared(run, lambda: [_cropped(run().int_repr().numpy(), layer)])
+    return Prepared(run, lambda: [cropped(run().int_repr().numpy(), layer)])
 
 
-def _input_and_equal_padding(problem: LayerProblem) -> tuple[torch.Tensor, list[int]]:
+def with_equal_padding(problem: LayerProblem) -> tuple[torch.Tensor, list[int]]:
     x, padding = torch.from_numpy(problem.x), problem.layer.padding
     excess = [side - min(pair) for pair in reversed(padding) for side in pair]
     if any(excess) and not problem.layer.transposed:
@@ -160,7 +160,7 @@ def _input_and_equal_padding(problem: LayerProblem) -> tuple[torch.Tensor, list[
     return x, [min(pair) for pair in padding]
 
 
-def _cropped(y: Array, layer: Layer) -> Array:
+def cropped(y: Array, layer: Layer) -> Array:
     if not layer.transposed:
         return y
     starts = [before - min(before, after) for before, after in layer.padding]

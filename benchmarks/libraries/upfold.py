@@ -44,10 +44,10 @@ def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
     yield Way(f"model/channels_{'last' if problem.tflite else 'first'}", not problem.tflite, prepare)
 
 
-def build_layer(problem: LayerProblem, method: str, layout: str) -> Any:
+def build_layer(problem: LayerProblem, method: str, layout: str, device: str = "cpu") -> Any:
     layer_class, _ = _CLASS_AND_FUNCTION[problem.layer.op]
     weights, options = _arguments(problem, method)
-    return layer_class(*weights, layout=layout, **options)
+    return layer_class(*weights, layout=layout, device=device, **options)
 
 
 def _prepare_layer(problem: LayerProblem, method: str, entry: str, layout: str) -> Prepared:

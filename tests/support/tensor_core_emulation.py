@@ -30,6 +30,13 @@ uint4 load_fragments(__local uint *exchange, __local const uint *row, int count)
 #define load_2_fragments(row) load_fragments(exchange, row, 2).xy
 
 float dot_float16(uint a, uint b) { return low_half(a) * low_half(b) + high_half(a) * high_half(b); }
+float top(uint word, int bits) { return as_float(word >> (32 - bits) << (32 - bits)); }
+float dot_float32(uint a, uint b) { return top(a, 19) * top(b, 19); }
+float dot_bfloat16(uint a, uint b) { return top(a, 16) * top(b, 16) + as_float(a << 16) * as_float(b << 16); }
+uint4 to_bfloat16(uint4 x) { return min((x & 0x7fffffff) + 0x8000, 0x7fffffffu) >> 16 | x >> 31 << 15; }
+uint4 remainders(uint4 a) {
+  return to_bfloat16(a) << 16 | to_bfloat16(as_uint4(as_float4(a) - as_float4(a & 0xffffe000)));
+}
 int total(int4 v) { return v.x + v.y + v.z + v.w; }
 int dot_uint8(uint a, uint b) { return total(convert_int4(as_uchar4(a)) * convert_int4(as_char4(b))); }
 int dot_int8(uint a, uint b) { return total(convert_int4(as_char4(a)) * convert_int4(as_char4(b))); }
@@ -46,8 +53,10 @@ int dot_int8(uint a, uint b) { return total(convert_int4(as_char4(a)) * convert_
     } \\
     return sums + vload4(0, added); \\
   }
-PRODUCT(float16, float) PRODUCT(uint8, int) PRODUCT(int8, int)
+PRODUCT(float32, float) PRODUCT(bfloat16, float) PRODUCT(float16, float) PRODUCT(uint8, int) PRODUCT(int8, int)
 #define multiply_float16(sums, a, b) product_float16(exchange, sums, a, b)
+#define multiply_float32(sums, a, b) product_float32(exchange, sums, a, b)
+#define multiply_bfloat16(sums, a, b) product_bfloat16(exchange, sums, a, b)
 #define multiply_uint8(sums, a, b) product_uint8(exchange, sums, a, b)
 #define multiply_int8(sums, a, b) product_int8(exchange, sums, a, b)
 

@@ -13,7 +13,8 @@ from upfold.ops.resize import Resize
 class Taps(NamedTuple):
     """Output `o` is `x[first[o]] * (1 - weight[o]) + x[second[o]] * weight[o]`.
 
-    `second` is `first + 1`, or `first` where the weight is 0. In a resize, neither ever decreases.
+    `second` is `first + 1` or `first`, and in a resize neither ever decreases. Where a linear resize reads
+    one input twice, the weight is a half: zero would turn an infinity into NaN.
     """
 
     first: NDArray[np.int64]
@@ -31,7 +32,8 @@ def resize_taps(op: Resize, shape: Shape, axis: int) -> Taps:
     np.minimum(numerators, (shape[axis] - 1) * denominator, out=numerators)
     if op.mode == "linear":
         first, remainder = np.divmod(numerators, denominator)
-        return Taps(first, first + np.sign(remainder), (remainder / denominator).astype(np.float32))
+        weight = np.where(remainder, remainder / denominator, 0.5).astype(np.float32)
+        return Taps(first, first + np.sign(remainder), weight)
     numerators += {
         "floor": 0,
         "ceil": denominator - 1,

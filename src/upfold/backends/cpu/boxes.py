@@ -151,7 +151,9 @@ class _Estimate:
             max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - _SAFE_SHARE, 0), 1
         )
         far = self._far.of(self._weights)
-        cycles = self._cycles + spilled * (_EXPOSED * self._weights / far + 2 * scratch / self._far.l3)
+        cycles = self._cycles + spilled * (
+            _EXPOSED * self._weights / far + scratch / self._far.l3 + scratch / self._far.l3_writes
+        )
         if scratch > rates.L1_BYTES:
             cycles += self._local / rates.L2_BYTES_PER_CYCLE
         return cycles, int(scratch)

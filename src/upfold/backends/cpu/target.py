@@ -27,10 +27,11 @@ _MESHES = ("skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "rap
 
 
 class FarRates(NamedTuple):
-    """Bytes a cycle that one core gets from beyond its own caches."""
+    """Bytes a cycle that one core moves beyond its own caches."""
 
     l3: float = 25
     memory: float = 8
+    l3_writes: float = 25
 
     def of(self, size: float) -> float:
         """For data of `size` bytes."""
@@ -38,7 +39,7 @@ class FarRates(NamedTuple):
         return 1 / ((1 - missing) / self.l3 + missing / self.memory)
 
 
-_MESH_RATES = FarRates(6, 3)
+_MESH_RATES = FarRates(10, 5, 4)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyopencl as cl
 
 from upfold.backends.opencl.codegen.builder import KERNEL_NAME, Kernel
-from upfold.backends.opencl.devices import target_of
+from upfold.backends.opencl.devices import is_nvidia, target_of
 from upfold.backends.progress import report_progress
 
 _MOST_PROGRAMS = 1024
@@ -25,8 +25,10 @@ def build_kernels(
     options = ["-w", "-cl-denorms-are-zero"]
     if target_of(device).exact_division:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    # The specification allows builds in several threads, but not every driver survives them.
+    at_once = os.cpu_count() if is_nvidia(device) else 1
     keys = {kernel: (context, device, kernel.source) for kernel in kernels}
-    with _lock, warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
+    with _lock, warnings.catch_warnings(), ThreadPoolExecutor(at_once) as pool:
         # Some drivers say something about every build.
         warnings.simplefilter("ignore", cl.CompilerWarning)
         missing = [key for key in dict.fromkeys(keys.values()) if key not in _programs]

@@ -52,9 +52,13 @@ def describe(device: cl.Device) -> str:
     )
 
 
+def is_nvidia(device: cl.Device) -> bool:
+    return "cl_nv_device_attribute_query" in device.extensions
+
+
 @cache
 def target_of(device: cl.Device) -> Target:
-    nvidia = "cl_nv_device_attribute_query" in device.extensions
+    nvidia = is_nvidia(device)
     return Target(
         f"{device.name.strip()} {device.driver_version}",
         PTX if nvidia and device.compute_capability_major_nv >= 8 else PORTABLE,

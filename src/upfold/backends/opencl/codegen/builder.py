@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import prod
@@ -62,7 +62,7 @@ class Builder:
         self.index_dtype = "int64" if wide else "int32"
         self._lines: list[str] = []
         self._depth, self._names = 1, 0
-        self._pointers: list[tuple[str, Binding]] = []
+        self._pointers: dict[Hashable, tuple[Value, Binding]] = {}
         self._sizers: list[_Sizer] = []
         self._numbers: dict[Value, int] = {}
         self._declarations: list[str] = []
@@ -72,7 +72,8 @@ class Builder:
     def finish(self, description: str) -> Kernel:
         dialect, index = self.target.dialect, "long" if self.wide else "int"
         vectors = range(-(-len(self._numbers) // _NUMBERS_IN_ARGUMENT))
-        arguments = [text for text, _ in self._pointers] + [f"{index}16 p{i}" for i in vectors]
+        arguments = [f"{pointer.type}restrict {pointer}" for pointer, _ in self._pointers.values()]
+        arguments += [f"{index}16 p{i}" for i in vectors]
         group = f"__attribute__((reqd_work_group_size({self._threads}, 1, 1)))" if self._cooperative else ""
         source = [
             # A fused product would change 8-bit results, so only `mad` may fuse.
@@ -89,7 +90,7 @@ class Builder:
         return Kernel(
             description,
             "\n".join(source),
-            tuple(binding for _, binding in self._pointers),
+            tuple(binding for _, binding in self._pointers.values()),
             (*self._sizers, self._sizer(lambda *counts: prod(counts), self._work)),
             self.wide,
             self._threads,
@@ -99,9 +100,9 @@ class Builder:
     # Arguments
 
     def pointer(self, binding: Binding, element: str, writes: bool = False) -> Value:
-        pointer = Value(f"a{len(self._pointers)}", f"__global {'' if writes else 'const '}{element} *")
-        self._pointers.append((f"{pointer.type}restrict {pointer}", binding))
-        return pointer
+        key = (binding if isinstance(binding, str) else id(binding), element, writes)
+        kind = f"__global {'' if writes else 'const '}{element} *"
+        return self._pointers.setdefault(key, (Value(f"a{len(self._pointers)}", kind), binding))[0]
 
     def sizes(self, count: int, function: Callable[[Shapes], Sequence[int]]) -> list[Value]:
         """Numbers that the host works out for each input size."""

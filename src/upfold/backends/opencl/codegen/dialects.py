@@ -73,10 +73,20 @@ void start_copy(__local uint *to, __global const void *from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
     :: "r"((uint)(size_t)to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
+uint remainder_and_whole(uint x) {
+  uint pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+    : "=r"(pair) : "f"(as_float(x)), "f"(as_float(x) - as_float(x & 0xffffe000)));
+  return pair;
+}
+#define remainders(a) (uint4)(remainder_and_whole(a.x), remainder_and_whole(a.y), \\
+                              remainder_and_whole(a.z), remainder_and_whole(a.w))
 #define end_copy_group() asm volatile("cp.async.commit_group;" ::: "memory")
 #define await_copy_groups(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")
 """
     + _matrix_product("float16", "float", "m16n8k16.row.col.f32.f16.f16.f32")
+    + _matrix_product("bfloat16", "float", "m16n8k16.row.col.f32.bf16.bf16.f32")
+    + _matrix_product("float32", "float", "m16n8k8.row.col.f32.tf32.tf32.f32")
     + _matrix_product("uint8", "int", "m16n8k32.row.col.s32.u8.s8.s32")
     + _matrix_product("int8", "int", "m16n8k32.row.col.s32.s8.s8.s32"),
 )

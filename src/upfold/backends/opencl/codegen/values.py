@@ -53,6 +53,9 @@ class Value:
     def __or__(self, other: Term) -> Value:
         return self._binary("|", other)
 
+    def __xor__(self, other: Term) -> Value:
+        return self if other == 0 else self._binary("^", other)
+
     def __lshift__(self, bits: int) -> Value:
         return self._binary("<<", bits) if bits else self
 

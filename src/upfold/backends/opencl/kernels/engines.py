@@ -1,6 +1,6 @@
 """What multiplies the tiles in local memory: plain multiply-adds, or tensor cores.
 
-A step's inputs lie as `[unit][row]` and its weights as `[unit][tap in run][...]`, in units of 16 bytes.
+A step's inputs lie as `[row][unit]` and its weights as `[unit][tap in run][...]`, in units of 16 bytes.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from upfold.backends.opencl.kernels.matrix import Matrix
 
 UNIT_WORDS = ACCESS_BYTES // WORD
 WARP = 32
+_BANK_UNITS = 8  # in one turn through the banks of local memory
 # The sums of one instruction of the tensor cores.
 _MMA_ROWS, _MMA_COLUMNS = 16, 8
 _ONES = Value("(uint2)(0x01010101u)", "uint2")
@@ -38,16 +39,19 @@ class Tiling:
     def threads(self, matrix: Matrix) -> int:
         return self.parts[0] * self.parts[1] * (WARP if matrix.for_tensor_cores else 1)
 
-    def pitch(self, matrix: Matrix) -> int:
-        """Rows from one unit to the next. A row's units then fall into different banks."""
-        least = self.rows + matrix.halo
-        return least + (8 // self.units - least) % 8
+    def input_at(self, row: Term, unit: Term) -> Term:
+        """In words. Units change places within their row, so that one of any eight rows is in each bank.
+
+        Padding would do that too, but a copy to local memory slows down unless it keeps to whole lines.
+        """
+        turn = as_value(row) // (_BANK_UNITS // self.units) % self.units
+        return (row * self.units + (as_value(unit) ^ turn)) * UNIT_WORDS
 
     def input_words(self, matrix: Matrix) -> int:
-        return self.units * self.pitch(matrix) * UNIT_WORDS
+        return -(-(self.rows + matrix.halo) // _BANK_UNITS) * _BANK_UNITS * self.units * UNIT_WORDS
 
     def stage_words(self, matrix: Matrix) -> int:
-        return self.input_words(matrix) + self.units * matrix.run * self.columns * UNIT_WORDS
+        return self.input_words(matrix) + self.units * matrix.lines * self.columns * UNIT_WORDS
 
     def slab_rows(self, matrix: Matrix) -> int:
         """The sums leave the registers in slabs of neighbouring rows, of which every part has a share."""
@@ -58,6 +62,12 @@ class Tiling:
         if matrix.for_tensor_cores:
             return self.columns + (8 if self.columns % 16 == 0 else 16)
         return self.columns + (4 if self.columns % 8 == 0 else 8)
+
+
+def _input_below(tiling: Tiling, row: Term, below: int, unit: Term) -> Term:
+    """For `row + below`, in a form that lets the compiler share the work among many values of `below`."""
+    near = below % _BANK_UNITS
+    return tiling.input_at(row + near, unit) + (below - near) * tiling.units * UNIT_WORDS
 
 
 class MultiplyAdds:
@@ -77,15 +87,12 @@ class MultiplyAdds:
     def add_step(self, stage: Memory) -> None:
         k, matrix, tiling = self._k, self._matrix, self._tiling
         stage = replace(stage, dtype=matrix.dtype)
-        inputs, weights = (
-            stage.at(self._row * UNIT_WORDS),
-            stage.at(self._column + tiling.input_words(matrix)),
-        )
+        weights = stage.at(self._column + tiling.input_words(matrix))
         with k.loop(0, tiling.units, unroll=tiling.units if matrix.run == 1 else 1) as unit:
             for tap in range(matrix.run):
-                first = unit * tiling.pitch(matrix) + tap * matrix.gap
+                first = self._row + tap * matrix.gap
                 rows = [
-                    inputs.load((first + row) * UNIT_WORDS, UNIT_WORDS)
+                    stage.load(_input_below(tiling, first, row, unit), UNIT_WORDS)
                     for row in range(0, tiling.rows, tiling.parts[0])
                 ]
                 for word in range(UNIT_WORDS):
@@ -121,29 +128,37 @@ class TensorCores:
 
     def add_step(self, stage: Memory) -> None:
         k, matrix, tiling, lane = self._k, self._matrix, self._tiling, as_value(self._lane)
-        pitch, line = tiling.pitch(matrix), matrix.run * tiling.columns
         # Each lane names one row of one of the 8 x 16-byte fragments.
-        inputs = stage.at((self._row + (lane & 15) + (lane >> 4) * pitch) * UNIT_WORDS)
-        column = self._column + (lane & 7) + (lane >> 4) * _MMA_COLUMNS + (lane >> 3 & 1) * line
+        column = self._column + (lane & 7) + (lane >> 4) * _MMA_COLUMNS
+        column += (lane >> 3 & 1) * (matrix.lines * tiling.columns)
         weights = stage.at(column * UNIT_WORDS + tiling.input_words(matrix))
         for unit, tap in product(range(0, tiling.units, 2), range(matrix.run)):
-            taps: list[Value] = []
-            for index in range(0, self._across, 2):
-                start = unit * line + tap * tiling.columns + index * _MMA_COLUMNS
-                if index + 1 == self._across:
-                    taps.append(self._load(2, weights, start))
-                else:
-                    both = self._load(4, weights, start)
-                    taps += [vector("uint", [both.lane(i), both.lane(i + 1)]) for i in (0, 2)]
+            line = unit * matrix.lines + tap * (1 + matrix.split)
+            taps, *rests = (self._weights(weights, line + i) for i in range(1 + matrix.split))
+            inputs = stage.at(tiling.input_at(self._row + (lane & 15) + tap * matrix.gap, (lane >> 4) + unit))
             for slab, sums in enumerate(self._fragments):
-                row = self._load(4, inputs, unit * pitch + tap * matrix.gap + slab * tiling.slab_rows(matrix))
-                for total, weight in zip(sums, [*taps, _ONES], strict=False):
-                    k.set(total, call(f"multiply_{matrix.dtype}", total.type, total, row, weight))
+                rows = self._load(4, inputs, slab * tiling.slab_rows(matrix) * tiling.units)
+                self._add_products(matrix.dtype, sums, rows, [*taps, _ONES])
+                for rest in rests:
+                    self._add_products("bfloat16", sums, k.let(call("remainders", "uint4", rows)), rest)
+
+    def _weights(self, weights: Memory, line: int) -> list[Value]:
+        fragments: list[Value] = []
+        for index in range(0, self._across, 2):
+            start = line * self._tiling.columns + index * _MMA_COLUMNS
+            if index + 1 == self._across:
+                return [*fragments, self._load(2, weights, start)]
+            both = self._load(4, weights, start)
+            fragments += [vector("uint", [both.lane(i), both.lane(i + 1)]) for i in (0, 2)]
+        return fragments
+
+    def _add_products(self, dtype: str, sums: list[Value], rows: Value, weights: list[Value]) -> None:
+        for total, weight in zip(sums, weights, strict=False):
+            self._k.set(total, call(f"multiply_{dtype}", total.type, total, rows, weight))
 
     def _load(self, count: int, memory: Memory, unit: Term) -> Value:
-        return self._k.let(
-            call(f"load_{count}_fragments", f"uint{count}", memory.pointer + unit * UNIT_WORDS)
-        )
+        address = memory.pointer + unit * UNIT_WORDS
+        return self._k.let(call(f"load_{count}_fragments", f"uint{count}", address))
 
     def write_slab(self, slab: int, memory: Memory) -> None:
         k, tiling, lane = self._k, self._tiling, as_value(self._lane)

@@ -44,11 +44,13 @@ class PackedMatrix(NamedTuple):
 class Matrix:
     """The depth comes in units of 16 bytes. `run` neighbouring taps along X share their inputs' loads.
 
-    `dtype` is that of the products' inputs: 8-bit and float16 ones are for tensor cores.
+    `dtype` is that of the products' inputs: 8-bit and float16 ones are for tensor cores. So is float32 with
+    `split`: they multiply only its first 11 bits, and a second product, in bfloat16, adds what that left out.
     """
 
     op: Convolution
     dtype: str
+    split: bool
     block_columns: int
     run: int
     planar: bool  # then the phases along X are neighbours, as they are in the output
@@ -90,7 +92,12 @@ class Matrix:
 
     @property
     def for_tensor_cores(self) -> bool:
-        return self.unit > 4
+        return self.split or self.unit > 4
+
+    @property
+    def lines(self) -> int:
+        """How many units of weights a column has for each unit of inputs."""
+        return self.run * (1 + self.split)
 
     @property
     def gap(self) -> int:
@@ -121,14 +128,14 @@ class Matrix:
         return prod(map(len, block.starts)) * -(-self.depth // self.unit)
 
     @cached_property
-    def has_false_taps(self) -> bool:
-        """Whether some column takes inputs that the definition does not give it."""
+    def spreads(self) -> bool:
+        """Whether a sum can be NaN where the definition's is not: by a tap of zero, or a split infinity."""
         taps = prod(sum(taps.count for taps in axis) for axis in self.phases)
         taken = sum(
             prod(map(len, block.starts)) * self.run * min(self.block_columns, self.columns - start)
             for start, block in zip(range(0, self.columns, self.block_columns), self.blocks, strict=True)
         )
-        return taken > taps * self.channels
+        return not self.op.integer and (self.split or taken > taps * self.channels)
 
     @cached_property
     def weight(self) -> Array:
@@ -179,6 +186,8 @@ class Matrix:
         # Kernels look some steps ahead.
         units += [(0, 0, 0, NO_CHANNEL)] * MOST_UNITS * (MOST_STAGES + 1)
         weights = np.concatenate(parts, axis=1)
+        if self.split:
+            weights = _split(weights)
         return PackedMatrix(
             np.ascontiguousarray(weights if self.for_tensor_cores else weights.swapaxes(3, 4)),
             np.array(units),
@@ -228,6 +237,19 @@ class Matrix:
 def fits_float16(weight: Array) -> bool:
     with np.errstate(over="ignore"):
         return bool((weight.astype(np.float16) == weight).all())
+
+
+def _split(weights: Array) -> Array:
+    """Each tap's line as two: the weights' first 11 bits, then those and the rest as pairs of bfloat16."""
+    first = _rounded(weights, 13)
+    pairs = _rounded(first.view(np.float32), 16) >> 16 | _rounded(weights - first.view(np.float32), 16)
+    return np.stack([first, pairs], axis=3)
+
+
+def _rounded(values: Array, bits: int) -> Array:
+    """The bits of float32 values, of which so many at the end are zero."""
+    rounded: Array = (values.view(np.uint32) + (1 << bits - 1)) >> bits << bits
+    return rounded
 
 
 def _offsets(taps: Taps) -> dict[int, int]:

@@ -18,8 +18,9 @@ from upfold.backends.opencl.kernels.staging import InputLoader, Landing, WeightL
 from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor
 from upfold.backends.opencl.kernels.windows import shifts
 
-# Longer float sums are taken in pieces of so many steps, so that rounding errors do not pile up.
-_LONGEST_SUM, _PIECE_STEPS = 16384, 128
+# Longer float sums are taken in pieces, so that rounding errors do not pile up. Tensor cores round toward
+# zero, which makes theirs grow with the length and not with its root.
+_LONGEST_SUM, _LONGEST_SPLIT_SUM = 16384, 192
 
 
 def local_bytes(matrix: Matrix, tiling: Tiling, wide: bool) -> int:
@@ -124,10 +125,10 @@ def _multiply(
             k.statement(call("await_copy_groups", "void", pending))
         k.barrier()
 
-    longest = max(map(matrix.unit_count, matrix.blocks)) * matrix.unit * matrix.run
-    totals = (
-        [k.variable(zero) for zero in engine.sums] if longest > _LONGEST_SUM and not matrix.op.integer else []
-    )
+    piece = max((_LONGEST_SPLIT_SUM if matrix.split else _LONGEST_SUM) // (matrix.unit * matrix.run), 1)
+    in_pieces = not matrix.op.integer and max(map(matrix.unit_count, matrix.blocks)) > piece
+    totals = [k.variable(zero) for zero in engine.sums] if in_pieces else []
+    piece_steps = max(piece // tiling.units, 1)
     with k.loop(0, ahead) as step:
         for land in start(step):
             land()
@@ -138,7 +139,7 @@ def _multiply(
         for land in landings:
             land()
         if totals:
-            with k.when(as_value(step % _PIECE_STEPS).equals(_PIECE_STEPS - 1)):
+            with k.when(as_value(step % piece_steps).equals(piece_steps - 1)):
                 for total, part in zip(totals, engine.sums, strict=True):
                     k.set(total, total + part)
                     k.set(part, 0)

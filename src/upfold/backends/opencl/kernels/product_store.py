@@ -9,6 +9,7 @@ from typing import NamedTuple
 from upfold.backends.axes import SPATIAL, C, N
 from upfold.backends.opencl.codegen.memory import ACCESS_BYTES, Memory
 from upfold.backends.opencl.codegen.values import (
+    Condition,
     Term,
     Value,
     all_hold,
@@ -17,6 +18,7 @@ from upfold.backends.opencl.codegen.values import (
     call,
     multiply_add,
     number,
+    within,
 )
 from upfold.backends.opencl.kernels.engines import Engine, Tiling
 from upfold.backends.opencl.kernels.matrix import Matrix
@@ -56,16 +58,15 @@ class TileStore:
         slabs = tiling.rows // tiling.slab_rows(matrix)
         together = next(n for n in range(slabs, 0, -1) if slabs % n == 0 and n * slab_words <= room)
         rows = together * tiling.slab_rows(matrix)
-        with k.loop(0, slabs // together) as turn:
-            for slab in range(slabs):
-                with k.when(as_value(turn).equals(slab // together)):
-                    engine.write_slab(slab, sums.at(slab % together * slab_words))
-            k.barrier()
-            self._store_rows(sums, turn * rows, rows, thread)
-            if together < slabs:
+        for first in range(0, slabs, together):
+            if first:
                 k.barrier()
+            for slab in range(together):
+                engine.write_slab(first + slab, sums.at(slab * slab_words))
+            k.barrier()
+            self._store_rows(sums, first * tiling.slab_rows(matrix), rows, thread)
 
-    def _store_rows(self, sums: Memory, first_row: Term, rows: int, thread: Value) -> None:
+    def _store_rows(self, sums: Memory, first_row: int, rows: int, thread: Value) -> None:
         """Neighbouring work-items take what lies together in the output."""
         k, matrix, tiling, threads = sums.k, self.matrix, self.tiling, self.tiling.threads(self.matrix)
         most = min(ACCESS_BYTES // self.finish.output.memory.item, _MOST_LANES)
@@ -75,7 +76,7 @@ class TileStore:
         row_threads = min(threads // inner, rows)
         outer = threads // (inner * row_threads) if matrix.planar else 1
         turn, row, column = k.split(thread, [max(outer, 2), row_threads, inner])
-        row_range = (row, k.keep(at_most(tiling.rows - matrix.halo - first_row, rows)), row_threads)
+        row_range = (row, min(tiling.rows - matrix.halo - first_row, rows), row_threads)
         last_column = k.keep(at_most(matrix.columns - self.first_column, tiling.columns))
         column_range = ((turn * inner + column) * lanes, last_column, outer * inner * lanes)
         with k.when(turn < outer):
@@ -111,7 +112,7 @@ class TileStore:
         position = [place.lane(N), *spatial, self.group * matrix.channels + columns.channel]
         with k.when(self.finish.output.holds(position, (N, *SPATIAL))):
             sums = row.load_run(columns.first, lanes)
-            if matrix.has_false_taps and not matrix.op.integer:
+            if matrix.spreads:
                 with k.when(~call("isfinite", "bool", reduce(Value.__add__, sums))):
                     with k.loop(0, lanes) as lane:
                         (total,) = row.load(columns.first + lane)
@@ -136,21 +137,22 @@ class TileStore:
         return [row.k.let(total.bits_as("int")) for total in totals]
 
     def _sum_directly(self, position: Position, channel: Term) -> Value:
-        """A transposed convolution's sum by its definition: a false tap may have spread a value too far."""
+        """One sum by the definition, for where the product may have spread a value that is not finite."""
         k, matrix, source = self.source.k, self.matrix, self.source
         total = k.variable(number(0))
         with ExitStack() as loops:
             offset, origin = self.group * matrix.channels + channel, list(position)
-            for axis, window, before in zip(
-                SPATIAL, three_windows(matrix.op), self.shift.output, strict=True
-            ):
+            for axis, window, *before in zip(SPATIAL, three_windows(matrix.op), *self.shift, strict=True):
                 tap = loops.enter_context(k.loop(0, window.kernel))
-                spread = k.let(position[axis] + before - tap * window.dilation)
-                origin[axis], offset = k.let(spread // window.stride), offset * window.kernel + tap
-                lands = as_value(spread % window.stride).equals(0)
-                loops.enter_context(
-                    k.when(all_hold(~(spread < 0), lands, origin[axis] < source.extent[axis]))
-                )
+                lands: Condition = True
+                if matrix.op.transposed:
+                    spread = k.let(position[axis] + before[1] - tap * window.dilation)
+                    origin[axis] = k.let(spread // window.stride)
+                    lands = all_hold(~(spread < 0), as_value(spread % window.stride).equals(0))
+                else:
+                    origin[axis] = k.let(position[axis] * window.stride + tap * window.dilation - before[0])
+                loops.enter_context(k.when(all_hold(lands, within(origin[axis], source.extent[axis]))))
+                offset = offset * window.kernel + tap
             weights = Memory.constant(k, matrix.weight).at(offset * matrix.depth)
             # Nothing changes a NaN, so a picture full of them costs little.
             with k.when(total.equals(total)), k.loop(0, matrix.depth) as c:

@@ -7,16 +7,21 @@ from upfold.algorithms.resize_taps import Taps
 from upfold.backends.axes import C
 from upfold.backends.opencl.codegen.builder import Builder, Shapes
 from upfold.backends.opencl.codegen.memory import Memory
-from upfold.backends.opencl.codegen.values import Term, Value, as_value, multiply_add, number, select
+from upfold.backends.opencl.codegen.values import Term, Value, as_value, multiply_add, number
 from upfold.backends.opencl.kernels.elements import each_element
 from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor, moved
+from upfold.ops.base import Array
 
 
 class _Table:
     def __init__(self, k: Builder, taps: Callable[[Shapes], Taps], linear: bool) -> None:
-        dtype = k.index_dtype
-        firsts = Memory.bound(k, lambda shapes: taps(shapes).first.astype(dtype), dtype)
-        self.first: Callable[[Term], Value] = cache(firsts.load_index)
+        def sums(shapes: Shapes) -> Array:
+            first, second, _ = taps(shapes)
+            return (first + second).astype(k.index_dtype)
+
+        table = Memory.bound(k, sums, k.index_dtype)
+        # The two indices differ by one at most, so their sum gives both.
+        self.both: Callable[[Term], Value] = cache(table.load_index)
         if linear:
             weights = Memory.bound(k, lambda shapes: taps(shapes).weight, "float32")
             self.weight: Callable[[Term], Value] = cache(lambda index: weights.load(index)[0])
@@ -39,13 +44,13 @@ def resample(
         if not axes:
             return source.read(position, count)
         axis, *inner = axes
-        first = tables[axis].first(position[axis])
+        both = tables[axis].both(position[axis])
+        first = k.let(both >> 1)
         values = sample(moved(position, {axis: first}), count, inner)
         if not linear:
             return values
         weight = tables[axis].weight(position[axis])
-        second = k.let(select(weight > number(0), first + 1, first))
-        pairs = zip(values, sample(moved(position, {axis: second}), count, inner), strict=True)
+        pairs = zip(values, sample(moved(position, {axis: both - first}), count, inner), strict=True)
         return [blend(a, b, weight) for a, b in pairs]
 
     rows = {"rows": 2} if linear and len(taps) > 2 else {}

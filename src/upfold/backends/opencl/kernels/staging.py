@@ -81,7 +81,7 @@ class InputLoader:
             for row in self._rows:
                 inside = source.holds([a + b for a, b in zip(row.corner, step, strict=True)], SPATIAL)
                 exists = k.check(all_hold(row.exists, listed, inside))
-                target = stage.at((unit * self._tiling.pitch(self._matrix) + row.number) * UNIT_WORDS)
+                target = stage.at(self._tiling.input_at(row.number, unit))
                 origin = source.memory.at(row.offset + distance)
                 if self.direct:
                     self._copy(origin, target, row.mine, exists)
@@ -141,7 +141,7 @@ class WeightLoader:
         # A line is a unit of each column for tensor cores, and otherwise a word of each.
         words = UNIT_WORDS if matrix.for_tensor_cores else 1
         width, pitch = tiling.columns * words // UNIT_WORDS, matrix.block_columns * words
-        lines, threads = tiling.units * matrix.run * UNIT_WORDS // words, tiling.threads(matrix)
+        lines, threads = tiling.units * matrix.lines * UNIT_WORDS // words, tiling.threads(matrix)
         self._step, self._weights = lines * pitch, weights
         self._items = _shares(thread, threads, lines * width)
         self._offsets = [

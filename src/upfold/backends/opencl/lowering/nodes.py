@@ -25,12 +25,13 @@ from upfold.ops.resize import Resize
 
 # The operators whose kernels can take an epilogue.
 HOSTS = (Convolution, Resize, Pool, Reduce, Pad, DepthToSpace)
-# Rounding the weights to float16 errs by about 2e-4, beside as much for the output and a promise of 1e-3.
-_MOST_SENSITIVITY = 2
+# Tensor cores err by about a quarter of the promise where they round weights to float16, and by a tenth where
+# they split float32. An activation may magnify that so much.
+_MOST_SENSITIVITY = {"float16": 2, "float32": 4}
 
 
 class Lowering:
-    """With `exact`, float32 weights are never rounded."""
+    """With `exact`, the operands of products are never rounded."""
 
     def __init__(
         self, graph: Graph, layout: Layout, exact: bool, choose: Callable[[Problem], Method]
@@ -57,9 +58,9 @@ class Lowering:
         op, dtype, expr = node.op, setting.layouts.dtypes[node.inputs[0]], node.epilogue
         if not isinstance(op, Convolution):
             return None
-        rounds = dtype == "float16" and op.finite and not self._exact
+        rounds = setting.target.dialect.has_tensor_cores and not op.integer and op.finite and not self._exact
         if rounds and expr and not any(isinstance(part, Operand) and part.index for part in nodes(expr)):
-            rounds = sensitivity(expr, op) <= _MOST_SENSITIVITY
+            rounds = sensitivity(expr, op) <= _MOST_SENSITIVITY[dtype]
         return Problem(op, dtype, self._order == PLANAR, rounds, setting.target, setting.wide)
 
 

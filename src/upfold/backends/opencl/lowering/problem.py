@@ -18,7 +18,7 @@ class Problem:
     op: Convolution
     dtype: DType  # the input's
     planar: bool
-    rounds_weights: bool  # whether float16 may stand in for float32 weights
+    may_round: bool  # whether tensor cores may round float32 operands: to float16, or to a pair of parts
     target: Target
     wide: bool
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
 
 from upfold.backends.opencl.codegen.builder import Kernel
 from upfold.backends.opencl.kernels.engines import Tiling
@@ -16,7 +17,19 @@ from upfold.graph.graph import Node
 _Shape = tuple[int, int, int, int]
 
 _FOR_TENSOR_CORES: tuple[_Shape, ...] = (
-    *((128, 128, 64, 64), (128, 128, 64, 32), (256, 64, 64, 64), (128, 96, 64, 48), (128, 64, 64, 32)),
+    *(
+        (128, 128, 64, 64),
+        (128, 128, 64, 32),
+        (256, 64, 64, 64),
+        (256, 64, 64, 32),
+        (256, 128, 64, 64),
+        (128, 64, 32, 64),
+        (128, 128, 32, 64),
+        (64, 64, 32, 32),
+        (128, 80, 32, 40),
+        (128, 96, 64, 48),
+        (128, 64, 64, 32),
+    ),
     *((128, 64, 32, 32), (128, 48, 32, 48), (256, 32, 64, 32), (128, 32, 32, 32), (128, 24, 32, 24)),
     *((256, 16, 64, 16), (128, 16, 32, 16), (256, 8, 64, 8), (128, 8, 32, 8)),
 )
@@ -43,6 +56,8 @@ _FOR_FEW_REGISTERS: tuple[_Shape, ...] = (
     *((64, 64, 4, 8), (64, 32, 4, 8), (64, 32, 4, 4), (128, 16, 4, 4), (128, 12, 2, 12), (128, 8, 2, 8)),
     *((128, 4, 2, 4), (16, 16, 4, 4), (16, 4, 4, 4), (4, 4, 4, 4)),
 )
+# In a warp. Each takes two registers.
+_MOST_SPLIT_SUMS = 64 * 32
 _LONGEST_RUN, _LONGEST_HALO = 7, 12
 # With fewer compute units, even a small input has enough large tiles for all.
 _MANY_UNITS = 16
@@ -74,11 +89,14 @@ class ProductMethod:
 def propose_products(problem: Problem) -> list[ProductMethod]:
     """The most promising first."""
     op, target, dtype = problem.op, problem.target, _product_dtype(problem)
+    split = target.dialect.has_tensor_cores and problem.dtype == "float32" and problem.may_round
     matrices: dict[tuple[int, int], Matrix] = {}
     options: list[tuple[float, int, ProductMethod]] = []
-    for rows, columns, *part in _shapes(problem, dtype):
+    for rows, columns, *part in _shapes(problem, split or dtype not in ("float32", "int32")):
         for run in _runs(problem):
-            matrix = matrices.setdefault((columns, run), Matrix(op, dtype, columns, run, problem.planar))
+            matrix = matrices.setdefault(
+                (columns, run), Matrix(op, dtype, split, columns, run, problem.planar)
+            )
             if options and 8 * columns <= min(matrix.columns, 128):
                 continue
             if 4 * matrix.halo >= rows or (columns >= 2 * matrix.columns + 8 and columns > 8):
@@ -96,13 +114,13 @@ def propose_products(problem: Problem) -> list[ProductMethod]:
 def _product_dtype(problem: Problem) -> str:
     op = problem.op
     narrow = problem.target.dialect.has_tensor_cores and problem.dtype != "float32"
-    if narrow and (op.integer or problem.rounds_weights or (op.finite and fits_float16(op.weight))):
+    if narrow and (op.integer or problem.may_round or (op.finite and fits_float16(op.weight))):
         return problem.dtype
     return "int32" if op.integer else "float32"
 
 
-def _shapes(problem: Problem, dtype: str) -> tuple[_Shape, ...]:
-    if dtype not in ("float32", "int32"):
+def _shapes(problem: Problem, tensor_cores: bool) -> tuple[_Shape, ...]:
+    if tensor_cores:
         return _FOR_TENSOR_CORES
     return _FOR_MANY_REGISTERS if problem.target.many_registers else _FOR_FEW_REGISTERS
 
@@ -125,6 +143,8 @@ def _pipelines(problem: Problem) -> list[tuple[int, int]]:
 
 def _fits(problem: Problem, matrix: Matrix, tiling: Tiling) -> bool:
     target = problem.target
+    if matrix.split and prod(tiling.part) > _MOST_SPLIT_SUMS:
+        return False
     return tiling.threads(matrix) <= target.most_threads and (
         local_bytes(matrix, tiling, problem.wide) <= target.local_bytes
     )
@@ -146,12 +166,12 @@ def _cost(matrix: Matrix, tiling: Tiling) -> float:
     """Cycles of one compute unit for each position."""
     rows, columns, (down, across), run = tiling.rows, tiling.columns, tiling.part, matrix.run
     if matrix.for_tensor_cores:
-        products = rows * columns * run / 150
-        local = rows * columns * run * (1 / down + 1 / across) / 8
+        products = rows * columns * matrix.lines / 150
+        local = rows * columns * (matrix.lines / down + run / across) / 8
     else:
         products = rows * min(columns, matrix.columns) * run / 32
         local = rows * columns * run * (1 / down + 1 / across) / 14
-    fetching = (rows * (1.5 if tiling.units == 2 else 1) + columns * run) / 2.5
+    fetching = (rows * (1.5 if tiling.units == 2 else 1) + columns * matrix.lines) / 2.5
     local += (rows + columns * run) / 8
     unit = (products**3 + local**3 + fetching**3) ** (1 / 3)
     step = tiling.units * unit + 40 * (1.5 if tiling.stages == 2 else 1)
