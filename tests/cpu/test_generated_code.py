@@ -33,7 +33,7 @@ def test_kernels_call_no_library(name, dtype):
 @pytest.mark.parametrize("columns", [24, 48, 256])
 def test_inner_loop_keeps_its_tile_in_registers(name, columns):
     isa = available_sets()[name]
-    for arithmetic in [a for a in Arithmetic if isa.integer_dots or a is not Arithmetic.QUADS]:
+    for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
         tile = best_tile(64, 1, columns, 64, arithmetic, host_target(isa))
         kernel = TypedKernel(Direct(tile, Formula(), False), arithmetic.sum_dtype, (arithmetic.input_dtype,))
         blocks = re.split(r"^\.LBB\w+:|^\s+j\w+\s.*$", assembly(isa, kernel), flags=re.MULTILINE)

@@ -34,6 +34,7 @@ class Builder:
         self.arguments = [Pointer(self.code, "ptr", 0, f"%a{i}") for i in range(argument_count)]
         self._block = "entry"
         self._locals: list[str] = []
+        self._factors: list[float] = []
 
     def finish(self, name: str, result: Int | None) -> str:
         """The text of a module that holds just this function."""
@@ -42,6 +43,7 @@ class Builder:
                 f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind {{",
                 "entry:",
                 *self._locals,
+                *self._factor_vectors(),
                 *self.code.lines,
                 f"ret {self.integer(0) if result is None else result}",
                 "}",
@@ -59,8 +61,24 @@ class Builder:
 
     def constant(self, value: float) -> Float:
         """A vector full of `value`."""
-        (rounded,) = struct.unpack("f", struct.pack("f", value))
-        return Float(self.code, "float", self.lanes, f"splat (float 0x{struct.pack('>d', rounded).hex()})")
+        return Float(self.code, "float", self.lanes, f"splat ({_float_literal(value)})")
+
+    def factor(self, value: float) -> Float:
+        """A constant to multiply by. Where a product can take a lane, several share one register."""
+        if not self.isa.by_lane:
+            return self.constant(value)
+        if value not in self._factors:
+            self._factors.append(value)
+        vector, lane = divmod(self._factors.index(value), self.lanes)
+        return self.constant(0).named(f"%factors{vector}").shuffle([lane] * self.lanes)
+
+    def _factor_vectors(self) -> Iterator[str]:
+        """They pass through empty assembly, or LLVM would take them apart again."""
+        kind, padded = type_name("float", self.lanes), self._factors + [0.0] * (self.lanes - 1)
+        same_register = f"={self.isa.vector_constraint},0"
+        for vector, start in enumerate(range(0, len(self._factors), self.lanes)):
+            values = ", ".join(map(_float_literal, padded[start : start + self.lanes]))
+            yield f'%factors{vector} = call {kind} asm "", "{same_register}"({kind} <{values}>)'
 
     def null(self) -> Pointer:
         return Pointer(self.code, "ptr", 0, "null")
@@ -106,7 +124,22 @@ class Builder:
 
     def broadcast(self, address: Pointer, count: int = 1) -> Float:
         """`count` floats, repeated to fill a vector."""
+        if count == 2 and self.isa.by_lane:
+            # As one element, the load itself repeats them.
+            return self.load_int(address).splat(self.lanes // 2).split("i32").as_float()
         return self.read(Float, "float", address, count if count > 1 else 0).splat(self.lanes)
+
+    def broadcasts(self, address: Pointer, count: int) -> Iterator[Float]:
+        """A vector full of each of `count` floats, as factors. They are loaded as they are asked for."""
+        if not self.isa.by_lane:
+            yield from (self.broadcast(address + i * FLOAT) for i in range(count))
+            return
+        for start in range(0, count, self.lanes):
+            # The last load overlaps the one before, if there is one.
+            first = max(min(start, count - self.lanes), 0)
+            loaded = self.load(address + first * FLOAT, count)
+            for index in range(start, min(start + self.lanes, count)):
+                yield loaded.shuffle([index - first] * self.lanes)
 
     def store(self, address: Pointer, value: Value, count: Count = None) -> None:
         """Stores a vector, or its first `count` lanes."""
@@ -123,9 +156,16 @@ class Builder:
         read, locality, data = (self.integer(flag, "i32") for flag in (0, 4 - level, 1))
         self.code.intrinsic("llvm.prefetch.p0", "void", address, read, locality, data)
 
-    def keep_order(self) -> None:
-        """Stops LLVM from moving instructions across this point, which in a full tile makes it spill."""
-        self.code.lines.append('call void asm sideeffect "", ""()')
+    def keep_order(self, *finished: Value) -> None:
+        """Stops LLVM from moving loads across this point, which in a full tile makes it spill.
+
+        The vectors `finished` are computed before it, so that their operands' registers are free.
+        """
+        finished = finished if self.isa.vector_constraint else ()
+        constraints = ",".join(self.isa.vector_constraint for _ in finished)
+        self.code.lines.append(
+            f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, finished))})'
+        )
 
     def _in_pieces(self, count: int) -> bool:
         return count.bit_count() == 1 or not self.isa.cheap_masks
@@ -219,6 +259,16 @@ class Builder:
     def _begin(self, block: str) -> None:
         self.code.lines.append(f"{block}:")
         self._block = block
+
+
+def assembly_function(name: str, instructions: str) -> str:
+    """The text that adds to a module a local function of just these instructions."""
+    return "\n".join(f'module asm "{line}"' for line in (".text", f"{name}:", *instructions.split("; ")))
+
+
+def _float_literal(value: float) -> str:
+    (rounded,) = struct.unpack("f", struct.pack("f", value))
+    return f"float 0x{struct.pack('>d', rounded).hex()}"
 
 
 def _phi(first: Value, first_block: str, second: Value, second_block: str) -> str:

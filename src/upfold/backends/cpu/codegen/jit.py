@@ -14,10 +14,12 @@ from typing import ClassVar, Protocol
 import llvmlite
 import llvmlite.binding as llvm
 
-from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.builder import Builder, assembly_function
 from upfold.backends.cpu.codegen.cache import ObjectCache
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
+
+HOST: str = llvm.get_process_triple()
 
 
 class Generator(Protocol):
@@ -50,10 +52,10 @@ def compile_progress(callback: Callable[[int, int], None]) -> Iterator[None]:
 def load_functions(isa: Isa, generators: Iterable[Generator]) -> dict[Generator, int]:
     """The address of each generator's function."""
     wanted = dict.fromkeys(generators)
-    missing = {g: _symbol(isa, g) for g in wanted if (isa, g) not in _addresses}
+    missing = {g: symbol(isa, g) for g in wanted if (isa, g) not in _addresses}
     if missing:
         disk = ObjectCache()
-        objects = {generator: disk.read(symbol) for generator, symbol in missing.items()}
+        objects = {generator: disk.read(key) for generator, key in missing.items()}
         total, done = sum(code is None for code in objects.values()), 0
         for generator, code in objects.items():
             if code is None:
@@ -72,24 +74,34 @@ def native_function(isa: Isa, generator: Generator, *argument_types: type) -> Ca
     return ctypes.CFUNCTYPE(ctypes.c_int64, *argument_types)(load_functions(isa, [generator])[generator])
 
 
-def compile_object(isa: Isa, generator: Generator) -> bytes:
-    with _lock, _module(isa, generator) as module:
-        return bytes(_machine(isa).emit_object(module))
+def compile_object(isa: Isa, generator: Generator, triple: str = HOST) -> bytes:
+    """For the system of `triple`, on the architecture of `isa`. For Windows, that must be the host's."""
+    with _lock, _module(isa, generator, triple) as module:
+        return bytes(_machine(isa, triple).emit_object(module))
 
 
-def assembly(isa: Isa, generator: Generator) -> str:
-    with _lock, _module(isa, generator) as module:
-        return str(_machine(isa).emit_assembly(module))
+def assembly(isa: Isa, generator: Generator, triple: str = HOST) -> str:
+    with _lock, _module(isa, generator, triple) as module:
+        return str(_machine(isa, triple).emit_assembly(module))
+
+
+def symbol(isa: Isa, generator: Generator, triple: str = HOST) -> str:
+    """The function's name, which is also its key on disk."""
+    identity = f"{_generator_version()} {_object_triple(isa, triple)} {isa!r} {generator!r}"
+    return f"upfold_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
 @contextmanager
-def _module(isa: Isa, generator: Generator) -> Iterator[llvm.ModuleRef]:
-    k = Builder(isa, generator.argument_count)
-    text = k.finish(_symbol(isa, generator), generator.generate(k))
+def _module(isa: Isa, generator: Generator, triple: str) -> Iterator[llvm.ModuleRef]:
+    k, machine = Builder(isa, generator.argument_count), _machine(isa, triple)
+    text = k.finish(symbol(isa, generator, triple), generator.generate(k))
+    if "windows" in triple:
+        # Large frames call this. The system's own may lie further off than a call reaches.
+        text += "\n" + assembly_function("__chkstk", isa.stack_probe)
     # LLVM frees constants only with their context.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple = llvm.get_process_triple()
-        module.data_layout = str(_machine(isa).target_data)
+        module.triple = _object_triple(isa, triple)
+        module.data_layout = str(machine.target_data)
         module.verify()
         yield module
 
@@ -99,12 +111,8 @@ def _load(isa: Isa, generator: Generator, code: bytes) -> None:
         if (isa, generator) not in _addresses:
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
-            _addresses[isa, generator] = _engine().get_function_address(_symbol(isa, generator))
-
-
-def _symbol(isa: Isa, generator: Generator) -> str:
-    digest = hashlib.sha256(f"{_generator_version()} {isa!r} {generator!r}".encode()).hexdigest()
-    return f"upfold_{digest[:32]}"
+            # The engine adds the underscore that Mach-O puts before names.
+            _addresses[isa, generator] = _engine().get_function_address(symbol(isa, generator))
 
 
 @cache
@@ -112,27 +120,36 @@ def _generator_version() -> str:
     """Changes with any source that generated code depends on."""
     cpu = Path(__file__).parents[1]
     folders = [cpu / "codegen", cpu / "isa", cpu / "kernels", cpu / "runtime", cpu.parents[1] / "algorithms"]
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    digest = hashlib.sha256(llvmlite.__version__.encode())
     for path in sorted(path for folder in folders for path in folder.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-def _target() -> llvm.Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def _object_triple(isa: Isa, triple: str) -> str:
+    architecture, system = triple.split("-", 1)
+    # On Windows, the engine loads only ELF.
+    return f"{isa.architecture or architecture}-{system}{'-elf' * ('windows' in system)}"
+
+
+def _target(triple: str) -> llvm.Target:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(llvm.get_process_triple())
+    return llvm.Target.from_triple(triple)
 
 
 @cache
-def _machine(isa: Isa) -> llvm.TargetMachine:
-    return _target().create_target_machine(isa.cpu, isa.extensions, opt=2, reloc="pic", codemodel="small")
+def _machine(isa: Isa, triple: str) -> llvm.TargetMachine:
+    target = _target(_object_triple(isa, triple))
+    return target.create_target_machine(isa.cpu, isa.extensions, opt=2, reloc="pic", codemodel="small")
 
 
 @cache
 def _engine() -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target().create_target_machine())
+    # The small code model needs constants near their code, and only llvmlite's memory manager sees to that.
+    machine = _target(HOST).create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
     # Worker threads still run its code while the interpreter shuts down, so it is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine

@@ -178,7 +178,7 @@ class Int(Value):
         return Int(self.code, element, self.lanes, _cast(opcode, self, element))
 
     def split(self, element: str) -> Int:
-        """The same bits, as more lanes of a narrower `element`."""
+        """The same bits, as lanes of another `element`."""
         lanes = self.lanes * int(self.element[1:]) // int(element[1:])
         return Int(
             self.code, element, lanes, self.code.assign(f"bitcast {self} to {type_name(element, lanes)}")

@@ -3,20 +3,22 @@
 import os
 from functools import cache
 
-import llvmlite.binding as llvm
-
-from upfold.backends.cpu.isa import x86
+from upfold.backends.cpu.isa import arm, x86
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.isa.features import host_architecture, host_features
 from upfold.errors import Error
+
+ALL_SETS: tuple[Isa, ...] = (*x86.SETS, *arm.SETS)
 
 
 @cache
 def available_sets() -> dict[str, Isa]:
     """The sets that this processor and its operating system support, fastest first."""
-    if not llvm.get_process_triple().startswith("x86_64"):
+    native = [isa for isa in ALL_SETS if isa.architecture == host_architecture()]
+    if not native:
         return {"portable": Isa("portable")}
-    features = llvm.get_host_cpu_features()
-    return {isa.name: isa for isa in x86.SETS if all(features.get(need) for need in isa.needs)}
+    features = host_features()
+    return {isa.name: isa for isa in native if features.issuperset(isa.needs)}
 
 
 def select_isa() -> Isa:

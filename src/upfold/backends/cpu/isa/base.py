@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from upfold.backends.cpu.codegen.values import Float, Int
 
@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Isa:
+    architecture: ClassVar[str] = ""  # as in a target triple; the host's if empty
+    # How inline assembly asks for a vector register, where LLVM has to be told what to keep in them.
+    vector_constraint: ClassVar[str] = ""
+    # The instructions of a function that touches each page of a large frame in turn, as Windows requires.
+    stack_probe: ClassVar[str] = ""
+
     name: str
     cpu: str = ""  # LLVM's name for the least processor that has the set
     needs: tuple[str, ...] = ()  # LLVM's names for the features that the processor must report
@@ -20,10 +26,20 @@ class Isa:
     lanes: int = 4  # float32 values in a vector
     registers: int = 16
     cheap_masks: bool = False  # whether masked stores cost no more than plain ones
-    integer_dots: bool = False  # whether `dot_pairs` and `dot_quads` are one instruction each
+    masked_loads: bool = False  # whether a load of some lanes, counted at run time, needs no branches
+    by_lane: bool = False  # whether a product can take one lane of an operand for all, at no cost
+    narrows_together: bool = False  # whether several vectors become bytes faster than each by itself
+    integer_dots: bool = False  # whether `dot_pairs` is one instruction
+    widening: bool = False  # whether `add_widened` is one, and takes the place of `dot_pairs`
+    quad_inputs: tuple[str, ...] = ()  # the types of `a` for which there is `dot_quads`
+    block_dots: bool = False  # whether there is `dot_blocks` for them too
+
+    def permutation(self, indices: Int) -> Int:
+        """32-bit indices, known only at run time, as `permute` takes them."""
+        return indices
 
     def permute(self, vector: Float, indices: Int) -> Float:
-        """`vector[indices]`, for 32-bit indices known only at run time."""
+        """`vector[indices]`."""
         result = vector
         for lane in range(self.lanes):
             result = result.with_lane(lane, vector.lane(indices.lane(lane)))
@@ -38,12 +54,31 @@ class Isa:
         nearest = self.round(k, x)
         return k.select(x < nearest, nearest - k.constant(1), nearest)
 
+    def larger(self, k: Builder, a: Float, b: Float) -> Float:
+        """NaN if either is."""
+        return k.select(b.is_nan(), b, self.at_least(k, a, b))
+
+    def at_least(self, k: Builder, x: Float, bound: Float) -> Float:
+        """NaN if `x` is. Arbitrary if `bound` is."""
+        return k.select(x < bound, bound, x)
+
+    def at_most(self, k: Builder, x: Float, bound: Float) -> Float:
+        return k.select(bound < x, bound, x)
+
     def dot_pairs(self, total: Int, a: Int, b: Int) -> Int:
         """Adds, in each 32-bit lane, the products of its two int16 values."""
         return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
-    def dot_quads(self, total: Int, a: Int, b: Int) -> Int:
-        """Likewise for four uint8 values in `a` and four int8 values in `b`. Needs `integer_dots`."""
+    def add_widened(self, total: Int, a: Int, b: Int) -> Int:
+        """Adds the products of two vectors of int16. Needs `widening`."""
+        raise NotImplementedError
+
+    def dot_quads(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
+        """As `dot_pairs`, for four bytes in `a`, which may be `signed`, and four int8 values in `b`."""
+        raise NotImplementedError
+
+    def dot_blocks(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
+        """Adds, row by row, the product of two rows of eight bytes in `a` and two such columns in `b`."""
         raise NotImplementedError
 
     def from_half(self, k: Builder, bits: Int) -> Float:
@@ -70,3 +105,22 @@ class Isa:
 
     def pause(self, k: Builder) -> None:
         """One turn of a spinning wait."""
+
+
+class NativeFloats(Isa):
+    """For sets with instructions that round and that convert float16."""
+
+    def floor(self, k: Builder, x: Float) -> Float:
+        return x.apply("floor")
+
+    def round(self, k: Builder, x: Float) -> Float:
+        return x.apply("roundeven")
+
+    def from_half(self, k: Builder, bits: Int) -> Float:
+        halves = k.code.assign(f"bitcast {bits.resized('i16')} to <{self.lanes} x half>")
+        return k.constant(0).derive(f"fpext <{self.lanes} x half> {halves} to <{self.lanes} x float>")
+
+    def to_half(self, k: Builder, x: Float) -> Int:
+        halves = k.code.assign(f"fptrunc {x} to <{self.lanes} x half>")
+        bits = k.code.assign(f"bitcast <{self.lanes} x half> {halves} to <{self.lanes} x i16>")
+        return Int(k.code, "i16", self.lanes, bits)

@@ -1,11 +1,11 @@
 """The x86-64 instruction sets."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.values import Float, Int
-from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.isa.base import Isa, NativeFloats
 
 # MXCSR: flush-to-zero and denormals-are-zero, rounding to nearest, all exceptions masked.
 _KERNEL_MODE = 0x9FC0
@@ -13,6 +13,13 @@ _KERNEL_MODE = 0x9FC0
 
 @dataclass(frozen=True)
 class X86(Isa):
+    architecture: ClassVar[str] = "x86_64"
+    # rax holds the frame's size. Only r10 and r11 may change.
+    stack_probe: ClassVar[str] = (
+        "lea 8(%rsp), %r10; mov %rax, %r11; "
+        "1: sub $4096, %r10; test %eax, (%r10); sub $4096, %r11; jg 1b; ret"
+    )
+
     def flush_subnormals(self, k: Builder) -> Int:
         slot = k.local(4)
         k.code.intrinsic("llvm.x86.sse.stmxcsr", "void", slot)
@@ -36,35 +43,23 @@ class X86(Isa):
 
 
 @dataclass(frozen=True)
-class Avx(X86):
+class Avx(X86, NativeFloats):
+    masked_loads: bool = True
+
     def permute(self, vector: Float, indices: Int) -> Float:
         name = {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[self.lanes]
         return vector.named(vector.code.intrinsic(name, vector.type, vector, indices))
-
-    def floor(self, k: Builder, x: Float) -> Float:
-        return x.apply("floor")
-
-    def round(self, k: Builder, x: Float) -> Float:
-        return x.apply("roundeven")
-
-    def from_half(self, k: Builder, bits: Int) -> Float:
-        halves = k.code.assign(f"bitcast {bits.resized('i16')} to <{self.lanes} x half>")
-        return k.constant(0).derive(f"fpext <{self.lanes} x half> {halves} to <{self.lanes} x float>")
-
-    def to_half(self, k: Builder, x: Float) -> Int:
-        halves = k.code.assign(f"fptrunc {x} to <{self.lanes} x half>")
-        bits = k.code.assign(f"bitcast <{self.lanes} x half> {halves} to <{self.lanes} x i16>")
-        return Int(k.code, "i16", self.lanes, bits)
 
 
 @dataclass(frozen=True)
 class Vnni(Avx):
     integer_dots: bool = True
+    quad_inputs: tuple[str, ...] = ("uint8",)
 
     def dot_pairs(self, total: Int, a: Int, b: Int) -> Int:
         return self._dot("vpdpwssd", total, a.split("i16"), b.split("i16"))
 
-    def dot_quads(self, total: Int, a: Int, b: Int) -> Int:
+    def dot_quads(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
         return self._dot("vpdpbusd", total, a.split("i8"), b.split("i8"))
 
     def _dot(self, instruction: str, total: Int, a: Int, b: Int) -> Int:

@@ -7,18 +7,20 @@ from enum import Enum
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.builder import FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.ops.base import Array, DType
 
 
 class Arithmetic(Enum):
-    """The value is how many inputs a word holds. Integer sums wrap around, so only the final one must fit."""
+    """The value is the inputs' type. Integer sums wrap around, so only the final one must fit."""
 
-    FLOATS = 1
-    PAIRS = 2  # int16 inputs and weights
-    QUADS = 4  # uint8 inputs, int8 weights
+    FLOATS = "float32"
+    PAIRS = "int16"  # with int16 weights
+    QUADS = "uint8"  # with int8 weights
+    SIGNED_QUADS = "int8"
 
     @property
     def integer(self) -> bool:
@@ -26,33 +28,104 @@ class Arithmetic(Enum):
 
     @property
     def input_dtype(self) -> DType:
-        return "float32" if self is Arithmetic.FLOATS else "int16" if self is Arithmetic.PAIRS else "uint8"
+        return self.value
 
     @property
     def sum_dtype(self) -> DType:
         return "int32" if self.integer else "float32"
 
+    @property
+    def per_word(self) -> int:
+        """How many inputs a word holds."""
+        return FLOAT // item_bytes(self.input_dtype)
+
+    @property
+    def on_bytes(self) -> bool:
+        return self in (Arithmetic.QUADS, Arithmetic.SIGNED_QUADS)
+
     def words(self, inputs: int) -> int:
-        return -(-inputs // int(self.value))
+        return -(-inputs // self.per_word)
+
+    def is_supported(self, isa: Isa) -> bool:
+        if self is Arithmetic.SIGNED_QUADS:
+            return "int8" in isa.quad_inputs
+        return not self.on_bytes or bool(isa.quad_inputs)
+
+    def widens(self, isa: Isa) -> bool:
+        """Whether each half of a word takes a product of its own."""
+        return self is Arithmetic.PAIRS and isa.widening
+
+    def is_unfused(self, isa: Isa) -> bool:
+        """Whether a product and its addition are two instructions."""
+        return self is Arithmetic.PAIRS and not (isa.integer_dots or isa.widening)
+
+    def input_offset(self, isa: Isa) -> int:
+        """What `prepare` adds to each input: a set without unsigned products gets them as int8."""
+        return -128 if self is Arithmetic.QUADS and "uint8" not in isa.quad_inputs else 0
+
+    def reworks_inputs(self, isa: Isa) -> bool:
+        """Whether loaded inputs may pass through other registers before they are multiplied."""
+        return self.widens(isa) or self.input_offset(isa) != 0
 
     def free_registers(self, isa: Isa) -> int:
-        """A product that is not fused into its sum takes one."""
-        return isa.registers - (self.integer and not isa.integer_dots)
+        """An unfused product takes one, and so does an offset."""
+        return isa.registers - (self.is_unfused(isa) or self.input_offset(isa) != 0)
 
     def as_words(self, weights: Array) -> Array:
         """(..., depth, columns) as (..., words, columns). Weights of zero fill the last word."""
         if not self.integer:
             return weights
         *batch, depth, columns = weights.shape
-        padded = np.zeros((*batch, columns, self.words(depth) * self.value), f"i{4 // self.value}")
+        padded = np.zeros((*batch, columns, self.words(depth) * self.per_word), f"i{FLOAT // self.per_word}")
         padded[..., :depth] = weights.swapaxes(-1, -2)
         return padded.view(np.int32).swapaxes(-1, -2)
 
-    def multiply_add(self, k: Builder, total: Float, inputs: Float, weights: Float) -> Float:
+    def arrange(self, isa: Isa, weights: Array, fold: int) -> None:
+        """Reorders contiguous vectors of words, in place, as `multiply_add` takes them."""
+        if self.widens(isa):
+            # The first half of every column's values, then the second: each half makes one product.
+            values = weights.view(np.int16)
+            by_half = values.reshape(*values.shape[:-1], isa.lanes // fold, 2, fold).swapaxes(-2, -3)
+            values[...] = by_half.reshape(values.shape)
+
+    def prepare(self, k: Builder, inputs: Float) -> Float:
+        """Words of inputs as `multiply_add` takes them."""
+        return (inputs.bits() ^ 0x80808080).as_float() if self.input_offset(k.isa) else inputs
+
+    def multiply_add(
+        self, k: Builder, total: Float, inputs: Float, weights: Float, fold: int = 1, lane: int | None = None
+    ) -> Float:
+        """`inputs` repeats `fold` words. Or else its word number `lane` stands for all."""
+        if self.widens(k.isa):
+            sums, a, b = total.bits(), inputs.bits().split("i16"), weights.bits().split("i16")
+            for half in (0, 1):
+                first = 2 * (lane or 0) + half * fold
+                factors = b.shuffle([half * k.lanes + i for i in range(k.lanes)])
+                sums = k.isa.add_widened(sums, factors, a.shuffle([first + i % fold for i in range(k.lanes)]))
+            return sums.as_float()
+        if lane is not None:
+            picks: list[int | None] = [lane] * k.lanes
+            # LLVM finds the instruction that takes a lane only if the shuffle has the product's type.
+            inputs = inputs.bits().shuffle(picks).as_float() if self.integer else inputs.shuffle(picks)
         if not self.integer:
             return total.plus_product(inputs, weights)
-        dot = k.isa.dot_pairs if self is Arithmetic.PAIRS else k.isa.dot_quads
-        return dot(total.bits(), inputs.bits(), weights.bits()).as_float()
+        if self is Arithmetic.PAIRS:
+            return k.isa.dot_pairs(total.bits(), inputs.bits(), weights.bits()).as_float()
+        return k.isa.dot_quads(total.bits(), inputs.bits(), weights.bits(), self._signed(k.isa)).as_float()
+
+    def multiply_add_single(self, k: Builder, total: Float, inputs: Float, weights: Float) -> Float:
+        """For words that hold one input each, and one weight beside a zero."""
+        if not self.widens(k.isa):
+            return self.multiply_add(k, total, inputs, weights)
+        a, b = (value.bits().resized("i16") for value in (inputs, weights))
+        return k.isa.add_widened(total.bits(), a, b).as_float()
+
+    def multiply_add_block(self, k: Builder, total: Float, inputs: Float, weights: Float) -> Float:
+        """Two words of two rows, by two words of two columns."""
+        return k.isa.dot_blocks(total.bits(), inputs.bits(), weights.bits(), self._signed(k.isa)).as_float()
 
     def add(self, a: Float, b: Float) -> Float:
         return (a.bits() + b.bits()).as_float() if self.integer else a + b
+
+    def _signed(self, isa: Isa) -> bool:
+        return self is Arithmetic.SIGNED_QUADS or self.input_offset(isa) != 0

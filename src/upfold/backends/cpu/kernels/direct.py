@@ -121,7 +121,7 @@ class Direct(Kernel):
                 with k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel:
                     rows = [k.load_pointer(lists[0] + pixel + row * WORD) for row in range(tile.rows)]
                     ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
-                    sums = tile.load_step(k, panel[0]) * tile.rows
+                    sums = tile.first_sums(k, panel[0])
                     with k.loop(0, terms[1], _Term.size, sums) as at:
                         term = _Term(k, terms[0] + at)
                         start, weights = term.inputs, panel[0] + term.weights

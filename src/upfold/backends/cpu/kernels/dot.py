@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import aligned_empty
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
-from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather
+from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather, pair_up
 from upfold.ops.base import Array
 
 
@@ -19,17 +22,25 @@ class DotTile:
 
     Each column takes `fold` lanes, one for each of `fold` neighbouring words, which are added at the end.
     That keeps vectors full when there are few columns. `fold` must divide the depth.
+
+    With a `stack` of 2, two rows share each vector of sums, and a block product adds up a fold of 2 at once.
     """
 
     rows: int
     columns: int
     fold: int
-    lanes: int
+    isa: Isa
     arithmetic: Arithmetic
+    stack: int = 1
 
     def __str__(self) -> str:
         kind = f" of {self.arithmetic.input_dtype}" if self.arithmetic.integer else ""
-        return f"{self.rows}x{self.columns}{kind}" + (f" folded by {self.fold}" if self.fold > 1 else "")
+        manner = " in blocks" if self.stack > 1 else f" folded by {self.fold}" if self.fold > 1 else ""
+        return f"{self.rows}x{self.columns}{kind}{manner}"
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes
 
     @property
     def vectors(self) -> int:
@@ -40,30 +51,58 @@ class DotTile:
         """The size of the weights for `fold` words."""
         return self.vectors * self.lanes * FLOAT
 
+    @property
+    def sum_count(self) -> int:
+        return self.rows // self.stack * self.vectors
+
+    @property
+    def steps_per_load(self) -> int:
+        """How many steps one load of a row serves."""
+        return self.lanes // self.fold if self.isa.by_lane and self.fold == self.stack else 1
+
+    @property
+    def registers(self) -> int:
+        """Beside the sums: a step of weights and a row, or all rows and two vectors of weights."""
+        operands = self.rows + 2 if self.steps_per_load > 1 else self.vectors + 1
+        if self.stack > 1:
+            operands += max(self.rows // self.stack, 2)  # pairs are made before their rows are dropped
+        elif self.isa.by_lane and (self.fold > 1 or self.arithmetic.reworks_inputs(self.isa)):
+            operands += 2  # LLVM spills without them
+        return self.sum_count + operands
+
     def block_starts(self, columns: int) -> list[int]:
         """Each panel's first column. The last overlaps the one before, so that all are equally wide."""
         return [min(start, columns - self.columns) for start in range(0, columns, self.columns)]
 
-    def pack(self, matrices: Array) -> Array:
-        """(..., word, columns) as (..., panel, step, lane)."""
+    def pack(self, matrices: Array, biases: Array | None = None) -> Array:
+        """(..., word, columns) as (..., panel, step, lane). `biases` (..., columns) make a first step."""
         *batch, depth, columns = matrices.shape
-        starts, steps = self.block_starts(columns), depth // self.fold
-        shape = (*batch, len(starts), steps, self.vectors * self.lanes // self.fold, self.fold)
-        packed = aligned_empty(int(np.prod(shape)), matrices.dtype).reshape(shape)
-        packed[..., self.columns :, :] = 0
+        starts, steps, first = self.block_starts(columns), depth // self.fold, int(biases is not None)
+        shape = (*batch, len(starts), first + steps, self.vectors * self.lanes // self.fold, self.fold)
+        dtype = matrices.dtype if biases is None else biases.dtype
+        packed = aligned_empty(int(np.prod(shape)), dtype).reshape(shape)
+        packed[..., self.columns :, :] = packed[..., :first, :, :] = 0
         for panel, start in enumerate(starts):
-            block = matrices[..., start : start + self.columns].reshape(
-                *batch, steps, self.fold, self.columns
-            )
-            packed[..., panel, :, : self.columns, :] = block.swapaxes(-1, -2)
+            chosen = slice(start, start + self.columns)
+            block = matrices[..., chosen].reshape(*batch, steps, self.fold, self.columns)
+            packed[..., panel, first:, : self.columns, :] = block.swapaxes(-1, -2)
+            if biases is not None:
+                packed[..., panel, 0, : self.columns, 0] = biases[..., chosen]
+        vectors = packed.reshape(*shape[:-2], self.vectors, self.lanes)
+        self.arithmetic.arrange(self.isa, vectors[..., first:, :, :], self.fold)
         return packed
 
-    def load_step(self, k: Builder, weights: Pointer) -> list[Float]:
-        return [k.load(weights + i * self.lanes * FLOAT) for i in range(self.vectors)]
+    def first_sums(self, k: Builder, panel: Pointer) -> list[Float]:
+        """The biases of a panel that has them."""
+        biases = self._load_step(k, panel)
+        if self.stack > 1:
+            biases = [vector.shuffle([*range(0, self.lanes, self.fold)] * self.stack) for vector in biases]
+        return biases * (self.rows // self.stack)
 
     def share_ahead(self, tile_number: Int, next_panel: Int) -> Int:
         """The `ahead` by which tiles take turns at fetching the panel that lies `next_panel` bytes on."""
-        return next_panel + tile_number.at_most((self.step_bytes - 1) // CACHE_LINE) * CACHE_LINE
+        last_line = (self.steps_per_load * self.step_bytes - 1) // CACHE_LINE
+        return next_panel + tile_number.at_most(last_line) * CACHE_LINE
 
     def accumulate(
         self,
@@ -74,31 +113,89 @@ class DotTile:
         weights: Pointer,
         ahead: Int | None = None,
     ) -> None:
-        """Adds the products over the bytes `span` of each row.
+        """Adds the products over the bytes `span` of each row, and reads no others.
 
-        `sums` holds `vectors` vectors for each row. Each step fetches `ahead` bytes past its weights.
+        `sums` holds `vectors` vectors for each stack of rows. A turn fetches `ahead` bytes past its weights.
         """
         state: Carry = [*sums, weights]
-        with k.repeat(*span, self.fold * FLOAT, state) as offset:
-            panel = self.load_step(k, state[-1])
-            for r, row in enumerate(rows):
-                inputs = k.broadcast(row + offset, self.fold)
-                for v, weight in enumerate(panel, r * self.vectors):
-                    state[v] = self.arithmetic.multiply_add(k, state[v], inputs, weight)
-            if ahead is not None:
-                k.prefetch(state[-1] + ahead, level=2)
-            state[-1] += self.step_bytes
+        (start, stop), steps, word_bytes = span, self.steps_per_load, self.fold * FLOAT
+        if steps == 1:
+            loops = [(k.repeat(start, stop, word_bytes, state), 1)]
+        else:
+            rest = stop - ((stop - start) & (steps * word_bytes - 1))
+            loops = [
+                (k.loop(start, rest, steps * word_bytes, state), steps),
+                (k.loop(rest, stop, word_bytes, state), 1),
+            ]
+        for loop, count in loops:
+            with loop as offset:
+                if steps == 1:
+                    self._add_by_rows(k, state, rows, offset)
+                else:
+                    self._add_by_weights(k, state, rows, offset, count)
+                if ahead is not None and count == steps:
+                    k.prefetch(state[-1] + ahead, level=2)
+                state[-1] += count * self.step_bytes
         sums[:] = state[:-1]
 
     def finish(self, sums: list[Float]) -> list[list[Float]]:
         """For each row, its columns in order."""
-        rows, pitch = len(sums) // self.vectors, self.vectors * self.lanes // self.fold
-        for _ in range(self.fold.bit_length() - 1):
+        rows, pitch = len(sums) // self.vectors * self.stack, self.vectors * self.lanes // self.fold
+        for _ in range((self.fold // self.stack).bit_length() - 1):
             sums = add_neighbours(sums, self.arithmetic.add)
+
+        def place(row: int, column: int) -> int:
+            (block_row, y), (block_column, x) = divmod(row, self.stack), divmod(column, self.stack)
+            return (block_row * pitch + block_column * self.stack + y) * self.stack + x
+
         return [
             [
-                gather(sums, range(row * pitch + start, row * pitch + min(start + self.lanes, self.columns)))
+                gather(sums, [place(row, c) for c in range(start, min(start + self.lanes, self.columns))])
                 for start in range(0, self.columns, self.lanes)
             ]
             for row in range(rows)
         ]
+
+    def _load_step(self, k: Builder, weights: Pointer) -> list[Float]:
+        return [k.load(weights + i * self.lanes * FLOAT) for i in range(self.vectors)]
+
+    def _add_by_rows(self, k: Builder, state: Carry, rows: Sequence[Pointer], offset: Int) -> None:
+        """One step, whose weights stay in registers while the rows pass."""
+        panel = self._load_step(k, state[-1])
+        for r, row in enumerate(rows):
+            inputs = self.arithmetic.prepare(k, k.broadcast(row + offset, self.fold))
+            for v, weight in enumerate(panel, r * self.vectors):
+                state[v] = self.arithmetic.multiply_add(k, state[v], inputs, weight, self.fold)
+            if self.arithmetic.reworks_inputs(self.isa):
+                k.keep_order(*state[r * self.vectors : (r + 1) * self.vectors])
+
+    def _add_by_weights(
+        self, k: Builder, state: Carry, rows: Sequence[Pointer], offset: Int, steps: int
+    ) -> None:
+        """Several steps, whose inputs stay in registers while the weights pass."""
+        arithmetic, count = self.arithmetic, steps * self.vectors
+        words = [*range(steps * self.fold), *[None] * (self.lanes - steps * self.fold)]
+        loaded = [
+            arithmetic.prepare(k, k.read(Float, "float", row + offset, steps * self.fold).shuffle(words))
+            for row in rows
+        ]
+        operands = [loaded] * steps
+        if self.stack > 1:
+            operands = [
+                list(map(partial(pair_up, half=step), loaded[::2], loaded[1::2])) for step in range(steps)
+            ]
+            k.keep_order(*chain(*operands))
+        following = k.load(state[-1])
+        for index in range(count):
+            # Each vector is loaded one turn early, for cores that run in order.
+            weight, (step, v) = following, divmod(index, self.vectors)
+            if index + 1 < count:
+                following = k.load(state[-1] + (index + 1) * self.lanes * FLOAT)
+            for r, inputs in enumerate(operands[step]):
+                at = r * self.vectors + v
+                state[at] = (
+                    arithmetic.multiply_add_block(k, state[at], inputs, weight)
+                    if self.stack > 1
+                    else arithmetic.multiply_add(k, state[at], inputs, weight, lane=step)
+                )
+            k.keep_order(*state[v : -1 : self.vectors])

@@ -1,6 +1,6 @@
 """The end of a convolution kernel: from sums in registers, through the formula, to the output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
@@ -20,6 +20,7 @@ class Epilogue:
         self._k, self._formula, self._arguments, self._integer = k, formula, arguments, integer
         # Kernels keep a table of addresses for each of these.
         self.views: list[View] = [arguments.output, *(arguments.inputs[i] for i in formula.per_pixel)]
+        self._stores_sums = integer and arguments.output.dtype == "int32" and formula == Formula()
         self._poison = k.local(k.lanes * FLOAT) if watch and not integer else None
         if self._poison is not None:
             k.store(self._poison, k.constant(0))
@@ -32,7 +33,7 @@ class Epilogue:
         addresses: Callable[[Int | int], list[Pointer]],
     ) -> None:
         """Stores `columns` channels of each pixel, from `first` on. `addresses` finds it in `views`."""
-        k, vector_bytes = self._k, self._k.lanes * FLOAT
+        k, vector_bytes, output = self._k, self._k.lanes * FLOAT, self.views[0]
         sums = [vector for pixel in pixels for vector in pixel]
         self._watch(sums)
         unrolled = self._formula.operations * len(sums) <= _UNROLL_LIMIT
@@ -52,8 +53,19 @@ class Epilogue:
         ]
 
         def store_pixel(pixel: Sequence[Float], rows: list[Pointer]) -> None:
-            for start, total, known in zip(range(0, columns, k.lanes), pixel, by_channel, strict=True):
-                self._store_vector(total, known, rows, first + start, columns - start, scalars)
+            for run in self._runs(columns):
+                start = run[0] * k.lanes
+                results = [
+                    self._finished(
+                        pixel[v], by_channel[v], rows, first + v * k.lanes, columns - v * k.lanes, scalars
+                    )
+                    for v in run
+                ]
+                address = rows[0] + (first + start) * output.item
+                if self._stores_sums:
+                    k.store(address, results[0], columns - start)
+                else:
+                    self._formula.store_results(output, address, columns - start, results)
 
         if unrolled:
             for index, pixel in enumerate(pixels):
@@ -70,7 +82,17 @@ class Epilogue:
             return None
         return self._k.load(self._poison).is_nan().any().resized("i64") * NOT_FINITE
 
-    def _store_vector(
+    def _runs(self, columns: int) -> Iterator[range]:
+        """The vectors of a pixel that are stored together: as bytes, several fill one register."""
+        k, done = self._k, 0
+        most = FLOAT if k.isa.narrows_together and self.views[0].item == 1 else 1
+        while done * k.lanes < columns:
+            whole = min(max(columns // k.lanes - done, 1), most)
+            count = 1 << whole.bit_length() - 1
+            yield range(done, done + count)
+            done += count
+
+    def _finished(
         self,
         total: Float,
         known: dict[int, Float],
@@ -78,15 +100,14 @@ class Epilogue:
         at: Int,
         lanes: int,
         scalars: list[Float],
-    ) -> None:
-        k, formula, output = self._k, self._formula, self.views[0]
-        if self._integer and output.dtype == "int32" and formula == Formula():
-            k.store(rows[0] + at * output.item, total, lanes)
-            return
+    ) -> Float:
+        if self._stores_sums:
+            return total
+        formula = self._formula
         operands = {0: total.bits().to_float() if self._integer else total, **known}
         for index, view, row in zip(formula.per_pixel, self.views[1:], rows[1:], strict=True):
             operands[index] = formula.load_operand(index, view, row, at, lanes)
-        formula.store(output, rows[0] + at * output.item, lanes, operands, scalars)
+        return formula.evaluate(self._k, operands, scalars)
 
     def _watch(self, values: list[Float]) -> None:
         if self._poison is None:

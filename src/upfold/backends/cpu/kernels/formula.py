@@ -9,6 +9,7 @@ from typing import Literal
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import View
+from upfold.backends.cpu.kernels.shuffles import joined
 from upfold.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
 
 # With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
@@ -56,14 +57,20 @@ class Formula:
         operands: Mapping[int, Float],
         scalars: Sequence[Float],
     ) -> None:
-        k = view.k
+        self.store_results(view, address, lanes, [self.evaluate(view.k, operands, scalars)])
+
+    def store_results(self, view: View, address: Pointer, lanes: Count, results: Sequence[Float]) -> None:
+        """Stores vectors that `evaluate` made, end to end. Several must be whole, and a power of two."""
+        View(view.k, view.address, view.dtype, raw=self.in_low_byte).store(address, joined(results), lanes)
+
+    def evaluate(self, k: Builder, operands: Mapping[int, Float], scalars: Sequence[Float]) -> Float:
         values: list[Float] = []
         for name, at in self.steps:
             if name in ("operand", "scalar"):
                 values.append(operands[at[0]] if name == "operand" else scalars[at[0]])
             else:
                 values.append(_operate(k, name, *(values[i] for i in at)))
-        View(k, view.address, view.dtype, raw=self.in_low_byte).store(address, values[-1], lanes)
+        return values[-1]
 
 
 def compile_formula(
@@ -102,6 +109,14 @@ def compile_formula(
                     "add_product" if name == "add" else "product_less" if product is left else "less_product"
                 )
                 steps.append((kind, tuple(places[a] for a in (other, *product.arguments))))
+            case Apply("where_less", (x, Scalar() as bound, then, otherwise)) if (
+                then is bound and otherwise is x
+            ):
+                steps.append(("at_least", (places[x], places[bound])))
+            case Apply("where_less", (Scalar() as bound, x, then, otherwise)) if (
+                then is bound and otherwise is x
+            ):
+                steps.append(("at_most", (places[x], places[bound])))
             case Apply(name, arguments):
                 steps.append((name, tuple(places[a] for a in arguments)))
     return Formula(tuple(steps), kinds, shortcut is not None), scalars
@@ -150,6 +165,10 @@ def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:
             return (-x).plus_product(a, b)
         case "where_less", (y, then, otherwise):
             return k.select(x < y, then, otherwise)
+        case "at_least", (bound,):
+            return k.isa.at_least(k, x, bound)
+        case "at_most", (bound,):
+            return k.isa.at_most(k, x, bound)
         case "abs", ():
             return x.apply("fabs")
         case "sqrt", ():

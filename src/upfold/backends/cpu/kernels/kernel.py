@@ -142,7 +142,7 @@ def vectors_between(k: Builder, lo: Int, hi: Int, width: int, carry: Carry | Non
 
 def larger(k: Builder, a: Float, b: Float) -> Float:
     """NaN if either is."""
-    return k.select(b.is_nan(), b, k.select(a < b, b, a))
+    return k.isa.larger(k, a, b)
 
 
 def copy_run(source: View, output: View, origin: Pointer, target: Pointer, count: Int | int) -> None:

@@ -80,4 +80,4 @@ def _combine(k: Builder, terms: Iterable[tuple[float, V]]) -> V:
 
 def _scaled(k: Builder, value: V, factor: float, addend: V | None) -> V:
     assert isinstance(value, Float)
-    return value * k.constant(factor) if addend is None else addend.plus_product(value, k.constant(factor))
+    return value * k.factor(factor) if addend is None else addend.plus_product(value, k.factor(factor))

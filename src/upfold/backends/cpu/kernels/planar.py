@@ -57,8 +57,7 @@ class Planar(Kernel):
                 with k.loop(0, terms * WORD, WORD, state) as term:
                     offset = k.load_int(offsets + term)
                     inputs = [source.load(address + offset) for address in sources]
-                    for row in range(len(biases)):
-                        weight = k.broadcast(state[-1] + row * FLOAT)
+                    for row, weight in enumerate(k.broadcasts(state[-1], len(biases))):
                         for index, value in enumerate(inputs, row * self.vectors):
                             state[index] = state[index].plus_product(value, weight)
                     state[-1] += step_bytes

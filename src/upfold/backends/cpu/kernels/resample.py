@@ -128,7 +128,7 @@ class Resample(Kernel):
         vector_bytes, length, lo = lanes * FLOAT, output.length(inner), output.lo[inner]
         available = source.length(inner).at_most(lanes)
         # For each output vector, four vectors of notes: where to load, two permutations, the weights.
-        near = [length >= lanes]
+        near = [(length if k.isa.masked_loads else length.at_most(available)) >= lanes]
         with k.when(near[0], near), k.repeat(0, length, lanes, near) as nominal:
             index, notes = lo + nominal.at_most(length - lanes), arguments.workspace + nominal * (4 * FLOAT)
             start = table.read(Table.FIRST, index).at_most(source.hi[inner] - available)
@@ -136,12 +136,12 @@ class Resample(Kernel):
             for slot, tap in enumerate(self._taps, 1):
                 relative = table.read(tap, index, lanes) - start
                 near[0] &= ~(~relative.within(0, lanes)).any()
-                k.write(notes + slot * vector_bytes, relative.resized("i32"))
+                k.write(notes + slot * vector_bytes, k.isa.permutation(relative.resized("i32")))
             k.write(notes + 3 * vector_bytes, table.weight(index, lanes))
         with self._runs(k, arguments, origin) as (run, target):
             with k.when(near[0]), k.repeat(0, length, lanes) as nominal:
                 notes = arguments.workspace + nominal * (4 * FLOAT)
-                loaded = source.load(run + k.load_int(notes), available)
+                loaded = source.load(run + k.load_int(notes), available if k.isa.masked_loads else None)
                 values = [
                     k.isa.permute(loaded, k.read(Int, "i32", notes + (1 + tap) * vector_bytes, lanes))
                     for tap in self._taps

@@ -43,6 +43,22 @@ def add_neighbours(vectors: Sequence[Float], add: Callable[[Float, Float], Float
     return sums
 
 
+def joined(vectors: Sequence[Float]) -> Float:
+    """A power of two of vectors as one long one."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return first.shuffle([*range(2 * first.lanes)], second)
+
+
+def pair_up(a: Float, b: Float, half: int) -> Float:
+    """That half of `a`, then that of `b`."""
+    # As 64-bit elements, this takes one instruction.
+    first, second = (vector.bits().split("i64") for vector in (a, b))
+    picks = range(half * first.lanes // 2, (half + 1) * first.lanes // 2)
+    return first.shuffle([*picks, *(first.lanes + i for i in picks)], second).split("i32").as_float()
+
+
 def across_lanes(vector: Float, combine: Callable[[Float, Float], Float]) -> Float:
     """All lanes combined, in every lane."""
     for bit in range(vector.lanes.bit_length() - 1):

@@ -90,10 +90,11 @@ def _multiply_both_ways(
     columns = []
     for x in range(across.shape[1]):
         columns.append(multiply(k, down, [load(y, x) for y in range(down.shape[1])]))
-        k.keep_order()
+        k.keep_order(*columns[-1])
     for row in zip(*columns, strict=True):
-        use(multiply(k, across, row))
-        k.keep_order()
+        results = multiply(k, across, row)
+        use(results)
+        k.keep_order(*results)
 
 
 @dataclass(frozen=True)

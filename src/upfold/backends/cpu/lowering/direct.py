@@ -52,14 +52,12 @@ class DirectMethod(Method):
             words = tile.arithmetic.as_words(
                 taps.reshape(problem.groups, taps.shape[1], run, problem.columns)
             )
-            biases = np.zeros((problem.groups, tile.fold, problem.columns), tile.arithmetic.sum_dtype)
-            biases[:, 0] = weights.bias
-            if tile.arithmetic is Arithmetic.QUADS:
+            biases = weights.bias.astype(tile.arithmetic.sum_dtype)
+            if tile.arithmetic.on_bytes:
                 # The inputs keep their zero point, so each sum starts without its share.
-                biases[:, 0] -= _staging(problem)[0] * taps.sum(axis=(1, 2, 3, 4, 5), dtype=np.int32)
-            packed = tile.pack(
-                np.concatenate([biases, words.reshape(problem.groups, -1, problem.columns)], axis=1)
-            )
+                zero = _staging(problem)[0] + tile.arithmetic.input_offset(tile.isa)
+                biases -= zero * taps.sum(axis=(1, 2, 3, 4, 5), dtype=np.int32)
+            packed = tile.pack(words.reshape(problem.groups, -1, problem.columns), biases)
             all_fit = packed[0].nbytes <= rates.L1_BYTES * 3 // 4
             records += [
                 DirectRecord.pack(
@@ -76,7 +74,7 @@ class DirectMethod(Method):
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
         problem, tile, skips = self.problem, self.tile, self.inside < 1
-        weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.value
+        weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.per_word
         kernel = Direct(
             tile, finish.formula, self.watch, weight_bytes * problem.columns > _PREFETCHED_BYTES, skips
         )
@@ -153,8 +151,11 @@ def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
-    quads = problem.numbers.byte_weights and problem.target.isa.integer_dots
-    return Arithmetic.QUADS if quads else problem.numbers.widened
+    numbers, isa = problem.numbers, problem.target.isa
+    if not (numbers.byte_weights and Arithmetic.QUADS.is_supported(isa)):
+        return numbers.widened
+    signed = numbers.dtype == "int8" and Arithmetic.SIGNED_QUADS.is_supported(isa)
+    return Arithmetic.SIGNED_QUADS if signed else Arithmetic.QUADS
 
 
 def _is_staged(problem: Problem) -> bool:
@@ -164,14 +165,15 @@ def _is_staged(problem: Problem) -> bool:
     """
     arithmetic = _arithmetic(problem)
     short_runs = arithmetic.words(problem.depth) < problem.target.lanes and problem.axes[2][0].count > 1
-    unfit = problem.numbers.dtype != arithmetic.input_dtype or problem.depth % arithmetic.value > 0
+    unfit = problem.numbers.dtype != arithmetic.input_dtype or problem.depth % arithmetic.per_word > 0
     return problem.may_copy and (problem.bordered or short_runs or unfit)
 
 
 def _staging(problem: Problem) -> tuple[int, int]:
     """The copy's padding, and what it adds to each input."""
-    zero = int(problem.numbers.zero)
-    addend = 128 * (problem.numbers.dtype == "int8") if _arithmetic(problem) is Arithmetic.QUADS else -zero
+    zero, arithmetic = int(problem.numbers.zero), _arithmetic(problem)
+    to_unsigned = problem.numbers.dtype == "int8" and arithmetic is Arithmetic.QUADS
+    addend = 128 * to_unsigned if arithmetic.on_bytes else -zero
     return zero + addend, addend
 
 

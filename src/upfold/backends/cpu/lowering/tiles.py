@@ -1,8 +1,10 @@
 """Chooses the register tile for a matrix product."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 from upfold.backends.cpu import target as rates
+from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.target import Target
@@ -18,16 +20,28 @@ _LONGEST_SUM = 100_000
 
 def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
     """For one tile, from the first load to the last store."""
-    sums, steps = tile.rows * tile.vectors, depth // tile.fold
-    step = max(
-        sums / rates.FMAS_PER_CYCLE, (tile.rows + tile.vectors + 1) / rates.LOADS_PER_CYCLE, rates.FMA_LATENCY
-    )
-    if tile.arithmetic.integer and not target.isa.integer_dots:
-        step *= 1.2
-    # Even when loads are not the limit, each takes a little from the multiplications.
-    step += 0.06 * tile.rows + 0.08 * tile.vectors + 0.3
+    sums, steps = tile.sum_count, depth // tile.fold
+    turns, rest = divmod(steps, tile.steps_per_load)
+    looping = turns * _turn_cycles(tile, tile.steps_per_load) + rest * _turn_cycles(tile, 1)
     folding = 1.5 * sums * (1 - 1 / tile.fold) + (tile.rows if tile.fold > 1 else 0)
-    return steps * step + folding + tile.rows * (0.5 + 0.7 * target.vectors(tile.columns)) + 8
+    return looping + folding + tile.rows * (0.5 + 0.7 * target.vectors(tile.columns)) + 8
+
+
+def _turn_cycles(tile: DotTile, steps: int) -> float:
+    """For one turn of the inner loop, which loads each row once."""
+    arithmetic, isa, weights = tile.arithmetic, tile.isa, steps * tile.vectors
+    chain = steps * (2 if arithmetic.widens(isa) else 1)
+    # Offsets, and shuffles that stack rows, share the multipliers' ports.
+    others = tile.rows * (bool(arithmetic.input_offset(isa)) + (tile.stack > 1) * steps / 2)
+    cycles = max(
+        (chain * tile.sum_count + others) / rates.FMAS_PER_CYCLE,
+        (tile.rows + weights + 1) / rates.LOADS_PER_CYCLE,
+        chain * rates.FMA_LATENCY,
+    )
+    if arithmetic.is_unfused(isa):
+        cycles *= 1.2
+    # Even when loads are not the limit, each takes a little from the multiplications.
+    return cycles + (0.06 * tile.rows + 0.08 * weights + 0.3)
 
 
 @lru_cache(maxsize=1024)
@@ -35,19 +49,31 @@ def best_tile(
     run: int, runs: int, columns: int, rows: int, arithmetic: Arithmetic, target: Target
 ) -> DotTile:
     """For `rows` x `columns` results that each sum `runs` runs of `run` contiguous words."""
-    lanes = target.lanes
-    options: list[tuple[bool, float, int, DotTile]] = []
-    for fold in (1 << bit for bit in range(lanes.bit_length()) if run % (1 << bit) == 0):
-        too_long = not arithmetic.integer and run * runs > _LONGEST_SUM * fold
-        for vectors in range(1, _MOST_VECTORS + 1):
-            most = min((arithmetic.free_registers(target.isa) - 1) // vectors - 1, _MOST_ROWS, rows)
-            width = min(vectors * lanes // fold, columns)
-            for height in range(max(most - (rows < MANY_ROWS), min(rows, 4)), most + 1):
-                tile = DotTile(height, width, fold, lanes, arithmetic)
-                if tile.vectors == vectors:
-                    cycles = _tile_count(tile, rows, columns) * tile_cycles(tile, run * runs, target)
-                    options.append((too_long, cycles, len(options), tile))
-    return min(options)[-1]
+
+    def price(tile: DotTile) -> tuple[bool, float]:
+        too_long = not arithmetic.integer and run * runs > _LONGEST_SUM * tile.fold
+        return too_long, _tile_count(tile, rows, columns) * tile_cycles(tile, run * runs, target)
+
+    return min(_tiles(run, columns, rows, arithmetic, target.isa), key=price)
+
+
+def _tiles(run: int, columns: int, rows: int, arithmetic: Arithmetic, isa: Isa) -> Iterator[DotTile]:
+    """Of each width, the tallest that fit the registers."""
+    manners = [(1 << bit, 1) for bit in range(isa.lanes.bit_length())]
+    if arithmetic.widens(isa):
+        # A fold between these would take a shuffle for every product.
+        manners = [manners[0], manners[-1]]
+    if arithmetic.on_bytes and isa.block_dots:
+        manners.append((2, 2))
+    for fold, stack in (manner for manner in manners if run % manner[0] == 0):
+        for vectors in range(1, _MOST_VECTORS * stack + 1):
+            width = min(vectors * isa.lanes // fold, columns)
+            heights = range(stack, min(_MOST_ROWS, rows + stack - 1) + 1, stack)
+            tiles = [DotTile(height, width, fold, isa, arithmetic, stack) for height in heights]
+            fitting = [
+                t for t in tiles if t.vectors == vectors and t.registers <= arithmetic.free_registers(isa)
+            ]
+            yield from (t for t in fitting[-1 - (rows < MANY_ROWS) :] if t.rows >= min(rows, 4))
 
 
 def _tile_count(tile: DotTile, rows: int, columns: int) -> float:

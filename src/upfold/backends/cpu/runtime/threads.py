@@ -4,6 +4,7 @@ import ctypes
 import math
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from upfold.backends.cpu.codegen.jit import load_functions, native_function
 from upfold.backends.cpu.codegen.records import Record, address_of, aligned_empty
 from upfold.backends.cpu.isa import available_sets
 from upfold.backends.cpu.runtime.executor import Executor, PoolState, WorkerLoop, WorkerState
+from upfold.backends.cpu.runtime.system import yield_function
 from upfold.backends.cpu.runtime.task import TaskRunner
 from upfold.errors import Error
 from upfold.ops.base import Array
@@ -54,7 +56,7 @@ class Pool:
             "run_task": functions[TaskRunner()],
             "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock),
             "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
-            "yield_core": _address(ctypes.CDLL(None).sched_yield),
+            "yield_core": _address(yield_function(sys.platform)),
             "workers": address_of(self._workers),
         }
         self.forget_workers()

@@ -1,0 +1,95 @@
+"""The AArch64 instruction sets."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.values import Float, Int
+from upfold.backends.cpu.isa.base import Isa, NativeFloats
+
+# FPCR: flush-to-zero for float32 but not for float16, rounding to nearest, no traps.
+_KERNEL_MODE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Arm(Isa):
+    architecture: ClassVar[str] = "aarch64"
+    # x15 holds the frame's size in units of 16 bytes. Only x16 and x17 may change.
+    stack_probe: ClassVar[str] = (
+        "mov x16, sp; lsl x17, x15, 4; "
+        "1: sub x16, x16, 4096; ldr xzr, [x16]; subs x17, x17, 4096; b.gt 1b; ret"
+    )
+    vector_constraint: ClassVar[str] = "w"
+    # LLVM schedules this one for an in-order core, which costs the others nothing.
+    cpu: str = "generic"
+    registers: int = 32
+
+    def flush_subnormals(self, k: Builder) -> Int:
+        mode = k.integer(0).named(k.code.intrinsic("llvm.aarch64.get.fpcr", "i64"))
+        self.restore_mode(k, k.integer(_KERNEL_MODE))
+        return mode
+
+    def restore_mode(self, k: Builder, mode: Int) -> None:
+        k.code.intrinsic("llvm.aarch64.set.fpcr", "void", mode)
+
+    def pause(self, k: Builder) -> None:
+        # Most cores ignore `yield`. Draining the pipeline takes about as long as x86's pause.
+        k.code.intrinsic("llvm.aarch64.isb", "void", k.integer(15, "i32"))
+
+
+@dataclass(frozen=True)
+class Neon(Arm, NativeFloats):
+    by_lane: bool = True
+    widening: bool = True
+    narrows_together: bool = True
+
+    def permutation(self, indices: Int) -> Int:
+        """The positions of each element's four bytes."""
+        return indices * 0x04040404 + 0x03020100
+
+    def permute(self, vector: Float, indices: Int) -> Float:
+        picks = indices.split("i8")
+        picked = _neon(f"tbl1.{picks.suffix}", picks, vector.bits().split("i8"), picks)
+        return picked.split("i32").as_float()
+
+    def larger(self, k: Builder, a: Float, b: Float) -> Float:
+        return a.apply("maximum", b)
+
+    def at_least(self, k: Builder, x: Float, bound: Float) -> Float:
+        return x.apply("maximum", bound)
+
+    def at_most(self, k: Builder, x: Float, bound: Float) -> Float:
+        return x.apply("minimum", bound)
+
+    def add_widened(self, total: Int, a: Int, b: Int) -> Int:
+        return total + _neon(f"smull.{total.suffix}", total, a, b)
+
+    def dot_quads(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
+        # Only the last operand of `sdot` can be a lane.
+        return _byte_product("sdot", total, b, a) if signed else _byte_product("usdot", total, a, b)
+
+    def dot_blocks(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
+        return _byte_product("smmla" if signed else "usmmla", total, a, b)
+
+
+def _byte_product(instruction: str, total: Int, a: Int, b: Int) -> Int:
+    return _neon(f"{instruction}.v4i32.v16i8", total, total, a.split("i8"), b.split("i8"))
+
+
+def _neon(name: str, like: Int, *arguments: Int) -> Int:
+    return like.named(like.code.intrinsic(f"llvm.aarch64.neon.{name}", like.type, *arguments))
+
+
+# Fastest first.
+SETS = (
+    Neon(
+        "neoni8mm",
+        needs=("dotprod", "i8mm"),
+        extensions="+dotprod,+i8mm",
+        quad_inputs=("int8", "uint8"),
+        block_dots=True,
+    ),
+    Neon("neondot", needs=("dotprod",), extensions="+dotprod", quad_inputs=("int8",)),
+    Neon("neon"),
+    Arm("portable"),
+)

@@ -1,0 +1,61 @@
+"""What the processor offers and its operating system allows, under LLVM's names."""
+
+import ctypes
+import sys
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+
+
+class _Question(NamedTuple):
+    """How each system is asked about one feature of AArch64."""
+
+    linux: tuple[int, int]  # an entry of the auxiliary vector, and a bit of it
+    macos: bytes
+    windows: int
+
+
+_ARM_FEATURES = {
+    "dotprod": _Question((_AT_HWCAP, 20), b"hw.optional.arm.FEAT_DotProd", 43),
+    "i8mm": _Question((_AT_HWCAP2, 13), b"hw.optional.arm.FEAT_I8MM", 66),
+}
+
+
+def host_architecture() -> str:
+    name: str = llvm.get_process_triple().split("-")[0]
+    return "aarch64" if name == "arm64" else name
+
+
+def host_features() -> set[str]:
+    if host_architecture() == "aarch64":
+        # LLVM reads /proc/cpuinfo, which under an emulator describes another processor.
+        return arm_features(sys.platform)
+    return {name for name, present in llvm.get_host_cpu_features().items() if present}
+
+
+def arm_features(system: str) -> set[str]:
+    """None on a system that cannot be asked, so only what every AArch64 processor has is used there."""
+    ask = {"linux": _ask_linux, "darwin": _ask_macos, "win32": _ask_windows}.get(system)
+    return {name for name, question in _ARM_FEATURES.items() if ask and ask(question)}
+
+
+def _ask_linux(question: _Question) -> bool:
+    getauxval, (entry, bit) = ctypes.CDLL(None).getauxval, question.linux
+    getauxval.restype = ctypes.c_ulong
+    return bool(getauxval(ctypes.c_ulong(entry)) >> bit & 1)
+
+
+def _ask_macos(question: _Question) -> bool:
+    answer = ctypes.c_int32(0)
+    size = ctypes.c_size_t(ctypes.sizeof(answer))
+    failed = ctypes.CDLL(None).sysctlbyname(
+        question.macos, ctypes.pointer(answer), ctypes.pointer(size), None, ctypes.c_size_t(0)
+    )
+    return not failed and answer.value != 0
+
+
+def _ask_windows(question: _Question) -> bool:
+    # 64-bit Windows has one calling convention, so `CDLL` serves.
+    return bool(ctypes.CDLL("kernel32").IsProcessorFeaturePresent(question.windows))
