@@ -112,16 +112,20 @@ class Depthwise(Kernel):
         resident = keeps_weights(lattice, self.arithmetic.free_registers(k.isa))
         inputs: dict[tuple[int, int], Float] = {}
         taps: dict[tuple[int, int], Float] = {}
+        latest: list[Float] = []  # the sums since the last load
         for p in sorted(products, key=None if resident else lambda p: (p.row, p.dx, p.y, p.x)):
             if (p.row, p.column) not in inputs:
-                k.keep_order()
+                k.keep_order(*latest)
+                latest.clear()
                 inputs[p.row, p.column] = read(p.row, p.column)
             if (p.dy, p.dx) not in taps or (p.x == 0 and not resident):
-                k.keep_order()
+                k.keep_order(*latest)
+                latest.clear()
                 taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
             pixel, value = p.y * lattice.outputs[1] + p.x, inputs[p.row, p.column]
             sums[pixel] = (
                 larger(k, sums[pixel], value)
                 if self.maximum
-                else self.arithmetic.multiply_add(k, sums[pixel], value, taps[p.dy, p.dx])
+                else self.arithmetic.multiply_add_single(k, sums[pixel], value, taps[p.dy, p.dx])
             )
+            latest.append(sums[pixel])
