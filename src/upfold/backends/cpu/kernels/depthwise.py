@@ -112,15 +112,19 @@ class Depthwise(Kernel):
         resident = keeps_weights(lattice, self.arithmetic.free_registers(k.isa))
         inputs: dict[tuple[int, int], Float] = {}
         taps: dict[tuple[int, int], Float] = {}
-        latest: list[Float] = []  # the sums since the last load
+        changed: list[set[int]] = [set(), set()]  # the sums between each load and the next
+
+        def before_load() -> None:
+            # Only the latest products may be put off, to fill the load's delay.
+            k.keep_order(*(sums[pixel] for pixel in sorted(changed[-2] - changed[-1])))
+            changed.append(set())
+
         for p in sorted(products, key=None if resident else lambda p: (p.row, p.dx, p.y, p.x)):
             if (p.row, p.column) not in inputs:
-                k.keep_order(*latest)
-                latest.clear()
+                before_load()
                 inputs[p.row, p.column] = read(p.row, p.column)
             if (p.dy, p.dx) not in taps or (p.x == 0 and not resident):
-                k.keep_order(*latest)
-                latest.clear()
+                before_load()
                 taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
             pixel, value = p.y * lattice.outputs[1] + p.x, inputs[p.row, p.column]
             sums[pixel] = (
@@ -128,4 +132,4 @@ class Depthwise(Kernel):
                 if self.maximum
                 else self.arithmetic.multiply_add_single(k, sums[pixel], value, taps[p.dy, p.dx])
             )
-            latest.append(sums[pixel])
+            changed[-1].add(pixel)
