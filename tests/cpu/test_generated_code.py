@@ -1,42 +1,218 @@
-"""What the compiler makes of the kernels, for each instruction set."""
+"""What the compiler makes of the kernels, for each instruction set of both architectures."""
 
 import re
+from itertools import cycle
+from math import prod
 
 import pytest
-from instruction_sets import INSTRUCTION_SETS
+from generated import kernels_of
+from instruction_sets import LINUX, MACOS, WINDOWS
+from method_sample import SAMPLES
+from object_files import symbols, undefined_symbols
+from problems import Problem, with_dtype
 
-from upfold.backends.cpu.codegen.jit import assembly
-from upfold.backends.cpu.isa import available_sets
+from upfold.backends.cpu.codegen.jit import assembly, compile_object
+from upfold.backends.cpu.codegen.listing import inner_loops
+from upfold.backends.cpu.isa import ALL_SETS, arm
+from upfold.backends.cpu.isa.features import host_architecture
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula, compile_formula
 from upfold.backends.cpu.kernels.kernel import PLANAR, TypedKernel
+from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.winograd import Collect, Products
 from upfold.backends.cpu.lowering.tiles import best_tile
+from upfold.backends.cpu.runtime.executor import Executor, WorkerLoop
+from upfold.backends.cpu.runtime.task import TaskRunner
 from upfold.backends.cpu.target import host_target
 from upfold.expr import functions
 from upfold.expr.core import Operand, apply
 
-PRODUCTS = {Arithmetic.FLOATS: "fmadd|mulps", Arithmetic.PAIRS: "pmaddwd|dpwssd", Arithmetic.QUADS: "dpbusd"}
+NEON = next(isa for isa in ALL_SETS if isa.name == "neon")
+RUNTIME = (Executor(), WorkerLoop(), TaskRunner())
+SPILL = r"mm.*\(%rsp\)|\(%rsp\).*mm|\b[qd]\d+, \[sp"
+LANE = r".*\[\d\]$"
 
 
-@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def for_sets(sets):
+    return pytest.mark.parametrize("isa", sets, ids=lambda isa: f"{isa.architecture} {isa.name}")
+
+
+every_set = for_sets(ALL_SETS)
+tuned_sets = for_sets([isa for isa in ALL_SETS if isa.name != "portable"])
+
+
+def product(isa, arithmetic):
+    """The instruction that should multiply."""
+    if isa.architecture == "aarch64":
+        return {Arithmetic.FLOATS: "fmla", Arithmetic.PAIRS: "smlal"}.get(
+            arithmetic, "s(u?dot|mmla)|us(dot|mmla)"
+        )
+    pairs = "vpdpwssd" if isa.integer_dots else "vpmaddwd"
+    return {Arithmetic.FLOATS: "vfmadd", Arithmetic.PAIRS: pairs}.get(arithmetic, "vpdpbusd")
+
+
+def systems_for(isa):
+    """Objects for Windows need an assembler, and llvmlite has only the host's."""
+    return [LINUX, MACOS, *[WINDOWS] * (isa.architecture == host_architecture())]
+
+
+def count(pattern, lines):
+    return sum(bool(re.search(pattern, line)) for line in lines)
+
+
+def loops_with(pattern, isa, kernel):
+    """From the loop with the most such instructions to that with the fewest."""
+    loops = [loop for loop in inner_loops(assembly(isa, kernel, LINUX)) if count(pattern, loop)]
+    assert loops, f"no loop has {pattern}"
+    return sorted(loops, key=lambda loop: -count(pattern, loop))
+
+
+def kernel_named(name, problem, isa):
+    return next(typed for typed in kernels_of(problem, isa) if type(typed.kernel).__name__ == name)
+
+
+def typed(kernel, arithmetic):
+    return TypedKernel(kernel, arithmetic.sum_dtype, (arithmetic.input_dtype,))
+
+
+def depthwise(size, stride, dtype):
+    geometry = {"padding": size // 2, "stride": stride}
+    problem = Problem(
+        "depthwise_conv", (1, 32, 56, 56), (32, 1, size, size), geometry, layout="channels_last"
+    )
+    return with_dtype(problem, dtype)
+
+
+@tuned_sets
+@pytest.mark.parametrize("columns", [3, 24, 48, 256])
+def test_inner_loop_keeps_its_tile_in_registers(isa, columns):
+    for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
+        tile, wanted = best_tile(64, 1, columns, 64, arithmetic, host_target(isa)), product(isa, arithmetic)
+        loops = loops_with(wanted, isa, typed(Direct(tile, Formula(), False), arithmetic))
+        per_step = tile.sum_count * (2 if arithmetic.widens(isa) else 1)
+        steps = sorted({tile.steps_per_load, 1}, reverse=True)
+        assert [count(wanted, loop) for loop in loops] == [per_step * n for n in steps]
+        assert not any(count(SPILL, loop) for loop in loops), tile
+
+
+@tuned_sets
+@pytest.mark.parametrize("arithmetic", [Arithmetic.FLOATS, Arithmetic.PAIRS])
+def test_winograd_products_stay_in_registers(isa, arithmetic):
+    kernel = Products(best_tile(64, 1, 64, 256, arithmetic, host_target(isa)))
+    loops = loops_with(product(isa, arithmetic), isa, typed(kernel, arithmetic))
+    assert len(loops) >= len(kernel.heights())
+    assert not any(count(SPILL, loop) for loop in loops)
+
+
+@tuned_sets
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "arithmetic"), [("float32", Arithmetic.FLOATS), ("int8", Arithmetic.PAIRS)]
+)
+def test_depthwise_keeps_its_sums_in_registers(isa, size, stride, dtype, arithmetic):
+    kernel, wanted = kernel_named("Depthwise", depthwise(size, stride, dtype), isa), product(isa, arithmetic)
+    lattice, [loop] = kernel.kernel.lattice, loops_with(wanted, isa, kernel)
+    assert count(wanted, loop) == prod(lattice.outputs) * prod(lattice.taps)
+    if arithmetic.is_unfused(isa) and count(SPILL, loop):
+        pytest.xfail("LLVM regroups the additions of unfused products, and then runs out of registers")
+    assert not count(SPILL, loop)
+
+
+@for_sets([isa for isa in arm.SETS if isa.by_lane])
+def test_neon_multiplies_by_lane_or_in_blocks(isa):
+    bytes_ = r"^(u?smmla)" if isa.block_dots else f"^sdot{LANE}"
+    wanted = {Arithmetic.FLOATS: f"^fmla{LANE}", Arithmetic.PAIRS: f"^smlal{LANE}"}
+    for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
+        tile, pattern = (
+            best_tile(64, 1, 64, 256, arithmetic, host_target(isa)),
+            wanted.get(arithmetic, bytes_),
+        )
+        loop, _ = loops_with(pattern, isa, typed(Direct(tile, Formula(), False), arithmetic))
+        assert count(pattern, loop) == count(product(isa, arithmetic), loop)
+        assert not count(r"^(dup|ld1r|mov v)", loop)
+
+
+@for_sets([isa for isa in arm.SETS if isa.block_dots])
+def test_an_odd_number_of_words_takes_dot_products(isa):
+    for arithmetic, instruction in [(Arithmetic.QUADS, "sudot"), (Arithmetic.SIGNED_QUADS, "sdot")]:
+        tile = best_tile(9, 1, 64, 256, arithmetic, host_target(isa))
+        loop, _ = loops_with(f"^{instruction}{LANE}", isa, typed(Direct(tile, Formula(), False), arithmetic))
+        assert not count(SPILL, loop)
+
+
+@pytest.mark.parametrize(
+    ("sample", "kernel", "instructions"),
+    [
+        ("planar float32", "Planar", [f"^fmla{LANE}"]),
+        ("linear float16", "Resample", ["^tbl", "^fcvtl", "^fcvtn"]),
+    ],
+)
+def test_neon_has_its_own_instructions_in_other_kernels(sample, kernel, instructions):
+    [sample] = [each for each in SAMPLES if str(each) == sample]
+    with sample.forced():
+        loop = loops_with(instructions[0], NEON, kernel_named(kernel, sample.problem, NEON))[0]
+    assert all(count(instruction, loop) for instruction in instructions), loop
+    # A branch would mean that lanes are taken one by one.
+    assert count(r"^(b\.|[ct]bn?z)", loop) == 1
+
+
+def test_neon_clamps_and_narrows_four_vectors_to_one():
+    problem = with_dtype(Problem("conv", (1, 16, 20, 20), (16, 16, 1, 1), layout="channels_last"), "int8")
+    listing = assembly(NEON, kernel_named("Direct", problem, NEON), LINUX).splitlines()
+    vectors = count(r"scvtf\sv", listing)
+    assert count(r"fmax\s", listing) == count(r"fmin\s", listing) == vectors > 0
+    assert 4 * count("uzp1|xtn", listing) == 3 * vectors
+
+
+@pytest.mark.parametrize(("primitive", "instruction"), [("round", "frintn"), ("floor", "frintm")])
+def test_neon_rounds_in_one_instruction(primitive, instruction):
+    formula, _ = compile_formula(apply(primitive, Operand(0)), ("full",))
+    [loop] = loops_with(instruction, NEON, TypedKernel(Map(PLANAR, formula), "float32", ("float32",)))
+    assert count(r"\.4s", loop) == 1
+
+
+@every_set
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8", "int64"])
-def test_kernels_call_no_library(name, dtype):
+def test_formulas_call_no_library(isa, dtype):
     x = Operand(0)
     expr = apply("round", functions.gelu(x) + functions.log(x) + functions.sigmoid(functions.sqrt(x)))
-    kernel = TypedKernel(Map(PLANAR, compile_formula(expr, ("full",))[0]), dtype, (dtype,))
-    assert not re.search(r"^\s+call", assembly(available_sets()[name], kernel), re.MULTILINE)
+    kernel = TypedKernel(
+        Map(PLANAR, compile_formula(apply("floor", expr * x), ("full",))[0]), dtype, (dtype,)
+    )
+    assert not undefined_symbols(compile_object(isa, kernel, LINUX))
 
 
-@pytest.mark.parametrize("name", [name for name in INSTRUCTION_SETS if name != "portable"])
-@pytest.mark.parametrize("columns", [24, 48, 256])
-def test_inner_loop_keeps_its_tile_in_registers(name, columns):
-    isa = available_sets()[name]
-    for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
-        tile = best_tile(64, 1, columns, 64, arithmetic, host_target(isa))
-        kernel = TypedKernel(Direct(tile, Formula(), False), arithmetic.sum_dtype, (arithmetic.input_dtype,))
-        blocks = re.split(r"^\.LBB\w+:|^\s+j\w+\s.*$", assembly(isa, kernel), flags=re.MULTILINE)
-        (loop,) = (block for block in blocks if re.search(PRODUCTS[arithmetic], block))
-        assert len(re.findall(PRODUCTS[arithmetic], loop)) == tile.rows * tile.vectors
-        assert not re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm", loop)
+@every_set
+def test_kernels_have_no_undefined_symbols(isa):
+    kernels = dict.fromkeys(RUNTIME)
+    for sample in SAMPLES:
+        with sample.forced():
+            kernels |= dict.fromkeys(kernels_of(sample.problem, isa))
+    assert len(kernels) > 40
+    for kernel, system in zip(kernels, cycle(systems_for(isa))):
+        names = symbols(compile_object(isa, kernel, system))
+        assert any("upfold_" in name for name in names) and all(names.values()), (kernel, system, names)
+
+
+@every_set
+def test_the_largest_frames_need_no_symbol_of_any_system(isa):
+    lattice = Lattice((6, 6), (3, 3), anchored=True)
+    kernel = typed(Collect(lattice, isa.lanes, Formula(), Arithmetic.FLOATS), Arithmetic.FLOATS)
+    for system in systems_for(isa):
+        assert not undefined_symbols(compile_object(isa, kernel, system))
+
+
+def test_the_register_that_macos_reserves_is_left_alone():
+    kernel = kernel_named("Depthwise", depthwise(3, 1, "float32"), NEON)
+    uses = [bool(re.search(r"\b[xw]18\b", assembly(NEON, kernel, system))) for system in (LINUX, MACOS)]
+    assert uses == [True, False]
+
+
+@pytest.mark.parametrize("function", [Executor(), WorkerLoop()], ids=repr)
+def test_the_pool_orders_memory_on_arm_and_calls_no_helper(function):
+    listing = assembly(arm.SETS[-1], function, LINUX)
+    instructions = set(re.findall(r"^\s+([a-z]\w*)", listing, re.MULTILINE))
+    assert instructions >= {"ldar", "stlr", "ldaxr", "stlxr", "isb", "msr"}
+    assert not instructions & {"ldxr", "stxr", "bl"}

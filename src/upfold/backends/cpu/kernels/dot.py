@@ -187,7 +187,7 @@ class DotTile:
             k.keep_order(*chain(*operands))
         following = k.load(state[-1])
         for index in range(count):
-            # Each vector is loaded one turn early, for cores that run in order.
+            # With two vectors in flight, LLVM loads them with one instruction.
             weight, (step, v) = following, divmod(index, self.vectors)
             if index + 1 < count:
                 following = k.load(state[-1] + (index + 1) * self.lanes * FLOAT)
