@@ -5,6 +5,7 @@ from itertools import cycle
 from math import prod
 
 import pytest
+from forcing import forcing_method
 from generated import kernels_of
 from instruction_sets import LINUX, MACOS, WINDOWS
 from method_sample import SAMPLES
@@ -31,7 +32,7 @@ from upfold.expr.core import Operand, apply
 
 NEON = next(isa for isa in ALL_SETS if isa.name == "neon")
 RUNTIME = (Executor(), WorkerLoop(), TaskRunner())
-SPILL = r"mm.*\(%rsp\)|\(%rsp\).*mm|\b[qd]\d+, \[sp"
+SPILL = r"mm.*\(%rsp\)|\(%rsp\).*mm|\b[qd]\d+, \[sp|^add x\d+, sp"
 LANE = r".*\[\d\]$"
 
 
@@ -118,6 +119,15 @@ def test_depthwise_keeps_its_sums_in_registers(isa, size, stride, dtype, arithme
     if arithmetic.is_unfused(isa) and count(SPILL, loop):
         pytest.xfail("LLVM regroups the additions of unfused products, and then runs out of registers")
     assert not count(SPILL, loop)
+
+
+@tuned_sets
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_planar_phases_stay_in_registers(isa, channels):
+    problem = Problem("conv_transpose", (1, 8, 40, 40), (8, channels, 4, 4), {"stride": 2})
+    with forcing_method("planar", seed=0):
+        kernel = kernel_named("Planar", problem, isa)
+    assert not count(SPILL, loops_with(product(isa, Arithmetic.FLOATS), isa, kernel)[0])
 
 
 @for_sets([isa for isa in arm.SETS if isa.by_lane])

@@ -74,11 +74,10 @@ class Builder:
 
     def _factor_vectors(self) -> Iterator[str]:
         """They pass through empty assembly, or LLVM would take them apart again."""
-        kind, padded = type_name("float", self.lanes), self._factors + [0.0] * (self.lanes - 1)
-        same_register = f"={self.isa.vector_constraint},0"
+        padded = self._factors + [0.0] * (self.lanes - 1)
         for vector, start in enumerate(range(0, len(self._factors), self.lanes)):
             values = ", ".join(map(_float_literal, padded[start : start + self.lanes]))
-            yield f'%factors{vector} = call {kind} asm "", "{same_register}"({kind} <{values}>)'
+            yield f"%factors{vector} = {self._unchanged(self.constant(0).named(f'<{values}>'))}"
 
     def null(self) -> Pointer:
         return Pointer(self.code, "ptr", 0, "null")
@@ -166,6 +165,13 @@ class Builder:
         self.code.lines.append(
             f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, finished))})'
         )
+
+    def opaque(self, vector: V) -> V:
+        """The vector, with its making hidden from LLVM on sets where that has to be told what to keep."""
+        return vector.derive(self._unchanged(vector)) if self.isa.vector_constraint else vector
+
+    def _unchanged(self, vector: Value) -> str:
+        return f'call {vector.type} asm "", "={self.isa.vector_constraint},0"({vector})'
 
     def _in_pieces(self, count: int) -> bool:
         return count.bit_count() == 1 or not self.isa.cheap_masks

@@ -73,6 +73,8 @@ class Planar(Kernel):
             for v in range(self.vectors)
             for c in range(self.channels)
         ]
+        # An interleaving store needs its sums in neighbouring registers, and LLVM spills to get that.
+        runs = [[k.opaque(vector) for vector in run] for run in runs]
 
         def addresses(run: Int | int) -> list[Pointer]:
             return [
