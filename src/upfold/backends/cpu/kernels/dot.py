@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -42,7 +42,7 @@ class DotTile:
     def lanes(self) -> int:
         return self.isa.lanes
 
-    @property
+    @cached_property
     def vectors(self) -> int:
         return -(-self.columns * self.fold // self.lanes)
 
@@ -55,7 +55,7 @@ class DotTile:
     def sum_count(self) -> int:
         return self.rows // self.stack * self.vectors
 
-    @property
+    @cached_property
     def steps_per_load(self) -> int:
         """How many steps one load of a row serves."""
         return self.lanes // self.fold if self.isa.by_lane and self.fold == self.stack else 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.isa.base import Isa
@@ -65,15 +66,16 @@ def _tiles(run: int, columns: int, rows: int, arithmetic: Arithmetic, isa: Isa) 
         manners = [manners[0], manners[-1]]
     if arithmetic.on_bytes and isa.block_dots:
         manners.append((2, 2))
+    free = arithmetic.free_registers(isa)
     for fold, stack in (manner for manner in manners if run % manner[0] == 0):
         for vectors in range(1, _MOST_VECTORS * stack + 1):
             width = min(vectors * isa.lanes // fold, columns)
-            heights = range(stack, min(_MOST_ROWS, rows + stack - 1) + 1, stack)
-            tiles = [DotTile(height, width, fold, isa, arithmetic, stack) for height in heights]
-            fitting = [
-                t for t in tiles if t.vectors == vectors and t.registers <= arithmetic.free_registers(isa)
-            ]
-            yield from (t for t in fitting[-1 - (rows < MANY_ROWS) :] if t.rows >= min(rows, 4))
+            if -(-width * fold // isa.lanes) < vectors:
+                break
+            heights = reversed(range(stack, min(_MOST_ROWS, rows + stack - 1) + 1, stack))
+            tiles = (DotTile(h, width, fold, isa, arithmetic, stack) for h in heights if h >= min(rows, 4))
+            fitting = (tile for tile in tiles if tile.registers <= free)
+            yield from reversed([*islice(fitting, 1 + (rows < MANY_ROWS))])
 
 
 def _tile_count(tile: DotTile, rows: int, columns: int) -> float:
