@@ -49,6 +49,8 @@ export PYTHONHOME="$arm/guest/usr" PYTHONPATH="$arm/../src:$arm/packages" PYTHON
 exec "$arm/qemu" -L "$arm/guest" "$arm/guest/usr/bin/python3" "$@"
 END
     chmod +x "$arm/python"
+    # Outside a git checkout, ruff would check all of this.
+    echo '*' >"$arm/.ignore"
 }
 
 # Makes $arm/python, unless it is up to date. QEMU_CPU names the processor that it runs on.
