@@ -1,10 +1,10 @@
 import os
 import tempfile
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
-from opencl_forcing import on_opencl
 
 import upfold
 
@@ -37,5 +37,6 @@ def restore_thread_count():
 
 @pytest.fixture(autouse=True)
 def default_device(request):
-    with on_opencl() if request.config.getoption("--on-opencl") else nullcontext():
+    on_opencl = mock.patch("upfold.hardware._opencl_index", lambda device: 0)
+    with on_opencl if request.config.getoption("--on-opencl") else nullcontext():
         yield

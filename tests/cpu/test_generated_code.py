@@ -12,6 +12,7 @@ from method_sample import SAMPLES
 from object_files import symbols, undefined_symbols
 from problems import Problem, with_dtype
 
+from upfold.backends.axes import PLANAR
 from upfold.backends.cpu.codegen.jit import assembly, compile_object
 from upfold.backends.cpu.codegen.listing import inner_loops
 from upfold.backends.cpu.isa import ALL_SETS, arm
@@ -20,7 +21,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula, compile_formula
-from upfold.backends.cpu.kernels.kernel import PLANAR, TypedKernel
+from upfold.backends.cpu.kernels.kernel import TypedKernel
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.winograd import Collect, Products
 from upfold.backends.cpu.lowering.tiles import best_tile

@@ -11,12 +11,12 @@ import pytest
 
 import upfold
 from upfold import reference
-from upfold.backends.cpu import compile_progress
 from upfold.backends.cpu.codegen.cache import ObjectCache
+from upfold.backends.progress import compile_progress
 
 PROGRAM = """
 import numpy as np, upfold
-from upfold.backends.cpu import compile_progress
+from upfold.backends.progress import compile_progress
 compiled = []
 with compile_progress(lambda done, total: compiled.append(done)):
     y = upfold.conv(np.ones((1, 8, 64, 64), "f"), np.ones((8, 8, 1, 1), "f"))

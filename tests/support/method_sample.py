@@ -31,7 +31,7 @@ class Sample:
         assert used or self.method is None, f"{self} did not take its method"
 
 
-def _typed(problem, dtype, byte_weights):
+def with_weights(problem, dtype, byte_weights):
     """8-bit weights take other instructions if they still fit a byte without their zero point."""
     if dtype not in BYTES or problem.weight_shape is None:
         return with_dtype(problem, dtype)
@@ -45,7 +45,7 @@ def _typed(problem, dtype, byte_weights):
 
 def _samples(name, problem, dtypes=(*FLOATS, *BYTES), method=..., byte_weights=True):
     method = name if method is ... else method
-    return [Sample(name, method, _typed(problem, dtype, byte_weights)) for dtype in dtypes]
+    return [Sample(name, method, with_weights(problem, dtype, byte_weights)) for dtype in dtypes]
 
 
 _last = partial(Problem, layout="channels_last")

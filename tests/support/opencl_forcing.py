@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
-from upfold import hardware
 from upfold.backends.opencl import program
 from upfold.backends.opencl.devices import target_of
 from upfold.backends.opencl.lowering.convolution import candidates
@@ -14,11 +13,6 @@ from upfold.backends.opencl.lowering.convolution import candidates
 # A desktop GPU, so that its tiles get tested on any device, and the least that OpenCL 1.2 phones have.
 LARGE_GPU = {"compute_units": 100, "local_bytes": 32 << 10, "many_registers": True}
 SMALL_GPU = {"local_bytes": 16 << 10, "most_threads": 64, "exact_division": False, "many_registers": False}
-
-
-def on_opencl():
-    """Layers and models made in this block run on the first OpenCL device, whichever they ask for."""
-    return mock.patch.object(hardware, "_opencl_index", lambda device: 0)
 
 
 def posing_as(**properties):

@@ -33,7 +33,7 @@ float dot_float16(uint a, uint b) { return low_half(a) * low_half(b) + high_half
 float top(uint word, int bits) { return as_float(word >> (32 - bits) << (32 - bits)); }
 float dot_float32(uint a, uint b) { return top(a, 19) * top(b, 19); }
 float dot_bfloat16(uint a, uint b) { return top(a, 16) * top(b, 16) + as_float(a << 16) * as_float(b << 16); }
-uint4 to_bfloat16(uint4 x) { return min((x & 0x7fffffff) + 0x8000, 0x7fffffffu) >> 16 | x >> 31 << 15; }
+uint4 to_bfloat16(uint4 x) { return (x + 0x8000u) >> 16 | as_uint4(isnan(as_float4(x))) >> 17; }
 uint4 remainders(uint4 a) {
   return to_bfloat16(a) << 16 | to_bfloat16(as_uint4(as_float4(a) - as_float4(a & 0xffffe000)));
 }
@@ -53,7 +53,8 @@ int dot_int8(uint a, uint b) { return total(convert_int4(as_char4(a)) * convert_
     } \\
     return sums + vload4(0, added); \\
   }
-PRODUCT(float32, float) PRODUCT(bfloat16, float) PRODUCT(float16, float) PRODUCT(uint8, int) PRODUCT(int8, int)
+PRODUCT(float32, float) PRODUCT(bfloat16, float) PRODUCT(float16, float)
+PRODUCT(uint8, int) PRODUCT(int8, int)
 #define multiply_float16(sums, a, b) product_float16(exchange, sums, a, b)
 #define multiply_float32(sums, a, b) product_float32(exchange, sums, a, b)
 #define multiply_bfloat16(sums, a, b) product_bfloat16(exchange, sums, a, b)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from upfold.backends.cpu import compile_progress
+from upfold.backends.progress import compile_progress
 
 # A shorter compilation is over before anyone wonders what is going on.
 QUIET_SECONDS = 0.3

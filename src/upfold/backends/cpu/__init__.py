@@ -1,11 +1,10 @@
 """The CPU back end: SIMD kernels generated through LLVM, and a native thread pool to run them."""
 
-from upfold.backends.cpu.codegen.jit import compile_progress
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.program import Program
 from upfold.backends.cpu.runtime.threads import get_num_threads, set_num_threads
 
-__all__ = ["Program", "compile_progress", "describe_device", "get_num_threads", "set_num_threads"]
+__all__ = ["Program", "describe_device", "get_num_threads", "set_num_threads"]
 
 
 def describe_device() -> str:

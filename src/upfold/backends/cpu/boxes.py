@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from math import lcm, prod
 from typing import NamedTuple
 
+from upfold.backends.axes import AXES, Box, C, Y
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.kernels.kernel import AXES, C, Y
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.runtime.task import TASK_ORDER
-from upfold.backends.cpu.stage import SAME, Box, Reach, Stage, Tensor, dtype_of
+from upfold.backends.cpu.stage import SAME, Reach, Stage, Tensor, dtype_of
 from upfold.backends.cpu.target import Target
 
 _STAGE_CYCLES = 250  # to set up a stage's views and call it

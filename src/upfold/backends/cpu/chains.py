@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from upfold.backends.axes import INTERLEAVED, C
 from upfold.backends.cpu.boxes import Cut, best_cut
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C
 from upfold.backends.cpu.stage import Input, Stage, Tensor, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
 from upfold.backends.layouts import Inside

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import ceil, prod
 
-from upfold.backends.axes import dense_strides
+from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_strides
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
-from upfold.backends.cpu.kernels.kernel import C, N, Order, X, Y, Z
 from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
 from upfold.backends.cpu.runtime.threads import get_pool
 from upfold.backends.cpu.schedule import Schedule
-from upfold.backends.cpu.stage import Box, SizedTable, as_box
+from upfold.backends.cpu.stage import SizedTable
 from upfold.ops.base import Array, Shape
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from upfold.backends.axes import Box, C, as_box
 from upfold.backends.cpu.isa import select_isa
-from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.lowering.methods import Geometry, best_method
 from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.lowering.problem import Method
@@ -18,7 +18,6 @@ from upfold.backends.cpu.plan import Plan
 from upfold.backends.cpu.runtime.buffers import Arenas, Outputs, Scratch
 from upfold.backends.cpu.runtime.threads import Settings, get_num_threads
 from upfold.backends.cpu.schedule import Schedule
-from upfold.backends.cpu.stage import Box, as_box
 from upfold.backends.cpu.target import Target, host_target
 from upfold.backends.report import StepReport
 from upfold.backends.shapes import infer_shapes, with_own_operators

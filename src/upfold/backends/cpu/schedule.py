@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from math import prod
 
+from upfold.backends.axes import Box, C, as_box
 from upfold.backends.cpu.boxes import scratch_bytes
 from upfold.backends.cpu.chains import Step, form_steps, tensors_read
 from upfold.backends.cpu.codegen.jit import load_functions
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
-from upfold.backends.cpu.kernels.kernel import C
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.recipes import typed_calls, view_count, write_recipe
 from upfold.backends.cpu.runtime.task import scratch_for_views
-from upfold.backends.cpu.stage import Box, SizedTable, Tensor, as_box
+from upfold.backends.cpu.stage import SizedTable, Tensor
 from upfold.backends.cpu.target import Target
 from upfold.backends.layouts import Layouts
 from upfold.backends.report import StepReport

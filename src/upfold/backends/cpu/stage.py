@@ -8,32 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple, cast
 
+from upfold.backends.axes import AXES, INTERLEAVED, Box, Order
 from upfold.backends.cpu.codegen.records import Packed
-from upfold.backends.cpu.kernels.kernel import AXES, INTERLEAVED, SPATIAL, C, Kernel, N, Order
+from upfold.backends.cpu.kernels.kernel import Kernel
 from upfold.ops.base import Array, DType, Shape
-
-# Sizes along (N, Z, Y, X, C).
-Box = tuple[int, ...]
-
-
-def tensor_axes(rank: int) -> tuple[int, ...]:
-    """Which of the five axes each axis of a (batch, channels, *spatial) shape is."""
-    return (N, C, *SPATIAL[5 - rank :]) if rank > 2 else SPATIAL[3 - rank :]
-
-
-@lru_cache(maxsize=256)
-def as_box(shape: Shape) -> Box:
-    rank = len(shape)
-    if rank > 2:
-        return (shape[0], *(1,) * (5 - rank), *shape[2:], shape[1])
-    return (*(1,) * (4 - rank), *shape, 1)
-
-
-def pixels(box: Box) -> int:
-    return box[0] * box[1] * box[2] * box[3]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,19 +3,17 @@
 import hashlib
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
+from upfold.backends.cache_folder import cache_folder, write_whole
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class ObjectCache:
     def __init__(self) -> None:
-        root = os.environ.get("UPFOLD_CACHE_DIR") or platformdirs.user_cache_dir("upfold")
-        self._folder = Path(root) / "cpu"
+        self._folder = cache_folder() / "cpu"
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._usable = _is_private(self._folder.resolve())
@@ -32,11 +30,8 @@ class ObjectCache:
 
     def write(self, key: str, code: bytes) -> None:
         if self._usable:
-            with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder) as staging:
-                # A rename is atomic, so racing processes see a whole file or none.
-                staged = Path(staging) / key
-                staged.write_bytes(_digest(key, code) + code)
-                staged.replace(self._folder / key)
+            with suppress(OSError):
+                write_whole(self._folder / key, _digest(key, code) + code)
 
 
 def _digest(key: str, code: bytes) -> bytes:

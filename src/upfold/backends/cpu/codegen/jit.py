@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -18,6 +17,7 @@ from upfold.backends.cpu.codegen.builder import Builder, assembly_function
 from upfold.backends.cpu.codegen.cache import ObjectCache
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.progress import report_progress
 
 HOST: str = llvm.get_process_triple()
 
@@ -32,21 +32,10 @@ class Generator(Protocol):
 
 _lock = threading.Lock()
 _addresses: dict[tuple[Isa, Generator], int] = {}
-_progress: ContextVar[Callable[[int, int], None]] = ContextVar("progress", default=lambda done, total: None)
 
 if os.name == "posix":
     # A child must not inherit LLVM halfway through a compilation.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-@contextmanager
-def compile_progress(callback: Callable[[int, int], None]) -> Iterator[None]:
-    """Calls `callback(done, total)` while kernels that are not on disk get compiled."""
-    token = _progress.set(callback)
-    try:
-        yield
-    finally:
-        _progress.reset(token)
 
 
 def load_functions(isa: Isa, generators: Iterable[Generator]) -> dict[Generator, int]:
@@ -59,13 +48,13 @@ def load_functions(isa: Isa, generators: Iterable[Generator]) -> dict[Generator,
         total, done = sum(code is None for code in objects.values()), 0
         for generator, code in objects.items():
             if code is None:
-                _progress.get()(done, total)
+                report_progress(done, total)
                 code = compile_object(isa, generator)
                 disk.write(missing[generator], code)
                 done += 1
             _load(isa, generator, code)
         if total:
-            _progress.get()(total, total)
+            report_progress(total, total)
     return {generator: _addresses[isa, generator] for generator in wanted}
 
 

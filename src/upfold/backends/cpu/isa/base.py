@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from upfold.backends.cpu.codegen.values import Float, Int
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 
 if TYPE_CHECKING:
     from upfold.backends.cpu.codegen.builder import Builder
@@ -33,6 +34,7 @@ class Isa:
     widening: bool = False  # whether `add_widened` is one, and takes the place of `dot_pairs`
     quad_inputs: tuple[str, ...] = ()  # the types of `a` for which there is `dot_quads`
     block_dots: bool = False  # whether there is `dot_blocks` for them too
+    matrix_unit: bool = False  # whether there is `multiply_matrices`
 
     def permutation(self, indices: Int) -> Int:
         """32-bit indices, known only at run time, as `permute` takes them."""
@@ -79,6 +81,20 @@ class Isa:
 
     def dot_blocks(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
         """Adds, row by row, the product of two rows of eight bytes in `a` and two such columns in `b`."""
+        raise NotImplementedError
+
+    def using_matrices(self, k: Builder) -> AbstractContextManager[None]:
+        """Must surround `multiply_matrices`."""
+        raise NotImplementedError
+
+    def multiply_matrices(
+        self, k: Builder, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
+    ) -> None:
+        """Writes `vectors` vectors of sums for each of `2 * lanes` rows of uint8.
+
+        `rows` is the first row and the bytes to the next, which are a vector more than each holds. `panel` is
+        a `DotTile`'s: biases, then int8 weights.
+        """
         raise NotImplementedError
 
     def from_half(self, k: Builder, bits: Int) -> Float:

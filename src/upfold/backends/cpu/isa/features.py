@@ -7,6 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE = 158, 0x1023, 18
 
 
 class _Question(NamedTuple):
@@ -32,7 +33,14 @@ def host_features() -> set[str]:
     if host_architecture() == "aarch64":
         # LLVM reads /proc/cpuinfo, which under an emulator describes another processor.
         return arm_features(sys.platform)
-    return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    return features if "amx-tile" not in features or _may_use_amx() else features - {"amx-tile"}
+
+
+def _may_use_amx() -> bool:
+    """Linux ends a process that uses those registers without having asked."""
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
 
 
 def arm_features(system: str) -> set[str]:

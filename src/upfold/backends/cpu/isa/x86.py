@@ -1,10 +1,13 @@
 """The x86-64 instruction sets."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.codegen.values import Float, Int
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.isa.base import Isa, NativeFloats
 
 # MXCSR: flush-to-zero and denormals-are-zero, rounding to nearest, all exceptions masked.
@@ -68,6 +71,54 @@ class Vnni(Avx):
         )
 
 
+@dataclass(frozen=True)
+class Amx(Vnni):
+    """Of its eight registers of 16 x 64 bytes, 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights."""
+
+    matrix_unit: bool = True
+
+    @contextmanager
+    def using_matrices(self, k: Builder) -> Iterator[None]:
+        palette, row_bytes, rows, shapes = (
+            [1] + [0] * 15,
+            [64, 0] * 8 + [0] * 16,
+            [16] * 8 + [0] * 8,
+            k.local(64),
+        )
+        k.write(shapes, k.integers(palette + row_bytes + rows, "i8"))
+        k.code.intrinsic("llvm.x86.ldtilecfg", "void", shapes)
+        yield
+        # The system would otherwise save 8 KiB more at every switch of threads.
+        k.code.intrinsic("llvm.x86.tilerelease", "void")
+
+    def multiply_matrices(
+        self, k: Builder, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
+    ) -> None:
+        def run(instruction: str, *registers: int, memory: tuple[Pointer, Int | int] | None = None) -> None:
+            where = (memory[0], k.integer(memory[1])) if memory else ()
+            k.code.intrinsic(
+                f"llvm.x86.{instruction}", "void", *(k.integer(r, "i8") for r in registers), *where
+            )
+
+        (inputs, pitch), step, parts = rows, 64 * vectors, list(product(range(2), range(vectors)))
+        for half, v in parts:
+            run("tileloadd64", 2 * half + v, memory=(panel + 64 * v, 0))
+        with k.repeat(0, pitch - 64, 64) as offset:
+            for half, v in parts:
+                if v == 0:
+                    run("tileloadd64", 4 + half, memory=(inputs + (offset + pitch * (16 * half)), pitch))
+                if half == 0:
+                    # With this hint, passing weights leave the inputs in the first cache.
+                    run(
+                        "tileloaddt164",
+                        6 + v,
+                        memory=(panel + (offset * (16 * vectors) + step + 64 * v), step),
+                    )
+                run("tdpbusd", 2 * half + v, 4 + half, 6 + v)
+        for half, v in parts:
+            run("tilestored64", 2 * half + v, memory=(sums + (16 * half * step + 64 * v), step))
+
+
 _LEVEL_3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
@@ -75,6 +126,13 @@ _WIDE: dict[str, Any] = {"lanes": 16, "registers": 32, "cheap_masks": True}
 
 # Fastest first. Without "fast-dpwssd", LLVM would take that instruction apart again.
 SETS = (
+    Amx(
+        "amx",
+        "x86-64-v4",
+        (*_LEVEL_4, "avx512vnni", "amx-tile", "amx-int8"),
+        "+avx512vnni,+fast-dpwssd,+amx-tile,+amx-int8",
+        **_WIDE,
+    ),
     Vnni("avx512vnni", "x86-64-v4", (*_LEVEL_4, "avx512vnni"), "+avx512vnni,+fast-dpwssd", **_WIDE),
     Avx("avx512", "x86-64-v4", _LEVEL_4, **_WIDE),
     Vnni("avxvnni", "x86-64-v3", (*_LEVEL_3, "avxvnni"), "+avxvnni,+fast-dpwssd", lanes=8),

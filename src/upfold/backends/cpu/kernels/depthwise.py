@@ -7,6 +7,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from upfold.backends.axes import C, X
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
@@ -14,7 +15,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, View, X, larger, vectors_between
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, larger, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 # NumPy aligns its arrays to this many bytes.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Int, Pointer
@@ -15,7 +16,7 @@ from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import SPATIAL, Arguments, C, Kernel, N, View, X, Y, Z
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
 
 # Address lists are written a vector at a time and read a tile at a time; both may pass the end.
 _LIST_SLACK = 16
@@ -30,7 +31,7 @@ class DirectRecord(Correlation):
     batch = Number()
 
 
-class _Term(Record):
+class Term(Record):
     """Where one chunk starts: in a pixel's inputs, and in a panel."""
 
     inputs = Number()
@@ -75,7 +76,7 @@ class Direct(Kernel):
     skips_padding: bool = False
 
     def workspace(self, pixels: int, chunks: int) -> int:
-        return chunks * _Term.size + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK) * WORD
+        return chunks * Term.size + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK) * WORD
 
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
         record, output, source = DirectRecord(k, arguments.record), arguments.output, arguments.source
@@ -122,8 +123,8 @@ class Direct(Kernel):
                     rows = [k.load_pointer(lists[0] + pixel + row * WORD) for row in range(tile.rows)]
                     ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
                     sums = tile.first_sums(k, panel[0])
-                    with k.loop(0, terms[1], _Term.size, sums) as at:
-                        term = _Term(k, terms[0] + at)
+                    with k.loop(0, terms[1], Term.size, sums) as at:
+                        term = Term(k, terms[0] + at)
                         start, weights = term.inputs, panel[0] + term.weights
                         span = (start, start + record.depth * FLOAT)
                         tile.accumulate(k, sums, rows, span, weights, ahead if self.prefetches else None)
@@ -141,13 +142,13 @@ class Direct(Kernel):
         """Lists the chunks that count, and returns the list's size in bytes."""
         size = [k.integer(0)]
         with k.loop(0, record.chunk_count, 1, size) as index:
-            start, term = Chunk.at(k, record.chunks, index).start, _Term(k, terms + size[0])
+            start, term = Chunk.at(k, record.chunks, index).start, Term(k, terms + size[0])
             term.inputs = sum((start[a] * source.stride[a] for a in SPATIAL), record.in_channel * source.item)
             term.weights = (index * record.depth // self.tile.fold + 1) * self.tile.step_bytes
             counts = k.integer(1, "i1")
             for axis in SPATIAL if self.skips_padding else ():
                 counts &= source.holds(axis, grid[axis][0] * record.in_step[axis] + start[axis])
-            size[0] += counts.resized("i64") * _Term.size
+            size[0] += counts.resized("i64") * Term.size
         return size[0]
 
     def _list_pixels(

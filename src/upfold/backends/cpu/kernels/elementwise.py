@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from upfold.backends.axes import Order
 from upfold.backends.cpu.codegen.builder import Builder, Count
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, sweep
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from upfold.backends.axes import Order, X
 from upfold.backends.cpu.codegen.builder import Builder, Carry
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, View, X, for_moving, vectors_between
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.kernels.storage import load_bits
 

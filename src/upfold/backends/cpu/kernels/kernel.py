@@ -5,20 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
+from upfold.backends.axes import Order
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry, Count
 from upfold.backends.cpu.codegen.records import Address, Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_numbers, store_bits, store_numbers
 from upfold.ops.base import DType
-
-# Every tensor has these five axes. Missing spatial ones have size 1.
-N, Z, Y, X, C = AXES = range(5)
-SPATIAL = (Z, Y, X)
-
-# The axes from outermost to innermost in memory. The innermost is always contiguous.
-Order = tuple[int, int, int, int, int]
-INTERLEAVED: Order = (N, Z, Y, X, C)
-PLANAR: Order = (N, C, Z, Y, X)
 
 # A kernel returns this if it met a non-finite value that its method may have spread too far.
 NOT_FINITE = 1

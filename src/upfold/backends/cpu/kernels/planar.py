@@ -6,13 +6,14 @@ is 1, and each row of a box must fill a vector.
 
 from dataclasses import dataclass
 
+from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number
 from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import SPATIAL, Arguments, C, Kernel, N, X, Y, Z
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
 from upfold.backends.cpu.kernels.shuffles import transpose_flat
 
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from upfold.backends.axes import C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, N, View, X, Y, Z, larger
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, larger
 from upfold.ops.pooling import Statistic
 
 # A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.

@@ -2,21 +2,10 @@
 
 from dataclasses import dataclass
 
+from upfold.backends.axes import INTERLEAVED, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, Builder
 from upfold.backends.cpu.codegen.values import Int, Pointer
-from upfold.backends.cpu.kernels.kernel import (
-    INTERLEAVED,
-    Arguments,
-    C,
-    Kernel,
-    N,
-    View,
-    X,
-    Y,
-    Z,
-    for_moving,
-    vectors_between,
-)
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
 from upfold.backends.cpu.kernels.shuffles import transpose, transpose_flat
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from upfold.backends.axes import Order, Y
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, Order, Y, copy_run, for_moving, sweep
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, copy_run, for_moving, sweep
 from upfold.ops.base import Array
 
 _Origin = Callable[[dict[int, Int]], Pointer]

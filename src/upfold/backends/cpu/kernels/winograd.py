@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from upfold.algorithms.cook_toom import Transform, cook_toom
+from upfold.backends.axes import C
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
@@ -16,7 +17,7 @@ from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, C, Kernel, vectors_between
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, tiles
 from upfold.backends.cpu.kernels.linear_maps import V, multiply
 from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers

@@ -7,9 +7,9 @@ from typing import cast
 
 import numpy as np
 
+from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, Order, X, Y, pixels
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, Order, X, Y
 from upfold.backends.cpu.kernels.padding import Shift, ShiftRecord
 from upfold.backends.cpu.kernels.relayout import Relayout
 from upfold.backends.cpu.kernels.resample import Resample, sample_table
@@ -17,7 +17,6 @@ from upfold.backends.cpu.kernels.unstack import Unstack, UnstackRecord
 from upfold.backends.cpu.stage import (
     SAME,
     SAME_BOX,
-    Box,
     Call,
     Input,
     Reach,
@@ -25,7 +24,6 @@ from upfold.backends.cpu.stage import (
     Stage,
     all_of,
     along,
-    pixels,
     reach_along,
 )
 from upfold.backends.cpu.target import Target

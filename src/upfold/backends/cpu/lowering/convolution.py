@@ -7,12 +7,12 @@ from math import prod
 
 import numpy as np
 
+from upfold.backends.axes import INTERLEAVED, Box, as_box
 from upfold.backends.cpu.codegen.records import Packed
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED
 from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Method, Numbers, Weights
-from upfold.backends.cpu.stage import SAME_BOX, Box, Input, Stage, as_box
+from upfold.backends.cpu.stage import SAME_BOX, Input, Stage
 from upfold.backends.sensitivity import sensitivity
 from upfold.expr.core import Expr
 from upfold.ops.base import DType, Shape

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
+from upfold.backends.axes import Box, C, N, X, Y, Z
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
@@ -18,11 +19,10 @@ from upfold.backends.cpu.kernels.depthwise import (
     Packing,
     keeps_weights,
 )
-from upfold.backends.cpu.kernels.kernel import C, N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles
-from upfold.backends.cpu.stage import SAME, Box, Call, Input, Stage, edges_of
+from upfold.backends.cpu.stage import SAME, Call, Input, Stage, edges_of
 
 _MOST_TAPS_IN_ROW = 32
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled

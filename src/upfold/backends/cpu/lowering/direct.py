@@ -7,19 +7,22 @@ from math import gcd, prod
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
+from upfold.backends.axes import INTERLEAVED, Box, C, X, Z, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, X, Z
+from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
-from upfold.backends.cpu.stage import SAME_BOX, Box, Call, Input, Stage, all_of, along, edges_of, pixels
+from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, along, edges_of
+from upfold.ops.base import Array
 
 _CALL_CYCLES = 150
+_MATRIX_STEP_CYCLES = 22  # for 16 x 16 sums, with loading the weights from the second cache
 _MOST_INSIDE = 0.8
 _REGIONS = 4  # in a box whose padding is skipped, as a rule
 _PREFETCHED_BYTES = 64 << 10
@@ -57,7 +60,7 @@ class DirectMethod(Method):
                 # The inputs keep their zero point, so each sum starts without its share.
                 zero = _staging(problem)[0] + tile.arithmetic.input_offset(tile.isa)
                 biases -= zero * taps.sum(axis=(1, 2, 3, 4, 5), dtype=np.int32)
-            packed = tile.pack(words.reshape(problem.groups, -1, problem.columns), biases)
+            packed = tile.pack(self._whole_steps(words.reshape(problem.groups, -1, problem.columns)), biases)
             all_fit = packed[0].nbytes <= rates.L1_BYTES * 3 // 4
             records += [
                 DirectRecord.pack(
@@ -75,9 +78,7 @@ class DirectMethod(Method):
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
         problem, tile, skips = self.problem, self.tile, self.inside < 1
         weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.per_word
-        kernel = Direct(
-            tile, finish.formula, self.watch, weight_bytes * problem.columns > _PREFETCHED_BYTES, skips
-        )
+        kernel, rows_bytes = self._kernel(finish, weight_bytes * problem.columns > _PREFETCHED_BYTES)
         regions = _REGIONS if skips else 1
         channels = problem.columns // self.pixels_in_row
         reach = problem.reach(all_of(problem.groups * problem.depth))
@@ -88,7 +89,7 @@ class DirectMethod(Method):
             self._cycles(finish, regions),
             scalars=finish.scalars,
             dtype=finish.dtype,
-            workspace=lambda box, aligned: kernel.workspace(pixels(box), problem.tap_count),
+            workspace=lambda box, aligned: kernel.workspace(pixels(box), problem.tap_count) + rows_bytes,
             weight_bytes=round(weight_bytes * self.pixels_in_row * regions * self.inside),
             unit=(
                 1,
@@ -97,6 +98,17 @@ class DirectMethod(Method):
             ),
             multiple=along(X, self.pixels_in_row),
         )
+
+    def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
+        """And the workspace that it takes for copies of its inputs."""
+        return Direct(self.tile, finish.formula, self.watch, prefetches, self.inside < 1), 0
+
+    def _whole_steps(self, words: Array) -> Array:
+        return words
+
+    def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
+        """For a tile of rows: with each panel, and once."""
+        return tile_cycles(self.tile, words, self.problem.target) + 2 * runs, 0
 
     def _readable(self, source: Source) -> Source:
         """The input as the kernel needs it."""
@@ -112,19 +124,48 @@ class DirectMethod(Method):
         problem, tile, target = self.problem, self.tile, self.problem.target
         phases, taps, channels = len(problem.phases), problem.tap_count, problem.columns // self.pixels_in_row
         words = tile.arithmetic.words(round(taps * self.inside) * problem.depth // phases)
-        per_tile = tile_cycles(tile, words, target)
+        per_tile, gathering = self._tile_cycles(
+            words, taps / phases / _run_taps(problem, problem.phases[0][2])
+        )
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
-        per_tile += 2 * taps / phases / _run_taps(problem, problem.phases[0][2])
         per_channel = -(-problem.columns // tile.columns) * per_tile / channels
         stride, row_stride = prod(problem.out_steps), prod(problem.out_steps[:2])
 
         def cycles(box: Box) -> float:
             # Boxes differ a little in size, so on average half of the last tile is wasted.
             tiles = pixels(box) / (stride * tile.rows) + 0.5 * regions
-            lists = _CALL_CYCLES * regions + tiles * tile.rows * 0.5 + pixels(box) / box[X] * 12 / row_stride
+            lists = (
+                _CALL_CYCLES * regions
+                + tiles * (tile.rows * 0.5 + gathering)
+                + pixels(box) / box[X] * 12 / row_stride
+            )
             return phases * (tiles * per_channel * box[C] + lists * -(-box[C] // channels))
 
         return cycles
+
+
+@dataclass(frozen=True)
+class MatrixMethod(DirectMethod):
+    """Its tile is half of the rows that the matrix unit takes at once."""
+
+    @property
+    def name(self) -> str:
+        return "matrix unit"
+
+    def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
+        kernel = MatrixDirect(self.tile, finish.formula, watch=False)
+        return kernel, kernel.rows_bytes(
+            self.problem.tap_count * self.tile.arithmetic.words(self.problem.depth)
+        )
+
+    def _whole_steps(self, words: Array) -> Array:
+        lanes, depth = self.tile.lanes, words.shape[1]
+        return np.pad(words, [(0, 0), (0, -depth % lanes if depth else lanes), (0, 0)])
+
+    def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
+        tile, steps = self.tile, self.problem.target.vectors(words)
+        multiplying = steps * (_MATRIX_STEP_CYCLES * tile.vectors + 8) + 60 + 2 * tile.sum_count
+        return multiplying, tile.rows * (1.5 * steps + 4 * runs + 2)
 
 
 def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
@@ -133,6 +174,11 @@ def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
     rows = min(-(-pixels(size) // prod(problem.out_steps)), MANY_ROWS)
     yield DirectMethod(problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target))
+    isa = problem.target.isa
+    if isa.matrix_unit and arithmetic is Arithmetic.QUADS:
+        yield MatrixMethod(
+            problem, DotTile(isa.lanes, min(problem.columns, 2 * isa.lanes), 1, isa, arithmetic)
+        )
 
 
 def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:

@@ -2,9 +2,9 @@
 
 from math import prod
 
+from upfold.backends.axes import C, Order, tensor_axes
 from upfold.backends.cpu.kernels.indexing import FindLargest, LookUp
-from upfold.backends.cpu.kernels.kernel import C, Order
-from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, reach_along, tensor_axes
+from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, reach_along
 from upfold.ops.base import Shape
 from upfold.ops.indexing import ArgMax
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 from math import prod
 
 from upfold.algorithms.phases import split_phases, stacked_taps
+from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, N, Z
 from upfold.backends.cpu.boxes import best_cut, whole_cycles
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, PLANAR, C, N, Z
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.direct import propose_direct, propose_skipping
@@ -15,7 +15,7 @@ from upfold.backends.cpu.lowering.planar import propose_planar
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem
 from upfold.backends.cpu.lowering.stacked import StackedMethod
 from upfold.backends.cpu.lowering.winograd import propose_winograd
-from upfold.backends.cpu.stage import Box, Stage, Tensor
+from upfold.backends.cpu.stage import Stage, Tensor
 from upfold.backends.cpu.target import Target
 from upfold.ops.window import TransposedWindow, Window
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from upfold.backends.axes import INTERLEAVED, C, Order, as_box, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, C, Order
 from upfold.backends.cpu.lowering import basic, indexing, pooling, resampling
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
-from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of, as_box, tensor_axes
+from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of
 from upfold.backends.cpu.target import Target
 from upfold.backends.layouts import Layouts
 from upfold.backends.shapes import broadcast_axes, reshape_order

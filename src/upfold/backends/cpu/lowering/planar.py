@@ -7,26 +7,14 @@ from math import prod
 import numpy as np
 
 from upfold.algorithms.phases import chunk_taps, chunk_weights, stack_phases
+from upfold.backends.axes import PLANAR, Box, C, Order, X, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
-from upfold.backends.cpu.kernels.kernel import PLANAR, C, Order, X
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
-from upfold.backends.cpu.stage import (
-    SAME,
-    SAME_BOX,
-    Box,
-    Call,
-    Input,
-    Reach,
-    Stage,
-    all_of,
-    along,
-    pixels,
-    reach_along,
-)
+from upfold.backends.cpu.stage import SAME, SAME_BOX, Call, Input, Reach, Stage, all_of, along, reach_along
 
 _MOST_VECTORS = 8  # each takes a general register
 _MOST_PHASES = 8

@@ -7,12 +7,12 @@ from math import prod
 import numpy as np
 
 from upfold.algorithms.phases import split_phases
-from upfold.backends.cpu.kernels.kernel import C
+from upfold.backends.axes import Box, C, as_box, pixels
 from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.problem import Numbers, Problem, Weights
-from upfold.backends.cpu.stage import SAME, Box, Call, Input, Reach, Stage, as_box, pixels
+from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import DType, Shape
 from upfold.ops.pooling import Pool, Reduce

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps
+from upfold.backends.axes import INTERLEAVED, Order
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import correlation_fields
-from upfold.backends.cpu.kernels.kernel import INTERLEAVED, Order
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.stage import SAME, Reach, Stage
 from upfold.backends.cpu.target import Target

@@ -5,10 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 from upfold.algorithms.resize_taps import padding_taps, resize_taps
-from upfold.backends.cpu.kernels.kernel import C, Order, X
+from upfold.backends.axes import C, Order, X, tensor_axes
 from upfold.backends.cpu.kernels.resample import Resample, sample_table
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
-from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of, tensor_axes
+from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import Array, DType, Shape
 from upfold.ops.movement import Pad

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from upfold.algorithms.cook_toom import MAX_POINTS
 from upfold.algorithms.phases import Taps
+from upfold.backends.axes import Box, C, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.kernel import C, X, Y, Z
 from upfold.backends.cpu.kernels.winograd import Collect, Products, Spread, WinogradRecord, workspace_bytes
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile
 from upfold.backends.cpu.lowering.winograd_pass import Pass, split_axis
-from upfold.backends.cpu.stage import Box, Call, Input, Reach, Stage, all_of
+from upfold.backends.cpu.stage import Call, Input, Reach, Stage, all_of
 
 _MOST_POINTS_IN_PLANE = 64
 # With the points 0, 1, -1 and infinity, transformed 8-bit values fit int16, and nothing needs a division.

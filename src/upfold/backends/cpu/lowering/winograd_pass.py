@@ -7,16 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
+from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
 from upfold.backends.cpu.codegen.records import aligned_empty
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.kernel import N, X, Y, Z
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.linear_maps import operation_count
 from upfold.backends.cpu.kernels.winograd import doublings, transforms
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
-from upfold.backends.cpu.stage import Box
 from upfold.ops.base import Array
 
 # A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from upfold.backends.axes import AXES, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
 from upfold.backends.cpu.codegen.records import Address, Record
 from upfold.backends.cpu.codegen.values import Int, Pointer
-from upfold.backends.cpu.kernels.kernel import AXES, C, N, View, X, Y, Z
+from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.resample import Table
 from upfold.backends.cpu.runtime.tables import (
     NONE,

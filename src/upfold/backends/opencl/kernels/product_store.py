@@ -1,5 +1,6 @@
 """The end of a matrix product: from sums in registers, through local memory, to the output."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -26,7 +27,7 @@ from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor, mov
 from upfold.backends.opencl.kernels.windows import Shifts, three_windows
 
 _MOST_LANES = 8
-_UNROLL = 2
+_UNROLL = 4
 
 
 class _Columns(NamedTuple):
@@ -37,6 +38,10 @@ class _Columns(NamedTuple):
     channel: Term  # in the group
     bias: list[Value]
     factors: list[Value] | None
+
+
+# Takes a row of those in local memory, and where its columns go.
+_Visitor = Callable[[Term, Position, _Columns], None]
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,34 @@ class TileStore:
         slabs = tiling.rows // tiling.slab_rows(matrix)
         together = next(n for n in range(slabs, 0, -1) if slabs % n == 0 and n * slab_words <= room)
         rows = together * tiling.slab_rows(matrix)
+        # Zero times any sum that is not finite is NaN.
+        poison = k.variable(number(0))
+
+        def store(row: Term, position: Position, columns: _Columns) -> None:
+            start = sums.at(row * tiling.sum_pitch(matrix))
+            values = start.load_run(columns.first, len(columns.bias))
+            if matrix.spreads:
+                k.set(poison, multiply_add(reduce(Value.__add__, values), number(0), poison))
+            self.finish.store(position, self._with_bias(start, values, columns))
+
+        def redo(row: Term, position: Position, columns: _Columns) -> None:
+            values = self._sums_directly(position, columns)
+            self.finish.store(position, self._with_bias(sums, values, columns))
+
         for first in range(0, slabs, together):
             if first:
                 k.barrier()
             for slab in range(together):
                 engine.write_slab(first + slab, sums.at(slab * slab_words))
             k.barrier()
-            self._store_rows(sums, first * tiling.slab_rows(matrix), rows, thread)
+            self._each_output(first * tiling.slab_rows(matrix), rows, thread, store, _UNROLL)
+        if matrix.spreads:
+            with k.when(call("isnan", "bool", poison)), k.loop(0, tiling.rows, rows) as first_row:
+                self._each_output(first_row, rows, thread, redo, 1)
 
-    def _store_rows(self, sums: Memory, first_row: int, rows: int, thread: Value) -> None:
+    def _each_output(self, first_row: Term, rows: int, thread: Value, visit: _Visitor, unroll: int) -> None:
         """Neighbouring work-items take what lies together in the output."""
-        k, matrix, tiling, threads = sums.k, self.matrix, self.tiling, self.tiling.threads(self.matrix)
+        k, matrix, tiling, threads = self.source.k, self.matrix, self.tiling, self.tiling.threads(self.matrix)
         most = min(ACCESS_BYTES // self.finish.output.memory.item, _MOST_LANES)
         lanes = 1 if matrix.planar else gcd(matrix.channels, tiling.columns, most)
         inner = gcd(matrix.strides[2], tiling.columns, threads) if matrix.planar else tiling.columns // lanes
@@ -76,21 +98,30 @@ class TileStore:
         row_threads = min(threads // inner, rows)
         outer = threads // (inner * row_threads) if matrix.planar else 1
         turn, row, column = k.split(thread, [max(outer, 2), row_threads, inner])
-        row_range = (row, min(tiling.rows - matrix.halo - first_row, rows), row_threads)
+        row_range = (row, k.keep(at_most(tiling.rows - matrix.halo - first_row, rows)), row_threads)
         last_column = k.keep(at_most(matrix.columns - self.first_column, tiling.columns))
         column_range = ((turn * inner + column) * lanes, last_column, outer * inner * lanes)
+
+        def visit_inside(row: Term, place: Value, columns: _Columns) -> None:
+            along = zip(SPATIAL, matrix.strides, columns.phases, self.shift.output, strict=True)
+            spatial = [
+                k.let(place.lane(axis) * stride + (phase - before)) for axis, stride, phase, before in along
+            ]
+            position = [place.lane(N), *spatial, self.group * matrix.channels + columns.channel]
+            with k.when(self.finish.output.holds(position, (N, *SPATIAL))):
+                visit(row, position, columns)
+
         with k.when(turn < outer):
             if matrix.planar:
                 with k.loop(*row_range) as r:
                     place = k.let(self.places.load_indices(first_row + r))
-                    with k.loop(*column_range, _UNROLL) as c:
-                        self._store(sums.at(r * tiling.sum_pitch(matrix)), place, self._columns(c, lanes))
+                    with k.loop(*column_range, unroll) as c:
+                        visit_inside(r, place, self._columns(c, lanes))
             else:
                 with k.loop(*column_range) as c:
                     columns = self._columns(c, lanes)
-                    with k.loop(*row_range, _UNROLL) as r:
-                        place = k.let(self.places.load_indices(first_row + r))
-                        self._store(sums.at(r * tiling.sum_pitch(matrix)), place, columns)
+                    with k.loop(*row_range, unroll) as r:
+                        visit_inside(r, k.let(self.places.load_indices(first_row + r)), columns)
 
     def _columns(self, index: Term, lanes: int) -> _Columns:
         k, matrix, packed = self.source.k, self.matrix, self.matrix.packed
@@ -102,27 +133,6 @@ class TileStore:
         )
         bias = Memory.constant(k, packed.bias).load_run(offset, lanes)
         return _Columns(index, [parts[axis] for axis in range(3)], parts[3], bias, factors)
-
-    def _store(self, row: Memory, place: Value, columns: _Columns) -> None:
-        k, matrix, lanes = row.k, self.matrix, len(columns.bias)
-        along = zip(SPATIAL, matrix.strides, columns.phases, self.shift.output, strict=True)
-        spatial = [
-            k.let(place.lane(axis) * stride + (phase - before)) for axis, stride, phase, before in along
-        ]
-        position = [place.lane(N), *spatial, self.group * matrix.channels + columns.channel]
-        with k.when(self.finish.output.holds(position, (N, *SPATIAL))):
-            sums = row.load_run(columns.first, lanes)
-            if matrix.spreads:
-                with k.when(~call("isfinite", "bool", reduce(Value.__add__, sums))):
-                    with k.loop(0, lanes) as lane:
-                        (total,) = row.load(columns.first + lane)
-                        with k.when(~call("isfinite", "bool", total)):
-                            row.store(
-                                columns.first + lane, [self._sum_directly(position, columns.channel + lane)]
-                            )
-                    for variable, value in zip(sums, row.load_run(columns.first, lanes), strict=True):
-                        k.set(variable, value)
-            self.finish.store(position, self._with_bias(row, sums, columns))
 
     def _with_bias(self, row: Memory, sums: list[Value], columns: _Columns) -> list[Value]:
         factors = columns.factors
@@ -136,12 +146,12 @@ class TileStore:
             totals = [total + inputs * shift.to("uint") for total, shift in zip(totals, factors, strict=True)]
         return [row.k.let(total.bits_as("int")) for total in totals]
 
-    def _sum_directly(self, position: Position, channel: Term) -> Value:
-        """One sum by the definition, for where the product may have spread a value that is not finite."""
+    def _sums_directly(self, position: Position, columns: _Columns) -> list[Value]:
+        """Sums by the definition, for where the product may have spread a value that is not finite."""
         k, matrix, source = self.source.k, self.matrix, self.source
-        total = k.variable(number(0))
+        totals = [k.variable(number(0)) for _ in columns.bias]
         with ExitStack() as loops:
-            offset, origin = self.group * matrix.channels + channel, list(position)
+            offset, origin = position[C], list(position)
             for axis, window, *before in zip(SPATIAL, three_windows(matrix.op), *self.shift, strict=True):
                 tap = loops.enter_context(k.loop(0, window.kernel))
                 lands: Condition = True
@@ -154,8 +164,12 @@ class TileStore:
                 loops.enter_context(k.when(all_hold(lands, within(origin[axis], source.extent[axis]))))
                 offset = offset * window.kernel + tap
             weights = Memory.constant(k, matrix.weight).at(offset * matrix.depth)
-            # Nothing changes a NaN, so a picture full of them costs little.
-            with k.when(total.equals(total)), k.loop(0, matrix.depth) as c:
+            with k.loop(as_value(0), matrix.depth) as c:
+                # Nothing changes a NaN, so a picture full of them costs little.
+                with k.when(all_hold(*(~total.equals(total) for total in totals))):
+                    k.statement("break")
                 (value,) = source.read(moved(origin, {C: self.group * matrix.depth + c}))
-                k.set(total, multiply_add(value, weights.load(c)[0], total))
-        return total
+                for lane, total in enumerate(totals):
+                    (weight,) = weights.load(c + lane * matrix.weight[0, 0].size)
+                    k.set(total, multiply_add(value, weight, total))
+        return totals

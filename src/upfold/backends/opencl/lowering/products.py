@@ -13,49 +13,38 @@ from upfold.backends.opencl.kernels.windows import unpadded_phases
 from upfold.backends.opencl.lowering.problem import Problem
 from upfold.graph.graph import Node
 
-# Rows, columns, and a part's rows and columns.
-_Shape = tuple[int, int, int, int]
+# For each size of a part, the rows and columns of work-groups that are made of it.
+_Shapes = dict[tuple[int, int], list[tuple[int, int]]]
 
-_FOR_TENSOR_CORES: tuple[_Shape, ...] = (
-    *(
-        (128, 128, 64, 64),
-        (128, 128, 64, 32),
-        (256, 64, 64, 64),
-        (256, 64, 64, 32),
-        (256, 128, 64, 64),
-        (128, 64, 32, 64),
-        (128, 128, 32, 64),
-        (64, 64, 32, 32),
-        (128, 80, 32, 40),
-        (128, 96, 64, 48),
-        (128, 64, 64, 32),
-    ),
-    *((128, 64, 32, 32), (128, 48, 32, 48), (256, 32, 64, 32), (128, 32, 32, 32), (128, 24, 32, 24)),
-    *((256, 16, 64, 16), (128, 16, 32, 16), (256, 8, 64, 8), (128, 8, 32, 8)),
-)
-_FOR_MANY_REGISTERS: tuple[_Shape, ...] = (
-    *(
-        (128, 128, 8, 8),
-        (128, 128, 8, 16),
-        (128, 96, 8, 12),
-        (128, 64, 8, 8),
-        (256, 48, 8, 12),
-        (256, 32, 8, 8),
-    ),
-    *(
-        (128, 32, 4, 8),
-        (256, 24, 4, 12),
-        (256, 16, 4, 16),
-        (256, 16, 4, 8),
-        (256, 12, 4, 12),
-        (256, 12, 2, 12),
-    ),
-    *((256, 8, 4, 8), (256, 4, 4, 4), (256, 4, 2, 4)),
-)
-_FOR_FEW_REGISTERS: tuple[_Shape, ...] = (
-    *((64, 64, 4, 8), (64, 32, 4, 8), (64, 32, 4, 4), (128, 16, 4, 4), (128, 12, 2, 12), (128, 8, 2, 8)),
-    *((128, 4, 2, 4), (16, 16, 4, 4), (16, 4, 4, 4), (4, 4, 4, 4)),
-)
+_FOR_TENSOR_CORES: _Shapes = {
+    (64, 64): [(128, 128), (256, 64), (256, 128)],
+    (64, 48): [(128, 96), (256, 48)],
+    (64, 32): [(128, 128), (128, 64), (256, 64), (256, 32)],
+    (32, 64): [(128, 64), (128, 128)],
+    (32, 48): [(128, 48), (128, 96)],
+    (32, 40): [(128, 80), (128, 40)],
+    (32, 32): [(128, 64), (64, 64), (128, 32), (256, 32)],
+    (32, 24): [(128, 24)],
+    (64, 16): [(256, 16)],
+    (32, 16): [(128, 16), (256, 16)],
+    (64, 8): [(256, 8)],
+    (32, 8): [(128, 8)],
+}
+_FOR_MANY_REGISTERS: _Shapes = {
+    (8, 12): [(128, 96), (256, 48)],
+    (8, 8): [(128, 128), (128, 64), (256, 32)],
+    (4, 12): [(256, 24), (256, 12)],
+    (4, 8): [(128, 32), (256, 16), (256, 8)],
+    (2, 12): [(256, 12)],
+    (2, 4): [(256, 4)],
+}
+_FOR_FEW_REGISTERS: _Shapes = {
+    (4, 8): [(64, 64), (64, 32)],
+    (4, 4): [(64, 32), (128, 16), (16, 16), (4, 4)],
+    (2, 12): [(128, 12)],
+    (2, 8): [(128, 8)],
+    (2, 4): [(128, 4)],
+}
 # In a warp. Each takes two registers.
 _MOST_SPLIT_SUMS = 64 * 32
 _LONGEST_RUN, _LONGEST_HALO = 7, 12
@@ -92,7 +81,8 @@ def propose_products(problem: Problem) -> list[ProductMethod]:
     split = target.dialect.has_tensor_cores and problem.dtype == "float32" and problem.may_round
     matrices: dict[tuple[int, int], Matrix] = {}
     options: list[tuple[float, int, ProductMethod]] = []
-    for rows, columns, *part in _shapes(problem, split or dtype not in ("float32", "int32")):
+    shapes = _shapes(problem, split or dtype not in ("float32", "int32"))
+    for part, (rows, columns) in ((part, size) for part, sizes in shapes.items() for size in sizes):
         for run in _runs(problem):
             matrix = matrices.setdefault(
                 (columns, run), Matrix(op, dtype, split, columns, run, problem.planar)
@@ -102,7 +92,7 @@ def propose_products(problem: Problem) -> list[ProductMethod]:
             if 4 * matrix.halo >= rows or (columns >= 2 * matrix.columns + 8 and columns > 8):
                 continue
             for units, stages in _pipelines(problem):
-                tiling = Tiling(rows, columns, (part[0], part[1]), units, stages)
+                tiling = Tiling(rows, columns, part, units, stages)
                 if _fits(problem, matrix, tiling):
                     small = _small(problem, matrix) if target.compute_units >= _MANY_UNITS else None
                     options.append(
@@ -119,7 +109,7 @@ def _product_dtype(problem: Problem) -> str:
     return "int32" if op.integer else "float32"
 
 
-def _shapes(problem: Problem, tensor_cores: bool) -> tuple[_Shape, ...]:
+def _shapes(problem: Problem, tensor_cores: bool) -> _Shapes:
     if tensor_cores:
         return _FOR_TENSOR_CORES
     return _FOR_MANY_REGISTERS if problem.target.many_registers else _FOR_FEW_REGISTERS
