@@ -24,7 +24,7 @@ _SET_PERIOD = 2048
 
 
 class DepthwiseRecord(Correlation):
-    packings = Address()  # one for each multiple of `ARRAY_ALIGNMENT` that the source may be off a line by
+    packings = Address()  # one for each multiple of `ARRAY_ALIGNMENT` that an array may be off a line by
     channels = Number()
     zeros = Address()
 
@@ -71,10 +71,10 @@ class Depthwise(Kernel):
         chunks_end = record.chunk_count * lattice.chunk_bytes
         dump = arguments.workspace + (chunks_end + lattice.table_bytes(0, len(epilogue.views)))
         loading, storing = (view.base.to_int() & (CACHE_LINE - 1) for view in (arguments.source, output))
-        # Aligned loads are not worth unaligned stores, unless all pixels fall into the same cache sets.
-        worthwhile = loading.equals(storing) | (arguments.source.stride[X] & (_SET_PERIOD - 1)).equals(0)
-        realign = worthwhile & output.length(C).equals(record.channels)
-        packing = Packing.at(k, record.packings, k.select(realign, loading // ARRAY_ALIGNMENT, k.integer(0)))
+        # Aligned stores gain more than aligned loads, unless all pixels fall into the same cache sets.
+        offset = k.select((arguments.source.stride[X] & (_SET_PERIOD - 1)).equals(0), loading, storing)
+        realign = output.length(C).equals(record.channels)
+        packing = Packing.at(k, record.packings, k.select(realign, offset // ARRAY_ALIGNMENT, k.integer(0)))
         vector_weights = record.chunk_count * chunk_weights + vector_bytes
         first_weights = packing.weights + output.lo[C] // self.width * vector_weights
         source = View(k, arguments.source.address, arguments.source.dtype, raw=self.arithmetic.integer)

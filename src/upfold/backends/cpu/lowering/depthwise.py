@@ -26,7 +26,7 @@ from upfold.backends.cpu.stage import SAME, Call, Input, Stage, edges_of
 
 _MOST_TAPS_IN_ROW = 32
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
-# Aligning the loads from an unaligned array takes one more vector for each pixel.
+# Aligning the accesses to an unaligned array takes one more vector for each pixel.
 _FEWEST_REALIGNED_VECTORS = 8
 _CALL_CYCLES = 200
 

@@ -69,8 +69,9 @@ uint2 load_2_fragments(__local const uint *row) {
     : "=r"(f.x), "=r"(f.y) : "r"((uint)(size_t)row) : "memory");
   return f;
 }
+// Through the first cache, where other taps and other work-groups find the same lines.
 void start_copy(__local uint *to, __global const void *from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
     :: "r"((uint)(size_t)to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 uint remainder_and_whole(uint x) {

@@ -179,7 +179,10 @@ class Matrix:
                 by_column.append(factors[:, channel])
                 taps = taps - by_column[-1][:, None, None, :, None] if op.integer else taps
             parts.append(taps.astype("int8" if op.integer and self.for_tensor_cores else self.dtype))
-            listed = [(*at, c) for at in product(*block.starts) for c in range(0, self.depth, self.unit)]
+            starts = list(product(*block.starts))
+            listed = [
+                (*starts[chunk], unit * self.unit) for chunk, unit in zip(*self._order(block), strict=True)
+            ]
             units += listed + [(0, 0, 0, NO_CHANNEL)] * (-len(listed) % MOST_UNITS)
             blocks.append((first, len(listed), 0, 0, *block.last_phases, 0))
             first = len(units)
@@ -212,10 +215,18 @@ class Matrix:
         groups, units = len(weight), weight.shape[-1] // self.unit
         chunks = prod(map(len, block.starts))
         taps = taps.reshape(groups, chunks, self.run, self.block_columns, units, self.unit)
-        taps = np.moveaxis(taps, 4, 2).reshape(
-            groups, chunks * units, self.run, self.block_columns, self.unit
-        )
+        taps = np.moveaxis(taps, 4, 2)[:, *self._order(block)]
         return np.pad(taps, [(0, 0), (0, -(chunks * units) % MOST_UNITS), (0, 0), (0, 0), (0, 0)])
+
+    def _order(self, block: Block) -> tuple[Array, Array]:
+        """The chunk and the unit of channels at each depth.
+
+        A cache line of channels goes through all taps before the next does, so that its inputs are still in the cache.
+        """
+        shape = (prod(map(len, block.starts)), -(-self.depth // self.unit))
+        chunks, units = np.indices(shape).reshape(2, -1)
+        order = np.argsort(units // MOST_UNITS, kind="stable")
+        return chunks[order], units[order]
 
     def _columns(self, start: int, padded: bool = False) -> list[Array]:
         """The phases along Z, Y and X and the channel of each column in a block. Padding repeats the last."""

@@ -80,17 +80,12 @@ def product(matrix: Matrix, tiling: Tiling, source: Tensor, finish: Finish) -> N
         if matrix.for_tensor_cores
         else MultiplyAdds(k, matrix, tiling, thread)
     )
-    memory = Memory(k, k.local_words(_tile_words(matrix, tiling)), "uint32")
-    _multiply(
-        matrix,
-        tiling,
-        engine,
-        (inputs, weights),
-        memory,
-        k.let((span.lane(1) + tiling.units - 1) // tiling.units),
+    room, steps = _tile_words(matrix, tiling), k.let((span.lane(1) + tiling.units - 1) // tiling.units)
+    memory = Memory(k, k.local_words(room), "uint32")
+    _multiply(matrix, tiling, engine, (inputs, weights), memory, steps)
+    TileStore(matrix, tiling, (source, finish, shift), places, (group, column), thread, room).write(
+        engine, memory
     )
-    store = TileStore(matrix, tiling, source, finish, shift, places, group, column)
-    store.write(engine, memory, _tile_words(matrix, tiling), thread)
 
 
 def _positions(matrix: Matrix, axis: int, size: int, shift: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from math import gcd
 from typing import NamedTuple
@@ -34,97 +34,113 @@ class _Columns(NamedTuple):
     """A few neighbouring channels of one phase."""
 
     first: Term  # in the tile
+    exist: Condition
     phases: list[Term]
     channel: Term  # in the group
     bias: list[Value]
     factors: list[Value] | None
 
 
-# Takes a row of those in local memory, and where its columns go.
-_Visitor = Callable[[Term, Position, _Columns], None]
+# Takes a row of those in local memory, where its columns go, and whether there is such a place.
+_Visitor = Callable[[Term, Position, _Columns, Condition], None]
 
 
-@dataclass(frozen=True)
 class TileStore:
-    matrix: Matrix
-    tiling: Tiling
-    source: Tensor
-    finish: Finish
-    shift: Shifts
-    places: Memory  # each row's picture and position
-    group: Term
-    first_column: Term
+    """Neighbouring work-items take what lies together in the output. A tile must have one for each column.
 
-    def write(self, engine: Engine, memory: Memory, room: int, thread: Value) -> None:
-        """Takes as many slabs at a time as fit into `room` words."""
+    `places` has each row's picture and position. `room` is how many words of local memory it may use.
+    """
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        tiling: Tiling,
+        ends: tuple[Tensor, Finish, Shifts],
+        places: Memory,
+        tile: tuple[Term, Term],
+        thread: Value,
+        room: int,
+    ) -> None:
+        self.matrix, self.tiling, self.places = matrix, tiling, places
+        (self.source, self.finish, self.shift), (self.group, self.first_column) = ends, tile
+        k, threads, slab = places.k, tiling.threads(matrix), tiling.slab_rows(matrix)
+        # As many slabs leave the registers at a time as there is room for.
+        heights = range(tiling.rows, 0, -slab)
+        self._rows = next(n for n in heights if tiling.rows % n == 0 and n * tiling.sum_pitch(matrix) <= room)
+        most = min(ACCESS_BYTES // self.finish.output.memory.item, _MOST_LANES)
+        self._lanes = 1 if matrix.planar else gcd(matrix.channels, tiling.columns, most)
+        inner = min(tiling.columns, matrix.columns) // self._lanes
+        inner = gcd(matrix.strides[2], inner, threads) if matrix.planar else inner
+        self._row_step = min(threads // inner, self._rows)
+        outer = threads // (inner * self._row_step) if matrix.planar else 1
+        turn, self._row, column = k.split(thread, [max(outer, 2), self._row_step, inner])
+        self._busy = outer * self._row_step * inner == threads or turn < outer
+        self._column, self._column_step = k.let(column + turn * inner * matrix.planar), outer * inner
+        # Loaded before the sums are there, so that nothing waits for them.
+        self._own = None if matrix.planar else self._columns(self._column * self._lanes)
+
+    def write(self, engine: Engine, memory: Memory) -> None:
         k, matrix, tiling = memory.k, self.matrix, self.tiling
-        sums = replace(memory, dtype="int32" if matrix.op.integer else "float32")
-        slab_words = tiling.slab_rows(matrix) * tiling.sum_pitch(matrix)
-        slabs = tiling.rows // tiling.slab_rows(matrix)
-        together = next(n for n in range(slabs, 0, -1) if slabs % n == 0 and n * slab_words <= room)
-        rows = together * tiling.slab_rows(matrix)
+        sums, pitch = (
+            replace(memory, dtype="int32" if matrix.op.integer else "float32"),
+            tiling.sum_pitch(matrix),
+        )
         # Zero times any sum that is not finite is NaN.
         poison = k.variable(number(0))
 
-        def store(row: Term, position: Position, columns: _Columns) -> None:
-            start = sums.at(row * tiling.sum_pitch(matrix))
-            values = start.load_run(columns.first, len(columns.bias))
-            if matrix.spreads:
-                k.set(poison, multiply_add(reduce(Value.__add__, values), number(0), poison))
-            self.finish.store(position, self._with_bias(start, values, columns))
+        def store(row: Term, position: Position, columns: _Columns, exists: Condition) -> None:
+            start = sums.at(row * pitch)
+            values = self._with_bias(start, start.load_run(columns.first, self._lanes), columns)
+            with k.when(exists):
+                if matrix.spreads:
+                    k.set(poison, multiply_add(reduce(Value.__add__, values), number(0), poison))
+                self.finish.store(position, values)
 
-        def redo(row: Term, position: Position, columns: _Columns) -> None:
-            values = self._sums_directly(position, columns)
-            self.finish.store(position, self._with_bias(sums, values, columns))
+        def redo(row: Term, position: Position, columns: _Columns, exists: Condition) -> None:
+            with k.when(exists):
+                self.finish.store(
+                    position, self._with_bias(sums, self._sums_directly(position, columns), columns)
+                )
 
-        for first in range(0, slabs, together):
+        for first in range(0, tiling.rows, self._rows):
             if first:
                 k.barrier()
-            for slab in range(together):
-                engine.write_slab(first + slab, sums.at(slab * slab_words))
+            for row in range(0, self._rows, tiling.slab_rows(matrix)):
+                engine.write_slab((first + row) // tiling.slab_rows(matrix), sums.at(row * pitch))
             k.barrier()
-            self._each_output(first * tiling.slab_rows(matrix), rows, thread, store, _UNROLL)
+            self._each_output(first, store, _UNROLL)
         if matrix.spreads:
-            with k.when(call("isnan", "bool", poison)), k.loop(0, tiling.rows, rows) as first_row:
-                self._each_output(first_row, rows, thread, redo, 1)
+            with k.when(call("isnan", "bool", poison)), k.loop(0, tiling.rows, self._rows) as first_row:
+                self._each_output(first_row, redo, 1)
 
-    def _each_output(self, first_row: Term, rows: int, thread: Value, visit: _Visitor, unroll: int) -> None:
-        """Neighbouring work-items take what lies together in the output."""
-        k, matrix, tiling, threads = self.source.k, self.matrix, self.tiling, self.tiling.threads(self.matrix)
-        most = min(ACCESS_BYTES // self.finish.output.memory.item, _MOST_LANES)
-        lanes = 1 if matrix.planar else gcd(matrix.channels, tiling.columns, most)
-        inner = gcd(matrix.strides[2], tiling.columns, threads) if matrix.planar else tiling.columns // lanes
-        inner = min(inner, threads, matrix.columns // lanes)
-        row_threads = min(threads // inner, rows)
-        outer = threads // (inner * row_threads) if matrix.planar else 1
-        turn, row, column = k.split(thread, [max(outer, 2), row_threads, inner])
-        row_range = (row, k.keep(at_most(tiling.rows - matrix.halo - first_row, rows)), row_threads)
-        last_column = k.keep(at_most(matrix.columns - self.first_column, tiling.columns))
-        column_range = ((turn * inner + column) * lanes, last_column, outer * inner * lanes)
+    def _each_output(self, first_row: Term, visit: _Visitor, unroll: int) -> None:
+        k, matrix, tiling = self.source.k, self.matrix, self.tiling
+        with (
+            k.when(self._busy),
+            k.loop(0, self._rows, self._row_step, 1 if matrix.planar else unroll) as step,
+        ):
+            wanted = k.let(self._row + step)
+            row = k.let(at_most(wanted, self._rows - 1)) if self._rows % self._row_step else wanted
+            made = wanted < at_most(tiling.rows - matrix.halo - first_row, self._rows)
+            place = k.let(self.places.load_indices(first_row + row))
+            with ExitStack() as loop:
+                columns = self._own
+                if columns is None:
+                    last = min(tiling.columns, matrix.columns)
+                    columns = self._columns(
+                        loop.enter_context(k.loop(self._column, last, self._column_step, unroll))
+                    )
+                along = zip(SPATIAL, matrix.strides, columns.phases, self.shift.output, strict=True)
+                spatial = [
+                    k.let(place.lane(axis) * stride + (phase - before))
+                    for axis, stride, phase, before in along
+                ]
+                position = [place.lane(N), *spatial, self.group * matrix.channels + columns.channel]
+                inside = self.finish.output.holds(position, (N, *SPATIAL))
+                visit(row, position, columns, all_hold(made, columns.exist, inside))
 
-        def visit_inside(row: Term, place: Value, columns: _Columns) -> None:
-            along = zip(SPATIAL, matrix.strides, columns.phases, self.shift.output, strict=True)
-            spatial = [
-                k.let(place.lane(axis) * stride + (phase - before)) for axis, stride, phase, before in along
-            ]
-            position = [place.lane(N), *spatial, self.group * matrix.channels + columns.channel]
-            with k.when(self.finish.output.holds(position, (N, *SPATIAL))):
-                visit(row, position, columns)
-
-        with k.when(turn < outer):
-            if matrix.planar:
-                with k.loop(*row_range) as r:
-                    place = k.let(self.places.load_indices(first_row + r))
-                    with k.loop(*column_range, unroll) as c:
-                        visit_inside(r, place, self._columns(c, lanes))
-            else:
-                with k.loop(*column_range) as c:
-                    columns = self._columns(c, lanes)
-                    with k.loop(*row_range, unroll) as r:
-                        visit_inside(r, k.let(self.places.load_indices(first_row + r)), columns)
-
-    def _columns(self, index: Term, lanes: int) -> _Columns:
-        k, matrix, packed = self.source.k, self.matrix, self.matrix.packed
+    def _columns(self, index: Term) -> _Columns:
+        k, matrix, packed, lanes = self.source.k, self.matrix, self.matrix.packed, self._lanes
         column = k.let(self.first_column + index)
         parts = dict(zip(matrix.column_axes, k.split(column, matrix.column_extents), strict=True))
         offset = column + self.group * packed.bias.shape[1]
@@ -132,7 +148,8 @@ class TileStore:
             None if packed.factors is None else Memory.constant(k, packed.factors).load_run(offset, lanes)
         )
         bias = Memory.constant(k, packed.bias).load_run(offset, lanes)
-        return _Columns(index, [parts[axis] for axis in range(3)], parts[3], bias, factors)
+        exist = matrix.columns % self.tiling.columns == 0 or column < matrix.columns
+        return _Columns(index, exist, [parts[axis] for axis in range(3)], parts[3], bias, factors)
 
     def _with_bias(self, row: Memory, sums: list[Value], columns: _Columns) -> list[Value]:
         factors = columns.factors

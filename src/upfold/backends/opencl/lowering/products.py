@@ -40,7 +40,7 @@ _FOR_MANY_REGISTERS: _Shapes = {
 }
 _FOR_FEW_REGISTERS: _Shapes = {
     (4, 8): [(64, 64), (64, 32)],
-    (4, 4): [(64, 32), (128, 16), (16, 16), (4, 4)],
+    (4, 4): [(64, 32), (128, 16), (16, 16), (16, 4)],
     (2, 12): [(128, 12)],
     (2, 8): [(128, 8)],
     (2, 4): [(128, 4)],
@@ -135,7 +135,7 @@ def _fits(problem: Problem, matrix: Matrix, tiling: Tiling) -> bool:
     target = problem.target
     if matrix.split and prod(tiling.part) > _MOST_SPLIT_SUMS:
         return False
-    return tiling.threads(matrix) <= target.most_threads and (
+    return tiling.columns <= tiling.threads(matrix) <= target.most_threads and (
         local_bytes(matrix, tiling, problem.wide) <= target.local_bytes
     )
 
