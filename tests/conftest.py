@@ -1,5 +1,6 @@
 import os
 import tempfile
+from collections import Counter
 from contextlib import nullcontext
 from unittest import mock
 
@@ -17,7 +18,31 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--on-opencl", action="store_true", help="run layers and models on OpenCL by default")
+    parser.addoption("--all-on-opencl", action="store_true", help="run all that a sample is taken of in CI")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("also_on_opencl"):
+        metafunc.parametrize("default_device", ["cpu", "opencl"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """PoCL takes about a second to build each kernel, so by default only a sample runs on it."""
+    seen = Counter()
+
+    def is_wanted(item):
+        marker = item.get_closest_marker("also_on_opencl")
+        if not marker or item.callspec.params["default_device"] == "cpu":
+            return True
+        seen[item.function] += 1
+        return (seen[item.function] - 1) % marker.kwargs["every"] == 0
+
+    if not config.getoption("--all-on-opencl"):
+        items[:] = filter(is_wanted, items)
+    needing = [item for item in items if "opencl" in item.nodeid]
+    if needing and not os.environ.get("CI") and len(upfold.devices()) == 1:
+        for item in needing:
+            item.add_marker(pytest.mark.skip("there is no OpenCL device"))
 
 
 def pytest_configure(config):
@@ -37,6 +62,7 @@ def restore_thread_count():
 
 @pytest.fixture(autouse=True)
 def default_device(request):
-    on_opencl = mock.patch("upfold.hardware._opencl_index", lambda device: 0)
-    with on_opencl if request.config.getoption("--on-opencl") else nullcontext():
+    """Where layers and models run that ask for no device."""
+    on_opencl = getattr(request, "param", "cpu") == "opencl"
+    with mock.patch("upfold.hardware._opencl_index", lambda device: 0) if on_opencl else nullcontext():
         yield

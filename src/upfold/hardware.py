@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from upfold.backends import cpu
-from upfold.backends.report import Runnable
+from upfold.backends.report import Runnable, Tuned
 from upfold.errors import Error
 from upfold.graph.graph import Graph
-from upfold.ops.base import Layout, Method
+from upfold.ops.base import Array, Layout, Method
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,16 @@ def make_program(
     from upfold.backends.opencl.program import Program
 
     return Program(graph, layout, method, index)
+
+
+def tune_program(program: Runnable, device: str, arrays: tuple[Array, ...], tries: int) -> Tuned:
+    if _opencl_index(device) is None:
+        raise Error("only OpenCL devices can be tuned: pass device 'opencl'")
+    from upfold.backends.opencl.program import Program
+    from upfold.backends.opencl.tuning import tune
+
+    assert isinstance(program, Program)
+    return tune(program, arrays, tries)
 
 
 def _opencl_index(device: str) -> int | None:

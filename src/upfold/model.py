@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from upfold.arguments import check_target, integer, shape_of
 from upfold.arrays import as_array, check_device_array, is_on_device
-from upfold.backends.report import StepReport
+from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
 from upfold.explain import describe_shape, describe_steps
 from upfold.graph.passes import optimize
-from upfold.hardware import make_program
+from upfold.hardware import make_program, tune_program
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.source import Source, is_tflite
 from upfold.ops.base import Array, Layout, Method, Shape
@@ -73,6 +73,18 @@ class Model:
         if integer("repeats", repeats) < 1:
             raise Error(f"repeats must be at least 1, got {repeats}")
         return self._program.profile(self._arrays(self._in_order(inputs)), repeats)
+
+    def tune(self, inputs: Mapping[str, ArrayLike], tries: int = 12) -> Tuned:
+        """Times so many tilings of each convolution on an OpenCL device, and stores the fastest.
+
+        Layers and models that are made afterwards use them.
+        """
+        if integer("tries", tries) < 1:
+            raise Error(f"tries must be at least 1, got {tries}")
+        arrays, program = self._arrays(self._in_order(inputs)), self._program
+        if isinstance(program, SizedPrograms):
+            program = program.program_for(*(array.shape for array in arrays))
+        return tune_program(program, self._device, arrays, tries)
 
     def _input_names(self) -> list[str]:
         return [info.name for info in self._inputs]

@@ -30,16 +30,16 @@ class SizedPrograms:
         def program_for(*shapes: Shape) -> Runnable:
             return make_program(optimize(graph_for(shapes)), layout, method, device, varied)
 
-        self._program_for = program_for
+        self.program_for = program_for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SizedPrograms, self._arguments
 
     def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
-        return self._program_for(*(array.shape for array in arrays)).run(arrays, out)
+        return self.program_for(*(array.shape for array in arrays)).run(arrays, out)
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
-        return self._program_for(*shapes).explain(shapes)
+        return self.program_for(*shapes).explain(shapes)
 
     def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
-        return self._program_for(*(array.shape for array in arrays)).profile(arrays, repeats)
+        return self.program_for(*(array.shape for array in arrays)).profile(arrays, repeats)

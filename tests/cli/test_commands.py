@@ -10,8 +10,10 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from small_models import double, sum_and_difference
+from small_models import blur, double, sum_and_difference
 
+from upfold import load
+from upfold.backends.opencl.lowering.convolution import candidates
 from upfold.cli import main, progress
 
 X = np.arange(24, dtype=np.float32).reshape(1, 3, 2, 4)
@@ -23,6 +25,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(double(), "double.onnx")
     onnx.save(double(channels=1), "grey.onnx")
+    onnx.save(blur(), "blur.onnx")
     onnx.save(sum_and_difference(), "two.onnx")
     for name, array in {"x": X, "a": A, "b": B, "whole": X.astype(int)}.items():
         np.save(name, array)
@@ -182,3 +185,29 @@ def test_as_a_module():
     assert subprocess.check_output([*command, "devices"], text=True).startswith("cpu: ")
     failed = subprocess.run([*command, "explain", "missing.onnx"], capture_output=True, text=True)
     assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)
+
+
+def test_commands_take_an_opencl_device(upfold):
+    assert "opencl:0: " in upfold("devices")
+    assert "on opencl:0" in upfold("explain", "two.onnx", "--device", "opencl")
+    assert "on opencl" in upfold("bench", "two.onnx", "--device", "opencl", "--repeats", "1")
+    upfold("run", "double.onnx", "x.npy", "--device", "opencl")
+    np.testing.assert_array_equal(np.load("outputs.npz")["y"], 2 * X)
+
+
+def test_opencl_tuning_stores_choices_that_later_loads_use(upfold, monkeypatch, tmp_path):
+    monkeypatch.setenv("UPFOLD_CACHE_DIR", str(tmp_path / "cache"))
+    explain = ("explain", "blur.onnx", "--shape", "1x2x99999", "--device", "opencl")
+    default = upfold(*explain)
+    assert "ms tuned" in upfold("tune", "blur.onnx", "--shape", "1x2x500", "--tries", "2")
+    (file,) = (tmp_path / "cache" / "opencl").iterdir()
+    (signature,) = json.loads(file.read_text())
+    graph = load("blur.onnx", device="opencl")._program
+    (problem,) = graph.problems((np.empty((1, 2, 9)),))
+    other = next(method for method in candidates(problem) if str(method.tiling) not in default)
+    file.write_text(json.dumps({signature: other.name}))
+    assert str(other.tiling) in upfold(*explain)
+    for damaged in (json.dumps({signature: "no such method"}), "[1", "[1]"):
+        file.write_text(damaged)
+        assert upfold(*explain) == default
+    assert "only OpenCL" in upfold("tune", "two.onnx", "--device", "cpu", fails=True)

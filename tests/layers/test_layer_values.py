@@ -32,6 +32,7 @@ LARGE_PROBLEMS = [
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("problem", ACL_PROBLEMS, ids=lambda problem: problem.operator)
+@pytest.mark.also_on_opencl(every=37)
 def test_arm_compute_library_shapes(problem, layout):
     problem = replace(problem, layout=layout)
     problem.check(problem.layer()(problem.x))
@@ -83,6 +84,14 @@ def test_non_finite_inputs_reach_exactly_the_references_outputs(operator, data):
     layer = problem.layer()
     problem.check(layer(x), x)
     problem.check(layer(problem.x))  # nothing lingers in scratch memory
+
+
+@pytest.mark.also_on_opencl(every=1)
+def test_a_linear_resize_keeps_an_infinity_that_it_does_not_blend():
+    y = upfold.upsample(
+        np.array([[[np.inf, 0, -np.inf]]], np.float32), size=5, mode="linear", align_corners=True
+    )
+    np.testing.assert_array_equal(y, [[[np.inf, np.inf, 0, -np.inf, -np.inf]]])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

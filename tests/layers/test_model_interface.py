@@ -71,7 +71,7 @@ def test_explain_checks_shapes(model):
         model.explain({"a": (1, 2, 3), "b": (1, 2, 4)})
 
 
-@pytest.mark.parametrize("option", [{"device": "opencl"}, {"method": "fast"}], ids=str)
+@pytest.mark.parametrize("option", [{"device": "gpu"}, {"method": "fast"}], ids=str)
 def test_bad_options_are_refused(option):
     with pytest.raises(upfold.Error, match=f"{next(iter(option))} must be"):
         upfold.load(double().SerializeToString(), **option)

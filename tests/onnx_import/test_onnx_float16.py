@@ -36,6 +36,7 @@ def assert_within_promise(got, exact):
     assert np.linalg.norm(got - exact) <= 1e-3 * np.linalg.norm(exact)
 
 
+@pytest.mark.also_on_opencl(every=1)
 def test_sums_are_not_made_in_float16():
     s = TypedSketch()
     x, weight = (s.normal(*CASE[key]).astype(np.float16) for key in ("input_shape", "weight_shape"))

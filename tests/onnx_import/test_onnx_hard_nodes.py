@@ -76,6 +76,7 @@ def test_the_cases_are_all_there():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+@pytest.mark.also_on_opencl(every=7)
 def test_hard_node(case):
     s = Sketch(case["opset"])
     x = s.normal(*case["input_shape"])

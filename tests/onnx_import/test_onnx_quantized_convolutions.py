@@ -53,6 +53,7 @@ def test_the_cases_are_all_there():
 
 
 @pytest.mark.parametrize("case", LISTED + MORE, ids=lambda case: case["id"])
+@pytest.mark.also_on_opencl(every=7)
 def test_single_layer(case):
     s, quant, op, attributes = TypedSketch(), case["quant"], case["op"], case["attrs"]
     x, weight = (

@@ -33,6 +33,7 @@ def check(s, y, expected_steps, expected, *arrays):
 
 
 @pytest.mark.parametrize("zero", [np.uint8(101), np.int8(-27)], ids=["uint8", "int8"])
+@pytest.mark.also_on_opencl(every=5)
 def test_quantize_divides_rounds_to_even_and_saturates(s, zero):
     ties = (np.arange(-300, 300, dtype=f32) + 0.5) * SX
     x = np.concatenate([ties, np.nextafter(ties, 0), f32([np.inf, -np.inf, 1e30, np.nan])])
@@ -40,6 +41,7 @@ def test_quantize_divides_rounds_to_even_and_saturates(s, zero):
     np.testing.assert_array_equal(got, store(np.nan_to_num(x / SX, nan=-999), zero), strict=True)
 
 
+@pytest.mark.also_on_opencl(every=5)
 def test_dequantize_is_exact_before_a_sum(s, x, real):
     got = upfold.load(s.model(s.node("Add", real, 0.3)))(x)
     np.testing.assert_array_equal(got, centred(x, ZX) * SX + f32(0.3), strict=True)
@@ -50,6 +52,7 @@ def test_requantize(s, x, real):
 
 
 @pytest.mark.parametrize("op_type", ["Add", "Sub", "Mul"])
+@pytest.mark.also_on_opencl(every=5)
 def test_binary(s, x, real, op_type):
     other, scale, zero = s.bytes("int8", 2, 4, 1, 12), f32(0.0215), np.int8(-3)
     y = s.node(op_type, real, s.dq(s.typed_input(other), scale, zero))
@@ -74,6 +77,7 @@ def test_a_chain_with_many_roundings_is_one_table(s, x, real):
 
 
 @pytest.mark.parametrize("op_type", ["Sigmoid", "Tanh", "LeakyRelu", "HardSwish"])
+@pytest.mark.also_on_opencl(every=5)
 def test_an_activation_is_a_table(s, x, real, op_type):
     run_checked(s.model(s.q(s.node(op_type, real), 0.01, np.uint8(100))), ["Take"], x)
 
@@ -109,6 +113,7 @@ def test_concat_requantizes_only_what_differs(s, x, real):
     check(s, y, [EACH, "Concat"], np.hstack([store(centred(x, ZX) * (SX / SY), ZY), x]), x, x)
 
 
+@pytest.mark.also_on_opencl(every=5)
 def test_a_mean(s, x, real):
     means = x.reshape(2, 4, 4, 2, 6, 2).mean((3, 5), dtype=f32)
     y = s.node("AveragePool", real, kernel_shape=[2, 2], strides=[2, 2])
@@ -116,6 +121,7 @@ def test_a_mean(s, x, real):
 
 
 @pytest.mark.parametrize("counted", [0, 1])
+@pytest.mark.also_on_opencl(every=5)
 def test_a_mean_s_padding_is_zero_or_left_out(s, x, real, counted):
     y = s.node("AveragePool", real, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=counted)
     run_checked(s.model(s.q(y, SY, ZY)), [EACH] * counted + ["Pool", EACH], x)
@@ -126,6 +132,7 @@ def test_a_mean_over_axes_that_are_dropped(s, x, real):
     run_checked(s.model(y), ["Reduce", EACH, "UnitAxes"], x)
 
 
+@pytest.mark.also_on_opencl(every=5)
 def test_linear_resize(s, x, real):
     y = s.node("Resize", real, "", [1.0, 1, 1, 2], mode="linear", coordinate_transformation_mode="asymmetric")
     blended = np.repeat(x.astype(f32), 2, axis=3)

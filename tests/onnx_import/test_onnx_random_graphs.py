@@ -120,6 +120,7 @@ SIZES = {1: [(9,), (50,), (5003,)], 2: [(5, 6), (17, 23), (131, 94)], 3: [(5, 6,
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.also_on_opencl(every=11)
 def test_random_network(seed):
     rank = [2, 2, 1, 2, 2, 3][seed % 6]
     network = RandomNetwork(seed, rank)

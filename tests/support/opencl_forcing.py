@@ -6,13 +6,19 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import pyopencl as cl
+
 from upfold.backends.opencl import program
-from upfold.backends.opencl.devices import target_of
+from upfold.backends.opencl.devices import all_devices, target_of
 from upfold.backends.opencl.lowering.convolution import candidates
 
 # A desktop GPU, so that its tiles get tested on any device, and the least that OpenCL 1.2 phones have.
 LARGE_GPU = {"compute_units": 100, "local_bytes": 32 << 10, "many_registers": True}
 SMALL_GPU = {"local_bytes": 16 << 10, "most_threads": 64, "exact_division": False, "many_registers": False}
+
+
+def has_gpu():
+    return any(device.type & cl.device_type.GPU for device in all_devices()[:1])
 
 
 def posing_as(**properties):

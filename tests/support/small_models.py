@@ -17,3 +17,11 @@ def sum_and_difference():
         f"""{HEADER} g (float[1, 2, 3] a, float[1, 2, 3] b) => (float[1, 2, 3] sum, float[1, 2, 3] difference)
         {{ sum = Add(a, b) difference = Sub(a, b) }}"""
     )
+
+
+def blur():
+    """Each of two outputs sums two neighbours in both channels."""
+    return parser.parse_model(
+        f"""{HEADER} g (float[n, 2, w] x) => (float[n, 2, v] y)
+        <float[2, 2, 2] k = {{1, 1, 1, 1, 1, 1, 1, 1}}> {{ y = Conv(x, k) }}"""
+    )

@@ -86,6 +86,7 @@ def test_mediapipes_transposed(padding, size):
 
 @every_type
 @pytest.mark.parametrize(("keep", "shape"), [(False, (6, 5)), (True, (2, 3, 5))])
+@pytest.mark.also_on_opencl(every=11)
 def test_fully_connected(dtype, keep, shape):
     s = Sketch(dtype)
     x, options = s.input(2, 3, 12), {"keepNumDims": keep, "fusedActivationFunction": RELU}
@@ -122,6 +123,7 @@ def test_sparse_weights_in_blocks():
 @every_type
 @pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
 @pytest.mark.parametrize(("padding", "kernel", "size"), [(SAME, (3, 2), (4, 7)), (VALID, (8, 7), (1, 1))])
+@pytest.mark.also_on_opencl(every=11)
 def test_pool(dtype, name, padding, kernel, size):
     s = Sketch(dtype)
     options = {"padding": padding, **STRIDES, "filterHeight": kernel[0], "filterWidth": kernel[1]}
@@ -133,6 +135,7 @@ def test_pool(dtype, name, padding, kernel, size):
 @every_type
 @pytest.mark.parametrize("name", ["MEAN", "REDUCE_MAX"])
 @pytest.mark.parametrize(("axes", "keep"), [((1, 2), False), ((-1,), True), ((0, 2), False)])
+@pytest.mark.also_on_opencl(every=11)
 def test_reduction(dtype, name, axes, keep):
     s = Sketch(dtype)
     shape = np.zeros((2, 4, 5, 3)).sum(axes, keepdims=keep).shape
@@ -143,6 +146,7 @@ def test_reduction(dtype, name, axes, keep):
 
 @every_type
 @pytest.mark.parametrize("shape", [(3, 11), (1, 4, 5, 3)])
+@pytest.mark.also_on_opencl(every=11)
 def test_softmax(dtype, shape):
     s = Sketch(dtype)
     s.apply(
@@ -157,6 +161,7 @@ def test_softmax(dtype, shape):
     [("RESIZE_BILINEAR", "ResizeBilinear"), ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor")],
 )
 @pytest.mark.parametrize("options", [{}, {"alignCorners": True}, {"halfPixelCenters": True}], ids=str)
+@pytest.mark.also_on_opencl(every=11)
 def test_resize(dtype, name, kind, options):
     s = Sketch(dtype)
     s.apply(name, [s.input(1, 5, 6, 3), [9, 4]], (1, 9, 4, 3), (kind, options))

@@ -80,6 +80,7 @@ def test_other_binary_operators(name, dtype):
 
 @pytest.mark.parametrize("name", ["ADD", "SUB", "MUL", "DIV", "FLOOR_DIV"])
 @pytest.mark.parametrize("operand", [48, -41])
+@pytest.mark.also_on_opencl(every=11)
 def test_integer_arithmetic_is_exact(name, operand):
     s = Sketch("int32")
     x = np.arange(-100_000, 100_000, dtype=np.int32)
@@ -91,6 +92,7 @@ def test_integer_arithmetic_is_exact(name, operand):
     ("source", "target"),
     [("u1", "f4"), ("i1", "f4"), ("i4", "f4"), ("f4", "i4"), ("f4", "i1"), ("i8", "i4"), ("f2", "f4")],
 )
+@pytest.mark.also_on_opencl(every=11)
 def test_cast(source, target):
     s = Sketch(source)
     x = s.values(SHAPE) * (20 if s.dtype.kind == "f" else 1)
@@ -130,6 +132,7 @@ def test_quantize_and_dequantize(source, target):
         ("GATHER_ND", [[[1, 3], [0, 2], [1, 0]]], (3, 6, 8), None),
     ],
 )
+@pytest.mark.also_on_opencl(every=11)
 def test_movement(dtype, name, arguments, shape, options):
     s = Sketch(dtype)
     s.apply(name, [s.input(*SHAPE), *arguments], shape, options)
@@ -146,6 +149,7 @@ def test_pad_with_a_value_then_squeeze(dtype):
 
 @float_and_int8
 @pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.also_on_opencl(every=11)
 def test_joining_and_parting(dtype, axis):
     s = Sketch(dtype)
     halves = [s.tensor(np.split(np.zeros(SHAPE), 2, axis)[0].shape) for _ in range(2)]
@@ -167,6 +171,7 @@ def test_concatenation_rescales():
 
 @float_and_int8
 @pytest.mark.parametrize(("axis", "positions"), [(0, "INT32"), (1, "INT32"), (3, "INT64")])
+@pytest.mark.also_on_opencl(every=11)
 def test_arg_max_takes_the_first(dtype, axis, positions):
     s = Sketch(dtype)
     x = s.random.integers(-2, 2, SHAPE).astype(dtype)
@@ -180,6 +185,7 @@ def test_arg_max_takes_the_first(dtype, axis, positions):
 @pytest.mark.parametrize(
     ("name", "indices", "shape"), [("GATHER", (5,), (5, 4, 6, 8)), ("GATHER_ND", (5, 4), (5,))]
 )
+@pytest.mark.also_on_opencl(every=11)
 def test_gather_by_an_input(dtype, name, indices, shape):
     s = Sketch(dtype)
     positions = s.random.integers(0, 2 if name == "GATHER" else SHAPE, indices).astype(np.int32)

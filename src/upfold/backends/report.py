@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from upfold.ops.base import Array, Shape
@@ -13,6 +14,15 @@ class StepReport:
     methods: tuple[str, ...]  # one description for each of its stages
     shape: Shape  # of its output, channels first
     where: str
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The seconds that all convolutions take together, and the file that holds the choices."""
+
+    default_seconds: float
+    best_seconds: float
+    file: Path | None  # None if there is no convolution
 
 
 class Runnable(Protocol):

@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, commands.run, commands.explain, commands.bench, commands.devices):
+for command in (demo, commands.run, commands.explain, commands.bench, commands.tune, commands.devices):
     app.command()(command)
 
 

@@ -28,6 +28,7 @@ Shapes = Annotated[
     ),
 ]
 Threads = Annotated[int | None, typer.Option(help="How many threads to use. [default: one for each core]")]
+Device = Annotated[str, typer.Option(help="cpu, opencl or opencl:N, as `upfold devices` lists them.")]
 
 
 def run(
@@ -37,12 +38,13 @@ def run(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("outputs.npz"),
     threads: Threads = None,
+    device: Device = "cpu",
 ) -> None:
     """Run a model on arrays or pictures, and save its outputs."""
     use_threads(threads)
     if output.suffix.lower() != ".npz":
         raise Error(f"the output must be an .npz file, got {output}")
-    model = load(model_file)
+    model = load(model_file, device=device)
     files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
     with replacing(output, [model_file, *(path for _, path in files)]) as scratch:
         results = model.run(read_inputs(files, model.inputs, model.layout))
@@ -51,9 +53,9 @@ def run(
         print(printable(f"{name} {array.shape} -> {output}"))
 
 
-def explain(model_file: ModelFile, shapes: Shapes = None) -> None:
+def explain(model_file: ModelFile, shapes: Shapes = None, device: Device = "cpu") -> None:
     """Show a model's steps: their nodes and methods, and where they run."""
-    model = load(model_file)
+    model = load(model_file, device=device)
     steps = model.explain(_input_shapes(shapes or [], model.inputs))
     for role, tensors in (("input", model.inputs), ("output", model.outputs)):
         for info in tensors:
@@ -66,11 +68,12 @@ def bench(
     shapes: Shapes = None,
     repeats: Annotated[int, typer.Option(help="How many runs to time.")] = 20,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds.")] = False,
 ) -> None:
     """Time a model and each of its steps, on random inputs."""
     use_threads(threads)
-    model = load(model_file)
+    model = load(model_file, device=device)
     sizes = _input_shapes(shapes or [], model.inputs)
     inputs = {info.name: _random_input(info, sizes[info.name]) for info in model.inputs}
     steps = [
@@ -82,12 +85,31 @@ def bench(
         rows = [{**asdict(step), "seconds": seconds} for step, seconds in steps]
         print(json.dumps({"shapes": sizes, "threads": get_num_threads(), "seconds": whole, "steps": rows}))
         return
-    total = sum(seconds for _, seconds in steps)
+    total = sum(seconds for _, seconds in steps) or 1
+    where = f"threads: {get_num_threads()}" if device == "cpu" else f"on {device}, with copying"
     print("step        ms  share")
     for number, (step, seconds) in enumerate(steps, 1):
         what = printable(f"{describe_methods(step)} -> {step.shape}  {', '.join(step.labels[:1])}")
         print(f"{number:4} {seconds * 1e3:9.3f} {seconds / total:6.1%}  {what}")
-    print(f"whole run: {whole * 1e3:.3f} ms (median of {repeats}, threads: {get_num_threads()})")
+    print(f"whole run: {whole * 1e3:.3f} ms (median of {repeats}, {where})")
+
+
+def tune(
+    model_file: ModelFile,
+    shapes: Shapes = None,
+    device: Device = "opencl",
+    tries: Annotated[int, typer.Option(help="How many tilings to time for each convolution.")] = 12,
+) -> None:
+    """Find the fastest tilings for a model's convolutions on an OpenCL device, and store them."""
+    model = load(model_file, device=device)
+    sizes = _input_shapes(shapes or [], model.inputs)
+    tuned = model.tune({info.name: _random_input(info, sizes[info.name]) for info in model.inputs}, tries)
+    before, after = (f"{seconds * 1e3:.3f} ms" for seconds in (tuned.default_seconds, tuned.best_seconds))
+    if tuned.file is None:
+        print("The model has no convolution to tune.")
+        return
+    print(f"Convolutions: {before} by default, {after} tuned.")
+    print(printable(f"Stored in {tuned.file}"))
 
 
 def devices() -> None:

@@ -21,6 +21,7 @@ from upfold.ops.pooling import Pool
 
 # Kernels work out offsets for outputs a little past the edge too: up to this many strides.
 _OVERHANG = 16
+_LEAST_BUSY = 0.6
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Step:
     kernels: list[Kernel]
 
     def at(self, shapes: Shapes, target: Target) -> tuple[Kernel, Sized]:
-        """The kernel with the largest tiles that still has work for every compute unit."""
+        """The kernel with the largest tiles that still has work for most compute units."""
         for kernel in self.kernels:
             sized = kernel.at(shapes)
-            if sized.work_items >= kernel.threads * target.compute_units:
+            if sized.work_items >= kernel.threads * target.compute_units * _LEAST_BUSY:
                 break
         return kernel, sized
 

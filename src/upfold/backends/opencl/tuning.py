@@ -1,26 +1,17 @@
 """Times several methods for each convolution of a graph, and stores the fastest."""
 
 from functools import cache, partial
-from pathlib import Path
-from typing import NamedTuple
 
 from upfold.backends.opencl import tuned
 from upfold.backends.opencl.lowering.convolution import candidates
 from upfold.backends.opencl.lowering.problem import Method, Problem
 from upfold.backends.opencl.program import Program
+from upfold.backends.report import Tuned
 from upfold.ops.base import Array
 
 _REPEATS = 9
 # A smaller gain may be noise.
 _LEAST_GAIN = 1.03
-
-
-class Tuned(NamedTuple):
-    """For all convolutions together."""
-
-    default_seconds: float
-    best_seconds: float
-    file: Path | None
 
 
 def tune(program: Program, arrays: tuple[Array, ...], tries: int) -> Tuned:

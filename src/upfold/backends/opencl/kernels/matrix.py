@@ -221,7 +221,7 @@ class Matrix:
     def _order(self, block: Block) -> tuple[Array, Array]:
         """The chunk and the unit of channels at each depth.
 
-        A cache line of channels goes through all taps before the next does, so that its inputs are still in the cache.
+        Each cache line of channels goes through all taps in turn, so its inputs are still in the cache.
         """
         shape = (prod(map(len, block.starts)), -(-self.depth // self.unit))
         chunks, units = np.indices(shape).reshape(2, -1)

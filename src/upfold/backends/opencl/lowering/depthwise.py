@@ -5,6 +5,8 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+import numpy as np
+
 from upfold.backends.opencl.codegen.builder import Kernel
 from upfold.backends.opencl.kernels.depthwise import (
     DepthwiseTile,
@@ -20,6 +22,7 @@ from upfold.graph.graph import Node
 
 _LONGEST_CHUNK = 11
 _MOST_PRODUCTS = 2000  # in a chunk, which is unrolled
+_MOST_SUMS = 32
 _THREADS = 128
 
 
@@ -73,23 +76,28 @@ def _chunk(taps: int, longest: int) -> int:
 def _cost(
     problem: Problem, tile: DepthwiseTile, counts: tuple[int, int], advances: tuple[int, int]
 ) -> float | None:
-    """For each output, in instructions; None if the tile is too large."""
+    """About the instructions for each output, as fitted on one H100. None if the tile is too large."""
     sums, taps, lanes = prod(tile.outputs), prod(tile.taps), tile.lanes
     inputs = [min((m - 1) * s + r, m * r) for m, r, s in zip(tile.outputs, tile.taps, advances, strict=True)]
     live = min(tile.taps[0], (tile.outputs[0] - 1) * advances[0] + 1) * tile.taps[1]
     registers = (sums + live + inputs[1]) * lanes
     if sums * lanes > 1 and (
-        registers > (130 if problem.target.many_registers else 56) or sums * taps * lanes > _MOST_PRODUCTS
+        registers > (130 if problem.target.many_registers else 56)
+        or sums * taps * lanes > _MOST_PRODUCTS
+        or sums > _MOST_SUMS
     ):
         return None
     chunks = prod(-(-count // length) for count, length in zip(counts, tile.taps, strict=True))
-    item = 4 if problem.dtype == "float32" else 2 if problem.dtype == "float16" else 1
-    # In a plane, neighbouring work-items read as far apart as their tiles are wide.
-    spread = tile.outputs[1] * advances[1] if problem.planar else lanes
-    access = max(3, spread * item * (2 if problem.planar else 1))
-    chunk = (
-        sums * taps * lanes
-        + prod(inputs) * (access + (item < 4) * lanes)
-        + taps * (2 if problem.planar else 4 * lanes)
+    item = np.dtype(problem.dtype).itemsize
+    load = (
+        0.5
+        + (item < 4) * lanes
+        + 0.08 * item * (tile.outputs[1] * advances[1] / 4 if problem.planar else lanes)
     )
-    return (chunks * chunk + sums * (access + 6) + 150) / (sums * lanes) * (1 + registers / 400)
+    chunk = sums * taps * lanes + prod(inputs) * load + taps * (0.5 + 0.3 * lanes * (not problem.planar))
+    # In a plane, neighbouring work-items write as far apart as their tiles are wide.
+    store = 0.7 + 0.55 * (tile.outputs[1] - 1) * item * problem.planar
+    narrow = 1.25 if lanes * item < 4 and not problem.planar else 1
+    # Large tiles leave fewer work-items under way, and overhang a picture of some tens of pixels more.
+    waste = (1 + registers / 600) * (1 + (tile.outputs[0] - 1) / 50) * (1 + (tile.outputs[1] - 1) / 40)
+    return float((chunks * chunk + sums * store + 10) / (sums * lanes) * narrow * waste)

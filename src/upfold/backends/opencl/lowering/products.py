@@ -1,11 +1,11 @@
 """Tilings for convolutions as matrix products."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass
+from math import gcd, prod
 
 from upfold.backends.opencl.codegen.builder import Kernel
-from upfold.backends.opencl.kernels.engines import Tiling
+from upfold.backends.opencl.kernels.engines import WARP, Tiling
 from upfold.backends.opencl.kernels.matrix import Matrix, fits_float16
 from upfold.backends.opencl.kernels.product import local_bytes, product
 from upfold.backends.opencl.kernels.tensors import Finish, Setting, Tensor
@@ -17,7 +17,7 @@ from upfold.graph.graph import Node
 _Shapes = dict[tuple[int, int], list[tuple[int, int]]]
 
 _FOR_TENSOR_CORES: _Shapes = {
-    (64, 64): [(128, 128), (256, 64), (256, 128)],
+    (64, 64): [(128, 128), (256, 64)],
     (64, 48): [(128, 96), (256, 48)],
     (64, 32): [(128, 128), (128, 64), (256, 64), (256, 32)],
     (32, 64): [(128, 64), (128, 128)],
@@ -45,8 +45,12 @@ _FOR_FEW_REGISTERS: _Shapes = {
     (2, 8): [(128, 8)],
     (2, 4): [(128, 4)],
 }
-# In a warp. Each takes two registers.
-_MOST_SPLIT_SUMS = 64 * 32
+# Split products take two registers for each sum.
+_MOST_SPLIT_PART, _MOST_SPLIT_TILE = 64 * 32, 128 * 80
+_MOST_STAGED = 32
+_FEW_CHANNELS = 128
+# Of a compute unit.
+_REGISTERS, _LOCAL_BYTES = 1 << 16, 220_000
 _LONGEST_RUN, _LONGEST_HALO = 7, 12
 # With fewer compute units, even a small input has enough large tiles for all.
 _MANY_UNITS = 16
@@ -116,55 +120,83 @@ def _shapes(problem: Problem, tensor_cores: bool) -> _Shapes:
 
 
 def _runs(problem: Problem) -> Iterator[int]:
-    """Only a transposed convolution can mend what false taps do, so another's runs must fit its taps."""
+    """A run must divide the taps, so that an ordinary convolution has none of zero."""
     yield 1
-    taps = max(unpadded_phases(problem.op)[2], key=lambda taps: taps.count)
-    for run in range(2, min(taps.count, _LONGEST_RUN) + 1) if taps.in_step == 1 else ():
-        if taps.count % run == 0 and (run - 1) * taps.gap <= _LONGEST_HALO:
-            yield run
+    op, taps = problem.op, max(unpadded_phases(problem.op)[2], key=lambda taps: taps.count)
+    # With many channels, loading the inputs costs less than the halo.
+    if taps.in_step == 1 and op.out_channels // op.groups < _FEW_CHANNELS:
+        longest = min(taps.count, _LONGEST_RUN, _LONGEST_HALO // taps.gap + 1)
+        yield from (run for run in range(2, longest + 1) if taps.count % run == 0)
 
 
 def _pipelines(problem: Problem) -> list[tuple[int, int]]:
     """Units in a step, and stages."""
     if problem.target.dialect.has_tensor_cores:
-        return [(units, stages) for units in (2, 4, 8) for stages in (2, 3, 4)]
+        return [(units, stages) for units in (2, 4, 8) for stages in (2, 3)]
     return [(1, 2), (2, 2), (4, 2)]
 
 
 def _fits(problem: Problem, matrix: Matrix, tiling: Tiling) -> bool:
     target = problem.target
-    if matrix.split and prod(tiling.part) > _MOST_SPLIT_SUMS:
+    if matrix.split and (
+        prod(tiling.part) > _MOST_SPLIT_PART or tiling.rows * tiling.columns > _MOST_SPLIT_TILE
+    ):
         return False
-    return tiling.columns <= tiling.threads(matrix) <= target.most_threads and (
-        local_bytes(matrix, tiling, problem.wide) <= target.local_bytes
+    return (
+        tiling.columns <= tiling.threads(matrix) <= target.most_threads
+        and local_bytes(matrix, tiling, problem.wide) <= target.local_bytes
+        and _staged(matrix, tiling) <= _MOST_STAGED
     )
 
 
 def _small(problem: Problem, matrix: Matrix) -> Tiling | None:
     """A tiling that keeps many compute units busy on a small input, with the same packed weights."""
-    if matrix.for_tensor_cores:
-        columns = next(n for n in (32, 24, 16, 8) if matrix.block_columns % n == 0)
-        tiling = Tiling(64, columns, (16, columns), 8)
-    else:
-        columns = next(n for n in (32, 24, 16, 12, 8, 4) if matrix.block_columns % n == 0)
-        tiling = Tiling(64 if matrix.halo else 32, columns, (2 if columns > 12 else 1, 4), 8)
-    options = (replace(tiling, units=units, stages=stages) for units, stages in _pipelines(problem)[::-1])
-    return next((t for t in options if t.stages <= 3 and _fits(problem, matrix, t)), None)
+    widths = (16, 24, 8) if matrix.split else (32, 24, 16, 8, 12, 4)
+    columns = next(n for n in widths if matrix.block_columns % n == 0)
+    part = (16, columns) if matrix.for_tensor_cores else (2 if columns > 12 else 1, 4)
+    options = (Tiling(64, columns, part, *pipeline) for pipeline in reversed(_pipelines(problem)))
+    return next((tiling for tiling in options if _fits(problem, matrix, tiling)), None)
+
+
+def _loads(matrix: Matrix) -> int:
+    """For a unit of inputs, unless one copy takes it whole."""
+    piece = 1 if matrix.planar else gcd(matrix.depth, matrix.unit)
+    return 0 if piece == matrix.unit else matrix.unit // piece
+
+
+def _staged(matrix: Matrix, tiling: Tiling) -> float:
+    """The registers in which a work-item holds the next step's inputs."""
+    return _loads(matrix) and max(_loads(matrix), 4) * tiling.rows * tiling.units / tiling.threads(matrix)
 
 
 def _cost(matrix: Matrix, tiling: Tiling) -> float:
-    """Cycles of one compute unit for each position."""
-    rows, columns, (down, across), run = tiling.rows, tiling.columns, tiling.part, matrix.run
+    """About the cycles of one compute unit for each position.
+
+    The factors were fitted on one H100. Its choice there takes a tenth longer than the best, on average.
+    """
+    rows, columns, (down, across), area = (
+        tiling.rows,
+        tiling.columns,
+        tiling.part,
+        tiling.rows * tiling.columns,
+    )
+    threads, operands = tiling.threads(matrix), 1 + matrix.split
     if matrix.for_tensor_cores:
-        products = rows * columns * matrix.lines / 150
-        local = rows * columns * (matrix.lines / down + run / across) / 8
+        registers = (down * across / WARP + across / 2) * operands + down / 2
+        products = area * (matrix.lines * (0.0049 + 0.048 / down) + 0.048 * matrix.run / across)
     else:
-        products = rows * min(columns, matrix.columns) * run / 32
-        local = rows * columns * run * (1 / down + 1 / across) / 14
-    fetching = (rows * (1.5 if tiling.units == 2 else 1) + columns * matrix.lines) / 2.5
-    local += (rows + columns * run) / 8
-    unit = (products**3 + local**3 + fetching**3) ** (1 / 3)
-    step = tiling.units * unit + 40 * (1.5 if tiling.stages == 2 else 1)
+        registers = down * across + 4 * down + across
+        products = rows * min(columns, matrix.columns) * matrix.run * (0.04 + 0.048 * (1 / down + 1 / across))
+    registers += 0.8 * _staged(matrix, tiling) + 24
+    # Work-groups that share a compute unit fill each other's waits.
+    groups = max(
+        min(_REGISTERS / min(registers, 255) / threads, _LOCAL_BYTES / local_bytes(matrix, tiling, False))
+        // 1,
+        1,
+    )
+    loading = rows * (0.18 + 0.46 / tiling.units + 0.046 * _loads(matrix)) + 0.155 * columns * matrix.lines
     steps = sum(-(-matrix.unit_count(block) // tiling.units) for block in matrix.blocks)
-    ends = len(matrix.blocks) * (rows * min(columns, matrix.columns) / 8 + 2 * rows + 200)
-    return float((steps * step + ends) / (rows - matrix.halo) * (1 + matrix.halo / 64))
+    ends = len(matrix.blocks) * (rows * (0.35 * min(columns, matrix.columns) + 3.2) + 300 / groups)
+    cycles = steps * (tiling.units * (products + loading) + 42 / groups) + ends
+    # Halos waste more on short rows, and large tiles more at the end of a launch.
+    return float(cycles / (rows - matrix.halo) * (1 + matrix.halo / 25) * (1 + area * operands / 150_000))

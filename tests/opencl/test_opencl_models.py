@@ -1,0 +1,41 @@
+"""Published models on the first OpenCL device, against the CPU back end."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from opencl_forcing import has_gpu
+from text_detectors import DETECTORS, installed_file, scanned_page
+
+import upfold
+
+FOLDER = os.environ.get("UPFOLD_TEST_MODELS")
+
+
+def on_gpu_or_asked(request):
+    if not (has_gpu() or request.config.getoption("--all-on-opencl")):
+        pytest.skip("takes minutes to build on a processor: pass --all-on-opencl")
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_text_detector(name, request):
+    on_gpu_or_asked(request)
+    path = installed_file(*DETECTORS[name])
+    model, on_cpu = upfold.load(path, device="opencl"), upfold.load(path)
+    for x in (scanned_page(384, 192), scanned_page(480, 672)):
+        expected = on_cpu(x)
+        assert expected.max() > 0.9
+        np.testing.assert_allclose(model(x), expected, rtol=0, atol=2e-3, strict=True)
+
+
+@pytest.mark.skipif(not FOLDER, reason="UPFOLD_TEST_MODELS does not name the 8-bit models' folder")
+@pytest.mark.parametrize("name", ["mobilenetv2_int8", "deeplabv3_mnv2_quant", "movenet_lightning_int8"])
+def test_an_8_bit_model_gives_the_same_bits(name, request):
+    if name != "mobilenetv2_int8":
+        on_gpu_or_asked(request)
+    model, on_cpu = (upfold.load(Path(FOLDER, f"{name}.tflite"), device=each) for each in ("opencl", "cpu"))
+    (info,) = model.inputs
+    page = scanned_page(info.shape[2], info.shape[1])
+    x = (np.moveaxis(page - page.min(), 1, -1) * (255 / np.ptp(page))).astype(np.uint8)
+    np.testing.assert_array_equal(model(x), on_cpu(x), strict=True)

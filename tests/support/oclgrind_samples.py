@@ -1,0 +1,92 @@
+"""Run as a script under Oclgrind, with the name of one of its functions."""
+
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+from method_sample import with_weights
+from onnx import parser
+from opencl_forcing import LARGE_GPU, SMALL_GPU, posing_as
+from problems import LAYOUTS, Problem, with_dtype
+from tensor_core_emulation import emulated_tensor_cores
+
+import upfold
+from upfold.backends.opencl import arrays, plan
+from upfold.backends.opencl.codegen.builder import Builder
+
+DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
+GROUPED = Problem("conv", (2, 10, 4, 5), (6, 5, 2, 3), {"padding": 1, "groups": 2, "stride": (2, 1)})
+OTHERS = [
+    Problem("depthwise_conv", (2, 4, 5, 7), (8, 1, 3, 3), {"padding": 2, "dilation": 2}),
+    Problem("conv_transpose", (1, 4, 4, 3), (4, 1, 5, 3), {"stride": (2, 4), "groups": 4}),
+    Problem("upsample", (1, 3, 3, 5), geometry={"scale": 1.5, "mode": "linear"}),
+    Problem("upsample", (2, 8, 7), geometry={"scale": 3}),
+]
+GRAPH = """<ir_version: 8, opset_import: ["" : 17]>
+g (float[1, 4, 5, 7] x) => (float[1, 2, 6, 10] y) <
+    float[4, 4, 1, 1] k = {1, 2, 3, 4, 5, 6, 7, 8, 9, 8, 7, 6, 5, 4, 3, 2},
+    int64[8] pads = {0, 0, 0, 1, 0, 0, 0, 0}
+> {
+    a = Conv(x, k)
+    mean = GlobalAveragePool(a)
+    gated = Mul(a, mean)
+    b = Conv(gated, k)
+    largest = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (b)
+    both = Concat <axis = 1> (largest, a)
+    small = AveragePool <kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1> (both)
+    padded = Pad <mode = "reflect"> (small, pads)
+    y = DepthToSpace <blocksize = 2> (padded)
+}"""
+
+
+def check(problem):
+    layer = problem.layer(device="opencl")
+    problem.check(layer(problem.x))
+    if not problem.quantized:
+        spoiled = problem.x.copy()
+        spoiled.flat[7] = np.inf
+        problem.check(layer(spoiled), spoiled)
+
+
+def layers():
+    for index, problem in enumerate([DOUBLING, GROUPED, *OTHERS]):
+        for turn, layout in enumerate(LAYOUTS, index):
+            with posing_as(**(LARGE_GPU, SMALL_GPU)[turn % 2]):
+                check(with_dtype(replace(problem, layout=layout), ("float32", "uint8", "float16")[turn % 3]))
+
+
+def graph():
+    contents = parser.parse_model(GRAPH).SerializeToString()
+    x = np.random.default_rng(0).random((1, 4, 5, 7), np.float32)
+    np.testing.assert_allclose(upfold.load(contents, device="opencl")(x), upfold.load(contents)(x), rtol=1e-5)
+
+
+def tensor_cores():
+    last = replace(DOUBLING, layout="channels_last")
+    with emulated_tensor_cores():
+        for problem in [
+            last,
+            with_dtype(DOUBLING, "float16", seed=1),
+            with_weights(last, "uint8", byte_weights=False),
+            with_weights(replace(GROUPED, layout="channels_last"), "int8", byte_weights=True),
+        ]:
+            assert "on tensor cores" in problem.layer(device="opencl").explain(problem.x.shape, problem.dtype)
+            check(problem)
+
+
+def without_barriers():
+    with mock.patch.object(Builder, "barrier", lambda k: None), suppress(AssertionError):
+        check(GROUPED)
+
+
+if __name__ == "__main__":
+    print(upfold.devices()[1])
+    # A pool rounds sizes up, which would hide an access just past the end.
+    with (
+        mock.patch.object(arrays, "_allocator", lambda queue: None),
+        mock.patch.object(arrays, "check_size", lambda device, size: max(size, 1)) as exact,
+        mock.patch.object(plan, "check_size", exact),
+    ):
+        globals()[sys.argv[1]]()
