@@ -15,7 +15,7 @@ from benchmarks.libraries import ONNX_READERS, TFLITE_READERS, UPFOLD, Settings,
 from benchmarks.models import first_input_shape, model_problem
 from benchmarks.overhead import report_overhead
 from benchmarks.problems import LayerProblem
-from benchmarks.report import print_run
+from benchmarks.report import print_run, print_thread_gains
 from benchmarks.results import Run, read_runs, write_runs
 from benchmarks.scaling import report_scaling
 from benchmarks.startup import report_startup
@@ -98,6 +98,7 @@ def layers(
             run.borrow_peers(earlier[count], str(peers_from))
         runs.append(run)
         _publish(runs, json, every_way)
+    print_thread_gains(runs)
     _exit_if_upfold_failed(runs)
 
 
@@ -194,8 +195,10 @@ def show(
     every_way: EveryWay = False,
 ) -> None:
     """Print a result file."""
-    for run in read_runs(result):
+    runs = read_runs(result)
+    for run in runs:
         print_run(run, markdown, every_way)
+    print_thread_gains(runs, markdown)
 
 
 @app.command()

@@ -10,6 +10,7 @@ from benchmarks.results import Result, Run, Timing, fastest, speedup
 from benchmarks.tables import cell, microseconds, milliseconds, print_table
 
 _WORST_SHOWN = 5
+_LARGE_FLOPS = 500e6
 _NOTICEABLE_LOAD = 0.1
 
 
@@ -29,6 +30,24 @@ def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None
     if every_way:
         _print_every_way(run.results, markdown)
     print_caveats(run, markdown)
+
+
+def print_thread_gains(runs: list[Run], markdown: bool = False) -> None:
+    """What the large layers gain from the fewest threads to the most, beside what the peak gains."""
+    few, many = (extreme(runs, key=lambda run: run.threads) for extreme in (min, max))
+    if few is many or not (few.peak_gflops and many.peak_gflops):
+        return
+    peak = many.peak_gflops / few.peak_gflops
+    gains = {
+        slow.name: gain
+        for slow, fast in zip(few.results, many.results, strict=True)
+        if slow.layer and slow.layer.flops >= _LARGE_FLOPS and (gain := speedup(fast.upfold(), slow.upfold()))
+    }
+    if gains:
+        print(f"From {few.threads} to {many.threads} threads, the peak gains {peak:.1f}x.")
+        rows = [*gains.items(), ("geometric mean", geometric_mean(gains.values()))]
+        cells = [[name, cell(gain, ".1f"), cell(gain / peak, ".0%")] for name, gain in rows]
+        print_table(["Large layer", "Gain", "Of the peak's"], cells, markdown=markdown)
 
 
 def print_caveats(run: Run, markdown: bool = False) -> None:
