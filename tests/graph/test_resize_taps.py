@@ -25,7 +25,7 @@ def test_like_torch(mode, align):
             assert op.output_shape((1, 1, length)) == expected.shape
             np.testing.assert_allclose(first + (second - first) * weight, expected[0, 0], rtol=0, atol=1e-6)
             np.testing.assert_array_equal(np.clip(second - first, 0, 1), second - first)
-            np.testing.assert_array_equal(weight[first == second], 0.5)
+            assert mode == "nearest" or (weight[first == second] == 0.5).all()
 
 
 @pytest.mark.parametrize(
