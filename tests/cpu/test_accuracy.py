@@ -34,8 +34,8 @@ def test_very_long_sums(method):
 
 
 def test_direct_method_uses_no_transform():
-    weight = np.ones((64, 64, 4, 4), np.float32)
-    shape = (1, 64, 48, 48)
+    weight = np.ones((64, 64, 6, 6), np.float32)
+    shape = (1, 64, 120, 120)
     assert "winograd" in upfold.ConvTranspose(weight, stride=2).explain(shape)
     assert "F(" not in upfold.ConvTranspose(weight, stride=2, method="direct").explain(shape)
 

@@ -39,7 +39,7 @@ class FarRates(NamedTuple):
         return 1 / ((1 - missing) / self.l3 + missing / self.memory)
 
 
-_MESH_RATES = FarRates(10, 5, 4)
+_MESH_RATES = FarRates(15, 6, 4)
 
 
 @dataclass(frozen=True)

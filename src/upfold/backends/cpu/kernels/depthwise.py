@@ -20,7 +20,7 @@ from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 # NumPy aligns its arrays to this many bytes.
 ARRAY_ALIGNMENT = 16
-_SET_PERIOD = 2048
+SET_PERIOD = 2048
 
 
 class DepthwiseRecord(Correlation):
@@ -59,6 +59,7 @@ class Depthwise(Kernel):
     formula: Formula
     arithmetic: Arithmetic  # with `PAIRS`, each word holds one weight and a zero
     maximum: bool = False
+    crowded: bool = False  # whether all pixels of the output fall into the same sets of the cache
 
     def workspace(self, channels: int, chunks: int) -> int:
         return self.lattice.table_bytes(chunks, 1 + len(self.formula.per_pixel)) + channels * WORD
@@ -72,7 +73,7 @@ class Depthwise(Kernel):
         dump = arguments.workspace + (chunks_end + lattice.table_bytes(0, len(epilogue.views)))
         loading, storing = (view.base.to_int() & (CACHE_LINE - 1) for view in (arguments.source, output))
         # Aligned stores gain more than aligned loads, unless all pixels fall into the same cache sets.
-        offset = k.select((arguments.source.stride[X] & (_SET_PERIOD - 1)).equals(0), loading, storing)
+        offset = k.select((arguments.source.stride[X] & (SET_PERIOD - 1)).equals(0), loading, storing)
         realign = output.length(C).equals(record.channels)
         packing = Packing.at(k, record.packings, k.select(realign, offset // ARRAY_ALIGNMENT, k.integer(0)))
         vector_weights = record.chunk_count * chunk_weights + vector_bytes
@@ -92,6 +93,8 @@ class Depthwise(Kernel):
             ) as nominal:
                 channel = nominal.at_least(0)
                 pixels = lattice.outputs[0] * lattice.outputs[1]
+                if self.crowded and k.lanes * output.item >= CACHE_LINE:
+                    tile.prefetch_outputs(channel * output.item)
                 state: Carry = [*[k.load(weights[0])] * pixels, weights[0] + vector_bytes]
                 with k.loop(0, chunks_end, lattice.chunk_bytes, state) as chunk:
                     self._add_chunk(

@@ -69,6 +69,11 @@ class Tile:
             self._k.prefetch(address + 2 * CACHE_LINE, level=1)
         return address
 
+    def prefetch_outputs(self, offset: Int) -> None:
+        """Asks for the line after byte `offset` of each pixel. Stores alone wait for one at a time."""
+        for pixel in range(self._lattice.outputs[0] * self._lattice.outputs[1]):
+            self._k.prefetch(self.outputs(pixel)[0] + offset + CACHE_LINE, level=1)
+
     def outputs(self, pixel: Int | int) -> list[Pointer]:
         """The addresses in each output view of the tile's pixel number `pixel`, counted along rows."""
         (rows, columns), pitch = self._lattice.outputs, self._lattice.pitch

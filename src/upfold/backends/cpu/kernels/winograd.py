@@ -205,6 +205,8 @@ class Collect(Kernel):
             space.header.tile_count = index + 1
             with vectors_between(k, *channels, self.width) as channel:
                 points = products + (index * space.product_row + channel * FLOAT)
+                if k.lanes * arguments.output.item >= CACHE_LINE:
+                    tile.prefetch_outputs(channel * arguments.output.item)
                 bias = k.load(record.bias + channel * FLOAT, self.width)
                 if self.arithmetic.integer:
                     exact = self._transform(k, Int, "i32", points, space.product_point)

@@ -14,6 +14,7 @@ from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.depthwise import (
     ARRAY_ALIGNMENT,
+    SET_PERIOD,
     Depthwise,
     DepthwiseRecord,
     Packing,
@@ -110,8 +111,11 @@ class DepthwiseMethod(Method):
             repeated = pick_channels_stage(source, np.arange(channels) // problem.columns, target)
             source = replace(repeated, edges=edges_of(source))
         width, phases = min(channels, target.lanes), problem.phases
+        crowded = channels * FLOAT % SET_PERIOD == 0
         kernels = [
-            Depthwise(self.lattice(phase), width, finish.formula, problem.numbers.widened, self.maximum)
+            Depthwise(
+                self.lattice(phase), width, finish.formula, problem.numbers.widened, self.maximum, crowded
+            )
             for phase in phases
         ]
         per_vector = self.vector_cycles() + len(phases) * prod(self.outputs) * finish.formula.operations / 2

@@ -20,8 +20,6 @@ from upfold.ops.convolution import Convolution
 
 # The depth of a block is padded to a multiple of this, so that any tiling can take whole steps.
 MOST_UNITS = 8
-MOST_STAGES = 6
-NO_CHANNEL = -1
 # The largest weight of an output channel is scaled to about this power of two, to suit float16.
 _FLOAT16_EXPONENT = 14
 
@@ -34,8 +32,8 @@ class Block(NamedTuple):
 
 class PackedMatrix(NamedTuple):
     weights: Array  # (group, unit, tap in chunk, ...)
-    units: Array  # for each: its input's offset along Z, Y and X, and its first channel
-    blocks: Array  # for each: its first unit, its count of units, then its last phases
+    chunks: Array  # for each: its input's offset along Z, Y and X
+    blocks: Array  # for each: its first unit and their count, the same of chunks, then its last phases
     bias: Array  # (group, column), like the next
     factors: Array | None  # what undoes the scaling of float weights, or the shift of 8-bit ones
 
@@ -167,7 +165,8 @@ class Matrix:
         bias = np.zeros(op.out_channels, sum_dtype) if op.bias is None else op.bias.astype(sum_dtype)
         # Index -1 picks the zero that this appends.
         weight = np.pad(self.weight, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 1), (0, -self.depth % self.unit)])
-        parts, units, blocks, biases, by_column, first = [], [], [], [], [], 0
+        parts, blocks, biases, by_column, first = [], [], [], [], 0
+        chunks: list[tuple[int, ...]] = []
         for index, block in enumerate(self.blocks):
             *phases, channel = self._columns(index * self.block_columns, padded=True)
             taps = self._taps(weight, block, phases, channel)
@@ -179,21 +178,16 @@ class Matrix:
                 by_column.append(factors[:, channel])
                 taps = taps - by_column[-1][:, None, None, :, None] if op.integer else taps
             parts.append(taps.astype("int8" if op.integer and self.for_tensor_cores else self.dtype))
-            starts = list(product(*block.starts))
-            listed = [
-                (*starts[chunk], unit * self.unit) for chunk, unit in zip(*self._order(block), strict=True)
-            ]
-            units += listed + [(0, 0, 0, NO_CHANNEL)] * (-len(listed) % MOST_UNITS)
-            blocks.append((first, len(listed), 0, 0, *block.last_phases, 0))
-            first = len(units)
-        # Kernels look some steps ahead.
-        units += [(0, 0, 0, NO_CHANNEL)] * MOST_UNITS * (MOST_STAGES + 1)
+            starts = [(*start, 0) for start in product(*block.starts)]
+            blocks.append((first, self.unit_count(block), len(chunks), len(starts), *block.last_phases, 0))
+            chunks += starts
+            first += taps.shape[1]
         weights = np.concatenate(parts, axis=1)
         if self.split:
             weights = _split(weights)
         return PackedMatrix(
             np.ascontiguousarray(weights if self.for_tensor_cores else weights.swapaxes(3, 4)),
-            np.array(units),
+            np.array([*chunks, (0, 0, 0, 0)]),
             np.array(blocks),
             np.concatenate(biases, axis=1),
             np.concatenate(by_column, axis=1) if by_column else None,

@@ -14,7 +14,7 @@ from upfold.backends.opencl.codegen.values import Term, Value, as_value, call, v
 from upfold.backends.opencl.kernels.engines import Engine, MultiplyAdds, TensorCores, Tiling
 from upfold.backends.opencl.kernels.matrix import Matrix
 from upfold.backends.opencl.kernels.product_store import TileStore
-from upfold.backends.opencl.kernels.staging import InputLoader, Landing, WeightLoader
+from upfold.backends.opencl.kernels.staging import Depth, InputLoader, Landing, WeightLoader
 from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor
 from upfold.backends.opencl.kernels.windows import shifts
 
@@ -69,8 +69,7 @@ def product(matrix: Matrix, tiling: Tiling, source: Tensor, finish: Finish) -> N
         spatial = [k.let(place.lane(axis) * phases[0].in_step - before) for axis, phases, before in along]
         return [place.lane(N), *spatial, group * matrix.depth]
 
-    units = Memory.indices(k, packed.units).at(span.lane(0) * 4)
-    inputs = InputLoader(matrix, tiling, source, thread, corner, units)
+    inputs = InputLoader(matrix, tiling, source, thread, corner, Depth(k, matrix, span))
     unit_words = packed.weights[0].nbytes // WORD // max(packed.weights.shape[1], 1)
     first_word = (group * packed.weights.shape[1] + span.lane(0)) * unit_words
     words = Memory.bound(k, packed.weights, "uint32").at(first_word)

@@ -6,10 +6,20 @@ from math import gcd
 from typing import NamedTuple
 
 from upfold.backends.axes import INTERLEAVED, SPATIAL, C, N
+from upfold.backends.opencl.codegen.builder import Builder
 from upfold.backends.opencl.codegen.memory import ACCESS_BYTES, WORD, Memory
-from upfold.backends.opencl.codegen.values import Condition, Term, Value, all_hold, as_value, call, select
+from upfold.backends.opencl.codegen.values import (
+    Condition,
+    Term,
+    Value,
+    all_hold,
+    as_value,
+    call,
+    select,
+    vector,
+)
 from upfold.backends.opencl.kernels.engines import UNIT_WORDS, Tiling
-from upfold.backends.opencl.kernels.matrix import Matrix
+from upfold.backends.opencl.kernels.matrix import MOST_UNITS, Matrix
 from upfold.backends.opencl.kernels.tensors import Position, Tensor
 
 # Finishes a load, as late as possible, so that nothing waits for it.
@@ -32,6 +42,35 @@ def _shares(thread: Value, threads: int, count: int) -> list[tuple[Term, Conditi
     ]
 
 
+class Depth:
+    """Steps through a block's units in the order of `Matrix`. A table of them would miss the cache."""
+
+    def __init__(self, k: Builder, matrix: Matrix, span: Value) -> None:
+        self._k, self._matrix, self._units, self._chunks = k, matrix, span.lane(1), span.lane(3)
+        self._starts = Memory.indices(k, matrix.packed.chunks).at(span.lane(2) * 4)
+        # The units before this step: all of them, those in this line of channels, and that line's first.
+        self._done, self._in_line, self._line = (k.variable(0) for _ in range(3))
+
+    def entry(self, unit: Term) -> Value:
+        """For one of this step's: its input's offset along Z, Y and X, and its first channel or -1."""
+        k, matrix = self._k, self._matrix
+        place, exists = k.let(self._in_line + unit), k.let(self._done + unit < self._units)
+        whole, rest = divmod(-(-matrix.depth // matrix.unit), MOST_UNITS)
+        is_whole = not rest or (whole > 0 and self._line < whole * MOST_UNITS)
+        chunk = k.let(select(is_whole, place // MOST_UNITS, place // (rest or 1)))
+        channel = (self._line + place - chunk * select(is_whole, MOST_UNITS, rest)) * matrix.unit
+        start = k.let(self._starts.load_indices(select(exists, chunk, 0)))
+        return vector("index", [*map(start.lane, range(3)), select(exists, channel, -1)])
+
+    def advance(self, units: int) -> None:
+        k = self._k
+        k.set(self._done, self._done + units)
+        k.set(self._in_line, self._in_line + units)
+        with k.when(self._in_line.equals(self._chunks * MOST_UNITS)):
+            k.set(self._in_line, 0)
+            k.set(self._line, self._line + MOST_UNITS)
+
+
 class InputLoader:
     """Each call of `start` is for the next step. `corner` gives where a row of the tile reads."""
 
@@ -42,13 +81,13 @@ class InputLoader:
         source: Tensor,
         thread: Value,
         corner: Callable[[Term], Position],
-        units: Memory,
+        depth: Depth,
     ) -> None:
-        self._matrix, self._tiling, self._source, self._table = matrix, tiling, source, units
+        self._matrix, self._tiling, self._source, self._depth = matrix, tiling, source, depth
         k, threads = source.k, tiling.threads(matrix)
         self._piece = gcd(source.alignment, matrix.depth, matrix.unit)
         self._raw = source.dtype == matrix.dtype
-        self.direct = self._raw and self._piece == matrix.unit and k.target.dialect.has_tensor_cores
+        self._direct = self._raw and self._piece == matrix.unit and k.target.dialect.has_tensor_cores
         # Neighbouring work-items read neighbouring memory: along the channels, or along a plane's row.
         unit_threads = tiling.units if source.order == INTERLEAVED else max(threads // tiling.rows, 1)
         unit_threads = gcd(unit_threads, tiling.units, threads)
@@ -64,26 +103,22 @@ class InputLoader:
             position = corner(select(mine, index, 0))
             exists = k.check(all_hold(mine, source.holds(position, [N])))
             self._rows.append(_Row(index, mine, exists, position, k.let(source.offset(position))))
-        self._next = k.variable(0)
         # Read a step ahead, so that no load waits for its address.
-        self._entries = [k.variable(units.load_indices(unit)) for unit in self._units]
+        self._entries = [k.variable(depth.entry(unit)) for unit in self._units]
 
     def start(self, stage: Memory, wanted: Condition) -> list[Landing]:
         source, k, landings = self._source, self._source.k, []
-        k.set(self._next, self._next + self._tiling.units)
+        self._depth.advance(self._tiling.units)
         for unit, entry in zip(self._units, self._entries, strict=True):
             step: Position = [0, *(k.let(entry.lane(i)) for i in range(4))]
-            k.set(entry, self._table.load_indices(self._next + unit))
-            distance, listed = (
-                k.let(source.distance(step)),
-                k.check(all_hold(wanted, ~(as_value(step[C]) < 0))),
-            )
+            k.set(entry, self._depth.entry(unit))
+            distance, listed = k.let(source.distance(step)), k.let(~(as_value(step[C]) < 0))
             for row in self._rows:
                 inside = source.holds([a + b for a, b in zip(row.corner, step, strict=True)], SPATIAL)
                 exists = k.check(all_hold(row.exists, listed, inside))
                 target = stage.at(self._tiling.input_at(row.number, unit))
                 origin = source.memory.at(row.offset + distance)
-                if self.direct:
+                if self._direct:
                     self._copy(origin, target, row.mine, exists)
                 else:
                     landings.append(self._load(origin, target, row.mine, exists, step[C]))
