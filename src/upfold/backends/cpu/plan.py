@@ -8,14 +8,14 @@ from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_stride
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
 from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
-from upfold.backends.cpu.runtime.threads import get_pool
+from upfold.backends.cpu.runtime.threads import Pool
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.stage import SizedTable
 from upfold.ops.base import Array, Shape
 
 
 class Plan:
-    def __init__(self, schedule: Schedule, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, schedule: Schedule, shapes: Mapping[str, Shape], pool: Pool) -> None:
         self.schedule, self._shapes = schedule, schedule.layouts.with_twins(shapes)
         recipes = schedule.recipes
         self._tables: list[Array] = []
@@ -34,7 +34,6 @@ class Plan:
             [word for i, recipe in enumerate(recipes) for word in self._launch(i, recipe.address)]
         )
         self.table_bytes = sum(table.nbytes for table in self._tables)
-        pool = get_pool()
         pool.start_workers(schedule.threads)
         self._pool_address, self.execute = pool.address, pool.execute
         self._thread_bytes = schedule.scratch_bytes(self._shapes)

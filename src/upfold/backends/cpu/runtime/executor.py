@@ -102,6 +102,18 @@ def _spin(k: Builder, pool: PoolState, spins: Int) -> Int:
     return spins + 1
 
 
+def help_until(k: Builder, pool: PoolState, thread: Int, over: Pointer) -> None:
+    """Makes a thread that is not the pool's own its worker number `thread`, until `over` is set."""
+    mode = k.isa.flush_subnormals(k)
+    queue, spins = WorkerState.at(k, pool.workers, thread).queue, [k.integer(0)]
+    with k.until_done(spins) as again:
+        spins[0] = _spin(k, pool, spins[0])
+        with k.when(_has_tasks(k.atomic_load(queue))):
+            _work(k, pool, thread, caller=False)
+        again.append(k.atomic_load(over).equals(0))
+    k.isa.restore_mode(k, mode)
+
+
 @dataclass(frozen=True)
 class Executor:
     """Takes the tuple of arrays. Returns the kernels' flags."""

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _address(function: Any) -> int:
+def function_address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -54,9 +54,9 @@ class Pool:
         self.address = address_of(self._state)
         self._fields = {
             "run_task": functions[TaskRunner()],
-            "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock),
-            "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
-            "yield_core": _address(yield_function(sys.platform)),
+            "acquire_lock": function_address(ctypes.pythonapi.PyThread_acquire_lock),
+            "release_lock": function_address(ctypes.pythonapi.PyThread_release_lock),
+            "yield_core": function_address(yield_function(sys.platform)),
             "workers": address_of(self._workers),
         }
         self.forget_workers()
@@ -82,6 +82,13 @@ class Pool:
                 start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)
                 start(loop, address_of(self._workers[index]))
                 self._threads = index + 1
+
+
+class Team(NamedTuple):
+    """So many threads of a pool, the caller included."""
+
+    pool: Pool
+    threads: int
 
 
 class Settings:
