@@ -26,13 +26,15 @@ from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.winograd import Collect, Products
 from upfold.backends.cpu.lowering.tiles import best_tile
 from upfold.backends.cpu.runtime.executor import Executor, WorkerLoop
+from upfold.backends.cpu.runtime.fingerprint import Hasher
+from upfold.backends.cpu.runtime.openmp import TeamExecutor, TeamMember
 from upfold.backends.cpu.runtime.task import TaskRunner
 from upfold.backends.cpu.target import host_target
 from upfold.expr import functions
 from upfold.expr.core import Operand, apply
 
 NEON = next(isa for isa in ALL_SETS if isa.name == "neon")
-RUNTIME = (Executor(), WorkerLoop(), TaskRunner())
+RUNTIME = (Executor(), WorkerLoop(), TaskRunner(), TeamExecutor(), TeamMember(), Hasher())
 SPILL = r"mm.*\(%rsp\)|\(%rsp\).*mm|\b[qd]\d+, \[sp|^add x\d+, sp"
 LANE = r".*\[\d\]$"
 
