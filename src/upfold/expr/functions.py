@@ -9,6 +9,7 @@ with a rational function made linear by the previous round's denominator.
 """
 
 import math
+from collections.abc import Callable
 
 from upfold.expr.core import Expr, Scalar, Term, apply, at_least, at_most, where_less
 
@@ -40,6 +41,17 @@ def absolute(x: Expr) -> Expr:
 
 def sqrt(x: Expr) -> Expr:
     return apply("sqrt", x)
+
+
+POWERS: dict[float, Callable[[Expr], Expr]] = {
+    -1: lambda x: 1.0 / x,
+    -0.5: lambda x: 1.0 / sqrt(x),
+    0.5: sqrt,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (square := x * x) * square,
+}
 
 
 def floor(x: Expr) -> Expr:

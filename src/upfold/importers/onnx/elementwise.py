@@ -12,16 +12,6 @@ from upfold.importers.onnx.builder import Builder
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Unsupported
 
-_POWERS: dict[float, Callable[[Expr], Expr]] = {
-    -1: lambda x: 1.0 / x,
-    -0.5: lambda x: 1.0 / functions.sqrt(x),
-    0.5: functions.sqrt,
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (square := x * x) * square,
-}
-
 
 def unary(
     function: Callable[..., Expr], defaults: dict[str, float], builder: Builder, node: SourceNode
@@ -45,9 +35,13 @@ def mean(builder: Builder, node: SourceNode) -> None:
 
 def power(builder: Builder, node: SourceNode) -> None:
     exponent = builder.constant(node, 1, "an exponent")
-    if exponent.size != 1 or exponent.item() not in _POWERS or exponent.ndim > builder.rank(node.input(0)):
-        raise Unsupported(f"an exponent other than one of {list(_POWERS)}")
-    unary(_POWERS[exponent.item()], {}, builder, node)
+    if (
+        exponent.size != 1
+        or exponent.item() not in functions.POWERS
+        or exponent.ndim > builder.rank(node.input(0))
+    ):
+        raise Unsupported(f"an exponent other than one of {list(functions.POWERS)}")
+    unary(functions.POWERS[exponent.item()], {}, builder, node)
 
 
 def gelu(builder: Builder, node: SourceNode) -> None:
