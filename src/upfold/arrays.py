@@ -29,6 +29,33 @@ def is_on_device(value: object) -> TypeGuard[Array]:
     return module is not None and isinstance(value, module.Array)
 
 
+def is_tensor(value: object) -> bool:
+    """Whether `value` is PyTorch's tensor. If it is, the caller has imported PyTorch already."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def tensor_to_numpy(tensor: Any) -> Array:
+    """A view of a CPU tensor. Its own `numpy()` would stop it from ever being resized."""
+    return np.from_dlpack(tensor.detach().resolve_neg())
+
+
+def numpy_to_tensor(array: Array) -> Any:
+    return sys.modules["torch"].from_numpy(array)
+
+
+def refuse_gradients(name: str, tensor: Any) -> None:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise Error(
+            f"{name} requires gradients, which layers do not give: use torch.no_grad() or its detach(), "
+            "or torch.compile(model, backend='upfold')"
+        )
+
+
+def mark_written(tensor: Any) -> None:
+    """Lets autograd notice if it had saved the old values."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def check_device_array(name: str, array: Array, dtypes: Sequence[str], device: str) -> DType:
     """Returns its type. Nothing is converted on a device."""
     if device == "cpu":
@@ -42,10 +69,23 @@ def check_device_array(name: str, array: Array, dtypes: Sequence[str], device: s
 def to_numpy(name: str, value: ArrayLike) -> Array:
     if is_on_device(value):
         raise Error(f"{name} must be in the host's memory: copy it from its OpenCL device with its get()")
+    if is_tensor(value):
+        return _tensor_view(name, value)
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"{name} must be an array of numbers, got a {type(value).__name__}: {error}") from None
+
+
+def _tensor_view(name: str, tensor: Any) -> Array:
+    if not tensor.is_cpu:
+        raise Error(f"{name} must be on the CPU, got a tensor on {tensor.device}")
+    try:
+        return tensor_to_numpy(tensor)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Error(
+            f"{name} must be a dense tensor of a type that NumPy has, got {tensor.dtype}: {error}"
+        ) from None
 
 
 def as_float32(name: str, value: ArrayLike) -> Array:

@@ -1,12 +1,25 @@
 """What every prepared layer does with its input."""
 
 from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from upfold.arguments import check_target, dtype_of, shape_of
-from upfold.arrays import as_one_of, check_device_array, check_out, is_on_device
+from upfold.arrays import (
+    as_one_of,
+    check_device_array,
+    check_out,
+    is_on_device,
+    is_tensor,
+    mark_written,
+    numpy_to_tensor,
+    refuse_gradients,
+    to_numpy,
+)
 from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.explain import describe_steps
@@ -47,7 +60,7 @@ class Layer:
         self._known_inputs: dict[Shape, _Known] = {}  # the last of each shape
 
     def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
-        """The result for `x`, in its type: a new array, or `out` filled in."""
+        """The result for `x`, in its type: a new array or tensor, or `out` filled in."""
         # A tiny layer takes less time than a few Python calls, so an input like an earlier one costs none.
         if (
             type(x) is not _NDARRAY
@@ -55,6 +68,8 @@ class Layer:
             or (x.dtype is not known[0] and x.dtype != known[0])
             or not x.flags.carray
         ):
+            if is_tensor(x):
+                return self._on_tensor(x, out)  # type: ignore[no-any-return]
             x, known = self._admit(x)
         if out is None:
             return known[1].run((x,))[0]
@@ -64,6 +79,10 @@ class Layer:
         elif is_on_device(out):
             check_device_array("out", out, [dtype.name], self._device)
             program.run((x,), out)
+        elif is_tensor(out):
+            refuse_gradients("out", out)
+            self(x, to_numpy("out", out))
+            mark_written(out)
         else:
             check_out(out, self.output_shape(x.shape), dtype)
             out[...] = program.run((x,), np.empty(out.shape, dtype))[0]
@@ -83,6 +102,24 @@ class Layer:
         shape = shape_of("shape", shape)
         chosen = self._usual_dtype if dtype is None else dtype_of("dtype", dtype, self._dtypes)
         return describe_steps(self._program(self._select(shape), chosen).explain((shape,)), self._layout)
+
+    def _on_tensor(self, x: Any, out: Any) -> Any:
+        refuse_gradients("the input", x)
+        array = to_numpy("the input", x)
+        if out is not None:
+            return self(array, out)
+        if self._layout == "channels_first" and array.ndim > 2 and not array.flags.c_contiguous:
+            # PyTorch's channels_last format changes the strides, and not the order of the axes.
+            stored = np.moveaxis(array, 1, -1)
+            if stored.flags.c_contiguous:
+                return numpy_to_tensor(np.moveaxis(self._channels_last(stored), -1, 1))
+        return numpy_to_tensor(self(array))
+
+    @cached_property
+    def _channels_last(self) -> "Layer":
+        twin = copy(self)
+        twin._layout, twin._programs, twin._known_inputs = "channels_last", {}, {}
+        return twin
 
     def _add(self, rank: int, op: LayerOp) -> None:
         """Makes `op` the operator for inputs of `rank` axes. Its program checks the keywords at once."""
