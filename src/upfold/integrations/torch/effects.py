@@ -1,0 +1,78 @@
+"""Which nodes of a trace share memory, and which write to it."""
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from upfold.importers.fx.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES, signature_of
+from upfold.importers.fx.traced import example, is_tensor, operator_name, spelling
+
+# Whether these copy depends on strides, or is traced differently from how it runs.
+_MAYBE_VIEWS = (
+    RESHAPES | CASTS | DROPOUTS | {"feature_alpha_dropout", "feature_dropout", "reshape_as", "ravel"}
+)
+
+
+def changes_metadata(node: Node) -> bool:
+    """After `x.unsqueeze_(0)`, the trace no longer shows the shape that `x` had before."""
+    name = spelling(node)
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def first_input(node: Node) -> Node | None:
+    first = node.args[0] if node.args else node.kwargs.get("input")
+    return first if is_tensor(first) else None
+
+
+def overwritten(node: Node) -> Node | None:
+    """The tensor that the node writes its result to, if it is an operator that upfold knows."""
+    name = operator_name(node)
+    if name not in CONVERTERS or name in DROPOUTS:
+        return None
+    parameters = list(signature_of(CONVERTERS[name]).parameters)[2:]
+    arguments = dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
+    return first_input(node) if name != spelling(node) or arguments.get("inplace") else None
+
+
+class Effects:
+    """Also makes later readers of an overwritten tensor read the node that overwrote it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._position = position = {node: index for index, node in enumerate(graph.nodes)}
+        self._sharing: dict[Node, list[Node]] = {}  # the nodes that may have the same memory, in order
+        by_storage: dict[int, list[Node]] = {}
+        for node in graph.nodes:
+            if target := overwritten(node):
+                for reader in [reader for reader in target.users if position[reader] > position[node]]:
+                    reader.replace_input_with(target, node)
+            source = target or (first_input(node) if operator_name(node) in _MAYBE_VIEWS else None)
+            storages = _storages(node)
+            group = self._sharing[source] if source else next(filter(None, map(by_storage.get, storages)), [])
+            group.append(node)
+            self._sharing[node] = group
+            by_storage.update(dict.fromkeys(storages, group))
+
+    def is_view(self, node: Node) -> bool:
+        return self._sharing[node][0] is not node and not overwritten(node)
+
+    def writes_visibly(self, node: Node) -> bool:
+        """Whether anyone could tell if the node made a new tensor instead of overwriting its input."""
+        if not overwritten(node):
+            return False
+        here = self._position[node]
+        return any(
+            not other.op.startswith("call") or any(self._position[user] > here for user in other.users)
+            for other in self._sharing[node]
+            if self._position[other] < here
+        )
+
+
+def _storages(node: Node) -> list[int]:
+    return [
+        tensor.untyped_storage()._cdata
+        for tensor in tree_leaves(example(node))
+        if isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor)
+    ]

@@ -1,0 +1,21 @@
+"""The threads on which a compiled model runs."""
+
+import ctypes
+from functools import cache
+
+import torch
+
+from upfold.backends.cpu.runtime.openmp import OpenMpPool
+from upfold.backends.cpu.runtime.threads import Pool, Team, get_num_threads, get_pool
+
+
+def current_team() -> Team:
+    """PyTorch's own threads where they can be borrowed, and no more than either library is allowed."""
+    return Team(_pool(), min(torch.get_num_threads(), get_num_threads()))
+
+
+@cache
+def _pool() -> Pool:
+    # Looking symbols up through PyTorch's extension finds the very OpenMP library that it uses.
+    library = ctypes.CDLL(torch._C.__file__)
+    return OpenMpPool(library) if OpenMpPool.can_use(library) else get_pool()

@@ -1,0 +1,179 @@
+"""Whatever a program does around its convolutions, it behaves as in eager mode."""
+
+import subprocess
+import sys
+import tomllib
+from copy import deepcopy
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch_compiled import (
+    Net,
+    assert_same,
+    check,
+    compile_with_upfold,
+    counting_runs,
+    fresh_inference,  # noqa: F401
+)
+
+from upfold.integrations.torch import backend
+
+
+def conv():
+    return nn.Conv2d(8, 8, 3, padding=1)
+
+
+def picture():
+    return torch.randn(2, 8, 9, 7)
+
+
+def overwrites_input(net, x):
+    return net.a(F.relu(x, inplace=True))
+
+
+def overwrites_view_of_input(net, x):
+    y = net.a(x)
+    x[:, :4].add_(y[:, 4:])
+    return net.b(x)
+
+
+def reads_old_name(net, x):
+    y = net.a(x)
+    early = net.b(y)
+    F.leaky_relu(y, 0.3, True)
+    y.mul_(2)
+    return y + early
+
+
+def reads_alias(net, x):
+    y = net.a(x)
+    alias = F.dropout(y, training=False)
+    y.relu_()
+    return net.b(alias)
+
+
+def overwrites_part(net, x):
+    y = net.a(x)
+    y.chunk(2, 1)[1].sigmoid_()
+    y[0] = 1
+    return net.b(y)
+
+
+def keeps_copy(net, x):
+    y = net.a(x)
+    kept = y.clone()
+    y += 1
+    return kept, y, y.clone()
+
+
+def changes_shape(net, x):
+    return net.a(x).unsqueeze_(0).relu()
+
+
+@pytest.mark.parametrize(
+    ("function", "regions"),
+    [
+        (overwrites_input, 1),
+        (overwrites_view_of_input, 2),
+        (reads_old_name, 1),
+        (reads_alias, 2),
+        (overwrites_part, 2),
+        (keeps_copy, 1),
+        (changes_shape, 0),
+    ],
+)
+def test_in_place_operators(function, regions):
+    check(Net(function, a=conv(), b=conv()), picture(), regions=regions)
+
+
+def test_views_share_memory_and_results_of_other_calls_do_not():
+    model = Net(lambda net, x: ((y := net.a(x)), y[:, 2:], y.clone()), a=conv())
+    compiled, x = compile_with_upfold(model), torch.randn(2, 8, 40, 40)
+    whole, part, copy = compiled(x)
+    later = [compiled(-x) for _ in range(3)]
+    whole.zero_()
+    assert not part.any()
+    assert_same(copy, model(x)[0])
+    assert_same(later[0], model(-x))
+    assert x.resize_(4, 8, 40, 40).shape[0] == 4
+
+
+def test_gradients_are_right_and_a_frozen_part_still_gains():
+    model = nn.Sequential(conv().requires_grad_(False), nn.ReLU(), conv(), nn.BatchNorm2d(8), nn.ReLU(True))
+    twin, x = deepcopy(model), picture()
+    with torch.enable_grad():
+        result, runs = counting_runs(compile_with_upfold(model), x)
+        for loss in (result, twin(x)):
+            loss.square().sum().backward()
+        assert runs == 1
+        assert_same(model[2].weight.grad, twin[2].weight.grad)
+        assert_same(model[3].running_var, twin[3].running_var)
+        x.requires_grad_()
+        assert_same(
+            *(torch.autograd.grad(it(x).square().sum(), x) for it in (compile_with_upfold(twin), twin))
+        )
+
+
+def test_training_mode_updates_statistics_and_draws_the_same_numbers():
+    model = nn.Sequential(conv(), nn.BatchNorm2d(8), nn.Dropout(), conv())
+    twin, x, results = deepcopy(model), picture(), []
+    for function in (compile_with_upfold(model), twin):
+        torch.manual_seed(1)
+        results.append(function(x))
+    assert_same(*results)
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_types_stay_in_pytorch(dtype):
+    check(conv().to(dtype), picture().to(dtype), regions=0)
+
+
+def test_autocast_stays_in_pytorch():
+    def function(net, x):
+        with torch.autocast("cpu"):
+            low = net.a(x)
+        return low, net.a(x)
+
+    model = Net(function, a=conv())
+    check(model, picture())
+    with torch.autocast("cpu"):
+        check(model, picture(), regions=0)
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 9, 7), (8, 9, 7)])
+def test_empty_and_unbatched_inputs_stay_in_pytorch(shape):
+    check(conv(), torch.randn(shape), regions=0)
+
+
+def test_other_devices_stay_in_pytorch():
+    result, runs = counting_runs(compile_with_upfold(conv().to("meta")), picture().to("meta"))
+    assert (result.device.type, runs) == ("meta", 0)
+
+
+def test_strided_inputs_and_non_finite_values():
+    model, x = nn.Sequential(conv(), nn.ReLU()), torch.randn(2, 8, 14, 9).transpose(2, 3)[..., ::2]
+    x[0, 0, 4, 4] = torch.nan
+    torch.testing.assert_close(compile_with_upfold(model)(x), model(x), equal_nan=True)
+
+
+def test_options():
+    model = conv()
+    check(model, picture(), compiled=compile_with_upfold(model, options={"method": "direct"}))
+    with pytest.raises(Exception, match="the only option of the upfold back end is 'method'"):
+        compile_with_upfold(model, options={"speed": 11})(picture())
+
+
+def test_the_entry_point_leads_to_the_back_end():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    group = "torch_dynamo_backends"
+    assert EntryPoint("upfold", project["entry-points"][group]["upfold"], group).load() is backend
+
+
+def test_upfold_does_not_import_pytorch():
+    code = "import sys, upfold; upfold.upsample([[[1.0]]], 2); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,156 @@
+"""Compiled models see their weights as they are at each call."""
+
+import ctypes
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+from torch_compiled import (
+    assert_same,
+    check,
+    compile_with_upfold,
+    counting_runs,
+    fresh_inference,  # noqa: F401
+    randomized,
+)
+
+from upfold.backends.cpu import Program
+from upfold.backends.cpu.runtime.fingerprint import Fingerprint
+from upfold.integrations.torch import region, threads
+
+
+def small_model():
+    last = parametrizations.weight_norm(nn.Conv2d(8, 8, 3, padding=1))
+    return randomized(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), last))
+
+
+def picture():
+    return torch.randn(2, 8, 9, 7)
+
+
+def test_every_kind_of_change_is_seen():
+    model, x = small_model(), picture()
+    compiled, weight = compile_with_upfold(model), model[0].weight
+    shared, address = weight.detach().numpy(), weight.data_ptr()
+
+    def train():
+        with torch.enable_grad():
+            compiled(x).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.001).step()
+
+    changes = [
+        lambda: weight.data[3, 2, 1].add_(1),
+        lambda: shared.__setitem__((7, 7, 2, 2), 5),
+        lambda: ctypes.memset(address + 40, 0, 400),
+        lambda: model[1].running_var.data.mul_(2),
+        lambda: model[3].parametrizations.weight.original0.data.mul_(2),
+        lambda: model.load_state_dict(small_model().state_dict()),
+        lambda: setattr(weight, "data", torch.randn_like(weight)),
+        lambda: setattr(model[0], "bias", nn.Parameter(torch.randn(8))),
+        train,
+    ]
+    for change in changes:
+        for _ in range(20):
+            before = compiled(x)
+        change()
+        assert not torch.allclose(check(model, x, compiled=compiled), before)
+
+
+def test_inference_tensors_are_watched():
+    with torch.inference_mode():
+        model, x = small_model(), picture()
+        compiled = compile_with_upfold(model)
+        check(model, x, compiled=compiled)
+        model[0].weight.neg_()
+        assert_same(compiled(x), model(x))
+
+
+def test_instances_share_a_trace_and_each_is_packed_once():
+    models, x = [small_model() for _ in range(3)], picture()
+    with mock.patch.object(region, "Program", side_effect=Program) as made:
+        for model in models * 2:
+            check(model, x)
+    assert made.call_count == 3
+
+
+def test_weights_that_never_settle_are_not_packed_again_and_again():
+    model, x = small_model(), picture()
+    compiled = compile_with_upfold(model)
+    with mock.patch.object(region, "Program", side_effect=Program) as made:
+        for _ in range(10):
+            model[0].weight.mul_(1.1)
+            assert_same(compiled(x), model(x))
+    assert made.call_count == 1
+    assert [counting_runs(compiled, x)[1] for _ in range(20)][-1] == 1
+
+
+def test_packed_weights_go_with_their_model():
+    made = []
+
+    def watched(*arguments, **keywords):
+        made.append(weakref.ref(program := Program(*arguments, **keywords)))
+        return program
+
+    check(small_model(), picture())  # PyTorch may hold on to the model that it traced
+    with mock.patch.object(region, "Program", watched):
+        compile_with_upfold(small_model())(picture())
+    gc.collect()
+    assert [program() for program in made] == [None]
+
+
+def test_weights_may_be_arguments_or_be_changed_in_the_trace():
+    def function(x, weight):
+        doubled = weight * 2
+        first = F.conv2d(x, weight)
+        weight.add_(1)
+        return first, F.conv2d(x, doubled) + F.conv2d(x, weight)
+
+    check(function, picture(), torch.randn(3, 3, 8, 16)[..., ::2].permute(3, 2, 0, 1), regions=2)
+
+
+def test_weights_that_upfold_refuses_run_in_pytorch():
+    model, x = nn.ConvTranspose2d(8, 8, 4, 2, 1), picture()
+    model.weight[0, 0, 0, 0] = torch.inf
+    torch.testing.assert_close(compile_with_upfold(model)(x), model(x), equal_nan=True)
+
+
+def test_threads_share_a_compiled_model_and_their_number_changes_no_bit():
+    model, inputs = small_model(), [torch.randn(2, 8, 60, 64) for _ in range(6)]
+    compiled, before = compile_with_upfold(model), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        assert threads.current_team().threads == 1
+        expected = [compiled(x) for x in inputs]
+        torch.set_num_threads(3)
+        with ThreadPoolExecutor(3) as pool:
+            for _ in range(20):
+                compiled(inputs[0])
+            results = list(pool.map(torch.no_grad()(compiled), inputs * 5))
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, results, expected * 5))
+
+
+@pytest.mark.parametrize("words", [1, 15, 16, 4097, 100_003])
+def test_a_fingerprint_covers_exactly_its_blocks(words):
+    memory = np.random.default_rng(0).integers(0, 2**32, words + 2, np.uint32)
+    fingerprint = Fingerprint([4, 4 * words])
+
+    def taken():
+        return fingerprint([memory.ctypes.data + 4] * 2, threads.current_team().pool)
+
+    first = taken()
+    memory[[0, -1]] ^= 1
+    assert taken() == first
+    for place in {1, words // 2 + 1, words}:
+        for bit in (1, 2**31):
+            memory[place] ^= bit
+            assert taken() != first
+            memory[place] ^= bit
