@@ -16,7 +16,7 @@ from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.lowering.problem import Method
 from upfold.backends.cpu.plan import Plan
 from upfold.backends.cpu.runtime.buffers import Arenas, Outputs, Scratch
-from upfold.backends.cpu.runtime.threads import Settings, Team, get_num_threads, get_pool
+from upfold.backends.cpu.runtime.threads import Pool, Settings, get_num_threads, get_pool
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.target import Target, host_target
 from upfold.backends.report import StepReport
@@ -55,7 +55,7 @@ class Program:
 
     `varied_sizes` says that inputs will come in many sizes: methods and schedules then serve a wide range of
     them. `choose` stands in for the cost model, so that tests and benchmarks can force any method.
-    `team` stands in for upfold's own threads.
+    `threads` overrules the process's setting.
     """
 
     def __init__(
@@ -65,10 +65,11 @@ class Program:
         method: MethodName = "auto",
         varied_sizes: bool = False,
         choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
-        team: Team | None = None,
+        threads: int | None = None,
+        pool: Pool | None = None,
     ) -> None:
-        self._arguments = (graph, layout, method, varied_sizes, choose)
-        self._team = team
+        self._arguments = (graph, layout, method, varied_sizes, choose, threads)
+        self._threads = threads
         self._graph, self._layout, self._exact = (
             with_own_operators(split_by_axis(graph)),
             layout,
@@ -82,6 +83,7 @@ class Program:
             lambda geometry, size, exact: choose(geometry, size, target, exact),
             varied_sizes,
         )
+        self._pool = pool  # in place of upfold's own
         self._tolerance = 3.0 if varied_sizes else 1.25
         self._schedules: list[tuple[object, Schedule]] = []
         self._plans: list[dict[Hashable, _Ready]] = [{}, {}]  # by `exact`
@@ -162,11 +164,11 @@ class Program:
 
     def _plan(self, shapes: dict[str, Shape], exact: bool) -> Plan:
         with _planning:
-            return Plan(self._schedule(shapes, exact), shapes, self._team.pool if self._team else get_pool())
+            return Plan(self._schedule(shapes, exact), shapes, self._pool or get_pool())
 
     def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
         """Which of the schedules with the right variants runs affects only speed, never results."""
-        graph, threads = self._graph, self._team.threads if self._team else get_num_threads()
+        graph, threads = self._graph, self._threads or get_num_threads()
         inputs = [shapes[name] for name in graph.inputs]
         variants = [self._lowering.variant(node, shapes, exact) for node in graph.nodes]
         key = (threads, [as_box(shape)[C] for shape in inputs], variants)

@@ -13,7 +13,6 @@ from torch.fx.node import map_arg
 from upfold.arrays import tensor_to_numpy
 from upfold.backends.cpu import Program
 from upfold.backends.cpu.runtime.fingerprint import Fingerprint
-from upfold.backends.cpu.runtime.threads import Team
 from upfold.errors import Error
 from upfold.graph.passes import optimize
 from upfold.importers.fx import Builder, convert
@@ -22,7 +21,7 @@ from upfold.importers.refusals import Unsupported
 from upfold.integrations.torch.partition import Stretch, log
 from upfold.integrations.torch.prepared import PreparedPrograms
 from upfold.integrations.torch.tensors import Input, Output, cheaper_layout
-from upfold.integrations.torch.threads import current_team
+from upfold.integrations.torch.threads import Team, current_team
 from upfold.integrations.torch.weights import is_module_state
 from upfold.ops.base import Method
 
@@ -107,7 +106,7 @@ class Region:
         except Unsupported as reason:
             log.debug("these weights stay in PyTorch: %s", reason)
             return None
-        return Program(graph, self._layout, self._method, self._varied, team=team)
+        return Program(graph, self._layout, self._method, self._varied, threads=team.threads, pool=team.pool)
 
     def _converted(self, builder: Builder) -> Builder:
         for node in self._stretch.converted:

@@ -2,11 +2,19 @@
 
 import ctypes
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from upfold.backends.cpu.runtime.openmp import OpenMpPool
-from upfold.backends.cpu.runtime.threads import Pool, Team, get_num_threads, get_pool
+from upfold.backends.cpu.runtime.threads import Pool, get_num_threads, get_pool
+
+
+class Team(NamedTuple):
+    """So many threads of a pool, the caller included."""
+
+    pool: Pool
+    threads: int
 
 
 def current_team() -> Team:

@@ -34,6 +34,7 @@ from upfold.ops.base import Array
 # The key is as long as a piece, and must stay in the first cache.
 _PIECE_BYTES = 16 << 10
 _PIECES_IN_TASK = 16
+_PREFETCHED_BYTES = 4096  # a page, at whose end the processor's own prefetching stops
 _HASHES = 2
 _LOW_HALF = (1 << 32) - 1
 
@@ -86,6 +87,7 @@ def _hash(k: Builder, start: Pointer, size: Int, key: Pointer) -> list[Int]:
 
     whole = size & -step
     with k.loop(0, whole, step, sums) as offset:
+        k.prefetch(start + offset + _PREFETCHED_BYTES, 1)
         add(offset, None)
     with k.when(whole < size, sums):
         add(whole, (size - whole) // FLOAT)

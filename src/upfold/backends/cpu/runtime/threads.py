@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -82,13 +82,6 @@ class Pool:
                 start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)
                 start(loop, address_of(self._workers[index]))
                 self._threads = index + 1
-
-
-class Team(NamedTuple):
-    """So many threads of a pool, the caller included."""
-
-    pool: Pool
-    threads: int
 
 
 class Settings:
