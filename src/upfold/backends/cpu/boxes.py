@@ -75,6 +75,14 @@ def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], targe
     return _Estimate(stage, extent, tensors, target).in_cache(extent)
 
 
+def cold_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> float:
+    """What all threads together wait longer if the step's weights first have to come from memory."""
+    if not target.cold_weights:
+        return 0
+    weights = _Estimate(stage, extent, tensors, target).weight_bytes(extent)
+    return _EXPOSED * weights * (1 / target.far.memory - 1 / target.far.l3)
+
+
 def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target, threads: int) -> Cut:
     """Halves the box again and again, each time along the axis where that costs least."""
     unit, shift = _alignment(stage)
@@ -142,6 +150,10 @@ class _Estimate:
         self._stream(box, self.output)
         self._add(self._root, box)
         return self._cycles + self._weights / self._far.l3
+
+    def weight_bytes(self, box: Box) -> float:
+        self.in_cache(box)
+        return self._weights
 
     def task(self, box: Box) -> tuple[float, int]:
         self.in_cache(box)

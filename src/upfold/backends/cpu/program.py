@@ -75,7 +75,7 @@ class Program:
             layout,
             method == "direct",
         )
-        self._target = target = host_target(select_isa())
+        self._target = target = host_target(select_isa()).running(graph)
         self._lowering = Lowering(
             self._graph,
             layout,

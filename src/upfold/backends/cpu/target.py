@@ -5,7 +5,7 @@ The rates were fitted on one server core. They only have to rank alternatives, a
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,8 @@ import llvmlite.binding as llvm
 
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa.base import Isa
+from upfold.graph.graph import Graph
+from upfold.ops.convolution import Convolution
 
 FMAS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2
@@ -48,6 +50,12 @@ class Target:
     l2_bytes: int
     cores: int
     far: FarRates
+    cold_weights: bool = False  # whether other layers push a layer's weights out of the caches between runs
+
+    def running(self, graph: Graph) -> "Target":
+        sizes = [node.op.weight.nbytes for node in graph.nodes if isinstance(node.op, Convolution)]
+        # Transforms make weights two to four times as large.
+        return replace(self, cold_weights=len(sizes) > 1 and 2 * sum(sizes) > L3_BYTES)
 
     @property
     def lanes(self) -> int:

@@ -7,7 +7,7 @@ from math import prod
 
 from upfold.algorithms.phases import split_phases, stacked_taps
 from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, N, Z
-from upfold.backends.cpu.boxes import best_cut, whole_cycles
+from upfold.backends.cpu.boxes import best_cut, cold_cycles, whole_cycles
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.direct import propose_direct, propose_skipping
@@ -79,11 +79,15 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
         return relayout_stage(method.stage(source, finish, list), PLANAR, size[C], target)
 
     stages = {method: whole_layer(method) for method in methods}
-    methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target))
+    cold = {method: cold_cycles(stage, size, tensors, target) for method, stage in stages.items()}
+    methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target) + cold[method])
     counts = {_FEW_THREADS, min(max(target.cores, _FEW_THREADS), _MANY_THREADS)}
 
     def price(method: Method) -> float:
-        return prod(best_cut(stages[method], size, tensors, target, threads).cycles for threads in counts)
+        return prod(
+            best_cut(stages[method], size, tensors, target, threads).cycles + cold[method] / threads
+            for threads in counts
+        )
 
     # Direct methods have the smallest weights and units, which may be what many threads need.
     finalists = [method for index, method in enumerate(methods) if index < _FINALISTS or method.exact]
