@@ -113,7 +113,12 @@ def test_other_operators_run_between_regions():
 
 @pytest.mark.parametrize(("size", "wanted", "regions"), [(13, 25, 1), (14, 46, 0), (9, 27, 1)])
 def test_nearest_picks_the_pixels_that_pytorch_picks(size, wanted, regions):
-    check(Net(lambda net, x: F.interpolate(x, size=wanted)), torch.randn(1, 2, size), regions=regions)
+    check(Net(lambda net, x: F.interpolate(x, size=wanted)), torch.randn(40, 40, size), regions=regions)
+
+
+def test_what_would_gain_nothing_stays_in_pytorch():
+    check(nn.Conv2d(8, 8, 1), torch.randn(2, 8, 9, 7), regions=0)
+    check(nn.Upsample(scale_factor=2), torch.randn(2, 8, 9, 7), regions=0)
 
 
 def test_a_number_may_change_from_call_to_call():

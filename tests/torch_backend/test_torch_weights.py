@@ -55,6 +55,7 @@ def test_every_kind_of_change_is_seen():
         lambda: setattr(weight, "data", torch.randn_like(weight)),
         lambda: setattr(model[0], "bias", nn.Parameter(torch.randn(8))),
         train,
+        lambda: model.to(memory_format=torch.channels_last)[0].weight.neg_(),
     ]
     for change in changes:
         for _ in range(20):
@@ -87,7 +88,7 @@ def test_weights_that_never_settle_are_not_packed_again_and_again():
         for _ in range(10):
             model[0].weight.mul_(1.1)
             assert_same(compiled(x), model(x))
-    assert made.call_count == 1
+    assert made.call_count == 3
     assert [counting_runs(compiled, x)[1] for _ in range(20)][-1] == 1
 
 

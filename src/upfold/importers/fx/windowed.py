@@ -15,7 +15,7 @@ from upfold.ops.pooling import Pool, Reduce, Statistic
 from upfold.ops.window import TransposedWindow, Window
 
 # Enough for a squeeze-and-excitation gate. Watching more weights costs more than PyTorch's own product.
-_MOST_LINEAR_WEIGHTS = 1 << 17
+_MOST_LINEAR_WEIGHTS = 1 << 19
 
 
 def convolution(

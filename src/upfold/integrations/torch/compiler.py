@@ -9,16 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 
 from upfold.arguments import check_target
 from upfold.errors import Error
-from upfold.importers.fx.operators import CONVOLUTIONS
-from upfold.importers.fx.traced import operator_name
 from upfold.integrations.torch.effects import changes_metadata
+from upfold.integrations.torch.gain import gains, may_gain
 from upfold.integrations.torch.partition import Stretch, log, partition
 from upfold.integrations.torch.region import Region
 from upfold.integrations.torch.tidy import tidy
 from upfold.integrations.torch.weights import find_weights
 from upfold.ops.base import Method
-
-_WORTH_A_REGION = CONVOLUTIONS | {"interpolate"}
 
 
 def backend(
@@ -39,7 +36,7 @@ def backend(
     for part in partition(traced, weights):
         if isinstance(part, Node):
             host.keep(part)
-        elif _gains(part) and (outputs := _outputs(part)):
+        elif gains(part) and (outputs := _outputs(part)):
             host.call(part, Region(part, outputs, weights, method))
         else:
             host.keep(*part.nodes)
@@ -93,14 +90,10 @@ def _can_gain(graph: Graph, inputs: Sequence[Any]) -> bool:
     """A subclass of tensor may give any operator another meaning."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     return (
-        any(operator_name(node) in _WORTH_A_REGION for node in graph.nodes)
+        any(map(may_gain, graph.nodes))
         and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
         and not any(map(changes_metadata, graph.nodes))
     )
-
-
-def _gains(stretch: Stretch) -> bool:
-    return any(operator_name(node) in _WORTH_A_REGION for node in stretch.converted)
 
 
 def _followers_read_later(stretch: Stretch) -> list[Node]:

@@ -14,6 +14,7 @@ from upfold.importers.fx import Builder, convert
 from upfold.importers.fx.traced import SYMBOLS, example, is_tensor, spelling
 from upfold.importers.refusals import Unsupported
 from upfold.integrations.torch.effects import Effects, overwritten
+from upfold.integrations.torch.weights import is_setting
 
 log = logging.getLogger("upfold.torch")
 
@@ -62,7 +63,7 @@ def _is_number(node: Node) -> bool:
     if not name or not all(isinstance(value, (int, float, *SYMBOLS)) for value in values):
         return False
     tensors = list(filter(is_tensor, node.all_input_nodes))
-    return not tensors or name in ("size", "numel") or (name == "item" and tensors[0].op == "placeholder")
+    return not tensors or name in ("size", "numel") or is_setting(node)
 
 
 def _trial(node: Node, weights: set[Node]) -> Builder | None:

@@ -11,6 +11,8 @@ from upfold.backends.cpu import Program
 _MOST_ENTRIES = 32
 # Packing weights costs about as much as this many calls gain.
 _CALLS_THAT_PAY = 16
+# How many calls new weights wait, by how many earlier ones in a row did not last long enough to pay.
+_WAITS = (0, 0, 0, 1, 3, 7, _CALLS_THAT_PAY)
 
 
 @dataclass(slots=True)
@@ -32,7 +34,7 @@ class PreparedPrograms:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Entry] = {}
-        self._calls_to_wait = 0
+        self._short_lived = 0
         self._clock = count()
 
     def use(self, key: Hashable, addresses: list[int], owners: Iterable[object]) -> Entry:
@@ -42,19 +44,16 @@ class PreparedPrograms:
         entry.last_use = next(self._clock)
         return entry
 
-    def drop(self, key: Hashable) -> None:
-        self._entries.pop(key, None)
-
     def _add(self, key: Hashable, addresses: list[int], owners: Iterable[object]) -> Entry:
         newest_first = sorted(self._entries.copy().items(), key=lambda item: -item[1].last_use)
         for rank, (old_key, old) in enumerate(newest_first, 1):
             if old.addresses == addresses or rank >= _MOST_ENTRIES:
                 self._retire(old_key)
         watchers = [weakref.ref(owner, lambda _: self._retire(key)) for owner in owners]
-        entry = self._entries[key] = Entry(addresses, watchers, self._calls_to_wait)
+        entry = self._entries[key] = Entry(addresses, watchers, _WAITS[self._short_lived])
         return entry
 
     def _retire(self, key: Hashable) -> None:
         if entry := self._entries.pop(key, None):
             paid = entry.calls >= entry.calls_to_wait + _CALLS_THAT_PAY
-            self._calls_to_wait = 0 if paid else min(2 * self._calls_to_wait + 1, _CALLS_THAT_PAY)
+            self._short_lived = 0 if paid else min(self._short_lived + 1, len(_WAITS) - 1)

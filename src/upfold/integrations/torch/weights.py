@@ -28,13 +28,18 @@ def is_module_state(node: Node) -> bool:
     )
 
 
+def is_setting(node: Node) -> bool:
+    """A trace with free sizes gets a module's float attributes as tensors, and takes their numbers out."""
+    return spelling(node) == "item" and node.all_input_nodes[0].op == "placeholder"
+
+
 def find_weights(graph: Graph) -> set[Node]:
     weights: set[Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
             found = is_module_state(node) or any(_is_weight_of(node, user) for user in node.users)
         else:
-            sources = node.all_input_nodes
+            sources = [source for source in node.all_input_nodes if not is_setting(source)]
             found = spelling(node) in _PURE and "out" not in node.kwargs and weights.issuperset(sources)
         if found and is_plain_float32(node) and has_fixed_shape(node):
             weights.add(node)
