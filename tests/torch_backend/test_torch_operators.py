@@ -128,12 +128,14 @@ def test_a_number_may_change_from_call_to_call():
         check(model, torch.randn(2, 8, 9 + step, 7), 0.3 + step, compiled=compiled)
 
 
-def test_a_changed_setting_is_picked_up():
-    model = nn.Sequential(conv(), nn.LeakyReLU(0.1))
+def test_changed_settings_are_picked_up():
+    def function(net, x):
+        return net.activation(F.conv2d(x, net.conv.weight * net.gain))
+
+    model = Net(function, conv=conv(), activation=nn.LeakyReLU(0.1), gain=0.5)
     compiled, x = compile_with_upfold(model, dynamic=True), torch.randn(2, 8, 9, 7)
-    check(model, x, compiled=compiled)
-    model[1].negative_slope = 0.7
-    torch.testing.assert_close(compiled(x), model(x))
+    for model.gain, model.activation.negative_slope in ((0.5, 0.1), (0.5, 0.7), (3.0, 0.7)):
+        check(model, x, compiled=compiled)
 
 
 def test_new_sizes_compile_no_kernels():
