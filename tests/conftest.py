@@ -21,6 +21,11 @@ def pytest_addoption(parser):
     parser.addoption("--all-on-opencl", action="store_true", help="run all that a sample is taken of in CI")
 
 
+def pytest_runtest_setup(item):
+    """Only tests/mixed may hand nodes over. Elsewhere ONNX Runtime would end up checked against itself."""
+    upfold.load.__kwdefaults__["fallback"] = item.path.parent.name == "mixed"
+
+
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("also_on_opencl"):
         metafunc.parametrize("default_device", ["cpu", "opencl"], indirect=True)

@@ -1,5 +1,7 @@
 """Fast convolutional networks from Python, on SIMD kernels generated at run time."""
 
+from typing import TYPE_CHECKING
+
 from upfold import reference
 from upfold.backends.cpu import get_num_threads, set_num_threads
 from upfold.errors import Error
@@ -7,8 +9,23 @@ from upfold.expr.activations import Clamp, LeakyRelu
 from upfold.functions import conv, conv_transpose, depthwise_conv, upsample
 from upfold.hardware import Device, devices
 from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
-from upfold.model import Model, load
+from upfold.loading import load
+from upfold.model import Model
 from upfold.ops.quantization import Quantization
+
+if TYPE_CHECKING:
+    from upfold.integrations.onnxruntime import InferenceSession as InferenceSession
+    from upfold.integrations.onnxruntime import patch_onnxruntime as patch_onnxruntime
+else:
+
+    def __getattr__(name: str) -> object:
+        """These two import ONNX Runtime, which is optional and slow to import."""
+        if name not in ("InferenceSession", "patch_onnxruntime"):
+            raise AttributeError(f"module 'upfold' has no attribute {name!r}")
+        from upfold.integrations import onnxruntime
+
+        return getattr(onnxruntime, name)
+
 
 __version__ = "0.1.0"
 

@@ -19,10 +19,10 @@ def describe_methods(step: StepReport) -> str:
     return ", then ".join(step.methods)
 
 
-def describe_steps(steps: Sequence[StepReport], layout: Layout) -> str:
+def describe_steps(steps: Sequence[StepReport], layout: Layout, first: int = 1) -> str:
     """For each step: its methods, where it runs, its result's shape, and the nodes that it stands for."""
     lines = []
-    for number, step in enumerate(steps, 1):
+    for number, step in enumerate(steps, first):
         shape = from_channels_first(step.shape, layout)
         lines.append(f"{number:3}. {describe_methods(step)} on {step.where} -> {describe_shape(shape)}")
         if step.labels:

@@ -36,11 +36,16 @@ def check_device(device: str) -> None:
 
 
 def make_program(
-    graph: Graph, layout: Layout, method: Method, device: str, varied_sizes: bool = False
+    graph: Graph,
+    layout: Layout,
+    method: Method,
+    device: str,
+    varied_sizes: bool = False,
+    threads: int | None = None,
 ) -> Runnable:
-    """`varied_sizes` says that inputs will come in many sizes."""
+    """`varied_sizes` says that inputs will come in many sizes. `threads` overrules the process's setting."""
     if (index := _opencl_index(device)) is None:
-        return cpu.Program(graph, layout, method, varied_sizes)
+        return cpu.Program(graph, layout, method, varied_sizes, threads=threads)
     from upfold.backends.opencl.program import Program
 
     return Program(graph, layout, method, index)

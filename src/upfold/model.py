@@ -1,4 +1,4 @@
-"""Whole networks, loaded from a file."""
+"""Whole networks."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arguments import check_target, integer, shape_of
+from upfold.arguments import integer, shape_of
 from upfold.arrays import as_array, check_device_array, is_on_device
 from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
@@ -14,7 +14,6 @@ from upfold.explain import describe_shape, describe_steps
 from upfold.graph.passes import optimize
 from upfold.hardware import make_program, tune_program
 from upfold.importers.imported import Imported, TensorInfo
-from upfold.importers.source import Source, is_tflite
 from upfold.ops.base import Array, Layout, Method, Shape
 from upfold.sized_programs import SizedPrograms
 
@@ -28,7 +27,7 @@ class Model:
         self._inputs = tuple(imported.inputs)
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
-        varied = any(not isinstance(size, int) for info in self._inputs for size in info.shape[2:])
+        varied = imported.varies
         self._program = (
             make_program(optimize(imported.graph), self._layout, method, device, varied)
             if imported.graph_for is None
@@ -51,28 +50,26 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Every output by name, in new arrays."""
-        results = self._program.run(self._arrays(self._in_order(inputs)))
+        results = self._run(self._arrays(self._in_order(inputs)))
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
     def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
         """Takes inputs and gives outputs in order. A single output comes back bare."""
         if len(inputs) != len(self._inputs):
             raise Error(f"the model takes the inputs {self._input_names()}, got {len(inputs)} arrays")
-        results = self._program.run(self._arrays(inputs))
+        results = self._run(self._arrays(inputs))
         return results[0] if len(results) == 1 else results
 
     def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
         """The steps that would run on inputs of these shapes. Nothing is compiled."""
-        checked = tuple(shape_of("an input's shape", shape) for shape in self._in_order(shapes))
-        for info, shape in zip(self._inputs, checked, strict=True):
-            _check_shape(info, shape)
+        checked = tuple(map(self._shape, self._inputs, self._in_order(shapes)))
         return describe_steps(self._program.explain(checked), self._layout)
 
     def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
         """Each step, with the seconds that it takes on `inputs`."""
         if integer("repeats", repeats) < 1:
             raise Error(f"repeats must be at least 1, got {repeats}")
-        return self._program.profile(self._arrays(self._in_order(inputs)), repeats)
+        return self._profile(self._arrays(self._in_order(inputs)), repeats)
 
     def tune(self, inputs: Mapping[str, ArrayLike], tries: int = 12) -> Tuned:
         """Times so many tilings of each convolution on an OpenCL device, and stores the fastest.
@@ -81,7 +78,16 @@ class Model:
         """
         if integer("tries", tries) < 1:
             raise Error(f"tries must be at least 1, got {tries}")
-        arrays, program = self._arrays(self._in_order(inputs)), self._program
+        return self._tune(self._arrays(self._in_order(inputs)), tries)
+
+    def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        return self._program.run(arrays)
+
+    def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+        return self._program.profile(arrays, repeats)
+
+    def _tune(self, arrays: tuple[Array, ...], tries: int) -> Tuned:
+        program = self._program
         if isinstance(program, SizedPrograms):
             program = program.program_for(*(array.shape for array in arrays))
         return tune_program(program, self._device, arrays, tries)
@@ -98,46 +104,23 @@ class Model:
         return [by_name[name] for name in names]
 
     def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
-        arrays = []
-        for info, value in zip(self._inputs, values, strict=True):
-            name = f"input {info.name!r}"
-            if type(value) is not np.ndarray and is_on_device(value):
-                check_device_array(name, value, [info.dtype.name], self._device)
-                array = value
-            else:
-                array = as_array(name, value, info.dtype)
-            _check_shape(info, array.shape)
-            arrays.append(array)
-        return tuple(arrays)
+        return tuple(map(self._array, self._inputs, values))
+
+    def _array(self, info: TensorInfo, value: ArrayLike) -> Array:
+        name = f"input {info.name!r}"
+        if type(value) is not np.ndarray and is_on_device(value):
+            check_device_array(name, value, [info.dtype.name], self._device)
+            array = value
+        else:
+            array = as_array(name, value, info.dtype)
+        check_shape(info, array.shape)
+        return array
+
+    def _shape(self, info: TensorInfo, value: object) -> Shape:
+        check_shape(info, shape := shape_of("an input's shape", value))
+        return shape
 
 
-def _check_shape(info: TensorInfo, shape: Shape) -> None:
-    if len(shape) != len(info.shape) or any(
-        isinstance(wanted, int) and wanted != size for wanted, size in zip(info.shape, shape, strict=True)
-    ):
+def check_shape(info: TensorInfo, shape: Shape) -> None:
+    if not info.fits(shape):
         raise Error(f"input {info.name!r} must have shape {describe_shape(info.shape)}, got {shape}")
-
-
-def load(
-    source: Source,
-    *,
-    inputs: Sequence[str] | None = None,
-    outputs: Sequence[str] | None = None,
-    method: Method = "auto",
-    device: str = "cpu",
-    fallback: bool = True,
-) -> Model:
-    """Reads an ONNX or TFLite model from a path or from bytes.
-
-    `inputs` and `outputs` name tensors at which to cut the graph. A model with operators that upfold
-    lacks is refused, with all of them listed, whatever `fallback` says: nothing else can run them yet.
-    """
-    check_target("channels_first", method, device)
-    # Layers do without the importers, and TFLite models without protobuf.
-    if is_tflite(source):
-        from upfold.importers.tflite import import_tflite
-
-        return Model(import_tflite(source, inputs, outputs), method, device)
-    from upfold.importers.onnx import import_onnx
-
-    return Model(import_onnx(source, inputs, outputs), method, device)

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import upfold
 from upfold.graph.passes import optimize
-from upfold.importers.onnx import import_onnx
+from upfold.importers.onnx import cut_graph, import_cut, read_model
 
 
 class Sketch:
@@ -54,7 +54,8 @@ class Sketch:
 
 
 def optimized(model):
-    return optimize(import_onnx(model).graph)
+    file = read_model(model)
+    return optimize(import_cut(file, cut_graph(file.model.graph, None, None)).graph)
 
 
 def steps(graph):

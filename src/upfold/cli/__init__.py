@@ -6,6 +6,7 @@ import typer
 
 from upfold.cli import commands
 from upfold.cli.demo import demo
+from upfold.cli.execute import execute
 from upfold.cli.progress import show_compile_progress
 from upfold.errors import Error
 from upfold.explain import printable
@@ -18,6 +19,8 @@ app = typer.Typer(
 )
 for command in (demo, commands.run, commands.explain, commands.bench, commands.tune, commands.devices):
     app.command()(command)
+# All that follows the script's or module's name is the program's own.
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 
 
 def main() -> None:
@@ -31,7 +34,7 @@ def main() -> None:
         status = _line(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (Error, MemoryError) as error:
         status = _line(str(error) or "out of memory")
-    sys.exit(status)
+    sys.exit(status() if callable(status) else status)
 
 
 def _line(message: str) -> str:

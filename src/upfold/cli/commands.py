@@ -17,7 +17,7 @@ from upfold.cli.timing import median_seconds
 from upfold.errors import Error
 from upfold.explain import describe_methods, describe_shape, printable
 from upfold.importers.imported import TensorInfo
-from upfold.model import load
+from upfold.loading import load
 from upfold.ops.base import Array, Shape, from_channels_first
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]

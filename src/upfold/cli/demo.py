@@ -12,7 +12,7 @@ from upfold.cli.extras import require
 from upfold.cli.files import replacing
 from upfold.cli.timing import median_seconds
 from upfold.explain import printable
-from upfold.model import load
+from upfold.loading import load
 
 
 def demo(

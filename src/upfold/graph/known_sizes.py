@@ -15,7 +15,7 @@ def known_sizes(graph: Graph) -> dict[str, Sizes]:
     known: dict[str, Sizes] = {name: {} for name in graph.inputs}
     known.update((name, dict(enumerate(array.shape))) for name, array in graph.constants.items())
     for node in graph.nodes:
-        known[node.output] = _output_sizes(node, [known[name] for name in node.inputs])
+        known[node.output] = output_sizes(node, [known[name] for name in node.inputs])
     return known
 
 
@@ -31,7 +31,7 @@ def reads_padding(op: Convolution) -> bool:
     )
 
 
-def _output_sizes(node: Node, inputs: list[Sizes]) -> Sizes:
+def output_sizes(node: Node, inputs: list[Sizes]) -> Sizes:
     first = inputs[0]
     match node.op:
         case Elementwise():

@@ -22,6 +22,14 @@ class TensorInfo:
     shape: tuple[int | str | None, ...]
     dtype: np.dtype[Any]
     quantization: Quantization | None = None
+    has_shape: bool = True  # False if the file does not even give the rank, and for sequences and maps
+
+    def fits(self, shape: Shape) -> bool:
+        if len(shape) != len(self.shape):
+            return not self.has_shape
+        return all(
+            wanted == size for wanted, size in zip(self.shape, shape, strict=True) if type(wanted) is int
+        )
 
 
 @dataclass(frozen=True)
@@ -38,3 +46,8 @@ class Imported:
     layout: Layout = "channels_first"
     # Set if the file computes with its inputs' free sizes. `graph` is then only an outline, and cannot run.
     graph_for: Callable[[tuple[Shape, ...]], Graph] | None = None
+
+    @property
+    def varies(self) -> bool:
+        """Whether inputs may come in many spatial sizes."""
+        return any(not isinstance(size, int) for info in self.inputs for size in info.shape[2:])

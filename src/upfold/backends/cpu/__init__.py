@@ -2,9 +2,9 @@
 
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.program import Program
-from upfold.backends.cpu.runtime.threads import get_num_threads, set_num_threads
+from upfold.backends.cpu.runtime.threads import get_num_threads, rest_workers, set_num_threads
 
-__all__ = ["Program", "describe_device", "get_num_threads", "set_num_threads"]
+__all__ = ["Program", "describe_device", "get_num_threads", "rest_workers", "set_num_threads"]
 
 
 def describe_device() -> str:

@@ -55,6 +55,7 @@ class Program:
 
     `varied_sizes` says that inputs will come in many sizes: methods and schedules then serve a wide range of
     them. `choose` stands in for the cost model, so that tests and benchmarks can force any method.
+    `threads` overrules the process's setting.
     """
 
     def __init__(
@@ -64,8 +65,10 @@ class Program:
         method: MethodName = "auto",
         varied_sizes: bool = False,
         choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
+        threads: int | None = None,
     ) -> None:
-        self._arguments = (graph, layout, method, varied_sizes, choose)
+        self._arguments = (graph, layout, method, varied_sizes, choose, threads)
+        self._threads = threads
         self._graph, self._layout, self._exact = (
             with_own_operators(split_by_axis(graph)),
             layout,
@@ -163,7 +166,7 @@ class Program:
 
     def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
         """Which of the schedules with the right variants runs affects only speed, never results."""
-        graph, threads = self._graph, get_num_threads()
+        graph, threads = self._graph, self._threads or get_num_threads()
         inputs = [shapes[name] for name in graph.inputs]
         variants = [self._lowering.variant(node, shapes, exact) for node in graph.nodes]
         key = (threads, [as_box(shape)[C] for shape in inputs], variants)

@@ -11,6 +11,7 @@ from upfold.expr.evaluate import evaluate
 from upfold.graph.draft import Draft
 from upfold.graph.encoding import Encoding, Quantized
 from upfold.graph.graph import Graph
+from upfold.graph.known_sizes import Sizes, output_sizes
 from upfold.graph.names import FreshNames
 from upfold.graph.quantized import only_picks, requantize
 from upfold.importers.imported import TensorInfo
@@ -56,6 +57,9 @@ class Builder(Draft):
         self.regions = Regions(self)
         self.static_shapes: dict[str, Shape] = {}  # where the inputs' declared sizes fix them
         self.deferred: set[str] = set()  # what becomes a constant once the inputs' sizes are known
+        self.is_outline = False  # whether a node needs one of those
+        self.shapes_of: dict[str, str] = {}  # deferred whole shapes, and the tensors that have them
+        self._sizes: dict[str, Sizes] = {}
         self._ranks: dict[str, int] = {}  # of run-time tensors
         self._aliases: dict[str, str] = {}
         self._signed: set[str] = set()
@@ -66,6 +70,7 @@ class Builder(Draft):
         self._declare(info.name, len(info.shape))
         if dtype != "float32":
             self.dtypes[info.name] = dtype
+        self._sizes[info.name] = {axis: size for axis, size in enumerate(info.shape) if isinstance(size, int)}
         sizes = tuple(size for size in info.shape if isinstance(size, int))
         if len(sizes) == len(info.shape):
             self.static_shapes[info.name] = sizes
@@ -85,6 +90,11 @@ class Builder(Draft):
         if name not in self._ranks:
             raise Blocked
         return self._ranks[name]
+
+    def known_size(self, name: str, axis: int) -> int | None:
+        """Along one axis of the file's tensor, if no input can change it."""
+        name = self.tensor(name)
+        return self.static_shapes[name][axis] if name in self.static_shapes else self._sizes[name].get(axis)
 
     def constant(self, node: SourceNode, index: int, role: str) -> Array:
         name = node.input(index)
@@ -135,9 +145,10 @@ class Builder(Draft):
 
     def stand_in(self, node: SourceNode) -> None:
         """Gives `node`'s output its input's rank and type, and unknown sizes, to check later nodes by."""
-        x = node.input(0)
+        x, self.is_outline = node.input(0), True
         name = self.append(Copy(), [self.tensor(x)], self.dtypes.get(self.tensor(x), "float32"))
         self.static_shapes.pop(name, None)
+        self._sizes[name] = {}
         self.hold(node.output, name, self.type_of(x))
 
     def emit(self, node: SourceNode, op: Op, inputs: Sequence[str], output: str | None = None) -> str:
@@ -186,6 +197,11 @@ class Builder(Draft):
         shapes = [
             self.constants[n].shape if n in self.constants else self.static_shapes.get(n) for n in inputs
         ]
+        known = [
+            self._sizes.get(n, {}) if s is None else dict(enumerate(s))
+            for n, s in zip(inputs, shapes, strict=True)
+        ]
+        self._sizes[name] = output_sizes(self.nodes[-1], known)
         if None not in shapes:
             self.static_shapes[name] = op.output_shape(*cast(list[Shape], shapes))
         return name

@@ -3,6 +3,7 @@
 import numpy as np
 
 from upfold.errors import Error
+from upfold.expr.core import where_less
 from upfold.importers.onnx.builder import Blocked, Builder
 from upfold.importers.onnx.file import TENSOR_TYPES, ModelFile
 from upfold.importers.onnx.source_node import SourceNode
@@ -55,9 +56,25 @@ def shape(builder: Builder, node: SourceNode) -> None:
         sizes = None
     if sizes is None:
         builder.deferred.add(node.output)
+        if not node.attributes:
+            builder.shapes_of[node.output] = node.input(0)
         return
     start, end = node.integer("start", 0), node.integer("end", len(sizes))
     builder.constants[node.output] = np.array(sizes[start:end], np.int64)
+
+
+def is_filling(builder: Builder, node: SourceNode) -> bool:
+    """Whether it is what PyTorch's `zeros_like` and its kin are exported as."""
+    return node.op_type == "ConstantOfShape" and node.has_input(0) and node.input(0) in builder.shapes_of
+
+
+def fill(file: ModelFile, builder: Builder, node: SourceNode) -> None:
+    like = builder.shapes_of[node.input(0)]
+    value = file.array(node.attributes["value"].t) if "value" in node.attributes else np.zeros(1, np.float32)
+    if value.size != 1 or value.dtype.name != builder.type_of(like):
+        raise Unsupported(f"type {value.dtype}")
+    # The tensor only lends its shape.
+    builder.emit_elementwise(node, [like], lambda x: where_less(x, x, value.item(), value.item()))
 
 
 def _evaluate(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Array]:

@@ -1,6 +1,5 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,35 +8,33 @@ from upfold.graph.graph import Graph
 from upfold.graph.names import FreshNames
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.onnx.builder import Blocked, Builder, Deferred
-from upfold.importers.onnx.constants import FOLDABLE, constant_value, fold
-from upfold.importers.onnx.cut import Cut, cut_graph
-from upfold.importers.onnx.file import ModelFile, read_model
+from upfold.importers.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling
+from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
 from upfold.importers.onnx.signature import describe_inputs, describe_outputs
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Refusals, Unsupported
-from upfold.importers.source import Source
 from upfold.ops.base import Array, Shape
 
 # Exporters work out these operators' parameters from the sizes of tensors.
 _RESIZING = ("Pad", "Resize", "Upsample")
+_OLDEST_OPSET = 7  # broadcasting had other rules before
 _FROM_SIZES = "values worked out from free input sizes"
 
 
-def import_onnx(
-    source: Source,
-    inputs: Sequence[str] | None = None,
-    outputs: Sequence[str] | None = None,
-) -> Imported:
-    """The graph of a model, or of its part between the tensors named in `inputs` and `outputs`."""
-    file = read_model(source)
-    cut = cut_graph(file.model.graph, inputs, outputs)
-    input_infos = describe_inputs(file.model, cut)
+def import_cut(file: ModelFile, cut: Cut, input_infos: list[TensorInfo] | None = None) -> Imported:
+    """`input_infos` stand in for what the file says of the cut's inputs."""
+    if file.opset < _OLDEST_OPSET:
+        raise Error(
+            f"the model uses ONNX opset {file.opset}; the oldest that upfold reads is {_OLDEST_OPSET}"
+        )
+    input_infos = describe_inputs(file.model, cut) if input_infos is None else input_infos
     stored = {tensor.name: file.array(tensor) for tensor in cut.initializers}
     builder, graph = _build(file, cut, stored, input_infos)
     ranks, dtypes = list(map(builder.rank, graph.outputs)), list(map(graph.dtype, graph.outputs))
     output_infos = describe_outputs(file.model, cut.outputs, ranks, dtypes)
-    graph_for = partial(_graph_for, file, cut, stored, input_infos) if builder.deferred else None
+    graph_for = partial(_graph_for, file, cut, stored, input_infos) if builder.is_outline else None
     return Imported(graph, input_infos, output_infos, graph_for=graph_for)
 
 
@@ -62,7 +59,7 @@ def _build(
             refusals.add_input(info.name, reason)
     for node in cut.nodes:
         try:
-            _convert(file, builder, node, cut.used)
+            convert_node(file, builder, node, cut.used)
         except Blocked:
             pass
         except Unsupported as reason:
@@ -79,7 +76,11 @@ def _build(
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
 
 
-def _convert(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]) -> None:
+def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]) -> None:
+    builder.labels = (node.label,)
+    if is_filling(builder, node):
+        fill(file, builder, node)
+        return
     unknown_inputs = {name for name in node.inputs if name and name not in builder.constants}
     if node.op_type in FOLDABLE and not unknown_inputs:
         fold(builder, node)
@@ -90,7 +91,7 @@ def _convert(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]
     operator = OPERATORS.get(node.op_type)
     if operator is None and node.op_type != "Constant":
         raise Unsupported
-    if not used.isdisjoint(node.outputs[1:]):
+    if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
         raise Unsupported("more than one output")
     if not builder.deferred.isdisjoint(node.inputs[:1] if node.op_type in _RESIZING else node.inputs):
         raise Unsupported(_FROM_SIZES)
@@ -99,7 +100,6 @@ def _convert(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]
     elif unknown := [name for name in node.attributes if name not in operator.attributes]:
         raise Unsupported(f"attributes {unknown}")
     else:
-        builder.labels = (node.label,)
         try:
             operator.convert(builder, node)
         except Deferred:

@@ -1,12 +1,15 @@
 """Reading a model file and the tensors in it."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from upfold.errors import Error
-from upfold.importers.onnx.schema import ModelProto, TensorProto
+from upfold.importers.onnx.schema import GraphProto, ModelProto, NodeProto, TensorProto
 from upfold.importers.source import Source, read_source
 from upfold.ops.base import Array, DType
 
@@ -26,7 +29,7 @@ _USUAL_TYPES: dict[int, tuple[str, str]] = {
     TensorProto.INT8: ("i1", "int32_data"),
     TensorProto.FLOAT16: ("<f2", "int32_data"),
 }
-_OLDEST_OPSET = 7  # broadcasting had other rules before
+_ANY_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,18 @@ class ModelFile:
         except (ValueError, TypeError, KeyError, OSError, OverflowError) as error:
             raise Error(f"cannot read tensor {tensor.name!r}: {error}") from None
 
+    def check_external_data(self) -> None:
+        """For a model whose weights someone else will read."""
+        for tensor in _all_tensors(self.model.graph):
+            if tensor.data_location != TensorProto.EXTERNAL:
+                continue
+            if self.folder is None:
+                raise Error(f"tensor {tensor.name!r} lies in another file: load the model from its path")
+            for entry in tensor.external_data:
+                place = os.path.normpath(entry.value)
+                if entry.key == "location" and (os.path.isabs(place) or place.split(os.sep)[0] == os.pardir):
+                    raise Error(f"tensor {tensor.name!r} lies outside the model's folder, in {entry.value!r}")
+
     def _unusual_array(self, tensor: TensorProto) -> Array:
         import onnx
 
@@ -66,6 +81,18 @@ class ModelFile:
             raise ValueError(error) from None
 
 
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for a in node.attribute for graph in (*a.graphs, *[a.g] * a.HasField("g"))]
+
+
+def _all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
+        for inner in subgraphs(node):
+            yield from _all_tensors(inner)
+
+
 def read_model(source: Source) -> ModelFile:
     contents = read_source(source)
     what = contents.what
@@ -76,7 +103,10 @@ def read_model(source: Source) -> ModelFile:
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not model.graph.output or not model.opset_import:
         raise Error(f"{what} is not an ONNX model, or is cut short: it has no outputs or no operator set")
-    opset = max(versions, default=_OLDEST_OPSET)
-    if opset < _OLDEST_OPSET:
-        raise Error(f"{what} uses ONNX opset {opset}; the oldest that upfold reads is {_OLDEST_OPSET}")
-    return ModelFile(model, opset, contents.folder)
+    # A model may use only other domains' operators.
+    return ModelFile(model, max(versions, default=_ANY_OPSET), contents.folder)
+
+
+def element_code(dtype: np.dtype[Any]) -> int:
+    """ONNX's number for the type of a tensor that upfold makes."""
+    return next((code for code, name in TENSOR_TYPES.items() if name == dtype), TensorProto.INT32)

@@ -14,6 +14,7 @@ from upfold.importers.onnx import (
     movement,
     quantization,
     resize,
+    slicing,
     windowed,
 )
 from upfold.importers.onnx.builder import Builder
@@ -62,6 +63,8 @@ OPERATORS: dict[str, Operator] = {
     "Identity": Operator(movement.identity),
     "Pad": Operator(movement.pad, ("mode", "pads", "value")),
     "Shape": Operator(constants.shape, ("start", "end")),
+    "Slice": Operator(slicing.slice_, ("starts", "ends", "axes")),
+    "Split": Operator(slicing.split, ("axis", "split", "num_outputs")),
     "Squeeze": Operator(movement.squeeze, ("axes",)),
     "Unsqueeze": Operator(movement.unsqueeze, ("axes",)),
     "BatchNormalization": Operator(

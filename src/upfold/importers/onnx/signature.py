@@ -15,9 +15,9 @@ Dimensions = tuple[int | str | None, ...]
 
 
 def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
-    types = _declared_types(model.graph, cut.inputs)
+    types = _tensor_types(model.graph, cut.inputs)
     if any(name not in types or not types[name].HasField("shape") for name in cut.inputs):
-        types = _declared_types(_with_inferred_shapes(model).graph, cut.inputs)
+        types = _tensor_types(_with_inferred_shapes(model).graph, cut.inputs)
     infos = []
     for name in cut.inputs:
         declared = types.get(name, TypeProto.Tensor())
@@ -29,12 +29,32 @@ def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
 def describe_outputs(
     model: ModelProto, names: list[str], ranks: list[int], dtypes: list[DType]
 ) -> list[TensorInfo]:
-    shapes = {name: _dimensions(kind) for name, kind in _declared_types(model.graph, names).items()}
+    shapes = {name: _dimensions(kind) for name, kind in _tensor_types(model.graph, names).items()}
     infos = []
     for name, rank, dtype in zip(names, ranks, dtypes, strict=True):
         shape = shapes.get(name, ())
         infos.append(TensorInfo(name, shape if len(shape) == rank else (None,) * rank, np.dtype(dtype)))
     return infos
+
+
+def describe_value(name: str, declared: TypeProto | None) -> TensorInfo:
+    """Any input or output. What is not a tensor has the type `object`."""
+    if declared is None or not declared.HasField("tensor_type"):
+        return TensorInfo(name, (), np.dtype(object), has_shape=False)
+    tensor = declared.tensor_type
+    return TensorInfo(
+        name, _dimensions(tensor), _dtype(name, tensor.elem_type), has_shape=tensor.HasField("shape")
+    )
+
+
+def describe_tensor(name: str, declared: TypeProto | None, cut: Cut) -> TensorInfo:
+    """A tensor inside a model. What ONNX cannot tell is guessed from its use."""
+    info = (
+        describe_value(name, declared)
+        if declared
+        else TensorInfo(name, (), np.dtype("float32"), has_shape=False)
+    )
+    return info if info.has_shape else TensorInfo(name, (None,) * _rank_from_use(name, cut), info.dtype)
 
 
 def _dtype(name: str, code: int) -> np.dtype[Any]:
@@ -48,10 +68,14 @@ def _dtype(name: str, code: int) -> np.dtype[Any]:
         raise Error(f"input {name!r} has the unknown type {code}") from None
 
 
-def _declared_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto.Tensor]:
+def declared_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto]:
     wanted = set(names)
     values = (*graph.value_info, *graph.output, *graph.input)
-    return {value.name: value.type.tensor_type for value in values if value.name in wanted}
+    return {value.name: value.type for value in values if value.name in wanted}
+
+
+def _tensor_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto.Tensor]:
+    return {name: declared.tensor_type for name, declared in declared_types(graph, names).items()}
 
 
 def _dimensions(declared: TypeProto.Tensor) -> Dimensions:

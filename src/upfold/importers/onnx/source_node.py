@@ -4,15 +4,19 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from upfold.errors import Error
-from upfold.importers.onnx.file import STANDARD_DOMAINS
-from upfold.importers.onnx.schema import AttributeProto, NodeProto
+from upfold.importers.onnx.file import STANDARD_DOMAINS, subgraphs
+from upfold.importers.onnx.schema import AttributeProto, GraphProto, NodeProto
 from upfold.importers.refusals import Unsupported
 
 Text = TypeVar("Text", bound=str)
+_WITH_BODIES = ("If", "Loop", "Scan", "SequenceMap")
 
 
 class SourceNode:
-    """Fields are read once, because each access to a protobuf builds a new object."""
+    """Fields are read once, because each access to a protobuf builds a new object.
+
+    `inputs` end with the outer tensors that the node's subgraphs read.
+    """
 
     __slots__ = ("attributes", "inputs", "op_type", "outputs", "proto")
 
@@ -24,6 +28,8 @@ class SourceNode:
         self.inputs: list[str] = proto.input[:]
         self.outputs: list[str] = proto.output[:]
         self.attributes: dict[str, AttributeProto] = {a.name: a for a in proto.attribute[:]}
+        if self.op_type in _WITH_BODIES or self.op_type != proto.op_type:
+            self.inputs += [name for graph in subgraphs(proto) for name in _captured(graph)]
 
     @property
     def output(self) -> str:
@@ -85,6 +91,15 @@ class SourceNode:
         if attribute is None or attribute.type != kind:
             raise Error(f"it needs an attribute {name} of type {AttributeProto.AttributeType.Name(kind)}")
         return attribute
+
+
+def _captured(graph: GraphProto) -> list[str]:
+    nodes = [SourceNode(proto) for proto in graph.node]
+    own = {value.name for value in (*graph.input, *graph.initializer)} | {
+        n for node in nodes for n in node.outputs
+    }
+    read = [*(name for node in nodes for name in node.inputs), *(value.name for value in graph.output)]
+    return [name for name in dict.fromkeys(read) if name and name not in own]
 
 
 def positive_axes(axes: list[int], rank: int) -> list[int]:

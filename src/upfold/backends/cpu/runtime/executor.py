@@ -32,7 +32,8 @@ class PoolState(Record):
     release_lock = Address()
     yield_core = Address()
     workers = Address()
-    _gap0 = Numbers(11)
+    resting = Shared()  # whether no run is expected soon, so that workers need not spin
+    _gap0 = Numbers(10)
     taken = Shared()  # by a caller; others meanwhile work alone
     _gap1 = Numbers(15)
     job = Numbers(Job.size // WORD)
@@ -117,6 +118,8 @@ class Executor:
         has_pool = [plan.threads > 1]
         with k.when(has_pool[0], has_pool):
             has_pool[0] = k.atomic_update("xchg", pool.taken, 1).equals(0)
+        with k.when(has_pool[0] & (k.atomic_load(pool.resting) > 0)):
+            k.atomic_store(pool.resting, 0)
         flags = [k.integer(0)]
         with k.loop(0, plan.launch_count, 1, flags) as index:
             launch = Launch.at(k, plan.launches, index)
@@ -169,7 +172,8 @@ class WorkerLoop:
             with k.when(_has_tasks(k.atomic_load(worker.queue)), spins):
                 _work(k, pool, worker.index, caller=False)
                 spins[0] = k.integer(0)
-            with k.when(spins[0] > _SPINS_IN_ROUND * _ROUNDS_BEFORE_SLEEP, spins):
+            weary = spins[0] > _SPINS_IN_ROUND * _ROUNDS_BEFORE_SLEEP
+            with k.when(weary | (k.atomic_load(pool.resting) > 0), spins):
                 k.atomic_store(worker.asleep, 1)
                 k.call(pool.acquire_lock, worker.lock, k.integer(1, "i32"))
                 spins[0] = k.integer(0)

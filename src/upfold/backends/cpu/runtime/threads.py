@@ -68,6 +68,9 @@ class Pool:
         _set_fields(self._state, PoolState, **self._fields)
         self._threads = 1
 
+    def rest(self) -> None:
+        _set_fields(self._state, PoolState, resting=1)
+
     def start_workers(self, threads: int) -> None:
         if threads <= self._threads:
             return
@@ -100,6 +103,12 @@ def get_pool() -> Pool:
         if not _pools:
             _pools.append(Pool())
         return _pools[0]
+
+
+def rest_workers() -> None:
+    """Lets the workers sleep at once, because another library's threads are about to need the cores."""
+    for pool in _pools:
+        pool.rest()
 
 
 def set_num_threads(count: int) -> None:

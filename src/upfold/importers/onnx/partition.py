@@ -1,0 +1,165 @@
+"""Divides a model into parts that upfold and ONNX Runtime run in turn."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from upfold.importers.imported import TensorInfo
+from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.gain import CONVOLUTIONS, HAND_OVER_SECONDS, seconds_saved
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.onnx.submodel import Types
+from upfold.importers.onnx.survey import survey
+
+# Each part of ONNX Runtime's has threads of its own.
+_MOST_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Part:
+    cut: Cut
+    own: list[SourceNode]  # without the constants and shapes, which several parts may hold
+    # Only a part of upfold's has these: its inputs, and what it saves at their usual sizes.
+    inputs: list[TensorInfo] = field(default_factory=list)
+    seconds_saved: float = 0
+
+    @property
+    def is_upfolds(self) -> bool:
+        return self.seconds_saved > 0
+
+
+def has_convolutions(cut: Cut) -> bool:
+    return any(node.op_type in CONVOLUTIONS for node in cut.nodes)
+
+
+def partition(file: ModelFile, cut: Cut, types: Types, threads: int) -> list[Part]:
+    """In running order."""
+    network = _Network(file, cut, types, threads)
+    ours = network.near_convolutions()
+    # Giving a region up can join two others, or leave one without its other half.
+    while True:
+        regions = sorted(network.regions(ours), key=network.saving, reverse=True)
+        worthwhile = [region for region in regions if network.saving(region) > HAND_OVER_SECONDS]
+        kept = {node for region in worthwhile[: max(_MOST_THREADS // threads, 1)] for node in region}
+        if kept == ours:
+            return network.parts(ours)
+        ours = kept
+
+
+class _Network:
+    """The nodes that take time, connected through those that do not."""
+
+    def __init__(self, file: ModelFile, cut: Cut, types: Types, threads: int) -> None:
+        self._cut, self._threads, self._survey = cut, threads, survey(file, cut, types)
+        self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
+        self._stored = {tensor.name: tensor for tensor in cut.initializers}
+        self._places = {node: place for place, node in enumerate(cut.nodes)}
+        self._nodes = [node for node in cut.nodes if node not in self._survey.free]
+        self._reads = {node: self._behind(node.inputs)[0] for node in self._nodes}
+        self._readers: defaultdict[str, list[SourceNode]] = defaultdict(list)
+        for node, names in self._reads.items():
+            for name in names:
+                self._readers[name].append(node)
+        made_freely = [name for name in cut.outputs if self._producers.get(name) not in self._reads]
+        self._last = self._part([], made_freely) if made_freely else None
+        self._returned = {*cut.outputs, *self._behind(made_freely)[0]}
+
+    def near_convolutions(self) -> set[SourceNode]:
+        """The supported nodes that follow a convolution, or only lead to one."""
+        near: set[SourceNode] = set()
+        supported = [node for node in self._nodes if node in self._survey.supported]
+        for node in supported:
+            if node.op_type in CONVOLUTIONS or not near.isdisjoint(self._before(node)):
+                near.add(node)
+        # ONNX Runtime runs a node in 8 bits only if it has the conversions around it too.
+        for node in reversed(supported):
+            after = [reader for name in node.outputs for reader in self._readers[name]]
+            if node.op_type == "DequantizeLinear" and after and near.isdisjoint(after):
+                near.discard(node)
+            elif (
+                after
+                and near.issuperset(after)
+                and (node.op_type != "QuantizeLinear" or not self._before(node))
+            ):
+                near.add(node)
+        return near
+
+    def regions(self, ours: Collection[SourceNode]) -> Iterator[list[SourceNode]]:
+        """The connected groups of `ours` that can run in one go, and hold a convolution."""
+        turns, unseen = self._turns(ours), set(ours)
+        for first in self._nodes:
+            if first in unseen and first.op_type in CONVOLUTIONS:
+                unseen.remove(first)
+                region = [first]
+                for node in region:
+                    after = (reader for name in node.outputs for reader in self._readers[name])
+                    for other in (*self._before(node), *after):
+                        if other in unseen and turns[other] == turns[node]:
+                            unseen.remove(other)
+                            region.append(other)
+                yield region
+
+    def saving(self, nodes: list[SourceNode]) -> float:
+        ends = [*self._entering(nodes), *self._leaving(nodes)]
+        return seconds_saved(nodes, ends, self._survey.tensors, self._survey.constant_shapes, self._threads)
+
+    def parts(self, ours: Collection[SourceNode]) -> list[Part]:
+        by_turn: defaultdict[int, list[SourceNode]] = defaultdict(list)
+        for node, turn in self._turns(ours).items():
+            by_turn[turn].append(node)
+        parts = [
+            self._part(nodes, self._leaving(nodes), turn % 2 == 1) for turn, nodes in sorted(by_turn.items())
+        ]
+        return [*parts, self._last] if self._last else parts
+
+    def _turns(self, ours: Collection[SourceNode]) -> dict[SourceNode, int]:
+        """The earliest turn in which each node can run. upfold has the odd ones."""
+        turns: dict[SourceNode, int] = {}
+        for node in self._nodes:
+            latest = max((turns[other] for other in self._before(node)), default=0)
+            turns[node] = latest + (latest % 2 != (node in ours))
+        return turns
+
+    def _part(self, own: list[SourceNode], outputs: list[str], ours: bool = False) -> Part:
+        wanted = [*(name for node in own for name in node.inputs), *outputs]
+        read, free = self._behind(wanted)
+        made = {name for node in own for name in node.outputs}
+        inputs, nodes = (
+            [name for name in read if name not in made],
+            sorted({*own, *free}, key=self._places.__getitem__),
+        )
+        used = {*outputs, *(name for node in nodes for name in node.inputs if name)}
+        cut = Cut(
+            inputs, outputs, nodes, used, [tensor for name, tensor in self._stored.items() if name in used]
+        )
+        if not ours:
+            return Part(cut, own)
+        return Part(cut, own, [self._survey.tensors[name] for name in inputs], self.saving(own))
+
+    def _behind(self, names: Iterable[str]) -> tuple[list[str], set[SourceNode]]:
+        """The run-time tensors that `names` are or come from, and the free nodes on the way."""
+        read: dict[str, None] = {}
+        free: set[SourceNode] = set()
+        pending = [name for name in names if name]
+        for name in pending:
+            node = self._producers.get(name)
+            if node is None or node not in self._survey.free:
+                read.update({} if name in self._stored else {name: None})
+            elif node not in free:
+                free.add(node)
+                pending += filter(None, node.inputs)
+        return list(read), free
+
+    def _before(self, node: SourceNode) -> list[SourceNode]:
+        return [self._producers[name] for name in self._reads[node] if name in self._producers]
+
+    def _entering(self, nodes: list[SourceNode]) -> set[str]:
+        return {name for node in nodes for name in self._reads[node]} - {
+            n for node in nodes for n in node.outputs
+        }
+
+    def _leaving(self, nodes: list[SourceNode]) -> list[str]:
+        inside = set(nodes)
+        made = (name for node in nodes for name in node.outputs if name)
+        return [name for name in made if name in self._returned or not inside.issuperset(self._readers[name])]

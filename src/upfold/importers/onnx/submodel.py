@@ -1,0 +1,62 @@
+"""A part of a model as a model of its own, and the types of its tensors."""
+
+from collections.abc import Mapping
+from math import prod
+
+from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.schema import ModelProto, TypeProto
+from upfold.importers.onnx.signature import declared_types
+
+Types = Mapping[str, TypeProto]
+
+# From this version on, weights need not be listed among the inputs.
+_WEIGHTS_APART = 4
+# Larger tensors are weights, whose values say nothing about shapes.
+_MOST_SHAPING_ELEMENTS = 64
+
+
+def submodel(file: ModelFile, cut: Cut, types: Types, weights: bool = True) -> ModelProto:
+    """Without `weights`, the large ones become inputs."""
+    whole = file.model
+    model = ModelProto(
+        ir_version=max(whole.ir_version, _WEIGHTS_APART),
+        opset_import=whole.opset_import,
+        functions=whole.functions,
+    )
+    graph = model.graph
+    graph.name = whole.graph.name or "part"
+    graph.node.extend(node.proto for node in cut.nodes)
+    for values, names in ((graph.input, cut.inputs), (graph.output, dict.fromkeys(cut.outputs))):
+        for name in names:
+            values.add(name=name, type=types.get(name))
+    for tensor in cut.initializers:
+        if weights or prod(tensor.dims) <= _MOST_SHAPING_ELEMENTS:
+            graph.initializer.append(tensor)
+        else:
+            graph.input.add(name=tensor.name, type=tensor_type(tensor.data_type, tuple(tensor.dims)))
+    return model
+
+
+def tensor_type(element: int, shape: tuple[int | None, ...] | None = None) -> TypeProto:
+    result = TypeProto()
+    result.tensor_type.elem_type = element
+    if shape is not None:
+        result.tensor_type.shape.SetInParent()
+        for size in shape:
+            result.tensor_type.shape.dim.add(dim_value=size)
+    return result
+
+
+def infer_types(file: ModelFile, cut: Cut) -> dict[str, TypeProto]:
+    """As far as ONNX can tell from the inputs. What a file says of its other tensors is often out of date."""
+    import onnx
+
+    declared = declared_types(file.model.graph, cut.inputs)
+    outline = submodel(file, cut, declared, weights=False).SerializeToString()
+    try:
+        inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return declared
+    values = (value for value in (*inferred.value_info, *inferred.output) if value.type.WhichOneof("value"))
+    return {value.name: TypeProto.FromString(value.type.SerializeToString()) for value in values} | declared

@@ -1,0 +1,72 @@
+"""Finds which of a model's nodes upfold could run, were the others run by someone else."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from upfold.errors import Error
+from upfold.graph.names import FreshNames
+from upfold.importers.imported import TensorInfo
+from upfold.importers.onnx.builder import Blocked, Builder
+from upfold.importers.onnx.constants import FOLDABLE, is_filling
+from upfold.importers.onnx.convert import convert_node
+from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.operators import OPERATORS
+from upfold.importers.onnx.signature import describe_tensor, describe_value
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.onnx.submodel import Types
+from upfold.importers.refusals import Unsupported
+from upfold.ops.base import Shape
+
+
+@dataclass
+class Survey:
+    supported: set[SourceNode] = field(default_factory=set)
+    # Constants and shapes. They cost nothing, so whoever needs one works it out.
+    free: set[SourceNode] = field(default_factory=set)
+    # The run-time tensors of supported nodes. A type or rank that ONNX cannot tell is a guess.
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    constant_shapes: dict[str, Shape] = field(default_factory=dict)
+
+
+def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
+    found, stored = Survey(), {tensor.name: tensor for tensor in cut.initializers}
+    builder = Builder(file.opset, FreshNames([*cut.used, *cut.inputs]))
+
+    def try_node(node: SourceNode) -> None:
+        names = [name for name in node.inputs if name and name not in builder.constants]
+        computed = [name for name in names if name not in stored]
+        if node.op_type not in OPERATORS and not is_filling(builder, node):
+            if node.op_type != "Constant" and (computed or node.op_type not in FOLDABLE):
+                return
+        # A region that computes with its sizes would be prepared anew for each.
+        elif not builder.deferred.isdisjoint(names) and not is_filling(builder, node):
+            return
+        builder.constants.update({name: file.array(stored[name]) for name in names if name in stored})
+        for name in computed:
+            if name not in found.tensors and name not in builder.deferred:
+                info = describe_tensor(name, types.get(name), cut)
+                builder.add_input(info)
+                found.tensors[name] = info
+        convert_node(file, builder, node, cut.used)
+        outputs = [name for name in node.outputs if name in cut.used]
+        if node.op_type == "Shape" or all(name in builder.constants for name in outputs):
+            found.free.add(node)
+            return
+        found.tensors |= {name: _described(builder, name, types) for name in outputs}
+        found.supported.add(node)
+
+    for node in cut.nodes:
+        with suppress(Blocked, Unsupported, Error):
+            try_node(node)
+    found.constant_shapes = {name: array.shape for name, array in builder.constants.items()}
+    return found
+
+
+def _described(builder: Builder, name: str, types: Types) -> TensorInfo:
+    inferred, rank = describe_value(name, types.get(name)).shape, builder.rank(name)
+    sizes = inferred if len(inferred) == rank else (None,) * rank
+    shape = tuple(builder.known_size(name, axis) or size for axis, size in enumerate(sizes))
+    return TensorInfo(name, shape, np.dtype(builder.type_of(name)))

@@ -1,0 +1,1 @@
+"""upfold inside other people's programs."""

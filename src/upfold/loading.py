@@ -1,0 +1,47 @@
+"""From a file to a model."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from upfold.arguments import check_target
+from upfold.errors import Error
+from upfold.importers.source import Source, is_tflite
+from upfold.model import Model
+from upfold.ops.base import Method
+
+
+def load(
+    source: Source,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    method: Method = "auto",
+    device: str = "cpu",
+    fallback: bool = True,
+) -> Model:
+    """Reads an ONNX or TFLite model from a path or from bytes.
+
+    `inputs` and `outputs` name tensors at which to cut the graph. ONNX Runtime, if it is installed, runs the
+    ONNX nodes that upfold cannot. With `fallback=False` such a model is refused, with all of them listed.
+    """
+    check_target("channels_first", method, device)
+    # Layers do without the importers, and TFLite models without protobuf.
+    if is_tflite(source):
+        from upfold.importers.tflite import import_tflite
+
+        return Model(import_tflite(source, inputs, outputs), method, device)
+    from upfold.importers.onnx import cut_graph, import_cut, read_model
+
+    file = read_model(source)
+    cut = cut_graph(file.model.graph, inputs, outputs)
+    try:
+        return Model(import_cut(file, cut), method, device)
+    except Error as error:
+        if not fallback:
+            raise
+        refusal = str(error)
+    if not find_spec("onnxruntime"):
+        raise Error(f"{refusal}. With upfold's onnxruntime extra, ONNX Runtime runs what upfold cannot")
+    from upfold.mixed.model import MixedModel
+
+    return MixedModel(file, cut, method, device, refusal)

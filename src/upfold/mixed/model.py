@@ -1,0 +1,100 @@
+"""What `upfold.load` returns for a model that needs ONNX Runtime."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from upfold.arrays import as_array, to_numpy
+from upfold.backends.cpu import get_num_threads
+from upfold.backends.report import StepReport, Tuned
+from upfold.errors import Error
+from upfold.explain import describe_steps
+from upfold.hardware import tune_program
+from upfold.importers.imported import TensorInfo
+from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.signature import declared_types, describe_value
+from upfold.mixed.host import HostSettings
+from upfold.mixed.program import MixedProgram, Region, Settings
+from upfold.mixed.reports import HOST, explain_parts, profile_parts, run_stepwise
+from upfold.model import Model, check_shape
+from upfold.ops.base import Array, Method
+
+
+class MixedModel(Model):
+    """`refusal` says why upfold cannot run it alone."""
+
+    def __init__(self, file: ModelFile, cut: Cut, method: Method, device: str, refusal: str) -> None:
+        self._layout, self._device, self._refusal = "channels_first", device, refusal
+        file.check_external_data()
+        try:
+            self._mixed = MixedProgram(file, cut, Settings(HostSettings(get_num_threads()), method, device))
+            if not self._mixed.steps:
+                self._mixed.whole_part  # noqa: B018 - a file that cannot run is refused now
+        except Error as error:
+            raise Error(f"{refusal}. {error}") from None
+        types = self._mixed.types | declared_types(file.model.graph, cut.outputs)
+        self._inputs = tuple(describe_value(name, self._mixed.types.get(name)) for name in cut.inputs)
+        self._outputs = tuple(describe_value(name, types.get(name)) for name in cut.outputs)
+
+    def explain(self, shapes: Mapping[str, Any]) -> str:
+        """What runs where, and its share of the products.
+
+        Sizes may depend on the data, so the model is run once: on ones, or on arrays given instead of shapes.
+        """
+        arrays = tuple(map(self._sample, self._inputs, self._in_order(shapes)))
+        parts = explain_parts(self._mixed, self._by_name(arrays))
+        total, lines, number = sum(work for _, _, work in parts) or 1, [], 1
+        for ours, steps, work in parts:
+            lines.append(f"{'upfold' if ours else HOST}, {work / total:.1%} of the arithmetic:")
+            lines.append(describe_steps(steps, self._layout, number))
+            number += len(steps)
+        share = sum(work for ours, _, work in parts if ours) / total
+        return "\n".join([*lines, f"upfold runs {share:.1%} of the arithmetic."])
+
+    def stream(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse_pieces()
+
+    def map_tiles(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse_pieces()
+
+    def _refuse_pieces(self) -> NoReturn:
+        node = self._mixed.first_foreign_node()
+        cause = f"{HOST} runs node {node.label!r} ({node.op_type})" if node else self._refusal
+        raise Error(
+            f"only a model that upfold runs by itself can be split, and {cause}: "
+            "cut out the convolutional part with load(..., inputs=, outputs=)"
+        )
+
+    def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        results = self._mixed.run(self._by_name(arrays))
+        return tuple([results[info.name] for info in self._outputs])
+
+    def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+        return list(profile_parts(self._mixed, self._by_name(arrays), repeats))
+
+    def _tune(self, arrays: tuple[Array, ...], tries: int) -> Tuned:
+        tuned = [
+            tune_program(step.program, self._device, step.arrays(values), tries)
+            for _, step, values in run_stepwise(self._mixed, self._by_name(arrays))
+            if isinstance(step, Region)
+        ]
+        default, best = sum(t.default_seconds for t in tuned), sum(t.best_seconds for t in tuned)
+        return Tuned(default, best, tuned[0].file if tuned else None)
+
+    def _by_name(self, arrays: tuple[Array, ...]) -> dict[str, Any]:
+        return dict(zip(self._input_names(), arrays, strict=True))
+
+    def _array(self, info: TensorInfo, value: Any) -> Any:
+        name = f"input {info.name!r}"
+        if info.dtype == object and not info.has_shape:
+            return value  # a sequence, map or optional value, which ONNX Runtime checks
+        array = as_array(name, value, info.dtype) if info.dtype.kind in "iuf" else to_numpy(name, value)
+        check_shape(info, array.shape)
+        return array
+
+    def _sample(self, info: TensorInfo, value: Any) -> Any:
+        if isinstance(value, np.ndarray) or info.dtype == object:
+            return self._array(info, value)
+        return np.ones(self._shape(info, value), info.dtype)
