@@ -152,6 +152,21 @@ def gpu_model(model: Model, shape: Shapes = None) -> None:
 
 
 @app.command()
+def applications(
+    names: Annotated[
+        str, Argument(help="Some of piper, piper-high, rapidocr, kokoro and minilm.")
+    ] = "piper,rapidocr,kokoro,minilm",
+    threads: Threads = "2",
+    duration: Duration = 0.2,
+) -> None:
+    """Time upfold's InferenceSession against ONNX Runtime's, on real applications' calls."""
+    from benchmarks.applications import report_applications
+
+    for count in _integers(threads):
+        report_applications(names.split(","), count, duration)
+
+
+@app.command()
 def startup(
     model: Model,
     shape: Shapes = None,

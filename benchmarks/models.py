@@ -23,7 +23,7 @@ _KERNEL_SET_DIFFERENCES = 3
 def model_problem(model: str, shape: tuple[int, ...] | None) -> ModelProblem:
     """`shape` is the first input's. A detector gets a scanned page, any other ONNX model random numbers."""
     detector = model in _DETECTORS
-    path = _packaged_file(*_DETECTORS[model]) if detector else _find_file(model)
+    path = packaged_file(*_DETECTORS[model]) if detector else _find_file(model)
     if is_tflite(path):
         if shape:
             raise ValueError("a TFLite model runs at the sizes in its file, so it takes no --shape")
@@ -44,7 +44,7 @@ def first_input_shape(problem: ModelProblem) -> tuple[int, ...]:
 def _find_file(model: str) -> Path:
     if Path(model).exists():
         return Path(model)
-    modules = _packaged_file("mediapipe", "modules").glob("*/*.tflite") if find_spec("mediapipe") else []
+    modules = packaged_file("mediapipe", "modules").glob("*/*.tflite") if find_spec("mediapipe") else []
     by_name = {path.stem: path for path in sorted(modules)}
     if model not in by_name:
         raise ValueError(f"there is no file {model}; known names are {', '.join([*_DETECTORS, *by_name])}")
@@ -69,13 +69,13 @@ def _photograph(shape: Array, dtype: type) -> Array:
     from upfold.cli.pictures import read_picture, to_input
     from upfold.importers.imported import TensorInfo
 
-    picture = read_picture(_packaged_file("skimage", "data/astronaut.png"))
+    picture = read_picture(packaged_file("skimage", "data/astronaut.png"))
     sizes = tuple(shape.tolist())
     pixels = to_input(picture, TensorInfo("photograph", sizes, np.dtype(dtype)), "channels_last")
     return np.broadcast_to(pixels, sizes).copy()
 
 
-def _packaged_file(package: str, name: str) -> Path:
+def packaged_file(package: str, name: str) -> Path:
     spec = find_spec(package)  # Not imported: only the file is needed.
     if spec is None or spec.origin is None:
         raise ValueError(f"{name} comes with the package {package}, which is not installed")
@@ -87,7 +87,7 @@ def _scanned_page(shape: tuple[int, ...]) -> Array:
 
     if len(shape) != 4:
         raise ValueError(f"a detector's input has four axes, not the shape {shape}")
-    page = Image.open(_packaged_file("skimage", "data/page.png")).convert("L")
+    page = Image.open(packaged_file("skimage", "data/page.png")).convert("L")
     grey = np.asarray(page.resize((shape[3], shape[2]), Image.Resampling.BILINEAR), np.float32)
     return np.broadcast_to(grey / 127.5 - 1, shape).copy()
 

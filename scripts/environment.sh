@@ -25,4 +25,8 @@ install_demo() {
 install_test() {
     pip install --quiet --editable "${root}[test]"
     pip install --quiet --no-deps rapidocr==3.10.0 rapidocr-onnxruntime==1.4.4 mediapipe==0.10.14
+    # Two programs that the tests run unchanged. RapidOCR asks for the OpenCV that needs a display.
+    pip install --quiet piper-tts==1.8.0
+    pip install --quiet --no-warn-conflicts opencv-python-headless colorlog omegaconf pyclipper pydantic requests \
+        shapely six tqdm
 }

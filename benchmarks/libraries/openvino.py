@@ -67,16 +67,19 @@ def _prepare_channels_last(model: openvino.Model, problem: LayerProblem, setting
     ).with_channels_last_output()
 
 
+def configuration(threads: int) -> dict[str, object]:
+    return {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "CPU_DENORMALS_OPTIMIZATION": True,
+    }
+
+
 def _compile(
     model: openvino.Model, inputs: dict[str, Array], output_names: Sequence[str], settings: Settings
 ) -> Prepared:
-    config = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": settings.threads,
-        "CPU_DENORMALS_OPTIMIZATION": True,
-    }
-    request = _core().compile_model(model, "CPU", config).create_infer_request()
+    request = _core().compile_model(model, "CPU", configuration(settings.threads)).create_infer_request()
     for name, array in inputs.items():
         request.get_tensor(name).data[...] = array
     # The base class's method skips the Python wrapper's sorting of inputs and outputs.

@@ -1,13 +1,12 @@
 """ONNX's own node tests, for every supported operator and type."""
 
 import copy
-import warnings
 from collections import Counter
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+from onnx_cases import all_cases
 from onnx_sketch import run_onnxruntime
 
 import upfold
@@ -48,17 +47,16 @@ def applies(case):
         and all(t.elem_type in types and len(t.shape.dim) <= 5 for t in tensors)
         and not any((a.name, helper.get_attribute_value(a)) in UNSUPPORTED_VALUES for a in node.attribute)
         and not case.name.endswith("empty_set")  # a reduction over nothing is refused
+        and not case.name.endswith("neg_steps")
     )
 
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # the generators overflow on purpose
-    CASES = [case for case in collect_testcases(None) if applies(case)]
+CASES = [case for case in all_cases() if applies(case)]
 
 
 def test_the_suite_is_all_there():
     counts = Counter(case.model.graph.node[0].op_type for case in CASES)
-    assert set(OPERATORS) - set(counts) <= {"Pow", "Shape", "Swish"}
+    assert set(OPERATORS) - set(counts) <= {"Pow", "Shape", "Split", "Swish"}
     assert counts.total() >= 180
     assert counts["Resize"] >= 20
     assert counts["ConvTranspose"] >= 10

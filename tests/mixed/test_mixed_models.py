@@ -1,0 +1,149 @@
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from mixed_models import WIDTH, block, branching, picture, sandwich
+from onnx import TensorProto
+from onnx_sketch import Sketch, assert_close, run_onnxruntime
+
+import upfold
+from upfold.mixed.host import HostPart
+
+
+def check(model, source, *arrays):
+    results = model(*arrays)
+    for got, expected in zip(
+        results if isinstance(results, tuple) else [results], run_onnxruntime(source, *arrays), strict=True
+    ):
+        assert_close(got, expected)
+
+
+@pytest.fixture
+def only_in_parts():
+    """A part that fails must not hide behind a run of the whole in ONNX Runtime."""
+    with mock.patch("upfold.mixed.program.MixedProgram.whole_part", None):
+        yield
+
+
+@pytest.mark.usefixtures("only_in_parts")
+@pytest.mark.also_on_opencl(every=1)
+def test_regions_between_foreign_nodes():
+    model = upfold.load(sandwich())
+    for x in (picture(), picture(57, 33, batch=2)):
+        check(model, sandwich(), x)
+
+
+@pytest.mark.usefixtures("only_in_parts")
+@pytest.mark.parametrize("flag", [True, False])
+def test_control_flow(flag):
+    check(upfold.load(branching()), branching(), picture(), np.array(flag))
+
+
+@pytest.mark.usefixtures("only_in_parts")
+def test_weights_in_another_file(tmp_path):
+    path = tmp_path / "módel.onnx"
+    onnx.save(
+        onnx.load_from_string(sandwich()), path, save_as_external_data=True, size_threshold=0, location="w"
+    )
+    check(upfold.load(path), sandwich(), picture())
+    with pytest.raises(upfold.Error, match="load the model from its path"):
+        upfold.load(path.read_bytes())
+
+
+def test_weights_outside_the_folder_are_refused(tmp_path):
+    sketch = Sketch()
+    model = onnx.load_from_string(sketch.model(sketch.node("MatMul", sketch.input(2, 2), np.eye(2))))
+    (tmp_path / "inner").mkdir()
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, location="w")
+    model = onnx.load(tmp_path / "m.onnx", load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../w"
+    (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(upfold.Error, match="outside the model's folder"):
+        upfold.load(tmp_path / "inner/m.onnx")
+
+
+def test_explain_gives_places_and_shares():
+    text = upfold.load(sandwich()).explain({"x0": (1, WIDTH, 40, 48)})
+    assert re.findall(r"^(.*), (.*) of the arithmetic:", text, re.MULTILINE) == [
+        *[("ONNX Runtime", "0.0%"), ("upfold", "50.0%")] * 2,
+        ("ONNX Runtime", "0.0%"),
+    ]
+    assert "Softmax on ONNX Runtime -> (1, 64, 40, 48)" in text
+    assert text.endswith("upfold runs 100.0% of the arithmetic.")
+
+
+def test_profile_covers_both_runtimes():
+    steps = upfold.load(sandwich()).profile({"x0": picture()}, repeats=1)
+    assert {step.where.split()[0] for step, _ in steps} == {"cpu", "ONNX"}
+
+
+def test_a_region_that_saves_too_little_is_not_taken():
+    sketch = Sketch()
+    source = sketch.model(sketch.node("Sin", sketch.conv(sketch.input(1, 4, 8, 8), 4, 4)))
+    model = upfold.load(source)
+    assert model.explain({"x0": (1, 4, 8, 8)}).endswith("upfold runs 0.0% of the arithmetic.")
+    check(model, source, np.ones((1, 4, 8, 8), np.float32))
+
+
+def test_tiny_inputs_stop_being_handed_over():
+    model = upfold.load(sandwich())
+    with mock.patch.object(HostPart, "run", autospec=True, side_effect=HostPart.run) as run:
+        for x, parts in ((picture(2, 2), 3), (picture(2, 2), 1), (picture(), 3)):
+            run.reset_mock()
+            check(model, sandwich(), x)
+            assert run.call_count == parts
+
+
+def test_refusals_list_the_operators():
+    with pytest.raises(upfold.Error, match=r"does not support: Sin; Softmax; Cos$"):
+        upfold.load(sandwich(), fallback=False)
+    with (
+        mock.patch("upfold.loading.find_spec", return_value=None),
+        pytest.raises(upfold.Error, match=r"Sin; Softmax; Cos.*onnxruntime extra"),
+    ):
+        upfold.load(sandwich())
+
+
+def test_an_operator_that_nobody_has():
+    sketch = Sketch()
+    with pytest.raises(upfold.Error, match=r"does not support: Wobble.*ONNX Runtime refuses"):
+        upfold.load(sketch.model(sketch.node("Wobble", block(sketch, sketch.input(1, WIDTH, 48, 48)))))
+
+
+def test_inputs_of_other_types_and_their_errors():
+    sketch = Sketch()
+    model = upfold.load(
+        sketch.model(sketch.node("Gather", np.eye(3), sketch.input("n", kind=TensorProto.INT64)))
+    )
+    assert [(info.shape, info.dtype) for info in model.inputs] == [(("n",), np.int64)]
+    assert model([2, 0]).tolist() == [[0, 0, 1], [1, 0, 0]]
+    for wrong, message in (
+        ([0.5], "must be an array of int64"),
+        ([[1]], r"shape \(n\)"),
+        ([7], "out of data bounds"),
+    ):
+        with pytest.raises(upfold.Error, match=message):
+            model(wrong)
+
+
+def test_a_cut_needs_no_more_than_its_own_nodes():
+    source = sandwich()
+    got = upfold.load(source, outputs=["t3"])(picture())
+    assert_close(got, run_onnxruntime(source, picture())[1])
+
+
+def test_pickles_and_threads():
+    model = pickle.loads(pickle.dumps(upfold.load(sandwich())))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda height: check(model, sandwich(), picture(height)), range(40, 48)))
+
+
+def test_streams_and_tiles_are_refused_with_the_node():
+    model = upfold.load(sandwich())
+    for attempt in (model.stream, lambda: model.map_tiles(picture())):
+        with pytest.raises(upfold.Error, match=r"ONNX Runtime runs node .*\(Sin\)"):
+            attempt()
