@@ -28,7 +28,10 @@ _VOICES = {
     "piper": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     "piper-high": "en/en_GB/cori/high/en_GB-cori-high.onnx",
 }
-_PROSE = "the river bends twice before it reaches the town, and on quiet mornings you can hear the mill long before you see it. "
+_PROSE = (
+    "the river bends twice before it reaches the town, "
+    "and on quiet mornings you can hear the mill long before you see it. "
+)
 
 
 def report_applications(names: Sequence[str], threads: int, duration: float) -> None:
@@ -142,7 +145,7 @@ def _kokoro(name: str) -> Iterator[tuple[str, Calls]]:
         np.random.default_rng(0),
     )
     for length in (12, 45):
-        style = random.normal(0, 0.1, (1, 256)).astype(np.float32)
+        style = np.zeros((1, 256), np.float32)
         feed = {
             "input_ids": random.integers(43, 69, (1, length)),
             "style": style,

@@ -9,10 +9,12 @@ import numpy as np
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
+from onnx import TensorProto
 from PIL import Image
 from text_detectors import installed_file
 
 import upfold
+from upfold.importers.onnx.submodel import tensor_type
 from upfold.mixed.host import HostPart
 from upfold.mixed.reports import run_stepwise
 
@@ -69,7 +71,7 @@ def test_speech_example(tmp_path):
 
 def test_kokoro_runs():
     path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    style = np.zeros((1, 256), np.float32)  # its voices are files of their own
     feed = {
         "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 0]]),
         "style": style,
@@ -83,7 +85,8 @@ def test_kokoro_runs():
     mixed, errors = model._mixed, []
     for part, step, values in run_stepwise(mixed, feed):
         if part.is_upfolds:
-            theirs = HostPart(mixed.file, part.cut, mixed.types, mixed.settings.host).run(values)
+            types = dict.fromkeys(step.inputs, tensor_type(TensorProto.FLOAT))
+            theirs = HostPart(mixed.file, part.cut, types, mixed.settings.host).run(values)
             errors += [
                 np.linalg.norm(values[name] - y) / np.linalg.norm(y)
                 for name, y in zip(step.outputs, theirs, strict=True)

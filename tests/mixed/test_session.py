@@ -66,7 +66,7 @@ def test_outputs_come_as_named():
     ],
 )
 def test_errors_are_the_originals(names, feed):
-    with pytest.raises(Exception, match=".") as expected:
+    with pytest.raises(Exception, match=r"\w") as expected:
         Original(sandwich()).run(names, feed)
     with pytest.raises(expected.type):
         upfold.InferenceSession(sandwich()).run(names, feed)
