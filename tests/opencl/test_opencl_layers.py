@@ -100,7 +100,7 @@ def test_weights_beyond_float16_s_range_on_float16_inputs(inputs, weights):
 
 
 def test_a_kernel_that_allows_only_small_work_groups_is_made_again():
-    with mock.patch.object(plan, "most_threads", lambda kernel, device: 16):
+    with mock.patch.object(plan, "most_threads", lambda kernel, device: 16), posing_as(**SMALL_GPU):
         DOUBLING.check(DOUBLING.layer(device="opencl")(DOUBLING.x))
 
 

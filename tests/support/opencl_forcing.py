@@ -9,12 +9,19 @@ from unittest import mock
 import pyopencl as cl
 
 from upfold.backends.opencl import program
+from upfold.backends.opencl.codegen.dialects import PORTABLE
 from upfold.backends.opencl.devices import all_devices, target_of
 from upfold.backends.opencl.lowering.convolution import candidates
 
 # A desktop GPU, so that its tiles get tested on any device, and the least that OpenCL 1.2 phones have.
 LARGE_GPU = {"compute_units": 100, "local_bytes": 32 << 10, "many_registers": True}
-SMALL_GPU = {"local_bytes": 16 << 10, "most_threads": 64, "exact_division": False, "many_registers": False}
+SMALL_GPU = {
+    "local_bytes": 16 << 10,
+    "most_threads": 64,
+    "exact_division": False,
+    "many_registers": False,
+    "dialect": PORTABLE,
+}
 
 
 def has_gpu():
