@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper
 from onnx_sketch import Sketch
 
-WIDTH = 64
+WIDTH = 96
 
 
 def block(sketch, x):

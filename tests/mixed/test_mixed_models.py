@@ -72,7 +72,7 @@ def test_explain_gives_places_and_shares():
         *[("ONNX Runtime", "0.0%"), ("upfold", "50.0%")] * 2,
         ("ONNX Runtime", "0.0%"),
     ]
-    assert "Softmax on ONNX Runtime -> (1, 64, 40, 48)" in text
+    assert "Softmax on ONNX Runtime -> (1, 96, 40, 48)" in text
     assert text.endswith("upfold runs 100.0% of the arithmetic.")
 
 
@@ -92,7 +92,7 @@ def test_a_region_that_saves_too_little_is_not_taken():
 def test_tiny_inputs_stop_being_handed_over():
     model = upfold.load(sandwich())
     with mock.patch.object(HostPart, "run", autospec=True, side_effect=HostPart.run) as run:
-        for x, parts in ((picture(2, 2), 3), (picture(2, 2), 1), (picture(), 3)):
+        for x, parts in ((picture(2, 2), 3 + 1), (picture(2, 2), 1), (picture(), 3)):
             run.reset_mock()
             check(model, sandwich(), x)
             assert run.call_count == parts

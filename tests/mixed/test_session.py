@@ -84,7 +84,7 @@ def test_thread_count_is_honoured_for_the_session_alone(regions):
 
 
 def test_weights_given_in_the_options_are_used():
-    options, weight = onnxruntime.SessionOptions(), np.full((64, 64, 3, 3), 0.01, np.float32)
+    options, weight = onnxruntime.SessionOptions(), np.full((96, 96, 3, 3), 0.01, np.float32)
     value = onnxruntime.OrtValue.ortvalue_from_numpy(weight)
     # At higher levels ONNX Runtime itself ignores a convolution's replaced weight.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.convert import import_cut
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile, element_code
-from upfold.importers.onnx.gain import HAND_OVER_SECONDS, usual_shape
+from upfold.importers.onnx.gain import HAND_OVER_SECONDS
 from upfold.importers.onnx.partition import Part, has_convolutions, partition
 from upfold.importers.onnx.schema import TypeProto
 from upfold.importers.onnx.source_node import SourceNode
@@ -50,9 +49,6 @@ class Region:
             settings.device,
             imported.varies,
             settings.threads,
-        )
-        self.saving_per_element = part.seconds_saved / max(
-            sum(prod(usual_shape(info)) for info in part.inputs), 1
         )
 
     def arrays(self, values: Mapping[str, Any]) -> tuple[Array, ...]:
@@ -116,9 +112,13 @@ class MixedProgram:
         elements = sum([value.size for value in inputs.values() if isinstance(value, np.ndarray)])
         if self.steps and elements > self._too_few_elements:
             with suppress(Error) if self.settings.device == "cpu" else nullcontext():
-                return self._run_parts(dict(inputs), elements)
-        results = (self._given_whole or self.whole_part.run)(inputs)
-        return dict(zip(dict.fromkeys(self.cut.outputs), results, strict=True))
+                results, saved = self._run_parts(dict(inputs))
+                if saved > 0 or self.settings.device != "cpu":
+                    return results
+                # Run it again, or this call's last digits would differ from the next one's.
+                self._too_few_elements = max(self._too_few_elements, elements)
+        whole = (self._given_whole or self.whole_part.run)(inputs)
+        return dict(zip(dict.fromkeys(self.cut.outputs), whole, strict=True))
 
     def first_foreign_node(self) -> SourceNode | None:
         """The first that upfold cannot run."""
@@ -127,14 +127,15 @@ class MixedProgram:
             (node for node in self.cut.nodes if node not in found.supported and node not in found.free), None
         )
 
-    def _run_parts(self, values: dict[str, Any], elements: int) -> dict[str, Any]:
+    def _run_parts(self, values: dict[str, Any]) -> tuple[dict[str, Any], float]:
+        """Also gives about how many seconds that saved."""
         saved, awake = 0.0, False
-        for (_, step), spent in zip(self.steps, self._spent, strict=True):
+        for (part, step), spent in zip(self.steps, self._spent, strict=True):
             if isinstance(step, Region):
                 awake = True
                 results = step.run(values)
                 saved += (
-                    step.saving_per_element * sum([values[name].size for name in step.inputs])
+                    part.saving_per_element * sum([values[name].size for name in step.inputs])
                     - HAND_OVER_SECONDS
                 )
             else:
@@ -144,9 +145,7 @@ class MixedProgram:
             values.update(zip(step.outputs, results, strict=True))
             for name in spent:
                 del values[name]
-        if saved < 0:
-            self._too_few_elements = max(self._too_few_elements, elements)
-        return {name: values[name] for name in self.cut.outputs}
+        return {name: values[name] for name in self.cut.outputs}, saved
 
     def _prepare(self) -> Iterator[tuple[Part, Region | HostPart]]:
         types = dict(self.types)

@@ -4,51 +4,64 @@ The rates are for one core, and only have to tell clear gains from none.
 """
 
 from collections.abc import Iterable, Mapping
-from math import prod
+from math import ceil, prod
 
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.ops.base import Shape
 
 CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}  # and where the weight is
-# Stopping one pool of threads and waking another, twice, and the Python in between.
-HAND_OVER_SECONDS = 100e-6
+# Stopping one pool of threads and waking another, twice, with the caches and the Python in between.
+HAND_OVER_SECONDS = 300e-6
 
-_PRODUCT_SECONDS = 25e-12
-_CONVERSION_SECONDS = 0.4e-9  # for an element that enters or leaves
-_PASS_SECONDS = 0.2e-9  # for an element of a node that is fused away
+_PRODUCT_SECONDS = 15e-12
+_CONVERSION_SECONDS = 0.2e-9  # for an element that enters or leaves
+_PASS_SECONDS = 0.1e-9  # for an element of a node that is fused away
 # Threads share the work that is saved, but not the hand-over.
 _MOST_HELPFUL_THREADS = 4
-# For a spatial axis of free size, by the number of those axes.
-_USUAL_SIDES = {1: 200, 2: 48, 3: 16}
+# By the number of spatial axes: the usual side of an input, and the least of the most reduced tensor.
+_USUAL_SIDES = {1: (200, 50), 2: (256, 8), 3: (32, 4)}
 _USUAL_CHANNELS = 32
 
 
-def usual_shape(info: TensorInfo) -> Shape:
-    usual = (1, _USUAL_CHANNELS, *[_USUAL_SIDES.get(len(info.shape) - 2, 1)] * 3)
-    return tuple(
-        size if isinstance(size, int) else guess for size, guess in zip(info.shape, usual, strict=False)
-    )
+def usual_shapes(nodes: Iterable[SourceNode], tensors: Mapping[str, TensorInfo]) -> dict[str, Shape]:
+    """Guesses for free sizes, which follow the strides on the way to each tensor."""
+    scales: dict[str, float] = {}
+    for node in nodes:
+        scale = max((scales[name] for name in node.inputs if name in scales), default=None)
+        if "strides" in node.attributes:
+            stride = max([1, *node.integers("strides")])
+            scale = (scale or 1) * (stride if node.op_type == "ConvTranspose" else 1 / stride)
+        elif scale and node.op_type in ("Resize", "Upsample", "DepthToSpace"):
+            scale = max(scale, min(2 * scale, 1))
+        if scale:
+            scales |= dict.fromkeys(node.outputs, min(max(scale, 1e-3), 1e3))
+    least = min(scales.values(), default=1)
+
+    def guess(info: TensorInfo) -> Shape:
+        usual, smallest = _USUAL_SIDES.get(len(info.shape) - 2, (1, 0))
+        side = ceil(max(usual, smallest / least) * scales.get(info.name, 1))
+        pairs = zip(info.shape, (1, _USUAL_CHANNELS, side, side, side), strict=False)
+        return tuple(size if isinstance(size, int) else guessed for size, guessed in pairs)
+
+    return {name: guess(info) for name, info in tensors.items()}
 
 
 def seconds_saved(
     nodes: Iterable[SourceNode],
     ends: Iterable[str],
-    tensors: Mapping[str, TensorInfo],
+    shapes: Mapping[str, Shape],
     weights: Mapping[str, Shape],
     threads: int,
 ) -> float:
     """Not counting the hand-over. `ends` are the tensors that enter and leave."""
-    seconds = -_CONVERSION_SECONDS * sum(prod(usual_shape(tensors[name])) for name in ends if name in tensors)
+    seconds = -_CONVERSION_SECONDS * sum(prod(shapes[name]) for name in ends if name in shapes)
     for node in nodes:
-        output = usual_shape(next(tensors[name] for name in node.outputs if name in tensors))
+        output = next(shapes[name] for name in node.outputs if name in shapes)
         if node.op_type not in CONVOLUTIONS:
             seconds += _PASS_SECONDS * prod(output) * (node.op_type != "Identity")
-        elif node.inputs[0] in tensors:
-            weight, source = (
-                weights[node.inputs[CONVOLUTIONS[node.op_type]]],
-                usual_shape(tensors[node.inputs[0]]),
-            )
+        elif node.inputs[0] in shapes:
+            weight, source = weights[node.inputs[CONVOLUTIONS[node.op_type]]], shapes[node.inputs[0]]
             seconds += (
                 multiply_adds(node, source, weight, output) * _PRODUCT_SECONDS * _share_saved(node, weight)
             )
@@ -65,7 +78,11 @@ def _share_saved(node: SourceNode, weight: Shape) -> float:
     """Of the time that the products take at the processor's peak."""
     if node.op_type == "ConvTranspose":
         return 1
-    if weight[1] == 1:
-        return 1  # depthwise layers run far below the peak, and gain from their neighbours' strips
     strides = node.integers("strides", [1] * (len(weight) - 2))
-    return 0.5 if any(taps > stride for taps, stride in zip(weight[2:], strides, strict=True)) else 0.1
+    overlaps = any(taps > stride for taps, stride in zip(weight[2:], strides, strict=True))
+    if len(weight) != 4:
+        # ONNX Runtime's own kernels are for pictures. It unfolds other inputs into matrices.
+        return 4 if weight[1] == 1 else 0.7 if overlaps else 0.05
+    if weight[1] == 1:
+        return 0.4
+    return 0.03 if not overlaps else 0.5 if max(strides) == 1 else 0.15

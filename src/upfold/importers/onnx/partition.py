@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from math import prod
 
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile
-from upfold.importers.onnx.gain import CONVOLUTIONS, HAND_OVER_SECONDS, seconds_saved
+from upfold.importers.onnx.gain import CONVOLUTIONS, HAND_OVER_SECONDS, seconds_saved, usual_shapes
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.onnx.submodel import Types
 from upfold.importers.onnx.survey import survey
@@ -20,13 +21,13 @@ _MOST_THREADS = 512
 class Part:
     cut: Cut
     own: list[SourceNode]  # without the constants and shapes, which several parts may hold
-    # Only a part of upfold's has these: its inputs, and what it saves at their usual sizes.
+    # Only a part of upfold's has these: its inputs, and the seconds that it saves for each of their elements.
     inputs: list[TensorInfo] = field(default_factory=list)
-    seconds_saved: float = 0
+    saving_per_element: float = 0
 
     @property
     def is_upfolds(self) -> bool:
-        return self.seconds_saved > 0
+        return self.saving_per_element > 0
 
 
 def has_convolutions(cut: Cut) -> bool:
@@ -52,6 +53,7 @@ class _Network:
 
     def __init__(self, file: ModelFile, cut: Cut, types: Types, threads: int) -> None:
         self._cut, self._threads, self._survey = cut, threads, survey(file, cut, types)
+        self._shapes = usual_shapes(cut.nodes, self._survey.tensors)
         self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
         self._stored = {tensor.name: tensor for tensor in cut.initializers}
         self._places = {node: place for place, node in enumerate(cut.nodes)}
@@ -102,7 +104,7 @@ class _Network:
 
     def saving(self, nodes: list[SourceNode]) -> float:
         ends = [*self._entering(nodes), *self._leaving(nodes)]
-        return seconds_saved(nodes, ends, self._survey.tensors, self._survey.constant_shapes, self._threads)
+        return seconds_saved(nodes, ends, self._shapes, self._survey.constant_shapes, self._threads)
 
     def parts(self, ours: Collection[SourceNode]) -> list[Part]:
         by_turn: defaultdict[int, list[SourceNode]] = defaultdict(list)
@@ -135,7 +137,8 @@ class _Network:
         )
         if not ours:
             return Part(cut, own)
-        return Part(cut, own, [self._survey.tensors[name] for name in inputs], self.saving(own))
+        elements = max(sum(prod(self._shapes[name]) for name in inputs), 1)
+        return Part(cut, own, [self._survey.tensors[name] for name in inputs], self.saving(own) / elements)
 
     def _behind(self, names: Iterable[str]) -> tuple[list[str], set[SourceNode]]:
         """The run-time tensors that `names` are or come from, and the free nodes on the way."""
