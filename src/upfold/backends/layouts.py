@@ -11,7 +11,7 @@ from upfold.graph.graph import Graph, Node
 from upfold.graph.memory import share_buffers
 from upfold.graph.names import FreshNames
 from upfold.ops.base import Array, DType, Layout, Shape
-from upfold.ops.movement import Concat, Copy, Reshape, UnitAxes
+from upfold.ops.movement import Concat, Copy, Part, Reshape, UnitAxes
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,13 @@ class Inside:
     """A tensor that has no memory of its own.
 
     It is the part of `whole` that follows `earlier` along `axis`; with no axis, all of it, in another shape.
+    With `bounds`, the second input of a `Part`, it starts where that says.
     """
 
     whole: str
     axis: int | None = None
     earlier: tuple[str, ...] = ()
+    bounds: str | None = None
 
 
 class Place(NamedTuple):
@@ -35,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Layouts:
-    """`nodes` lack Concat and the reshapes, which `inside` replaces. A Copy between two orders converts."""
+    """`nodes` lack Concat, Part and reshapes, which `inside` replaces. A Copy between orders converts."""
 
     def __init__(
         self,
@@ -55,7 +57,9 @@ class Layouts:
         self._made: dict[tuple[str, Order], str] = {}
         self._movable: set[str] = set()
         outside = {
-            name: INTERLEAVED if layout == "channels_last" and len(shapes[name]) > 2 else PLANAR
+            name: INTERLEAVED
+            if (layout == "channels_last" or name in graph.states) and len(shapes[name]) > 2
+            else PLANAR
             for name in (*graph.inputs, *graph.outputs)
         }
         self.orders.update({name: outside[name] for name in graph.inputs})
@@ -63,6 +67,9 @@ class Layouts:
         # With one channel, both orders are the same, unless the tensor is part of a larger one.
         self._either = {name for name in outside if shapes[name][1:2] == (1,)}
         for node in graph.nodes:
+            if isinstance(node.op, Part):
+                self._add_part(node, node.op)
+                continue
             order = self._order_for(node)
             if node.output in self._either:
                 outside[node.output] = order
@@ -91,6 +98,7 @@ class Layouts:
         if inside.axis is None:
             return whole._replace(strides=strides)
         start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
+        start += Part.start(shapes[inside.bounds]) if inside.bounds else 0
         step = whole.strides[tensor_axes(len(shapes[name]))[inside.axis]]
         return whole._replace(offset=whole.offset + start * step)
 
@@ -135,6 +143,12 @@ class Layouts:
             self.nodes.append(replace(node, inputs=inputs))
         if node.output not in self._graph.outputs and not isinstance(node.op, UnitAxes | Reshape):
             self._movable.add(node.output)
+
+    def _add_part(self, node: Node, op: Part) -> None:
+        whole, bounds = node.inputs
+        whole = self._made.get((whole, INTERLEAVED), whole)
+        self.orders[node.output] = self.orders[whole]
+        self.inside[node.output] = Inside(whole, op.axis, bounds=bounds)
 
     def _in_order(self, name: str, order: Order) -> str:
         if self.orders[name] == order or name in self._either or self._rank(name) <= 2:

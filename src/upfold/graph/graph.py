@@ -36,6 +36,9 @@ class Graph:
     nodes: tuple[Node, ...]
     constants: dict[str, Array] = field(default_factory=dict)
     dtypes: dict[str, DType] = field(default_factory=dict)  # float32 if left out; constants have their own
+    # Inputs and outputs that only pass from one run to the next. Whatever their arrays' shapes say, they lie
+    # in memory as convolutions want them.
+    states: frozenset[str] = frozenset()
 
     def dtype(self, name: str) -> DType:
         if name in self.constants:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
+import numpy as np
+
 from upfold.errors import Error
-from upfold.ops.base import Layout, Shape
+from upfold.ops.base import Array, Layout, Shape
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,32 @@ class Concat:
         if any(s[: self.axis] != head or s[self.axis + 1 :] != tail for s in shapes):
             raise Error(f"shapes {', '.join(map(str, shapes))} cannot be joined along axis {self.axis}")
         return (*head, sum(s[self.axis] for s in shapes), *tail)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A range of the first input along `axis`. It is not copied, so it cannot be a graph's output.
+
+    The second input holds no values: its shape gives the range. One schedule and one set of packed weights
+    then serve every range, as they serve every size.
+    """
+
+    axis: int
+
+    @staticmethod
+    def bounds(start: int, count: int) -> Array:
+        """The second input."""
+        return np.empty((0, 0, start, count), np.float32)
+
+    @staticmethod
+    def start(bounds: Shape) -> int:
+        return bounds[2]
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        shape, (*_, start, count) = shapes
+        if start + count > shape[self.axis]:
+            raise Error(f"axis {self.axis} of shape {shape} has no range from {start} to {start + count}")
+        return (*shape[: self.axis], count, *shape[self.axis + 1 :])
 
 
 @dataclass(frozen=True)

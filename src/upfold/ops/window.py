@@ -1,6 +1,6 @@
 """The geometry of a sliding window along one axis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from upfold.errors import Error
@@ -17,6 +17,7 @@ class Window:
     dilation: int = 1
     padding: Padding = (0, 0)
     ceil_mode: bool = False  # also keep a last window that overhangs, if it starts before the input's end
+    may_be_empty: bool = field(default=False, kw_only=True)  # no input then gives no output, not an error
 
     def __post_init__(self) -> None:
         for name in ("kernel", "stride", "dilation"):
@@ -36,6 +37,8 @@ class Window:
         return self._share(max(self.span - 1 - (size - 1) % self.stride, 0))
 
     def output_size(self, size: int) -> int:
+        if size == 0 and self.may_be_empty:
+            return 0
         before, after = self.pads(size)
         room = size + before + after - self.span
         count = room // self.stride + 1
@@ -78,6 +81,8 @@ class TransposedWindow(Window):
         return self._share(excess) if excess >= 0 else (0, excess)
 
     def output_size(self, size: int) -> int:
+        if size == 0 and self.may_be_empty:
+            return 0
         before, after = self.pads(size)
         count = self._uncropped(size) - before - after
         if size < 1 or count < 1:
