@@ -1,6 +1,7 @@
 """The devices that upfold can run on, and the programs for them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -8,7 +9,7 @@ from upfold.backends import cpu
 from upfold.backends.report import Runnable, Tuned
 from upfold.errors import Error
 from upfold.graph.graph import Graph
-from upfold.ops.base import Array, Layout, Method
+from upfold.ops.base import Array, Layout, Method, Shape
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,16 @@ def check_device(device: str) -> None:
 
 
 def make_program(
-    graph: Graph, layout: Layout, method: Method, device: str, varied_sizes: bool = False
+    graph: Graph,
+    layout: Layout,
+    method: Method,
+    device: str,
+    varied_sizes: bool = False,
+    typical: Sequence[Shape] | None = None,
 ) -> Runnable:
-    """`varied_sizes` says that inputs will come in many sizes."""
+    """`varied_sizes` says that inputs will come in many sizes, and `typical` which ones to prepare for."""
     if (index := _opencl_index(device)) is None:
-        return cpu.Program(graph, layout, method, varied_sizes)
+        return cpu.Program(graph, layout, method, varied_sizes, typical=typical)
     from upfold.backends.opencl.program import Program
 
     return Program(graph, layout, method, index)

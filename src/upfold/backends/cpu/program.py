@@ -55,6 +55,7 @@ class Program:
 
     `varied_sizes` says that inputs will come in many sizes: methods and schedules then serve a wide range of
     them. `choose` stands in for the cost model, so that tests and benchmarks can force any method.
+    `typical` are input shapes whose methods and schedule serve all others, as far as they can.
     """
 
     def __init__(
@@ -64,8 +65,9 @@ class Program:
         method: MethodName = "auto",
         varied_sizes: bool = False,
         choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
+        typical: Sequence[Shape] | None = None,
     ) -> None:
-        self._arguments = (graph, layout, method, varied_sizes, choose)
+        self._arguments = (graph, layout, method, varied_sizes, choose, typical)
         self._graph, self._layout, self._exact = (
             with_own_operators(split_by_axis(graph)),
             layout,
@@ -79,6 +81,7 @@ class Program:
             lambda geometry, size, exact: choose(geometry, size, target, exact),
             varied_sizes,
         )
+        self._typical = typical and infer_shapes(self._graph, typical, layout)
         self._tolerance = 3.0 if varied_sizes else 1.25
         self._schedules: list[tuple[object, Schedule]] = []
         self._plans: list[dict[Hashable, _Ready]] = [{}, {}]  # by `exact`
@@ -163,7 +166,9 @@ class Program:
 
     def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
         """Which of the schedules with the right variants runs affects only speed, never results."""
-        graph, threads = self._graph, get_num_threads()
+        graph, threads, typical = self._graph, get_num_threads(), self._typical
+        if typical and all(self._lowering.suits(node, typical, shapes) for node in graph.nodes):
+            shapes = typical
         inputs = [shapes[name] for name in graph.inputs]
         variants = [self._lowering.variant(node, shapes, exact) for node in graph.nodes]
         key = (threads, [as_box(shape)[C] for shape in inputs], variants)

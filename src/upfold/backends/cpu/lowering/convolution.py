@@ -117,7 +117,7 @@ def _close_size(shape: Shape) -> Box:
     It never rounds up, so a method may count on rows being this long.
     """
     batch, *spatial, channels = as_box(shape)
-    sizes = [n if n <= 64 else 60 << min((n // 60).bit_length() - 1, 7) for n in spatial]
+    sizes = [max(n, 1) if n <= 64 else 60 << min((n // 60).bit_length() - 1, 7) for n in spatial]
     return (min(1 << max(batch, 1).bit_length() - 1, 16), *sizes, channels)
 
 

@@ -40,6 +40,7 @@ class Lowering:
         activation = rest[0].op.expr if rest and isinstance(rest[0].op, Elementwise) else None
         # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
         alone = not rest or (activation and len(rest) == 1 and rest[0].inputs == (first.output,))
+        self._alone = bool(alone)
         setting = (False, layout == "channels_first", activation) if alone else (varied_sizes, False, None)
         self._convolutions = {
             node.op: PreparedConvolution(node.op, graph.dtype(node.inputs[0]), choose, *setting)
@@ -71,6 +72,22 @@ class Lowering:
             case UnitAxes():
                 return as_box(shapes[node.output])[C]
         return None
+
+    def suits(self, node: Node, typical: Mapping[str, Shape], shapes: Mapping[str, Shape]) -> bool:
+        """Whether the node's stage for `typical` shapes, which broadcast alike, is right for `shapes` too."""
+        op, source, output = node.op, node.inputs[0], node.output
+        if as_box(typical[output])[C] != as_box(shapes[output])[C]:
+            return False
+        if not isinstance(op, Convolution | Elementwise):
+            return bool(self.variant(node, typical, False) == self.variant(node, shapes, False))
+        # Stages take short cuts along an axis of one element, and a lone layer's count on long rows.
+        sizes = zip(typical[source] + typical[output], shapes[source] + shapes[output], strict=True)
+        if self._alone or any(usual <= 1 < size for usual, size in sizes):
+            return False
+        return isinstance(op, Elementwise) or all(
+            window.pads(usual) == window.pads(size)
+            for window, usual, size in zip(op.windows, typical[source][2:], shapes[source][2:], strict=True)
+        )
 
     def stage(self, node: Node, shapes: Mapping[str, Shape], layouts: Layouts, exact: bool) -> Stage:
         stage = self._stage(node, self.variant(node, shapes, exact), shapes, layouts)
