@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from upfold.ops.base import Shape
 from upfold.ops.movement import Pad
-from upfold.ops.resize import Resize
+from upfold.ops.resize import Resize, Rounding
 
 
 class Taps(NamedTuple):
@@ -34,14 +34,19 @@ def resize_taps(op: Resize, shape: Shape, axis: int) -> Taps:
         first, remainder = np.divmod(numerators, denominator)
         weight = np.where(remainder, remainder / denominator, 0.5).astype(np.float32)
         return Taps(first, first + np.sign(remainder), weight)
-    numerators += {
+    numerators += rounding_offset(op.rounding, denominator)
+    nearest = numerators // denominator
+    return Taps(nearest, nearest, np.zeros(size, np.float32))
+
+
+def rounding_offset(rounding: Rounding, denominator: int) -> int:
+    """What to add to a numerator, so that rounding down then rounds as wanted."""
+    return {
         "floor": 0,
         "ceil": denominator - 1,
         "round_prefer_floor": (denominator - 1) // 2,
         "round_prefer_ceil": denominator // 2,
-    }[op.rounding]
-    nearest = numerators // denominator
-    return Taps(nearest, nearest, np.zeros(size, np.float32))
+    }[rounding]
 
 
 def padding_taps(op: Pad, shape: Shape, axis: int) -> Taps:
