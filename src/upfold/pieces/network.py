@@ -1,0 +1,96 @@
+"""What streams and tiles need of a model, and what they prepare once for it."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from upfold.backends.report import Runnable
+from upfold.backends.shapes import infer_shapes
+from upfold.errors import Error
+from upfold.explain import describe_shape
+from upfold.graph.graph import Graph
+from upfold.graph.passes import optimize
+from upfold.hardware import make_program
+from upfold.importers.imported import Imported, TensorInfo
+from upfold.ops.base import Method, Shape, from_channels_first, to_channels_first
+from upfold.pieces.any_size import for_any_size
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """Keeps the values that were last used. Threads share them, and a pickled copy starts empty."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.RLock()
+        self._values: dict[Hashable, T] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._most,)
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            value = self._values[key] = self._values.pop(key) if key in self._values else make()
+            if len(self._values) > self._most:
+                del self._values[next(iter(self._values))]
+            return value
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """The graph of `imported` is already optimized."""
+
+    imported: Imported
+    method: Method
+    device: str
+
+    def declared_shapes(self) -> tuple[Shape, ...] | None:
+        """The inputs' shapes, if the file fixes all but their batch."""
+        shapes = [info.shape for info in self.imported.inputs]
+        if not all(isinstance(size, int) for shape in shapes for size in shape[1:]):
+            return None
+        return tuple(tuple(size if isinstance(size, int) else 1 for size in shape) for shape in shapes)
+
+    def graph_for(self, shapes: tuple[Shape, ...]) -> Graph:
+        """One that runs on pieces of inputs of these shapes. A file of fixed sizes keeps its proportions."""
+        imported, shapes = self.imported, self.declared_shapes() or shapes
+        graph = optimize(imported.graph_for(shapes)) if imported.graph_for else imported.graph
+        return for_any_size(graph, self.infer_shapes(graph, shapes))
+
+    def infer_shapes(self, graph: Graph, shapes: Sequence[Shape]) -> dict[str, Shape]:
+        return infer_shapes(graph, shapes, self.imported.layout)
+
+    def program(self, graph: Graph, typical: Sequence[Shape]) -> Runnable:
+        return make_program(graph, self.imported.layout, self.method, self.device, typical=typical)
+
+    def array_shape(self, shape: Shape) -> Shape:
+        """A graph's shape in the file's axis order."""
+        return from_channels_first(shape, self.imported.layout)
+
+    def graph_axes(self, rank: int) -> Shape:
+        """For each of an array's axes, the graph's."""
+        return self.array_shape(tuple(range(rank)))
+
+    def array_axes(self, rank: int) -> Shape:
+        """For each of the graph's axes, an array's."""
+        return to_channels_first(tuple(range(rank)), self.imported.layout)
+
+    def check_count(self, count: int) -> None:
+        if count != len(self.imported.inputs):
+            names = [info.name for info in self.imported.inputs]
+            raise Error(f"the model takes the inputs {names}, got {count} arrays")
+
+
+def check_shape(info: TensorInfo, shape: Shape, free_axes: Sequence[int] = ()) -> None:
+    """Along `free_axes`, any size is taken."""
+    if free_axes:
+        info = replace(info, shape=tuple(None if i in free_axes else n for i, n in enumerate(info.shape)))
+    if len(shape) != len(info.shape) or any(
+        isinstance(wanted, int) and wanted != size for wanted, size in zip(info.shape, shape, strict=True)
+    ):
+        raise Error(f"input {info.name!r} must have shape {describe_shape(info.shape)}, got {shape}")
+
+
+def with_size(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -1,0 +1,77 @@
+"""A model's streams and tilings, with all that is prepared for them and kept."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from upfold.arguments import integer, sequence
+from upfold.arrays import as_array, is_on_device, to_numpy
+from upfold.backends.report import Runnable
+from upfold.errors import Error
+from upfold.importers.imported import TensorInfo
+from upfold.ops.base import Shape
+from upfold.pieces.network import Network, Recent
+from upfold.pieces.stream import Stream
+from upfold.pieces.stream_plan import StreamPlan
+from upfold.pieces.tiles import Progress, run_tiles
+from upfold.pieces.tiling import Tile, Tiling
+
+
+class Splitter:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._stream_plans: Recent[StreamPlan] = Recent(4)
+        self._tilings: Recent[Tiling] = Recent(2)
+        self._tile_programs: Recent[Runnable] = Recent(1)  # each holds packed weights and a tile's tensors
+
+    def stream(self, axis: int | None, length: int | None, whole: Sequence[str]) -> Stream:
+        axis, length = (
+            n if n is None else integer(name, n) for name, n in (("axis", axis), ("length", length))
+        )
+        names = tuple(map(str, (whole,) if (items := sequence(whole)) is None else items))
+        plan = self._stream_plans.get(
+            (axis, length, names), lambda: StreamPlan(self._network, axis, length, names)
+        )
+        return Stream(plan)
+
+    def tiling(self, shapes: tuple[Shape, ...], tile: Tile) -> Tiling:
+        self._network.check_count(len(shapes))
+        return self._tilings.get(
+            (shapes, repr(tile)), lambda: Tiling(self._network, shapes, tile, self._tile_programs)
+        )
+
+    def map_tiles(self, inputs: Sequence[Any], tile: Tile, out: Any, progress: Progress) -> Any:
+        self._network.check_count(len(inputs))
+        inputs = list(map(_sliceable, self._network.imported.inputs, inputs))
+        tiling = self.tiling(tuple(tuple(map(int, x.shape)) for x in inputs), tile)
+        if any(map(_is_lazy, inputs)):
+            if out is not None:
+                raise Error("a Dask array gives a lazy result, so out= cannot be used: call its store()")
+            from upfold.pieces.lazy_tiles import lazy_tiles
+
+            results = lazy_tiles(tiling, inputs)
+        elif any(map(_is_lazy, out if isinstance(out, list | tuple) else [out])):
+            raise Error("out cannot be a Dask array: pass one as the input, and get one back")
+        else:
+            results = run_tiles(tiling, inputs, out, progress)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _is_lazy(value: object) -> bool:
+    module = sys.modules.get("dask.array")
+    return module is not None and isinstance(value, module.Array)
+
+
+def _sliceable(info: TensorInfo, value: Any) -> Any:
+    """`value` itself if it can be read a tile at a time. Its type is checked without reading it."""
+    name = f"input {info.name!r}"
+    if isinstance(value, list | tuple):
+        return as_array(name, value, info.dtype)
+    if is_on_device(value) or not isinstance(getattr(value, "dtype", None), np.dtype):
+        value = to_numpy(name, value)
+    as_array(name, np.empty(0, value.dtype), info.dtype)
+    if not all(size >= 1 for size in value.shape):
+        raise Error(f"{name} must have known sizes, and not be empty, got shape {value.shape}")
+    return value

@@ -1,0 +1,112 @@
+"""A model that takes its input a chunk at a time."""
+
+from collections.abc import Sequence
+from math import ceil, log2
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from upfold.arrays import as_array, to_numpy
+from upfold.backends.report import Runnable
+from upfold.errors import Error
+from upfold.explain import describe_shape
+from upfold.ops.base import Array, Shape
+from upfold.pieces.network import check_shape, with_size
+from upfold.pieces.stream_plan import StreamPlan
+from upfold.pieces.stream_steps import Lengths, StreamSteps
+
+# After so many chunks in a row that are far shorter than its program is made for, a stream takes another.
+_PATIENCE = 8
+
+
+class Stream:
+    """Joined up, what its pushes and its flush give is a whole run's result. `Model.stream` makes one.
+
+    One stream is for one thread at a time. Any number of streams can run at once.
+    """
+
+    def __init__(self, plan: StreamPlan) -> None:
+        self._plan, self._infos = plan, plan.network.imported.inputs
+        self.reset()
+
+    @property
+    def latency(self) -> int:
+        """By how many positions of the input the output lags at most."""
+        return self._plan.timeline.latency
+
+    def reset(self) -> None:
+        """Drops what was pushed, and starts anew."""
+        self._steps: StreamSteps | None = None
+        self._program: Runnable | None = None
+        self._shapes: tuple[Shape, ...] = ()  # of the chunks, at length 0
+        self._states: tuple[Array, ...] = ()
+        self._whole: dict[int, Array] = {}
+        self._received: Lengths = (0,) * len(self._plan.timeline.inputs)
+        self._total = self._longest = self._short_chunks = 0
+
+    def push(self, *chunks: ArrayLike) -> Array | tuple[Array, ...]:
+        """Takes a chunk of each input, in order, and gives all output that is now determined."""
+        self._plan.network.check_count(len(chunks))
+        arrays, shapes, lengths = [], [], []
+        for info, axis, chunk in zip(self._infos, self._plan.axes, chunks, strict=True):
+            name = f"input {info.name!r}"
+            array = as_array(name, chunk if isinstance(chunk, list) else to_numpy(name, chunk), info.dtype)
+            arrays.append(array)
+            if axis is None or array.ndim <= axis:
+                shapes.append(array.shape)
+            else:
+                shapes.append(with_size(array.shape, axis, 0))
+                lengths.append(array.shape[axis])
+        if tuple(shapes) != self._shapes:
+            self._start(arrays, tuple(shapes))
+        self._whole = {i: arrays[i].copy() for i, axis in enumerate(self._plan.axes) if axis is None}
+        return self._advance(arrays, tuple(lengths), last=False)
+
+    def flush(self) -> Array | tuple[Array, ...]:
+        """Ends the input, and gives the rest of the output. The next push starts a new signal."""
+        if not any(self._received):
+            results = (self._steps or self._plan.steps(self._plan.guessed_shapes())).no_outputs()
+            self.reset()
+            return results[0] if len(results) == 1 else results
+        if self._plan.length not in (None, self._total):
+            raise Error(f"the stream was made for length={self._plan.length}, but was given {self._total}")
+        arrays = [
+            self._whole[index] if index in self._whole else np.empty(shape, info.dtype)
+            for index, (info, shape) in enumerate(zip(self._infos, self._shapes, strict=True))
+        ]
+        rest = self._advance(arrays, (0,) * len(self._received), last=True)
+        self.reset()
+        return rest
+
+    def _start(self, arrays: Sequence[Array], shapes: tuple[Shape, ...]) -> None:
+        for index, (info, axis, array) in enumerate(zip(self._infos, self._plan.axes, arrays, strict=True)):
+            check_shape(info, array.shape, () if axis is None else (axis,))
+            if self._shapes and shapes[index] != self._shapes[index]:
+                wanted = self._shapes[index] if axis is None else with_size(self._shapes[index], axis, None)
+                raise Error(
+                    f"input {info.name!r} must keep the shape {describe_shape(wanted)} "
+                    f"throughout a stream, got {array.shape}"
+                )
+        self._steps = self._plan.steps(shapes)
+        self._shapes, self._states = shapes, self._steps.first_states()
+
+    def _advance(self, arrays: Sequence[Array], lengths: Lengths, last: bool) -> Array | tuple[Array, ...]:
+        assert self._steps
+        count = len(self._plan.timeline.outputs)
+        if last or any(lengths):
+            settings, received = self._steps.step(self._received, lengths, last)
+            results = self._program_for(self._steps, lengths[0]).run((*arrays, *self._states, *settings))
+            self._states, self._received = results[count:], received
+            self._total += lengths[0]
+        else:
+            results = self._steps.no_outputs()
+        return results[0] if count == 1 else results[:count]
+
+    def _program_for(self, steps: StreamSteps, length: int) -> Runnable:
+        """A short last chunk and the flush keep the program, whose weights are in the cache."""
+        period = self._plan.timeline.axis.period
+        self._short_chunks = self._short_chunks + 1 if 4 * max(length, period) <= self._longest else 0
+        if self._program is None or length > 2 * self._longest or self._short_chunks > _PATIENCE:
+            periods = 1 << max(ceil(log2(max(length, 1) / period)), 1)
+            self._program, self._longest, self._short_chunks = steps.program(periods), periods * period, 0
+        return self._program

@@ -1,0 +1,181 @@
+"""Rewrites a graph for tiles, and works out the range of each tensor that a tile takes.
+
+Every operator runs with its own padding, which is right at the picture's edges. At a tile's other edges it
+spoils a margin, which the halo absorbs. The halo that is still needed shrinks towards the outputs, so the
+nodes form sections, and each section takes only a part of the tensors that earlier ones made.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate
+from math import lcm, prod
+from typing import NamedTuple
+
+from upfold.graph.graph import Graph, Node
+from upfold.graph.names import FreshNames
+from upfold.ops.base import Shape
+from upfold.ops.convolution import Convolution
+from upfold.ops.movement import Part
+from upfold.ops.resize import Resize
+from upfold.pieces.axis import LONG, SplitAxis
+
+# A new section keeps layers from sharing the cache, so it must leave at most this share of the pixels.
+_WORTH_A_SECTION = 0.95
+
+
+class Crop(NamedTuple):
+    """A `Part` that passes a tensor on to a later section."""
+
+    tensor: str
+    section: int
+    axis: int  # which of the split axes
+
+
+class Span(NamedTuple):
+    """One tile along one axis. An input or output that lacks the axis has None."""
+
+    inputs: list[slice | None]
+    crops: dict[Crop, tuple[int, int]]  # start and count
+    results: list[slice | None]  # what is wanted of the tile's results
+    outputs: list[slice | None]  # where that goes
+
+
+class TileGraph:
+    """`graph` takes the model's inputs, and then the bounds of each of `crops`."""
+
+    def __init__(self, graph: Graph, axes: Sequence[SplitAxis], tile: Sequence[int]) -> None:
+        self._source, self._axes = graph, axes
+        self._sections = dict.fromkeys(graph.inputs, 0) | _sections(graph, axes, tile)  # by tensor
+        self.crops: list[Crop] = []
+        fresh, dtypes = FreshNames.for_graph(graph), dict(graph.dtypes)
+        nodes: list[Node] = []
+        bounds: list[str] = []
+        cropped: dict[tuple[str, int], str] = {}
+
+        def within(section: int, tensor: str) -> str:
+            if self._sections.get(tensor, section) == section:
+                return tensor
+            if (tensor, section) not in cropped:
+                name = tensor
+                for index, axis in enumerate(axes):
+                    if tensor in axis.places:
+                        self.crops.append(Crop(tensor, section, index))
+                        bounds.append(fresh("bounds"))
+                        nodes.append(Node(Part(axis.places[tensor]), (name, bounds[-1]), fresh(tensor)))
+                        name = nodes[-1].output
+                        dtypes[name] = graph.dtype(tensor)
+                cropped[tensor, section] = name
+            return cropped[tensor, section]
+
+        for node in graph.nodes:
+            inputs = tuple(within(self._sections[node.output], name) for name in node.inputs)
+            nodes.append(replace(node, inputs=inputs))
+        self.graph = replace(graph, inputs=(*graph.inputs, *bounds), nodes=tuple(nodes), dtypes=dtypes)
+
+    def spans(self, index: int, shapes: Mapping[str, Shape], tile: int) -> list[Span]:
+        """The tiles along one of the axes."""
+        axis, graph = self._axes[index], self._source
+        sizes = {name: shapes[name][place] for name, place in axis.places.items()}
+        outputs = [name for name in graph.outputs if name in sizes]
+        length = sizes[next(iter(axis.places))]
+        starts = [
+            start
+            for start in range(0, length, tile)
+            if any(axis.scaled(name, start) < sizes[name] for name in outputs)
+        ]
+        edges = {n: [*(min(axis.scaled(n, start), sizes[n]) for start in starts), sizes[n]] for n in outputs}
+        return [
+            self._span(index, sizes, {name: (edges[name][i], edges[name][i + 1]) for name in outputs})
+            for i in range(len(starts))
+        ]
+
+    def _span(self, index: int, sizes: Mapping[str, int], wanted: Mapping[str, tuple[int, int]]) -> Span:
+        axis, graph = self._axes[index], self._source
+        margins = self._margins(axis, sizes, wanted)
+
+        def held(name: str, section: int | None = None) -> tuple[int, int]:
+            head, tail = margins[self._sections[name] if section is None else section]
+            return axis.scaled(name, head), sizes[name] - axis.scaled(name, tail)
+
+        crops = {}
+        for crop in self.crops:
+            if crop.axis == index:
+                start, stop = held(crop.tensor, crop.section)
+                crops[crop] = (start - held(crop.tensor)[0], stop - start)
+        return Span(
+            [slice(*held(name)) if name in sizes else None for name in graph.inputs],
+            crops,
+            [
+                slice(*(n - held(name)[0] for n in wanted[name])) if name in sizes else None
+                for name in graph.outputs
+            ],
+            [slice(*wanted[name]) if name in sizes else None for name in graph.outputs],
+        )
+
+    def _margins(
+        self, axis: SplitAxis, sizes: Mapping[str, int], wanted: Mapping[str, tuple[int, int]]
+    ) -> list[tuple[int, int]]:
+        """For each section, how much of the first input it leaves out at each end.
+
+        Both are whole periods, so each operator finds its strides and padding as in a whole run.
+        """
+        needs: list[list[tuple[str, int, int]]] = [[] for _ in range(max(self._sections.values()) + 1)]
+        for node, ranges in _needs(axis, sizes, wanted).items():
+            needs[self._sections[node.output]] += ranges
+        needs[0] += [(name, sizes[name], 0) for name in self._source.inputs if name in sizes]
+        margins = [(LONG**2, LONG**2)]
+        for ranges in reversed(needs):
+            (head, tail), period = margins[-1], 1
+            for name, start, stop in ranges:
+                up, down = axis.rates[name].as_integer_ratio()
+                head, tail = min(head, start * down // up), min(tail, (sizes[name] - stop) * down // up)
+                period = lcm(period, down)
+            margins.append((head - head % period, tail - tail % period))
+        return margins[:0:-1]
+
+
+def _needs(
+    axis: SplitAxis, sizes: Mapping[str, int], wanted: Mapping[str, tuple[int, int]]
+) -> dict[Node, list[tuple[str, int, int]]]:
+    """For each node, the range of its output that must be right, and those of its inputs that this takes."""
+    # No tensor may be empty, even if nothing of it is wanted.
+    needed = {
+        name: (min(start, sizes[name] - 1), max(stop, min(start + 1, sizes[name])))
+        for name, (start, stop) in wanted.items()
+    }
+    needs = {}
+    for node in reversed(axis.nodes):
+        first, end = needed[node.output]
+        needs[node] = [(node.output, first, end)]
+        for _, name, reach in axis.reads(node):
+            stop = reach.piece_stop(end, sizes[name])
+            start = reach.piece_start(first, stop)
+            needs[node].append((name, start, stop))
+            others = needed.get(name, (start, stop))
+            needed[name] = (min(start, others[0]), max(stop, others[1]))
+    return needs
+
+
+def _sections(graph: Graph, axes: Sequence[SplitAxis], tile: Sequence[int]) -> dict[str, int]:
+    """The section of each node's output, judged by a tile in the middle of an endless picture."""
+    widths = []  # along each axis, what each node and all later ones need
+    for axis, size in zip(axes, tile, strict=True):
+        middle = LONG * axis.period
+        sizes = {name: axis.scaled(name, 3 * middle + size) for name in axis.places}
+        wanted = {
+            n: (axis.scaled(n, middle), axis.scaled(n, middle + size)) for n in graph.outputs if n in sizes
+        }
+        needs = _needs(axis, sizes, wanted)
+        own = [
+            max([Fraction(size), *((stop - start) / axis.rates[n] for n, start, stop in needs.get(node, ()))])
+            for node in reversed(graph.nodes)
+        ]
+        widths.append([*accumulate(own, max)][::-1])
+    sections, section, held = {}, 0, prod(width[0] for width in widths)
+    for position, node in enumerate(graph.nodes):
+        pixels = prod(width[position] for width in widths)
+        if isinstance(node.op, Convolution | Resize) and pixels < _WORTH_A_SECTION * held:
+            section, held = section + 1, pixels
+        sections[node.output] = section
+    return sections
