@@ -1,7 +1,8 @@
 """Whole networks, loaded from a file."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,11 @@ from upfold.hardware import make_program, tune_program
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.source import Source, is_tflite
 from upfold.ops.base import Array, Layout, Method, Shape
+from upfold.pieces.network import Network
+from upfold.pieces.splitter import Splitter
+from upfold.pieces.stream import Stream
+from upfold.pieces.tiles import Progress
+from upfold.pieces.tiling import Tile
 from upfold.sized_programs import SizedPrograms
 
 T = TypeVar("T")
@@ -29,8 +35,11 @@ class Model:
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
         varied = any(not isinstance(size, int) for info in self._inputs for size in info.shape[2:])
+        if imported.graph_for is None:
+            imported = replace(imported, graph=optimize(imported.graph))
+        self._splitter = Splitter(Network(imported, method, device))
         self._program = (
-            make_program(optimize(imported.graph), self._layout, method, device, varied)
+            make_program(imported.graph, self._layout, method, device, varied)
             if imported.graph_for is None
             else SizedPrograms(imported.graph_for, self._layout, method, device, varied)
         )
@@ -109,6 +118,24 @@ class Model:
             _check_shape(info, array.shape)
             arrays.append(array)
         return tuple(arrays)
+
+    def stream(
+        self, *, axis: int | None = None, length: int | None = None, whole: Sequence[str] = ()
+    ) -> Stream:
+        """A stream that takes the inputs in chunks along `axis`, by default the only spatial one.
+
+        `length` is that of the whole input, for a model whose padding depends on it. `whole` names inputs
+        that are not cut into chunks.
+        """
+        return self._splitter.stream(axis, length, whole)
+
+    def map_tiles(self, *inputs: Any, tile: Tile = 512, out: Any = None, progress: Progress = True) -> Any:
+        """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
+
+        `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.
+        `progress` may be False, or a function of the tiles that are done and their total.
+        """
+        return self._splitter.map_tiles(inputs, tile, out, progress)
 
 
 def _check_shape(info: TensorInfo, shape: Shape) -> None:
