@@ -9,6 +9,7 @@ from upfold.hardware import Device, devices
 from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
 from upfold.model import Model, load
 from upfold.ops.quantization import Quantization
+from upfold.pieces.stream import Stream
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "LeakyRelu",
     "Model",
     "Quantization",
+    "Stream",
     "Upsample",
     "conv",
     "conv_transpose",
