@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Literal, NamedTuple, get_args
@@ -33,12 +34,21 @@ class Sampling(NamedTuple):
     denominator: int
 
 
+class Piece(NamedTuple):
+    """Makes an axis a piece of a longer one, which is sampled as `whole` says."""
+
+    whole: Sampling
+    extra: int  # outputs beyond those that the scale gives
+    offsets: str  # an empty input of the graph, whose last two sizes count the inputs and outputs before it
+
+
 @dataclass(frozen=True)
 class ResizeAxis:
     """Either the factor or the size wanted. A factor gives floor(input size * scale) outputs."""
 
     scale: float | Fraction | None = None
     size: int | None = None
+    piece: Piece | None = None
 
     def __post_init__(self) -> None:
         if (self.scale is None) == (self.size is None):
@@ -117,6 +127,16 @@ class Resize:
         factors = tuple(int(scale) for scale in scales if scale and scale == int(scale))
         return factors if len(factors) == len(scales) and max(factors, default=1) > 1 else None
 
+    def placed(self, shapes: Mapping[str, Shape]) -> Resize:
+        """With each piece's positions counted from its own start."""
+        axes = list(self.axes)
+        for index, axis in enumerate(self.axes):
+            if axis and axis.piece:
+                (*_, inputs, outputs), whole = shapes[axis.piece.offsets], axis.piece.whole
+                moved = whole._replace(start=whole.start + outputs * whole.step - inputs * whole.denominator)
+                axes[index] = replace(axis, piece=axis.piece._replace(whole=moved))
+        return replace(self, axes=tuple(axes)) if tuple(axes) != self.axes else self
+
     def changed_axes(self, shape: Shape) -> list[tuple[int, Sampling]]:
         """The axes along which an input of `shape` is not simply kept."""
         samplings = [(axis, self.sampling(shape, axis)) for axis, wanted in enumerate(self.axes) if wanted]
@@ -125,6 +145,8 @@ class Resize:
     def sampling(self, shape: Shape, axis: int) -> Sampling:
         """Where the outputs lie along `axis` of an input of `shape`."""
         source, size = shape[axis], self._output_size(shape, axis)
+        if (wanted := self.axes[axis]) and wanted.piece:
+            return wanted.piece.whole._replace(size=size)
         up, down = self._ratio(shape, axis)
         # An unscaled axis is kept in every mode. Read literally, tf_half_pixel_for_nn would shift the batch.
         if size == source and (up == down or size <= 1 or self.copy_same_size):
@@ -152,7 +174,7 @@ class Resize:
         if source < 1:
             raise Error(f"cannot resize the empty axis {axis} of shape {shape}")
         if wanted.scale is not None:
-            size = math.floor(source * wanted.scale)
+            size = math.floor(source * wanted.scale) + (wanted.piece.extra if wanted.piece else 0)
         else:
             up, down = self._ratio(shape, axis)
             size = (2 * source * up + down) // (2 * down)

@@ -79,7 +79,7 @@ def repeat_padding_stage(op: Pad, axis: int, name: str, rank: int, order: Order,
 
 
 def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
-    return sample_table(*resize_taps(op, shapes[name], axis))
+    return sample_table(*resize_taps(op.placed(shapes), shapes[name], axis))
 
 
 def _padding_table(op: Pad, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:

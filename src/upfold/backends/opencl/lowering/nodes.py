@@ -15,7 +15,7 @@ from upfold.backends.sensitivity import sensitivity
 from upfold.backends.shapes import reshape_order
 from upfold.expr.core import Operand, nodes
 from upfold.graph.graph import Graph, Node
-from upfold.ops.base import Layout, Op
+from upfold.ops.base import Layout
 from upfold.ops.convolution import Convolution
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.indexing import ArgMax, Take
@@ -88,7 +88,7 @@ def _kernel(setting: Setting, node: Node) -> Kernel:
             return k.finish("copy" if isinstance(op, Copy) else "elementwise")
         case Resize():
             axes = [axis for axis, _ in op.changed_axes(setting.shapes[name])]
-            taps = {source.axes[axis]: partial(_taps, resize_taps, op, name, axis) for axis in axes}
+            taps = {source.axes[axis]: partial(_resize_taps, op, name, axis) for axis in axes}
             resample(source, finish, taps, op.mode == "linear")
             return k.finish(f"{op.mode} resize of axes {axes}")
         case Pad(mode="constant"):
@@ -96,7 +96,7 @@ def _kernel(setting: Setting, node: Node) -> Kernel:
             return k.finish("pad")
         case Pad():
             axes = [axis for axis, pads in enumerate(op.pads) if any(pads)]
-            taps = {source.axes[axis]: partial(_taps, padding_taps, op, name, axis) for axis in axes}
+            taps = {source.axes[axis]: partial(_padding_taps, op, name, axis) for axis in axes}
             resample(source, finish, taps, linear=False)
             return k.finish(f"{op.mode} padding of axes {axes}")
         case DepthToSpace():
@@ -121,5 +121,9 @@ def _kernel(setting: Setting, node: Node) -> Kernel:
     raise NotImplementedError(op)
 
 
-def _taps(make: Callable[..., Taps], op: Op, name: str, axis: int, shapes: Shapes) -> Taps:
-    return make(op, shapes[name], axis)
+def _resize_taps(op: Resize, name: str, axis: int, shapes: Shapes) -> Taps:
+    return resize_taps(op.placed(shapes), shapes[name], axis)
+
+
+def _padding_taps(op: Pad, name: str, axis: int, shapes: Shapes) -> Taps:
+    return padding_taps(op, shapes[name], axis)
