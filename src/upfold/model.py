@@ -133,6 +133,7 @@ class Model:
         """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
 
         `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.
+        `out` is an array for each output, or a function that makes one from its shape and type.
         `progress` may be False, or a function of the tiles that are done and their total.
         """
         return self._splitter.map_tiles(inputs, tile, out, progress)

@@ -13,12 +13,14 @@ from upfold.ops.window import TransposedWindow, Window
 from upfold.pieces.axis import refusing
 
 
-def for_any_size(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
+def for_any_size(graph: Graph, shapes: Mapping[str, Shape], keep_resizes: bool) -> Graph:
     """It gives the same at `shapes`, but with scales and paddings where it had sizes."""
     nodes = []
     for node in graph.nodes:
+        kept = keep_resizes and isinstance(node.op, Resize)
         with refusing(node):
-            nodes.append(replace(node, op=_freed(node, shapes[node.inputs[0]], shapes[node.output])))
+            op = node.op if kept else _freed(node, shapes[node.inputs[0]], shapes[node.output])
+        nodes.append(replace(node, op=op))
     return replace(graph, nodes=tuple(nodes))
 
 

@@ -19,20 +19,24 @@ from upfold.pieces.reach import SAME_PLACE, Reach, padding_reach, resize_reach, 
 
 # Stands in for an unknown length: more than any kernel spans.
 LONG = 1 << 24
+_LONGEST_PERIOD = 1000  # of a resize, in inputs
 
 
 class SplitAxis:
     """`inputs` says which axis it is in each input that has it.
 
     `shapes` are those of all tensors. Without them, what depends on the axis's length is refused.
+    `tiled` says that each piece knows where it lies, which lets any resize be split.
     """
 
-    def __init__(self, graph: Graph, inputs: Mapping[str, int], shapes: Mapping[str, Shape] | None) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Mapping[str, int], shapes: Mapping[str, Shape] | None, tiled: bool = False
+    ) -> None:
         self.places = dict(inputs)  # which axis it is, in each tensor that has it
         self.rates = dict.fromkeys(inputs, Fraction(1))  # positions for each one of the first input
         self.nodes = []  # those whose output has it
         self._reaches: dict[Node, Reach] = {}
-        self._shapes = shapes
+        self._shapes, self._tiled = shapes, tiled
         # The tensors whose rates are tied to each other. Inputs of different rates meet only later.
         self._tied = {name: {name} for name in inputs}
         for node in graph.nodes:
@@ -118,7 +122,7 @@ class SplitAxis:
                     raise Error("it pads each end with the other")
                 return place, padding_reach(node.op, place)
             case Resize() as op if op.axes[place]:
-                return place, _resize_reach(op, shape, place)
+                return place, _resize_reach(op, shape, place, self._tiled)
             case UnitAxes(sources):
                 if place not in sources:
                     raise Error("it drops the axis")
@@ -146,16 +150,33 @@ def _depends_on_length(window: Window) -> bool:
     return len({window.pads(LONG + more)[0] for more in range(window.stride)}) > 1
 
 
-def _resize_reach(op: Resize, shape: Shape | None, place: int) -> Reach:
+def _resize_reach(op: Resize, shape: Shape | None, place: int, tiled: bool) -> Reach:
     wanted = op.axes[place]
     assert wanted
+    if wanted.scale is None and op.aspect_policy != "stretch":
+        raise Error("it keeps the aspect ratio of the whole input")
+    scale = wanted.scale and Fraction(wanted.scale).limit_denominator(_LONGEST_PERIOD)
+    if tiled and shape and (op.coordinates == "align_corners" or not scale or scale != wanted.scale):
+        exact = scale if scale == wanted.scale else None
+        return resize_reach(
+            op, shape, place, exact or _rough_rate(shape[place], op.output_shape(shape)[place])
+        )
     if wanted.scale is None:
         raise Error("it resizes the axis to a given size, not by a scale")
     if op.coordinates == "align_corners":
         raise Error("with align_corners, every position depends on the whole length")
     if op.coordinates == "half_pixel_symmetric" and wanted.scale % 1 and not shape:
         raise Error("its positions depend on the whole length, so pass length= to stream()")
+    period = Fraction(wanted.scale).denominator
+    if period > _LONGEST_PERIOD and not shape:
+        raise Error(f"its scale {wanted.scale} is no simple fraction")
     # A short axis has rules of its own. Whole periods more change nothing else.
-    period = Fraction(wanted.scale).limit_denominator(LONG).denominator
-    length = (shape[place] if shape else 0) + LONG * period
-    return resize_reach(op, (length,) * len(op.axes), place)
+    return resize_reach(op, ((shape[place] if shape else 0) + LONG * period,) * len(op.axes), place)
+
+
+def _rough_rate(inputs: int, outputs: int) -> Fraction:
+    """A simple fraction that is off by about one position over the whole axis, as 2 is for 13 and 27."""
+    few, many = sorted((inputs, outputs))
+    ratios = (Fraction(many, few).limit_denominator(1 << bits) for bits in range(few.bit_length() + 1))
+    ratio = next(ratio for ratio in ratios if abs(many - few * ratio) <= ratio)
+    return ratio if inputs <= outputs else 1 / ratio

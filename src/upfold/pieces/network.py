@@ -52,11 +52,11 @@ class Network:
             return None
         return tuple(tuple(size if isinstance(size, int) else 1 for size in shape) for shape in shapes)
 
-    def graph_for(self, shapes: tuple[Shape, ...]) -> Graph:
+    def graph_for(self, shapes: tuple[Shape, ...], tiled: bool = False) -> Graph:
         """One that runs on pieces of inputs of these shapes. A file of fixed sizes keeps its proportions."""
-        imported, shapes = self.imported, self.declared_shapes() or shapes
-        graph = optimize(imported.graph_for(shapes)) if imported.graph_for else imported.graph
-        return for_any_size(graph, self.infer_shapes(graph, shapes))
+        imported, own = self.imported, self.declared_shapes() or shapes
+        graph = optimize(imported.graph_for(own)) if imported.graph_for else imported.graph
+        return for_any_size(graph, self.infer_shapes(graph, own), keep_resizes=tiled and own == shapes)
 
     def infer_shapes(self, graph: Graph, shapes: Sequence[Shape]) -> dict[str, Shape]:
         return infer_shapes(graph, shapes, self.imported.layout)

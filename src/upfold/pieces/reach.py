@@ -24,11 +24,12 @@ class Reach:
     last: int = 0
     extra: int = 0
     least: int = 1  # on fewer inputs, the operator fails or treats its ends differently
+    rough_rate: Fraction | None = None  # set if the pattern repeats only over the whole axis
 
     @property
     def rate(self) -> Fraction:
         """Outputs for each input."""
-        return Fraction(self.divisor, self.step)
+        return self.rough_rate or Fraction(self.divisor, self.step)
 
     def start(self, output: int) -> int:
         """The first position that outputs from this one on read."""
@@ -83,12 +84,14 @@ def padding_reach(op: Pad, axis: int) -> Reach:
     return Reach(1, 1, -before, -before, before + after, 1 + mirrored - min(before, 0) - min(after, 0))
 
 
-def resize_reach(op: Resize, shape: Shape, axis: int) -> Reach:
+def resize_reach(op: Resize, shape: Shape, axis: int, rough_rate: Fraction | None = None) -> Reach:
     _, step, start, denominator = op.sampling(shape, axis)
     if op.mode == "linear":
         first, last = start, start + denominator - 1
     else:
         first = last = start + rounding_offset(op.rounding, denominator)
+    if rough_rate:
+        return Reach(step, denominator, first, last, rough_rate=rough_rate)
     scale = Fraction(denominator, step)
     # A lone output, and an axis that keeps its size, have rules of their own.
     least = ceil((2 if op.coordinates == "pytorch_half_pixel" or scale > 1 else 1) / scale)

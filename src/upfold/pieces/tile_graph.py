@@ -17,7 +17,7 @@ from upfold.graph.names import FreshNames
 from upfold.ops.base import Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.movement import Part
-from upfold.ops.resize import Resize
+from upfold.ops.resize import Piece, Resize, ResizeAxis
 from upfold.pieces.axis import LONG, SplitAxis
 
 # A new section keeps layers from sharing the cache, so it must leave at most this share of the pixels.
@@ -32,51 +32,72 @@ class Crop(NamedTuple):
     axis: int  # which of the split axes
 
 
+class Offsets(NamedTuple):
+    """Tells a resize how much of its input and its output lies before the tile."""
+
+    source: str
+    result: str
+    axis: int
+
+
 class Span(NamedTuple):
     """One tile along one axis. An input or output that lacks the axis has None."""
 
     inputs: list[slice | None]
-    crops: dict[Crop, tuple[int, int]]  # start and count
+    settings: dict[Crop | Offsets, tuple[int, int]]
     results: list[slice | None]  # what is wanted of the tile's results
     outputs: list[slice | None]  # where that goes
 
 
 class TileGraph:
-    """`graph` takes the model's inputs, and then the bounds of each of `crops`."""
+    """`graph` takes the model's inputs, and then one for each of `settings`."""
 
-    def __init__(self, graph: Graph, axes: Sequence[SplitAxis], tile: Sequence[int]) -> None:
-        self._source, self._axes = graph, axes
-        self._sections = dict.fromkeys(graph.inputs, 0) | _sections(graph, axes, tile)  # by tensor
-        self.crops: list[Crop] = []
-        fresh, dtypes = FreshNames.for_graph(graph), dict(graph.dtypes)
-        nodes: list[Node] = []
-        bounds: list[str] = []
-        cropped: dict[tuple[str, int], str] = {}
-
-        def within(section: int, tensor: str) -> str:
-            if self._sections.get(tensor, section) == section:
-                return tensor
-            if (tensor, section) not in cropped:
-                name = tensor
-                for index, axis in enumerate(axes):
-                    if tensor in axis.places:
-                        self.crops.append(Crop(tensor, section, index))
-                        bounds.append(fresh("bounds"))
-                        nodes.append(Node(Part(axis.places[tensor]), (name, bounds[-1]), fresh(tensor)))
-                        name = nodes[-1].output
-                        dtypes[name] = graph.dtype(tensor)
-                cropped[tensor, section] = name
-            return cropped[tensor, section]
-
+    def __init__(
+        self, graph: Graph, shapes: Mapping[str, Shape], axes: Sequence[SplitAxis], tile: Sequence[int]
+    ) -> None:
+        self._source, self._shapes, self._axes = graph, shapes, axes
+        self._sizes = [{name: shapes[name][place] for name, place in axis.places.items()} for axis in axes]
+        self._sections = dict.fromkeys(graph.inputs, 0) | _sections(graph, axes, self._sizes, tile)
+        self.settings: dict[Crop | Offsets, str] = {}
+        self._fresh, self._dtypes = FreshNames.for_graph(graph), dict(graph.dtypes)
+        self._nodes: list[Node] = []
+        self._cropped: dict[tuple[str, int], str] = {}
         for node in graph.nodes:
-            inputs = tuple(within(self._sections[node.output], name) for name in node.inputs)
-            nodes.append(replace(node, inputs=inputs))
-        self.graph = replace(graph, inputs=(*graph.inputs, *bounds), nodes=tuple(nodes), dtypes=dtypes)
+            inputs = tuple(self._within(self._sections[node.output], name) for name in node.inputs)
+            op = self._for_pieces(node, node.op) if isinstance(node.op, Resize) else node.op
+            self._nodes.append(replace(node, op=op, inputs=inputs))
+        inputs = (*graph.inputs, *self.settings.values())
+        self.graph = replace(graph, inputs=inputs, nodes=tuple(self._nodes), dtypes=self._dtypes)
 
-    def spans(self, index: int, shapes: Mapping[str, Shape], tile: int) -> list[Span]:
+    def _within(self, section: int, tensor: str) -> str:
+        if self._sections.get(tensor, section) == section:
+            return tensor
+        if (tensor, section) not in self._cropped:
+            name = tensor
+            for index, axis in enumerate(self._axes):
+                if tensor in axis.places:
+                    bounds = self.settings[Crop(tensor, section, index)] = self._fresh("bounds")
+                    self._nodes.append(Node(Part(axis.places[tensor]), (name, bounds), self._fresh(tensor)))
+                    name = self._nodes[-1].output
+                    self._dtypes[name] = self._source.dtype(tensor)
+            self._cropped[tensor, section] = name
+        return self._cropped[tensor, section]
+
+    def _for_pieces(self, node: Node, op: Resize) -> Resize:
+        source, axes = self._shapes[node.inputs[0]], list(op.axes)
+        for index, axis in enumerate(self._axes):
+            if node.output in axis.places and (rate := axis.reach(node).rough_rate):
+                offsets = self.settings[Offsets(node.inputs[0], node.output, index)] = self._fresh("offsets")
+                place = axis.places[node.output]
+                whole = op.sampling(source, place)
+                axes[place] = ResizeAxis(
+                    rate, piece=Piece(whole, whole.size - int(source[place] * rate), offsets)
+                )
+        return replace(op, axes=tuple(axes))
+
+    def spans(self, index: int, tile: int) -> list[Span]:
         """The tiles along one of the axes."""
-        axis, graph = self._axes[index], self._source
-        sizes = {name: shapes[name][place] for name, place in axis.places.items()}
+        axis, graph, sizes = self._axes[index], self._source, self._sizes[index]
         outputs = [name for name in graph.outputs if name in sizes]
         length = sizes[next(iter(axis.places))]
         starts = [
@@ -98,14 +119,15 @@ class TileGraph:
             head, tail = margins[self._sections[name] if section is None else section]
             return axis.scaled(name, head), sizes[name] - axis.scaled(name, tail)
 
-        crops = {}
-        for crop in self.crops:
-            if crop.axis == index:
-                start, stop = held(crop.tensor, crop.section)
-                crops[crop] = (start - held(crop.tensor)[0], stop - start)
+        def numbers(setting: Crop | Offsets) -> tuple[int, int]:
+            if isinstance(setting, Offsets):
+                return held(setting.source, self._sections[setting.result])[0], held(setting.result)[0]
+            start, stop = held(setting.tensor, setting.section)
+            return start - held(setting.tensor)[0], stop - start
+
         return Span(
             [slice(*held(name)) if name in sizes else None for name in graph.inputs],
-            crops,
+            {setting: numbers(setting) for setting in self.settings if setting.axis == index},
             [
                 slice(*(n - held(name)[0] for n in wanted[name])) if name in sizes else None
                 for name in graph.outputs
@@ -157,18 +179,21 @@ def _needs(
     return needs
 
 
-def _sections(graph: Graph, axes: Sequence[SplitAxis], tile: Sequence[int]) -> dict[str, int]:
-    """The section of each node's output, judged by a tile in the middle of an endless picture."""
+def _sections(
+    graph: Graph, axes: Sequence[SplitAxis], all_sizes: Sequence[Mapping[str, int]], tile: Sequence[int]
+) -> dict[str, int]:
+    """The section of each node's output, judged by a tile in the middle."""
     widths = []  # along each axis, what each node and all later ones need
-    for axis, size in zip(axes, tile, strict=True):
-        middle = LONG * axis.period
-        sizes = {name: axis.scaled(name, 3 * middle + size) for name in axis.places}
+    for axis, sizes, size in zip(axes, all_sizes, tile, strict=True):
+        start = max(sizes[next(iter(axis.places))] - size, 0) // 2 // axis.period * axis.period
         wanted = {
-            n: (axis.scaled(n, middle), axis.scaled(n, middle + size)) for n in graph.outputs if n in sizes
+            name: (axis.scaled(name, start), min(axis.scaled(name, start + size), sizes[name]))
+            for name in graph.outputs
+            if name in sizes
         }
         needs = _needs(axis, sizes, wanted)
         own = [
-            max([Fraction(size), *((stop - start) / axis.rates[n] for n, start, stop in needs.get(node, ()))])
+            max([Fraction(0), *((stop - start) / axis.rates[n] for n, start, stop in needs.get(node, ()))])
             for node in reversed(graph.nodes)
         ]
         widths.append([*accumulate(own, max)][::-1])

@@ -16,15 +16,13 @@ Progress = bool | Callable[[int, int], None]
 
 
 def run_tiles(tiling: Tiling, inputs: Sequence[Any], out: Any, progress: Progress) -> list[Any]:
-    """Inputs and `out` need only a shape, a type and slicing."""
+    """Inputs and `out` need only a shape, a type and slicing. `out` may be a function that makes them."""
     infos = tiling.network.imported.outputs
-    if out is None:
-        outputs = [
-            np.empty(shape, info.dtype) for shape, info in zip(tiling.output_shapes, infos, strict=True)
-        ]
-    else:
-        outputs = list(out) if isinstance(out, list | tuple) else [out]
-        _check_outputs(tiling, inputs, outputs)
+    if out is None or callable(out):
+        make = np.empty if out is None else out
+        out = [make(shape, info.dtype) for shape, info in zip(tiling.output_shapes, infos, strict=True)]
+    outputs = list(out) if isinstance(out, list | tuple) else [out]
+    _check_outputs(tiling, inputs, outputs)
     with closing(TileProgress()) as display:
         for done, index in enumerate(tiling.indices(), 1):
             pieces = [x[region] for x, region in zip(inputs, tiling.input_regions(index), strict=True)]

@@ -44,17 +44,19 @@ class Tiling:
                 order[place] for place in sizes if len(info.shape) == rank and info.shape[order[place]] != 1
             ]
             check_shape(info, shape, free)
-        self._graph = graph = network.graph_for(shapes)
+        self._graph = graph = network.graph_for(shapes, tiled=True)
         self._shapes = network.infer_shapes(graph, shapes)
         self._axes: list[SplitAxis] = []
         lengths = []
         for place, size in sizes.items():
             inputs = [n for n in graph.inputs if len(self._shapes[n]) == rank and self._shapes[n][place] > 1]
             if inputs:
-                self._axes.append(axis := SplitAxis(graph, dict.fromkeys(inputs, place), self._shapes))
+                self._axes.append(
+                    axis := SplitAxis(graph, dict.fromkeys(inputs, place), self._shapes, tiled=True)
+                )
                 lengths.append(max(size - size % axis.period, axis.period))
-        self._rewritten = TileGraph(graph, self._axes, lengths)
-        self._spans = [self._rewritten.spans(i, self._shapes, length) for i, length in enumerate(lengths)]
+        self._rewritten = TileGraph(graph, self._shapes, self._axes, lengths)
+        self._spans = [self._rewritten.spans(i, length) for i, length in enumerate(lengths)]
         self.counts = tuple(map(len, self._spans))
         self.output_shapes = [network.array_shape(self._shapes[name]) for name in graph.outputs]
         # The largest tile, for which the program is made.
@@ -91,7 +93,7 @@ class Tiling:
 
     def _bounds(self, index: Index) -> list[Array]:
         spans = self._at(index)
-        return [Part.bounds(*spans[crop.axis].crops[crop]) for crop in self._rewritten.crops]
+        return [Part.bounds(*spans[setting.axis].settings[setting]) for setting in self._rewritten.settings]
 
     def _regions(self, names: Sequence[str], ranges: Sequence[Sequence[slice | None]]) -> list[Region]:
         regions = []
