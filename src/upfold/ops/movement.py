@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from upfold.errors import Error
-from upfold.ops.base import Array, Layout, Shape
+from upfold.ops.base import Array, Layout, Shape, from_channels_first
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Part:
     axis: int
 
     @staticmethod
-    def bounds(start: int, count: int) -> Array:
-        """The second input."""
-        return np.empty((0, 0, start, count), np.float32)
+    def bounds(start: int, count: int, layout: Layout) -> Array:
+        """The second input, for a program in `layout`."""
+        return np.empty(from_channels_first((0, 0, start, count), layout), np.float32)
 
     @staticmethod
     def start(bounds: Shape) -> int:
