@@ -129,7 +129,7 @@ class Model:
         """
         return self._splitter.stream(axis, length, whole)
 
-    def map_tiles(self, *inputs: Any, tile: Tile = 512, out: Any = None, progress: Progress = True) -> Any:
+    def map_tiles(self, *inputs: Any, tile: Tile = None, out: Any = None, progress: Progress = True) -> Any:
         """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
 
         `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.

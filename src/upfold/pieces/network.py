@@ -13,7 +13,8 @@ from upfold.graph.graph import Graph
 from upfold.graph.passes import optimize
 from upfold.hardware import make_program
 from upfold.importers.imported import Imported, TensorInfo
-from upfold.ops.base import Method, Shape, from_channels_first, to_channels_first
+from upfold.ops.base import Array, Method, Shape, from_channels_first, to_channels_first
+from upfold.ops.movement import Part
 from upfold.pieces.any_size import for_any_size
 
 T = TypeVar("T")
@@ -63,6 +64,9 @@ class Network:
 
     def program(self, graph: Graph, typical: Sequence[Shape]) -> Runnable:
         return make_program(graph, self.imported.layout, self.method, self.device, typical=typical)
+
+    def bounds(self, start: int, count: int) -> Array:
+        return Part.bounds(start, count, self.imported.layout)
 
     def array_shape(self, shape: Shape) -> Shape:
         """A graph's shape in the file's axis order."""

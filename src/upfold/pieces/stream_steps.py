@@ -13,7 +13,6 @@ from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.ops.base import Array, Shape
 from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Part
 from upfold.pieces.axis import LONG, SplitAxis, refusing
 from upfold.pieces.network import Network, Recent, with_size
 from upfold.pieces.stream_graph import Buffer, Reader, StreamGraph
@@ -105,12 +104,12 @@ class StreamSteps:
                 start, stop, first_output = self._read(reader, buffer.tensor, old, new)
                 if start == stop:
                     start = stop = origin
-                settings[reader.bounds] = Part.bounds(start - origin, stop - start)
+                settings[reader.bounds] = self._network.bounds(start - origin, stop - start)
                 furthest = max(furthest, stop)
                 if reader.trim:
                     done, wanted = old.done[reader.node.output], new.done[reader.node.output]
-                    settings[reader.trim] = Part.bounds(done - first_output, wanted - done)
-            settings[buffer.bounds] = Part.bounds(kept_from - origin, end - kept_from)
+                    settings[reader.trim] = self._network.bounds(done - first_output, wanted - done)
+            settings[buffer.bounds] = self._network.bounds(kept_from - origin, end - kept_from)
             if buffer.tail:
                 settings[buffer.tail] = self._padding(buffer, furthest - end)
         return Step(tuple([settings[name] for name in self._rewritten.settings]), self._rebased(total, new))

@@ -12,14 +12,15 @@ from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.ops.base import Array, Shape
-from upfold.ops.movement import Part
 from upfold.pieces.axis import SplitAxis
 from upfold.pieces.network import Network, Recent, check_shape
 from upfold.pieces.tile_graph import Span, TileGraph
 
-Tile = int | Sequence[int | None]
+Tile = int | Sequence[int | None] | None
 Index = tuple[int, ...]  # a tile's number along each axis that is split
 Region = tuple[slice, ...]
+
+_DEFAULT_TILES = (65536, 768, 96)  # by the number of spatial axes
 
 
 class Tiling:
@@ -33,6 +34,7 @@ class Tiling:
         rank = max(len(info.shape) for info in imported.inputs)
         if rank < 3:
             raise Error("the model has no input with spatial axes to cut into tiles")
+        tile = _DEFAULT_TILES[rank - 3] if tile is None else tile
         sizes = {
             place: _size(size)
             for place, size in enumerate(per_axis("tile", tile, rank - 2), 2)
@@ -93,7 +95,10 @@ class Tiling:
 
     def _bounds(self, index: Index) -> list[Array]:
         spans = self._at(index)
-        return [Part.bounds(*spans[setting.axis].settings[setting]) for setting in self._rewritten.settings]
+        return [
+            self.network.bounds(*spans[setting.axis].settings[setting])
+            for setting in self._rewritten.settings
+        ]
 
     def _regions(self, names: Sequence[str], ranges: Sequence[Sequence[slice | None]]) -> list[Region]:
         regions = []
