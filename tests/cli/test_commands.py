@@ -65,6 +65,33 @@ def test_run_on_two_inputs(upfold, sources):
     np.testing.assert_equal(dict(np.load("result.npz")), {"sum": A + B, "difference": A - B})
 
 
+@pytest.mark.parametrize("tile", [[], ["--tile", "1x3"]])
+def test_run_to_a_lone_array(upfold, tile):
+    assert upfold("run", "double.onnx", "x.npy", "-o", "y.npy", *tile) == "y (1, 3, 2, 4) -> y.npy\n"
+    np.testing.assert_array_equal(np.load("y.npy"), 2 * X)
+
+
+def test_run_in_tiles_with_two_inputs_and_outputs(upfold):
+    upfold("run", "two.onnx", "both.npz", "--tile", "2")
+    np.testing.assert_equal(dict(np.load("outputs.npz")), {"sum": A + B, "difference": A - B})
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize(
+    "kind",
+    ["RGB.png", "RGBA.png", "P.png", "1.png", "I;16.png", "L.jpg", "CMYK.jpg", "RGB.tif", "L.bmp", "P.gif"],
+)
+def test_tiles_read_a_picture_as_a_whole_run_does(upfold, monkeypatch, kind, orientation):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (21, 34, 4), np.uint8))
+    exif, name = Image.Exif(), f"picture{Path(kind).suffix}"
+    exif[0x112] = orientation
+    picture.convert(Path(kind).stem).save(name, exif=exif)
+    upfold("run", "double.onnx", name, "-o", "whole.npy")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    upfold("run", "double.onnx", name, "-o", "tiled.npy", "--tile", "8")
+    np.testing.assert_array_equal(np.load("tiled.npy"), np.load("whole.npy"))
+
+
 @pytest.mark.parametrize(("model", "pixel"), [("double.onnx", [255, 0, 51]), ("grey.onnx", [82])])
 def test_run_on_a_picture(upfold, model, pixel):
     upfold("run", model, "mon été.png")
@@ -121,6 +148,13 @@ def test_demo_marks_text_and_nothing_else(upfold):
         ("run two.onnx a.npy", "takes the inputs ['a', 'b']"),
         ("run two.onnx both.npz -o both.npz", "also an input"),
         ("run double.onnx x.npy -o double.onnx", "must be an .npz"),
+        ("run two.onnx both.npz -o y.npy", "2 outputs"),
+        ("run double.onnx x.npy --tile big", "--tile takes"),
+        ("run double.onnx x.npy --tile 2 -o x.npy", "also an input"),
+        ("run double.onnx whole.npy --tile 2", "float32"),
+        ("run double.onnx objects.npy --tile 2", "objects.npy is not"),
+        ("run double.onnx broken.png --tile 2", "as a picture"),
+        ("run two.onnx a.npy --tile 2", "takes the inputs"),
         ("run double.onnx x.npy -o nowhere/y.npz", "no folder nowhere"),
         ("run double.onnx x.npy --threads 0", "thread"),
         ("explain double.onnx", "set them with --shape"),

@@ -5,20 +5,23 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from upfold import hardware
 from upfold.backends.cpu import get_num_threads, set_num_threads
-from upfold.cli.files import next_input, read_inputs, replacing, split_name, write_arrays
+from upfold.cli.files import new_array_file, next_input, read_inputs, replacing, split_name, write_arrays
 from upfold.cli.timing import median_seconds
 from upfold.errors import Error
 from upfold.explain import describe_methods, describe_shape, printable
 from upfold.importers.imported import TensorInfo
-from upfold.model import load
+from upfold.model import Model, load
 from upfold.ops.base import Array, Shape, from_channels_first
+from upfold.pieces.tiling import Tile
+
+_SIZES = r"[0-9]{1,9}([x,][0-9]{1,9})*"
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 Shapes = Annotated[
@@ -39,18 +42,28 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("outputs.npz"),
     threads: Threads = None,
     device: Device = "cpu",
+    tile: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Work in tiles, such as 1024 or 32x256x256, with the same result."),
+    ] = None,
 ) -> None:
     """Run a model on arrays or pictures, and save its outputs."""
     use_threads(threads)
-    if output.suffix.lower() != ".npz":
-        raise Error(f"the output must be an .npz file, got {output}")
+    if output.suffix.lower() not in (".npz", ".npy"):
+        raise Error(f"the output must be an .npz file, or an .npy file for a lone array, got {output}")
     model = load(model_file, device=device)
+    if output.suffix.lower() == ".npy" and len(model.outputs) > 1:
+        raise Error(f"the model has {len(model.outputs)} outputs, so the output must be an .npz file")
     files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
     with replacing(output, [model_file, *(path for _, path in files)]) as scratch:
-        results = model.run(read_inputs(files, model.inputs, model.layout))
-        write_arrays(scratch, results)
-    for name, array in results.items():
-        print(printable(f"{name} {array.shape} -> {output}"))
+        if tile is None:
+            results = model.run(read_inputs(files, model.inputs, model.layout))
+            write_arrays(scratch, results)
+            shapes = [array.shape for array in results.values()]
+        else:
+            shapes = _run_in_tiles(model, files, _tile_size(tile), scratch)
+    for info, shape in zip(model.outputs, shapes, strict=True):
+        print(printable(f"{info.name} {shape} -> {output}"))
 
 
 def explain(model_file: ModelFile, shapes: Shapes = None, device: Device = "cpu") -> None:
@@ -123,6 +136,36 @@ def use_threads(threads: int | None) -> None:
         set_num_threads(threads)
 
 
+def _tile_size(text: str) -> Tile:
+    if not re.fullmatch(_SIZES, text):
+        raise Error(f"--tile takes a size such as 1024, or one for each axis such as 512x1024, got {text!r}")
+    sizes = tuple(map(int, re.split("[x,]", text)))
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+def _run_in_tiles(
+    model: Model, files: Sequence[tuple[str | None, Path]], tile: Tile, path: Path
+) -> list[Shape]:
+    """Writes `path`, and other files beside it on the way. Returns the outputs' shapes."""
+    given = read_inputs(files, model.inputs, model.layout, path.parent)
+    names = [info.name for info in model.inputs]
+    if given.keys() != set(names):
+        raise Error(f"the model takes the inputs {names}, got {list(given)}")
+    inputs, packed = [given[name] for name in names], path.suffix.lower() == ".npz"
+    results: list[Array] = []
+
+    def new_output(shape: Shape, dtype: np.dtype[Any]) -> Array:
+        results.append(
+            new_array_file(path.with_name(f"{len(results)}.npy") if packed else path, shape, dtype)
+        )
+        return results[-1]
+
+    model.map_tiles(*inputs, tile=tile, out=new_output)
+    if packed:
+        write_arrays(path, {info.name: array for info, array in zip(model.outputs, results, strict=True)})
+    return [array.shape for array in results]
+
+
 def _describe_type(info: TensorInfo) -> str:
     if info.quantization is None:
         return str(info.dtype)
@@ -143,7 +186,7 @@ def _input_shapes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> dic
     shapes: dict[str, Shape] = {}
     for argument in arguments:
         name, text = split_name(argument, inputs)
-        if not re.fullmatch(r"[0-9]{1,9}([x,][0-9]{1,9})*", text):
+        if not re.fullmatch(_SIZES, text):
             raise Error(
                 f"--shape takes sizes such as 1x3x640x640 or {inputs[0].name}=1x3x640x640, got {text!r}"
             )

@@ -1,7 +1,8 @@
 """Pictures as people save them, turned into plain RGB."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,24 @@ from PIL import Image, ImageOps
 from upfold.errors import Error
 from upfold.explain import describe_shape
 from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Array, Layout
+from upfold.ops.base import Array, Layout, to_channels_first
 
 
 def read_picture(path: Path) -> Image.Image:
     """The picture upright and in 8-bit RGB, with transparent parts on white."""
+    with reading(path), Image.open(path) as stored:
+        return to_rgb(ImageOps.exif_transpose(stored))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        with Image.open(path) as stored:
-            picture = ImageOps.exif_transpose(stored)
+        yield
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise Error(f"cannot read {path} as a picture: {error}") from None
+
+
+def to_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values where they need scaling.
         picture = Image.fromarray(np.rint(np.asarray(picture) / 257).clip(0, 255).astype(np.uint8))
@@ -42,17 +51,20 @@ def to_tensor(
 
 def to_input(picture: Image.Image, info: TensorInfo, layout: Layout) -> Array:
     """The picture in an input's type, grey if it has one channel, and stretched to a size that it fixes."""
-    if len(info.shape) != 4:
-        raise Error(f"input {info.name!r} has shape {describe_shape(info.shape)}, which is not a picture's")
-    _, channels, height, width = info.shape
-    if layout == "channels_last":
-        _, height, width, channels = info.shape
+    channels, height, width = picture_sizes(info, layout)
     size = (
         width if isinstance(width, int) and width else picture.width,
         height if isinstance(height, int) and height else picture.height,
     )
     picture = picture.convert("L") if channels == 1 else picture
     return to_tensor(picture.resize(size, Image.Resampling.BILINEAR), info.dtype, layout)
+
+
+def picture_sizes(info: TensorInfo, layout: Layout) -> tuple[int | str | None, ...]:
+    """An input's channels, height and width."""
+    if len(info.shape) != 4:
+        raise Error(f"input {info.name!r} has shape {describe_shape(info.shape)}, which is not a picture's")
+    return tuple(info.shape[axis] for axis in to_channels_first((0, 1, 2, 3), layout)[1:])
 
 
 def format_of(path: Path) -> str:

@@ -1,0 +1,56 @@
+"""Pictures that are too large to hold in memory, as a model's input."""
+
+import mmap
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from PIL import ExifTags, Image, ImageOps
+
+from upfold.cli.disk import reserve
+from upfold.cli.pictures import picture_sizes, reading, to_rgb, to_tensor
+from upfold.importers.imported import TensorInfo
+from upfold.ops.base import Array, Layout, from_channels_first
+
+_MOST_PIXEL_BYTES = 4  # in Pillow's memory
+
+
+class HugePicture:
+    """It is decoded into a scratch file in `folder`, and becomes an array only where it is sliced."""
+
+    def __init__(self, path: Path, info: TensorInfo, layout: Layout, folder: Path) -> None:
+        self._grey, self._layout = picture_sizes(info, layout)[0] == 1, layout
+        # The limit guards the memory, which this does not take.
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            with reading(path), path.open("rb") as file:
+                self._picture = picture = Image.open(file)
+                _back_with_file(picture, folder)
+                ImageOps.exif_transpose(picture, in_place=True)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+        self.shape = from_channels_first((1, 1 if self._grey else 3, picture.height, picture.width), layout)
+        self.dtype = info.dtype
+
+    def __getitem__(self, region: tuple[slice, ...]) -> Array:
+        """It takes all channels, whatever `region` says of them."""
+        rows, columns = region[2:] if self._layout == "channels_first" else region[1:3]
+        part = to_rgb(self._picture.crop((columns.start, rows.start, columns.stop, rows.stop)))
+        return to_tensor(part.convert("L") if self._grey else part, self.dtype, self._layout)
+
+
+def _back_with_file(picture: Image.Image, folder: Path) -> None:
+    """Pillow decodes into the image that it finds. Should a version not, that only costs memory."""
+    # A TIFF that has to be turned gives the size that it will have afterwards.
+    if picture.format == "TIFF" and picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        return
+    if picture.format not in ("BMP", "JPEG", "PNG", "PPM", "TIFF"):
+        return
+    row_bytes = picture.width * _MOST_PIXEL_BYTES
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(row_bytes * picture.height)
+        reserve(file)
+        memory = mmap.mmap(file.fileno(), 0)
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        core = vars(Image)["core"]
+        picture.im = core.map_buffer(memory, picture.size, "raw", 0, (picture.mode, row_bytes, 1))
