@@ -101,7 +101,7 @@ def _chunks(edges: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
 
 
 def _run(parcel: _Parcel, index: Sequence[int], blocks: Sequence[Any]) -> list[Array]:
+    tiling = parcel.open()
+    results = tiling.run(tuple(index), tiling.prepared([np.block(nested) for nested in blocks]))
     # The copies leave the halos behind, which Dask would neither count nor free.
-    return [
-        result.copy() for result in parcel.open().run(tuple(index), [np.block(nested) for nested in blocks])
-    ]
+    return [result.copy() for result in results]

@@ -1,16 +1,17 @@
 """Runs a tiling from arrays to arrays, which may lie in files."""
 
-import os
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from math import prod
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from upfold.errors import Error
+from upfold.ops.base import Array
+from upfold.pieces.overlap import overlap, place_in_file
 from upfold.pieces.progress import TileProgress
-from upfold.pieces.tiling import Tiling
+from upfold.pieces.tiling import Index, Tiling
 
 Progress = bool | Callable[[int, int], None]
 
@@ -23,15 +24,39 @@ def run_tiles(tiling: Tiling, inputs: Sequence[Any], out: Any, progress: Progres
         out = [make(shape, info.dtype) for shape, info in zip(tiling.output_shapes, infos, strict=True)]
     outputs = list(out) if isinstance(out, list | tuple) else [out]
     _check_outputs(tiling, inputs, outputs)
-    with closing(TileProgress()) as display:
-        for done, index in enumerate(tiling.indices(), 1):
-            pieces = [x[region] for x, region in zip(inputs, tiling.input_regions(index), strict=True)]
+
+    def read(index: Index) -> list[Array]:
+        return tiling.prepared(
+            [x[region] for x, region in zip(inputs, tiling.input_regions(index), strict=True)]
+        )
+
+    def write(index: Index, results: Sequence[Array]) -> None:
+        for output, region, result in zip(outputs, tiling.output_regions(index), results, strict=True):
+            output[region] = result
+
+    # Files make their reader wait, if only for page faults, so a thread moves the tiles meanwhile.
+    in_memory = all(isinstance(x, np.ndarray) and place_in_file(x)[0] is None for x in (*inputs, *outputs))
+    indices = list(tiling.indices())
+    with closing(TileProgress()) as display, _AtOnce() if in_memory else ThreadPoolExecutor(1) as mover:
+        reading, writing = mover.submit(read, indices[0]), mover.submit(lambda: None)
+        for done, index in enumerate(indices, 1):
+            pieces = reading.result()
+            if done < len(indices):
+                reading = mover.submit(read, indices[done])
             results = tiling.run(index, pieces)
-            for output, region, result in zip(outputs, tiling.output_regions(index), results, strict=True):
-                output[region] = result
+            writing.result()
+            writing = mover.submit(write, index, results)
             if progress:
-                (progress if callable(progress) else display)(done, prod(tiling.counts))
+                (progress if callable(progress) else display)(done, len(indices))
+        writing.result()
     return outputs
+
+
+class _AtOnce(Executor):
+    def submit(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(call(*arguments, **keywords))
+        return future
 
 
 def _check_outputs(tiling: Tiling, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -47,28 +72,5 @@ def _check_outputs(tiling: Tiling, inputs: Sequence[Any], outputs: Sequence[Any]
             )
         if isinstance(output, np.ndarray) and not output.flags.writeable:
             raise Error("out must be writeable, got a read-only array")
-        if any(_overlap(output, other) for other in (*inputs, *outputs[:number])):
+        if any(overlap(output, other) for other in (*inputs, *outputs[:number])):
             raise Error("out overlaps an input or another output, which later tiles still need")
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
-        return bool(first is second or first == second) if type(first) is type(second) else False
-    (one, start, stop), (other, other_start, other_stop) = _place_in_file(first), _place_in_file(second)
-    if one is not None and other is not None and one is not other:
-        with suppress(OSError):
-            if os.path.samefile(str(one.filename), str(other.filename)):
-                return start < other_stop and other_start < stop
-    return bool(np.shares_memory(first, second))
-
-
-def _place_in_file(array: np.ndarray[Any, Any]) -> tuple[np.memmap[Any, Any] | None, int, int]:
-    """The mapping that `array` is a view of, and the range of its bytes in the file."""
-    owner = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    if not isinstance(owner, np.memmap) or owner.filename is None:
-        return None, 0, 0
-    start, stop = np.lib.array_utils.byte_bounds(array)
-    shift = owner.offset - np.lib.array_utils.byte_bounds(owner)[0]
-    return owner, start + shift, stop + shift

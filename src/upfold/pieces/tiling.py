@@ -12,6 +12,8 @@ from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.ops.base import Array, Shape
+from upfold.ops.movement import Pad
+from upfold.ops.resize import Resize
 from upfold.pieces.axis import SplitAxis
 from upfold.pieces.network import Network, Recent, check_shape
 from upfold.pieces.tile_graph import Span, TileGraph
@@ -67,7 +69,8 @@ class Tiling:
             *(_shape_of(region) for region in self.input_regions(largest)),
             *(bounds.shape for bounds in self._bounds(largest)),
         )
-        self._key = (_structure(self._rewritten.graph), self._typical, shapes if imported.graph_for else None)
+        # A string is hashed only once.
+        self._key = repr((_structure(self._rewritten.graph), self._typical))
 
     def indices(self) -> Iterator[Index]:
         return product(*map(range, self.counts))
@@ -79,10 +82,13 @@ class Tiling:
     def output_regions(self, index: Index) -> list[Region]:
         return self._regions(self._graph.outputs, [span.outputs for span in self._at(index)])
 
-    def run(self, index: Index, pieces: Sequence[Any]) -> list[Array]:
-        """From a tile's regions of the inputs to those of the outputs."""
+    def prepared(self, pieces: Sequence[Any]) -> list[Array]:
+        """A tile's regions of the inputs, as `run` takes them."""
         infos = self.network.imported.inputs
-        arrays = [as_array(f"input {i.name!r}", x, i.dtype) for i, x in zip(infos, pieces, strict=True)]
+        return [as_array(f"input {i.name!r}", x, i.dtype) for i, x in zip(infos, pieces, strict=True)]
+
+    def run(self, index: Index, arrays: Sequence[Array]) -> list[Array]:
+        """From a tile's regions of the inputs to those of the outputs."""
         program = self._programs.get(
             self._key, lambda: self.network.program(self._rewritten.graph, self._typical)
         )
@@ -125,6 +131,9 @@ def _shape_of(region: Region) -> Shape:
     return tuple(part.stop - part.start for part in region)
 
 
-def _structure(graph: Graph) -> tuple[Any, ...]:
+def _structure(graph: Graph) -> list[Any]:
     """What may differ between the rewritten graphs of one model."""
-    return tuple((node.inputs, getattr(node.op, "windows", None) or node.op) for node in graph.nodes)
+    return [
+        (node.inputs, node.op if isinstance(node.op, Pad | Resize) else getattr(node.op, "windows", None))
+        for node in graph.nodes
+    ]
