@@ -11,7 +11,7 @@ from upfold.graph.graph import Graph, Node
 from upfold.graph.memory import share_buffers
 from upfold.graph.names import FreshNames
 from upfold.ops.base import Array, DType, Layout, Shape
-from upfold.ops.movement import Concat, Copy, Part, Reshape, UnitAxes
+from upfold.ops.movement import Concat, Copy, Embed, Part, Reshape, UnitAxes
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Inside:
     """A tensor that has no memory of its own.
 
     It is the part of `whole` that follows `earlier` along `axis`; with no axis, all of it, in another shape.
-    With `bounds`, the second input of a `Part`, it starts where that says.
+    With `bounds`, the second input of a `Part` or `Embed`, it starts where that says.
     """
 
     whole: str
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Layouts:
-    """`nodes` lack Concat, Part and reshapes, which `inside` replaces. A Copy between orders converts."""
+    """`nodes` lack the operators that `inside` replaces. A Copy between two orders converts."""
 
     def __init__(
         self,
@@ -67,8 +67,8 @@ class Layouts:
         # With one channel, both orders are the same, unless the tensor is part of a larger one.
         self._either = {name for name in outside if shapes[name][1:2] == (1,)}
         for node in graph.nodes:
-            if isinstance(node.op, Part):
-                self._add_part(node, node.op)
+            if isinstance(node.op, Part | Embed):
+                self._add_range(node, node.op)
                 continue
             order = self._order_for(node)
             if node.output in self._either:
@@ -134,9 +134,7 @@ class Layouts:
         elif isinstance(node.op, Concat):
             parts: list[str] = []
             for name in inputs:
-                movable = name in self._movable and self.dtypes[name] == dtype
-                part = name if movable else self._add_copy(name, self._twin(name, dtype), order)
-                self._movable.discard(part)
+                part = self._claim(name, dtype, order)
                 self.inside[part] = Inside(node.output, node.op.axis, tuple(parts))
                 parts.append(part)
         else:
@@ -144,11 +142,23 @@ class Layouts:
         if node.output not in self._graph.outputs and not isinstance(node.op, UnitAxes | Reshape):
             self._movable.add(node.output)
 
-    def _add_part(self, node: Node, op: Part) -> None:
-        whole, bounds = node.inputs
-        whole = self._made.get((whole, INTERLEAVED), whole)
-        self.orders[node.output] = self.orders[whole]
-        self.inside[node.output] = Inside(whole, op.axis, bounds=bounds)
+    def _add_range(self, node: Node, op: Part | Embed) -> None:
+        source, bounds = node.inputs
+        source = self._made.get((source, INTERLEAVED), source)
+        order = self.orders[node.output] = self.orders[source]
+        if isinstance(op, Part):
+            self.inside[node.output] = Inside(source, op.axis, bounds=bounds)
+        else:
+            part = self._claim(source, self.dtypes[node.output], order)
+            self.inside[part] = Inside(node.output, op.axis, bounds=bounds)
+            self._movable.add(node.output)
+
+    def _claim(self, name: str, dtype: DType, order: Order) -> str:
+        """`name` if it can be moved into another tensor, and otherwise a copy."""
+        movable = name in self._movable and self.dtypes[name] == dtype
+        part = name if movable else self._add_copy(name, self._twin(name, dtype), order)
+        self._movable.discard(part)
+        return part
 
     def _in_order(self, name: str, order: Order) -> str:
         if self.orders[name] == order or name in self._either or self._rank(name) <= 2:

@@ -54,6 +54,22 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Embed:
+    """The reverse of `Part`: a longer tensor that holds the first input, and is undefined elsewhere.
+
+    The second input's start is where that lies, and its count the whole length.
+    """
+
+    axis: int
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        shape, (*_, start, length) = shapes
+        if start + shape[self.axis] > length:
+            raise Error(f"axis {self.axis} of shape {shape} does not fit from {start} to {length}")
+        return (*shape[: self.axis], length, *shape[self.axis + 1 :])
+
+
+@dataclass(frozen=True)
 class Pad:
     """`pads` has a (before, after) pair for every axis. Negative amounts crop, before any padding."""
 
