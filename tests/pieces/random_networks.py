@@ -143,7 +143,12 @@ class RandomNetwork(Sketch):
         doubled = [1.0, 1.0, *[2.0] * self.axes]
         x = self.stored(self.node("Resize", x, "", doubled))
         low = self.stored(self.node("MaxPool", x, kernel_shape=[2] * self.axes, strides=[2] * self.axes))
-        high = self.stored(self.node("Resize", self.same_size(low), "", doubled))
+        low = self.same_size(self.same_size(low))
+        up = {"strides": [2] * self.axes}
+        high = self.pick(
+            self.layer("ConvTranspose", low, [2] * self.axes, **up), self.node("Resize", low, "", doubled)
+        )
+        x, high = self.pick((x, self.stored(high)), (self.stored(high), x))
         return self.same_size(self.stored(self.node("Concat", x, high, axis=1)), 2 * CHANNELS)
 
     def gate(self, x):

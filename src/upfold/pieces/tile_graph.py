@@ -16,7 +16,7 @@ from upfold.graph.graph import Graph, Node
 from upfold.graph.names import FreshNames
 from upfold.ops.base import Shape
 from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Part
+from upfold.ops.movement import Concat, Embed, Part
 from upfold.ops.resize import Piece, Resize, ResizeAxis
 from upfold.pieces.axis import LONG, SplitAxis
 
@@ -24,8 +24,8 @@ from upfold.pieces.axis import LONG, SplitAxis
 _WORTH_A_SECTION = 0.95
 
 
-class Crop(NamedTuple):
-    """A `Part` that passes a tensor on to a later section."""
+class Move(NamedTuple):
+    """A `Part` or an `Embed`, which gives a tensor the range of another section."""
 
     tensor: str
     section: int
@@ -44,7 +44,7 @@ class Span(NamedTuple):
     """One tile along one axis. An input or output that lacks the axis has None."""
 
     inputs: list[slice | None]
-    settings: dict[Crop | Offsets, tuple[int, int]]
+    settings: dict[Move | Offsets, tuple[int, int]]
     results: list[slice | None]  # what is wanted of the tile's results
     outputs: list[slice | None]  # where that goes
 
@@ -58,30 +58,43 @@ class TileGraph:
         self._source, self._shapes, self._axes = graph, shapes, axes
         self._sizes = [{name: shapes[name][place] for name, place in axis.places.items()} for axis in axes]
         self._sections = dict.fromkeys(graph.inputs, 0) | _sections(graph, axes, self._sizes, tile)
-        self.settings: dict[Crop | Offsets, str] = {}
+        self.settings: dict[Move | Offsets, str] = {}
         self._fresh, self._dtypes = FreshNames.for_graph(graph), dict(graph.dtypes)
         self._nodes: list[Node] = []
-        self._cropped: dict[tuple[str, int], str] = {}
+        self._homes = dict(self._sections)  # the section whose range each tensor has
+        self._moved: dict[tuple[str, int], str] = {}
         for node in graph.nodes:
-            inputs = tuple(self._within(self._sections[node.output], name) for name in node.inputs)
+            if self._joins_a_skip(node):
+                self._homes[node.output] = min(self._homes[name] for name in node.inputs)
+            inputs = tuple(self._within(self._homes[node.output], name) for name in node.inputs)
             op = self._for_pieces(node, node.op) if isinstance(node.op, Resize) else node.op
             self._nodes.append(replace(node, op=op, inputs=inputs))
         inputs = (*graph.inputs, *self.settings.values())
         self.graph = replace(graph, inputs=inputs, nodes=tuple(self._nodes), dtypes=self._dtypes)
 
+    def _joins_a_skip(self, node: Node) -> bool:
+        """Such a result is as large as the skip, which is then written into it, not cropped and copied."""
+        return (
+            isinstance(node.op, Concat)
+            and node.output not in self._source.outputs
+            and all(name in self._homes and name not in self._source.inputs for name in node.inputs)
+        )
+
     def _within(self, section: int, tensor: str) -> str:
-        if self._sections.get(tensor, section) == section:
+        home = self._homes.get(tensor, section)
+        if home == section:
             return tensor
-        if (tensor, section) not in self._cropped:
+        if (tensor, section) not in self._moved:
             name = tensor
             for index, axis in enumerate(self._axes):
                 if tensor in axis.places:
-                    bounds = self.settings[Crop(tensor, section, index)] = self._fresh("bounds")
-                    self._nodes.append(Node(Part(axis.places[tensor]), (name, bounds), self._fresh(tensor)))
+                    bounds = self.settings[Move(tensor, section, index)] = self._fresh("bounds")
+                    op = (Part if home < section else Embed)(axis.places[tensor])
+                    self._nodes.append(Node(op, (name, bounds), self._fresh(tensor)))
                     name = self._nodes[-1].output
                     self._dtypes[name] = self._source.dtype(tensor)
-            self._cropped[tensor, section] = name
-        return self._cropped[tensor, section]
+            self._moved[tensor, section] = name
+        return self._moved[tensor, section]
 
     def _for_pieces(self, node: Node, op: Resize) -> Resize:
         source, axes = self._shapes[node.inputs[0]], list(op.axes)
@@ -116,14 +129,14 @@ class TileGraph:
         margins = self._margins(axis, sizes, wanted)
 
         def held(name: str, section: int | None = None) -> tuple[int, int]:
-            head, tail = margins[self._sections[name] if section is None else section]
+            head, tail = margins[self._homes[name] if section is None else section]
             return axis.scaled(name, head), sizes[name] - axis.scaled(name, tail)
 
-        def numbers(setting: Crop | Offsets) -> tuple[int, int]:
+        def numbers(setting: Move | Offsets) -> tuple[int, int]:
             if isinstance(setting, Offsets):
                 return held(setting.source, self._sections[setting.result])[0], held(setting.result)[0]
             start, stop = held(setting.tensor, setting.section)
-            return start - held(setting.tensor)[0], stop - start
+            return abs(start - held(setting.tensor)[0]), stop - start
 
         return Span(
             [slice(*held(name)) if name in sizes else None for name in graph.inputs],
