@@ -22,6 +22,8 @@ from upfold.pieces.axis import LONG, SplitAxis
 
 # A new section keeps layers from sharing the cache, so it must leave at most this share of the pixels.
 _WORTH_A_SECTION = 0.95
+# Joining in place saves a few percent of the time, but holds the whole result in memory.
+_MOST_JOINED_ELEMENTS = 48 << 20
 
 
 class Move(NamedTuple):
@@ -64,7 +66,7 @@ class TileGraph:
         self._homes = dict(self._sections)  # the section whose range each tensor has
         self._moved: dict[tuple[str, int], str] = {}
         for node in graph.nodes:
-            if self._joins_a_skip(node):
+            if self._joins_a_skip(node) and self._elements(node.output, tile) <= _MOST_JOINED_ELEMENTS:
                 self._homes[node.output] = min(self._homes[name] for name in node.inputs)
             inputs = tuple(self._within(self._homes[node.output], name) for name in node.inputs)
             op = self._for_pieces(node, node.op) if isinstance(node.op, Resize) else node.op
@@ -79,6 +81,14 @@ class TileGraph:
             and node.output not in self._source.outputs
             and all(name in self._homes and name not in self._source.inputs for name in node.inputs)
         )
+
+    def _elements(self, name: str, tile: Sequence[int]) -> int:
+        """Of a tensor in one tile, without the halo."""
+        shape = list(self._shapes[name])
+        for axis, size in zip(self._axes, tile, strict=True):
+            if name in axis.places:
+                shape[axis.places[name]] = min(axis.scaled(name, size), shape[axis.places[name]])
+        return prod(shape)
 
     def _within(self, section: int, tensor: str) -> str:
         home = self._homes.get(tensor, section)
