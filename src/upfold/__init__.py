@@ -12,6 +12,7 @@ from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
 from upfold.loading import load
 from upfold.model import Model
 from upfold.ops.quantization import Quantization
+from upfold.pieces.stream import Stream
 
 if TYPE_CHECKING:
     from upfold.integrations.onnxruntime import InferenceSession as InferenceSession
@@ -39,6 +40,7 @@ __all__ = [
     "LeakyRelu",
     "Model",
     "Quantization",
+    "Stream",
     "Upsample",
     "conv",
     "conv_transpose",

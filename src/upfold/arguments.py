@@ -1,6 +1,7 @@
 """Reads the keywords that layers, functions and models share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar, cast, get_args
 
@@ -8,7 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from upfold.errors import Error
+from upfold.explain import describe_shape
 from upfold.hardware import check_device
+from upfold.importers.imported import TensorInfo
 from upfold.ops.base import DType, Layout, Method, Shape
 from upfold.ops.window import Padding
 
@@ -97,3 +100,11 @@ def shape_of(name: str, value: object) -> Shape:
     if sizes is None or not all(isinstance(size, Integral) and int(size) >= 0 for size in sizes):
         raise Error(f"{name} must be a tuple of sizes, got {value!r}")
     return tuple(map(int, sizes))
+
+
+def check_shape(info: TensorInfo, shape: Shape, free_axes: Sequence[int] = ()) -> None:
+    """Along `free_axes`, any size is taken."""
+    if free_axes:
+        info = replace(info, shape=tuple(None if i in free_axes else n for i, n in enumerate(info.shape)))
+    if not info.fits(shape):
+        raise Error(f"input {info.name!r} must have shape {describe_shape(info.shape)}, got {shape}")

@@ -1,20 +1,26 @@
 """Whole networks."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arguments import integer, shape_of
+from upfold.arguments import check_shape, integer, shape_of
 from upfold.arrays import as_array, check_device_array, is_on_device
 from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
-from upfold.explain import describe_shape, describe_steps
+from upfold.explain import describe_steps
 from upfold.graph.passes import optimize
 from upfold.hardware import make_program, tune_program
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.ops.base import Array, Layout, Method, Shape
+from upfold.pieces.network import Network
+from upfold.pieces.splitter import Splitter
+from upfold.pieces.stream import Stream
+from upfold.pieces.tiles import Progress
+from upfold.pieces.tiling import Tile
 from upfold.sized_programs import SizedPrograms
 
 T = TypeVar("T")
@@ -28,8 +34,11 @@ class Model:
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
         varied = imported.varies
+        if imported.graph_for is None:
+            imported = replace(imported, graph=optimize(imported.graph))
+        self._splitter = Splitter(Network(imported, method, device))
         self._program = (
-            make_program(optimize(imported.graph), self._layout, method, device, varied)
+            make_program(imported.graph, self._layout, method, device, varied)
             if imported.graph_for is None
             else SizedPrograms(imported.graph_for, self._layout, method, device, varied)
         )
@@ -80,6 +89,25 @@ class Model:
             raise Error(f"tries must be at least 1, got {tries}")
         return self._tune(self._arrays(self._in_order(inputs)), tries)
 
+    def stream(
+        self, *, axis: int | None = None, length: int | None = None, whole: Sequence[str] = ()
+    ) -> Stream:
+        """A stream that takes the inputs in chunks along `axis`, by default the only spatial one.
+
+        `length` is that of the whole input, for a model whose padding depends on it. `whole` names inputs
+        that are not cut into chunks.
+        """
+        return self._splitter.stream(axis, length, whole)
+
+    def map_tiles(self, *inputs: Any, tile: Tile = None, out: Any = None, progress: Progress = True) -> Any:
+        """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
+
+        `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.
+        `out` is an array for each output, or a function that makes one from its shape and type.
+        `progress` may be False, or a function of the tiles that are done and their total.
+        """
+        return self._splitter.map_tiles(inputs, tile, out, progress)
+
     def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
         return self._program.run(arrays)
 
@@ -119,8 +147,3 @@ class Model:
     def _shape(self, info: TensorInfo, value: object) -> Shape:
         check_shape(info, shape := shape_of("an input's shape", value))
         return shape
-
-
-def check_shape(info: TensorInfo, shape: Shape) -> None:
-    if not info.fits(shape):
-        raise Error(f"input {info.name!r} must have shape {describe_shape(info.shape)}, got {shape}")

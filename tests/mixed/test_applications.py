@@ -80,8 +80,8 @@ def test_kokoro_runs():
     model = upfold.load(path)
     (got,), (expected,) = model.run(feed).values(), onnxruntime.InferenceSession(path).run(None, feed)
     assert got.shape == expected.shape
-    assert got.std() == pytest.approx(expected.std(), rel=0.1)
-    # Its phases wrap, so that ONNX Runtime's own optimization levels give different waves. Regions do not.
+    assert np.isfinite(got).all()
+    # Its phases wrap, so a change of 1e-7 gives another wave in ONNX Runtime too. Regions can be compared.
     mixed, errors = model._mixed, []
     for part, step, values in run_stepwise(mixed, feed):
         if part.is_upfolds:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from upfold.arguments import check_shape
 from upfold.arrays import as_array, to_numpy
 from upfold.backends.cpu import get_num_threads
 from upfold.backends.report import StepReport, Tuned
@@ -18,7 +19,7 @@ from upfold.importers.onnx.signature import declared_types, describe_value
 from upfold.mixed.host import HostSettings
 from upfold.mixed.program import MixedProgram, Region, Settings
 from upfold.mixed.reports import HOST, explain_parts, profile_parts, run_stepwise
-from upfold.model import Model, check_shape
+from upfold.model import Model
 from upfold.ops.base import Array, Method
 
 
