@@ -23,7 +23,6 @@ Calls = list[tuple[Path, Feed]]  # the models that one job runs, and on what
 Runner = Callable[[Feed], Sequence[Array]]
 
 _ROUNDS = 5
-_TOLERANCE = 1e-3
 _VOICES = {
     "piper": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     "piper-high": "en/en_GB/cori/high/en_GB-cori-high.onnx",
@@ -37,17 +36,17 @@ _PROSE = (
 def report_applications(names: Sequence[str], threads: int, duration: float) -> None:
     rows = []
     for name in names:
-        peers = {"ONNX Runtime": _session(onnxruntime.InferenceSession, threads)}
+        peers = {"ONNX Runtime": _session(onnxruntime.InferenceSession, threads, name)}
         if name in _VOICES:
             peers["OpenVINO"] = _openvino(threads)
-        libraries = {"upfold": _session(upfold.InferenceSession, threads), **peers}
+        libraries = {"upfold": _session(upfold.InferenceSession, threads, name), **peers}
         runners = {library: _Opened(opener) for library, opener in libraries.items()}
         ratios = []
         for job, calls in JOBS[name](name):
             seconds, error = _contest(runners, calls, duration), _difference(runners, calls)
             ratios.append(min(seconds[peer] for peer in peers) / seconds["upfold"])
             times = [milliseconds(seconds.get(library)) for library in ("upfold", "ONNX Runtime", "OpenVINO")]
-            rows.append([name, job, *times, cell(ratios[-1]), f"{error:.0e}" + " (!)" * (error > _TOLERANCE)])
+            rows.append([name, job, *times, cell(ratios[-1]), f"{error:.0e}"])
         rows.append([name, "geometric mean", "", "", "", cell(geometric_mean(ratios)), ""])
     print(f"threads: {threads}")
     print_table(["model", "input", "upfold ms", "ONNX Runtime", "OpenVINO", "ratio", "difference"], rows, 2)
@@ -77,12 +76,14 @@ def _difference(runners: dict[str, _Opened], calls: Calls) -> float:
     return max(map(relative_error, runners["upfold"].run(calls), runners["ONNX Runtime"].run(calls)))
 
 
-def _session(kind: Any, threads: int) -> Callable[[Path], Runner]:
+def _session(kind: Any, threads: int, name: str) -> Callable[[Path], Runner]:
     def open_model(path: Path) -> Runner:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
-        # Or the sessions of one job would spin against each other, which slows ONNX Runtime alone.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_cpu_mem_arena = name != "rapidocr"  # as RapidOCR sets it
+        if name == "rapidocr-tuned":
+            # Or the sessions of one job spin against each other.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         session = kind(path, options, ["CPUExecutionProvider"])
         return lambda feed: session.run(None, feed)
 
@@ -162,4 +163,11 @@ def _transformer(name: str) -> Iterator[tuple[str, Calls]]:
         yield f"{length} tokens", [(path, feed)]
 
 
-JOBS = {"piper": _speech, "piper-high": _speech, "rapidocr": _ocr, "kokoro": _kokoro, "minilm": _transformer}
+JOBS = {
+    "piper": _speech,
+    "piper-high": _speech,
+    "rapidocr": _ocr,
+    "rapidocr-tuned": _ocr,
+    "kokoro": _kokoro,
+    "minilm": _transformer,
+}

@@ -154,8 +154,8 @@ def gpu_model(model: Model, shape: Shapes = None) -> None:
 @app.command()
 def applications(
     names: Annotated[
-        str, Argument(help="Some of piper, piper-high, rapidocr, kokoro and minilm.")
-    ] = "piper,rapidocr,kokoro,minilm",
+        str, Argument(help="Some of piper, piper-high, rapidocr, rapidocr-tuned, kokoro and minilm.")
+    ] = "piper,rapidocr,rapidocr-tuned,kokoro,minilm",
     threads: Threads = "2",
     duration: Duration = 0.2,
 ) -> None:
