@@ -108,6 +108,19 @@ def test_refusals_list_the_operators():
         upfold.load(sandwich())
 
 
+@pytest.mark.parametrize("opener", [upfold.load, upfold.InferenceSession])
+def test_a_wrong_setting_is_not_hidden_by_the_fallback(opener, monkeypatch):
+    monkeypatch.setenv("UPFOLD_ISA", "abacus")
+    with pytest.raises(upfold.Error, match="abacus"):
+        opener(sandwich())
+
+
+def test_a_model_for_opencl_does_not_end_up_on_the_cpu():
+    sketch = Sketch()
+    with pytest.raises(upfold.Error, match="No part of it is worth running on opencl"):
+        upfold.load(sketch.model(sketch.node("Sin", sketch.input(4))), device="opencl")
+
+
 def test_an_operator_that_nobody_has():
     sketch = Sketch()
     with pytest.raises(upfold.Error, match=r"does not support: Wobble.*ONNX Runtime refuses"):

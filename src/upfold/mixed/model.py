@@ -7,7 +7,7 @@ import numpy as np
 
 from upfold.arguments import check_shape
 from upfold.arrays import as_array, to_numpy
-from upfold.backends.cpu import get_num_threads
+from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
 from upfold.explain import describe_steps
@@ -28,9 +28,12 @@ class MixedModel(Model):
 
     def __init__(self, file: ModelFile, cut: Cut, method: Method, device: str, refusal: str) -> None:
         self._layout, self._device, self._refusal = "channels_first", device, refusal
+        check_settings()
         file.check_external_data()
         try:
             self._mixed = MixedProgram(file, cut, Settings(HostSettings(get_num_threads()), method, device))
+            if not self._mixed.steps and device != "cpu":
+                raise Error(f"No part of it is worth running on {device}: use device='cpu'")
             if not self._mixed.steps:
                 self._mixed.whole_part  # noqa: B018 - a file that cannot run is refused now
         except Error as error:

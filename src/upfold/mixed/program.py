@@ -1,7 +1,7 @@
 """Runs a model's parts in turn, each in upfold or in ONNX Runtime."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -87,7 +87,7 @@ class MixedProgram:
         self.file, self.cut, self.settings, self._given_whole = file, cut, settings, whole
         self.steps: list[tuple[Part, Region | HostPart]] = []
         if has_convolutions(cut):
-            with suppress(Error):
+            with self._unless_refused():
                 self.steps = list(self._prepare())
         last_use = {name: index for index, (_, step) in enumerate(self.steps) for name in step.inputs}
         self._spent = [
@@ -111,7 +111,7 @@ class MixedProgram:
         """Every output by name."""
         elements = sum([value.size for value in inputs.values() if isinstance(value, np.ndarray)])
         if self.steps and elements > self._too_few_elements:
-            with suppress(Error) if self.settings.device == "cpu" else nullcontext():
+            with self._unless_refused():
                 results, saved = self._run_parts(dict(inputs))
                 if saved > 0 or self.settings.device != "cpu":
                     return results
@@ -126,6 +126,10 @@ class MixedProgram:
         return next(
             (node for node in self.cut.nodes if node not in found.supported and node not in found.free), None
         )
+
+    def _unless_refused(self) -> AbstractContextManager[None]:
+        """Work that was asked of another device must not move to the CPU unnoticed."""
+        return suppress(Error) if self.settings.device == "cpu" else nullcontext()
 
     def _run_parts(self, values: dict[str, Any]) -> tuple[dict[str, Any], float]:
         """Also gives about how many seconds that saved."""

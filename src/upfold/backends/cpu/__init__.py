@@ -4,7 +4,20 @@ from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.program import Program
 from upfold.backends.cpu.runtime.threads import get_num_threads, rest_workers, set_num_threads
 
-__all__ = ["Program", "describe_device", "get_num_threads", "rest_workers", "set_num_threads"]
+__all__ = [
+    "Program",
+    "check_settings",
+    "describe_device",
+    "get_num_threads",
+    "rest_workers",
+    "set_num_threads",
+]
+
+
+def check_settings() -> None:
+    """Refuses a wrong instruction set or thread count in the environment."""
+    select_isa()
+    get_num_threads()
 
 
 def describe_device() -> str:

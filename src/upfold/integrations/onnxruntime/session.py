@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
-from upfold.backends.cpu import get_num_threads
+from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.cpu.runtime.threads import MAX_THREADS
 from upfold.errors import Error
 from upfold.importers.onnx.cut import Cut, cut_graph
@@ -39,6 +39,7 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
     _mixed: MixedProgram | None = None
 
     def __init__(self, path_or_bytes: Any, *arguments: Any, **keywords: Any) -> None:
+        check_settings()
         super().__init__(path_or_bytes, *arguments, **keywords)
         options = self.get_session_options()
         # Profiles and saved models are those of the whole session.
