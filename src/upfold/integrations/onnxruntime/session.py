@@ -53,10 +53,11 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
         return self._mixed is not None
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-        mixed = self._mixed
+        if (mixed := self._mixed) is None:
+            return Original.run(self, output_names, input_feed, run_options)
         # Run options can hold adapters, which replace weights.
         special = run_options is not None and (run_options.terminate or self.get_overridable_initializers())
-        if mixed is None or special or not self._suits(input_feed):
+        if special or not self._suits(input_feed):
             return super().run(output_names, input_feed, run_options)
         names = output_names or mixed.cut.outputs
         if not isinstance(names, list | tuple) or not all(name in mixed.cut.outputs for name in names):
