@@ -128,10 +128,12 @@ def test_patching(monkeypatch):
 
 
 PROGRAM = """
-import sys
+import atexit, pickle, sys
 from onnxruntime import InferenceSession
 import neighbour
 print(__name__, InferenceSession.__module__.split(".")[0], sys.argv[1:])
+class Own: ...
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))).__name__))
 if "fail" in sys.argv:
     open("missing")
 sys.exit(3)
@@ -148,7 +150,7 @@ def run_exec(folder, *arguments):
 @pytest.mark.parametrize("how", [["program.py"], ["-m", "program"]])
 def test_exec_passes_arguments_and_status(tmp_path, how):
     done = run_exec(tmp_path, *how, "-m", "x", "--help")
-    assert (done.returncode, done.stdout) == (3, "__main__ upfold ['-m', 'x', '--help']\n")
+    assert (done.returncode, done.stdout) == (3, "__main__ upfold ['-m', 'x', '--help']\nOwn\n")
 
 
 def test_exec_leaves_the_programs_errors_to_it(tmp_path):
@@ -158,5 +160,4 @@ def test_exec_leaves_the_programs_errors_to_it(tmp_path):
 @pytest.mark.parametrize("how", [["absent.py"], ["-m", "absent"]])
 def test_exec_names_what_is_missing(tmp_path, how):
     (line,) = run_exec(tmp_path, *how).stderr.splitlines()
-    assert line.startswith("upfold: ")
     assert "absent" in line

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -24,17 +25,19 @@ def execute(
     from upfold.integrations.onnxruntime import patch_onnxruntime
 
     patch_onnxruntime()
+    source = None if module else Path(program).read_bytes()
     if not sys.flags.safe_path:
-        sys.path[0] = str(Path.cwd() if module else Path(program).resolve(strict=True).parent)
-    if module and not (program[:1].isidentifier() and find_spec(program.partition(".")[0])):
-        raise Error(f"there is no module named {program!r}")
+        sys.path[0] = str(Path.cwd() if module else Path(program).resolve().parent)
     sys.argv = [program, *(arguments or [])]
     # It is run by the caller, where its errors and signals are no longer taken for upfold's.
-    return partial(_run, program, module)
+    return partial(_run, program, source)
 
 
-def _run(program: str, module: bool) -> None:
-    if module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+def _run(program: str, source: bytes | None) -> None:
+    # runpy's public functions take the main module away again, while threads and exit handlers still need it.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if source is None:
+        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
     else:
-        runpy.run_path(program, run_name="__main__")
+        main.__file__ = str(Path(program).absolute())
+        exec(compile(source, main.__file__, "exec"), vars(main))
