@@ -65,6 +65,30 @@ def test_code_is_not_read_from_where_others_can_write(tmp_path, monkeypatch, ope
     assert ObjectCache().read("key") is None
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+@pytest.mark.parametrize(
+    ("owner", "group", "mode", "used"),
+    [(0, 0, 0o775, True), (0, 77, 0o1777, True), (0, 77, 0o775, False), (77, 0, 0o755, False)],
+)
+def test_code_is_not_read_below_a_folder_of_others(tmp_path, monkeypatch, owner, group, mode, used):
+    monkeypatch.setenv("UPFOLD_CACHE_DIR", str(tmp_path))
+    ObjectCache().write("key", b"code")
+    os.chown(tmp_path, owner, group)
+    tmp_path.chmod(mode)
+    assert ObjectCache().read("key") == (b"code" if used else None)
+
+
+def test_the_oldest_code_goes_when_the_cache_is_full(tmp_path):
+    (tmp_path / "cpu").mkdir(mode=0o700)
+    old = [tmp_path / "cpu" / name for name in ("notes", f"upfold_{0:032x}", f"upfold_{1:032x}")]
+    for age, path in enumerate(old):
+        path.touch()
+        os.truncate(path, 100 << 20)
+        os.utime(path, (age, age))
+    assert [run(PROGRAM, UPFOLD_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["True", "False"]
+    assert [path.exists() for path in old] == [True, False, True]
+
+
 def test_fork_while_another_thread_runs():
     assert run(FORKING) == ""
 

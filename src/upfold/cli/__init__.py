@@ -21,6 +21,9 @@ for command in (demo, commands.run, commands.explain, commands.bench, commands.t
     app.command()(command)
 # All that follows the script's or module's name is the program's own.
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
+cache = typer.Typer(help="Manage the kernels that are kept on disk.", rich_markup_mode=None)
+cache.command("clear")(commands.clear_cache)
+app.add_typer(cache, name="cache")
 
 
 def main() -> None:

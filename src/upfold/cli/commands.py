@@ -11,7 +11,8 @@ import numpy as np
 import typer
 
 from upfold import hardware
-from upfold.backends.cpu import get_num_threads, set_num_threads
+from upfold.backends.cache_folder import cache_folder
+from upfold.backends.cpu import clear_objects, get_num_threads, set_num_threads
 from upfold.cli.files import new_array_file, next_input, read_inputs, replacing, split_name, write_arrays
 from upfold.cli.timing import median_seconds
 from upfold.errors import Error
@@ -130,6 +131,11 @@ def devices() -> None:
     """List the devices that upfold can run on."""
     for device in hardware.devices():
         print(f"{device.name}: {device.description}")
+
+
+def clear_cache() -> None:
+    """Delete the compiled kernels. What `upfold tune` stored is kept."""
+    print(printable(f"Deleted {clear_objects()} kernels from {cache_folder()}"))
 
 
 def use_threads(threads: int | None) -> None:

@@ -4,11 +4,18 @@ import hashlib
 import os
 import stat
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from upfold.backends.cache_folder import cache_folder, write_whole
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_MOST_BYTES = 128 << 20
+_WRITES_BETWEEN_TRIMS = 256  # listing a full cache takes as long as several compilations
+# Only such files are ever deleted: the folder is the user's choice, and may hold others.
+_KEYS = "upfold_" + "[0-9a-f]" * 32
+
+_writes = count()
 
 
 class ObjectCache:
@@ -16,7 +23,8 @@ class ObjectCache:
         self._folder = cache_folder() / "cpu"
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._usable = _is_private(self._folder.resolve())
+            self._folder = self._folder.resolve()  # a link could be changed after the check
+            self._usable = _is_private(self._folder)
         except OSError:
             self._usable = False
 
@@ -32,6 +40,26 @@ class ObjectCache:
         if self._usable:
             with suppress(OSError):
                 write_whole(self._folder / key, _digest(key, code) + code)
+            if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
+                self._trim()
+
+    def _trim(self) -> None:
+        """Deletes the oldest objects that pass the bound."""
+        # Another process may be deleting too, and then finishes the job.
+        with suppress(OSError):
+            files = [(path.stat(), path) for path in self._folder.glob(_KEYS)]
+            total = 0
+            for status, path in sorted(files, key=lambda file: file[0].st_mtime, reverse=True):
+                if (total := total + status.st_size) > _MOST_BYTES:
+                    path.unlink()
+
+
+def clear_objects() -> int:
+    """Deletes them all, and tells how many there were."""
+    paths = list((cache_folder() / "cpu").glob(_KEYS))
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return len(paths)
 
 
 def _digest(key: str, code: bytes) -> bytes:
@@ -45,6 +73,11 @@ def _is_private(folder: Path) -> bool:
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return False
-    return not any(
-        mode & stat.S_IWOTH and not mode & stat.S_ISVTX for mode in (p.stat().st_mode for p in folder.parents)
-    )
+    return all(_guards_entries(parent.stat()) for parent in folder.parents)
+
+
+def _guards_entries(status: os.stat_result) -> bool:
+    # Many systems give each user a group of their own, with the same number, and let it write.
+    own_group = status.st_gid == os.geteuid()
+    shared = status.st_mode & (stat.S_IWOTH if own_group else stat.S_IWOTH | stat.S_IWGRP)
+    return status.st_uid in (0, os.geteuid()) and (not shared or bool(status.st_mode & stat.S_ISVTX))
