@@ -1,6 +1,6 @@
 """Reads the keywords that layers, functions and models share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar, cast, get_args
@@ -108,3 +108,17 @@ def check_shape(info: TensorInfo, shape: Shape, free_axes: Sequence[int] = ()) -
         info = replace(info, shape=tuple(None if i in free_axes else n for i, n in enumerate(info.shape)))
     if not info.fits(shape):
         raise Error(f"input {info.name!r} must have shape {describe_shape(info.shape)}, got {shape}")
+
+
+def check_count(inputs: Sequence[TensorInfo], count: int) -> None:
+    if count != len(inputs):
+        raise Error(f"the model takes the inputs {[info.name for info in inputs]}, got {count} arrays")
+
+
+def in_order(inputs: Sequence[TensorInfo], by_name: Mapping[str, T]) -> list[T]:
+    names = [info.name for info in inputs]
+    if not isinstance(by_name, Mapping):
+        raise Error(f"expected a dict with the keys {names}, got a {type(by_name).__name__}")
+    if by_name.keys() != set(names):
+        raise Error(f"the model takes the inputs {names}, got {list(by_name)}")
+    return [by_name[name] for name in names]

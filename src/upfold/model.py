@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arguments import check_shape, integer, shape_of
+from upfold.arguments import check_count, check_shape, in_order, integer, shape_of
 from upfold.arrays import as_array, check_device_array, is_on_device
 from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
@@ -22,8 +22,6 @@ from upfold.pieces.stream import Stream
 from upfold.pieces.tiles import Progress
 from upfold.pieces.tiling import Tile
 from upfold.sized_programs import SizedPrograms
-
-T = TypeVar("T")
 
 
 class Model:
@@ -59,26 +57,25 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Every output by name, in new arrays."""
-        results = self._run(self._arrays(self._in_order(inputs)))
+        results = self._run(self._arrays(in_order(self._inputs, inputs)))
         return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
 
     def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
         """Takes inputs and gives outputs in order. A single output comes back bare."""
-        if len(inputs) != len(self._inputs):
-            raise Error(f"the model takes the inputs {self._input_names()}, got {len(inputs)} arrays")
+        check_count(self._inputs, len(inputs))
         results = self._run(self._arrays(inputs))
         return results[0] if len(results) == 1 else results
 
     def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
         """The steps that would run on inputs of these shapes. Nothing is compiled."""
-        checked = tuple(map(self._shape, self._inputs, self._in_order(shapes)))
+        checked = tuple(map(self._shape, self._inputs, in_order(self._inputs, shapes)))
         return describe_steps(self._program.explain(checked), self._layout)
 
     def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
         """Each step, with the seconds that it takes on `inputs`."""
         if integer("repeats", repeats) < 1:
             raise Error(f"repeats must be at least 1, got {repeats}")
-        return self._profile(self._arrays(self._in_order(inputs)), repeats)
+        return self._profile(self._arrays(in_order(self._inputs, inputs)), repeats)
 
     def tune(self, inputs: Mapping[str, ArrayLike], tries: int = 12) -> Tuned:
         """Times so many tilings of each convolution on an OpenCL device, and stores the fastest.
@@ -87,7 +84,7 @@ class Model:
         """
         if integer("tries", tries) < 1:
             raise Error(f"tries must be at least 1, got {tries}")
-        return self._tune(self._arrays(self._in_order(inputs)), tries)
+        return self._tune(self._arrays(in_order(self._inputs, inputs)), tries)
 
     def stream(
         self, *, axis: int | None = None, length: int | None = None, whole: Sequence[str] = ()
@@ -119,17 +116,6 @@ class Model:
         if isinstance(program, SizedPrograms):
             program = program.program_for(*(array.shape for array in arrays))
         return tune_program(program, self._device, arrays, tries)
-
-    def _input_names(self) -> list[str]:
-        return [info.name for info in self._inputs]
-
-    def _in_order(self, by_name: Mapping[str, T]) -> list[T]:
-        names = self._input_names()
-        if not isinstance(by_name, Mapping):
-            raise Error(f"expected a dict with the keys {names}, got a {type(by_name).__name__}")
-        if by_name.keys() != set(names):
-            raise Error(f"the model takes the inputs {names}, got {list(by_name)}")
-        return [by_name[name] for name in names]
 
     def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
         return tuple(map(self._array, self._inputs, values))

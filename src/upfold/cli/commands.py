@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 from upfold import hardware
+from upfold.arguments import in_order
 from upfold.backends.cache_folder import cache_folder
 from upfold.backends.cpu import clear_objects, get_num_threads, set_num_threads
 from upfold.cli.files import new_array_file, next_input, read_inputs, replacing, split_name, write_arrays
@@ -155,10 +156,7 @@ def _run_in_tiles(
 ) -> list[Shape]:
     """Writes `path`, and other files beside it on the way. Returns the outputs' shapes."""
     given = read_inputs(files, model.inputs, model.layout, path.parent)
-    names = [info.name for info in model.inputs]
-    if given.keys() != set(names):
-        raise Error(f"the model takes the inputs {names}, got {list(given)}")
-    inputs, packed = [given[name] for name in names], path.suffix.lower() == ".npz"
+    inputs, packed = in_order(model.inputs, given), path.suffix.lower() == ".npz"
     results: list[Array] = []
 
     def new_output(shape: Shape, dtype: np.dtype[Any]) -> Array:

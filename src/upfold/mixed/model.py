@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from upfold.arguments import check_shape
+from upfold.arguments import check_shape, in_order
 from upfold.arrays import as_array, to_numpy
 from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
@@ -47,7 +47,7 @@ class MixedModel(Model):
 
         Sizes may depend on the data, so the model is run once: on ones, or on arrays given instead of shapes.
         """
-        arrays = tuple(map(self._sample, self._inputs, self._in_order(shapes)))
+        arrays = tuple(map(self._sample, self._inputs, in_order(self._inputs, shapes)))
         parts = explain_parts(self._mixed, self._by_name(arrays))
         total, lines, number = sum(work for _, _, work in parts) or 1, [], 1
         for ours, steps, work in parts:
@@ -88,7 +88,7 @@ class MixedModel(Model):
         return Tuned(default, best, tuned[0].file if tuned else None)
 
     def _by_name(self, arrays: tuple[Array, ...]) -> dict[str, Any]:
-        return dict(zip(self._input_names(), arrays, strict=True))
+        return dict(zip(self._mixed.cut.inputs, arrays, strict=True))
 
     def _array(self, info: TensorInfo, value: Any) -> Any:
         name = f"input {info.name!r}"

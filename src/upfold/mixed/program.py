@@ -133,18 +133,16 @@ class MixedProgram:
 
     def _run_parts(self, values: dict[str, Any]) -> tuple[dict[str, Any], float]:
         """Also gives about how many seconds that saved."""
-        saved, awake = 0.0, False
+        saved = 0.0
         for (part, step), spent in zip(self.steps, self._spent, strict=True):
             if isinstance(step, Region):
-                awake = True
                 results = step.run(values)
                 saved += (
                     part.saving_per_element * sum([values[name].size for name in step.inputs])
                     - HAND_OVER_SECONDS
                 )
             else:
-                if awake:
-                    rest_workers()
+                rest_workers()
                 results = step.run(values)
             values.update(zip(step.outputs, results, strict=True))
             for name in spent:

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 from upfold.backends.report import Runnable
 from upfold.backends.shapes import infer_shapes
-from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.graph.passes import optimize
 from upfold.hardware import make_program
@@ -78,11 +77,6 @@ class Network:
     def array_axes(self, rank: int) -> Shape:
         """For each of the graph's axes, an array's."""
         return to_channels_first(tuple(range(rank)), self.imported.layout)
-
-    def check_count(self, count: int) -> None:
-        if count != len(self.imported.inputs):
-            names = [info.name for info in self.imported.inputs]
-            raise Error(f"the model takes the inputs {names}, got {count} arrays")
 
 
 def with_size(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:

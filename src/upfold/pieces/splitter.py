@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from upfold.arguments import integer, sequence
+from upfold.arguments import check_count, integer, sequence
 from upfold.arrays import as_array, is_on_device, to_numpy
 from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Shape
 from upfold.pieces.network import Network, Recent
 from upfold.pieces.stream import Stream
 from upfold.pieces.stream_plan import StreamPlan
@@ -36,16 +35,13 @@ class Splitter:
         )
         return Stream(plan)
 
-    def tiling(self, shapes: tuple[Shape, ...], tile: Tile) -> Tiling:
-        self._network.check_count(len(shapes))
-        return self._tilings.get(
+    def map_tiles(self, inputs: Sequence[Any], tile: Tile, out: Any, progress: Progress) -> Any:
+        check_count(self._network.imported.inputs, len(inputs))
+        inputs = list(map(_sliceable, self._network.imported.inputs, inputs))
+        shapes = tuple(tuple(map(int, x.shape)) for x in inputs)
+        tiling = self._tilings.get(
             (shapes, repr(tile)), lambda: Tiling(self._network, shapes, tile, self._tile_programs)
         )
-
-    def map_tiles(self, inputs: Sequence[Any], tile: Tile, out: Any, progress: Progress) -> Any:
-        self._network.check_count(len(inputs))
-        inputs = list(map(_sliceable, self._network.imported.inputs, inputs))
-        tiling = self.tiling(tuple(tuple(map(int, x.shape)) for x in inputs), tile)
         if any(map(_is_lazy, inputs)):
             if out is not None:
                 raise Error("a Dask array gives a lazy result, so out= cannot be used: call its store()")

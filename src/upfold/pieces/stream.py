@@ -6,7 +6,7 @@ from math import ceil, log2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arguments import check_shape
+from upfold.arguments import check_count, check_shape
 from upfold.arrays import as_array, to_numpy
 from upfold.backends.report import Runnable
 from upfold.errors import Error
@@ -47,7 +47,7 @@ class Stream:
 
     def push(self, *chunks: ArrayLike) -> Array | tuple[Array, ...]:
         """Takes a chunk of each input, in order, and gives all output that is now determined."""
-        self._plan.network.check_count(len(chunks))
+        check_count(self._infos, len(chunks))
         arrays, shapes, lengths = [], [], []
         for info, axis, chunk in zip(self._infos, self._plan.axes, chunks, strict=True):
             name = f"input {info.name!r}"

@@ -52,7 +52,7 @@ class _Network:
     """The nodes that take time, connected through those that do not."""
 
     def __init__(self, file: ModelFile, cut: Cut, types: Types, threads: int) -> None:
-        self._cut, self._threads, self._survey = cut, threads, survey(file, cut, types)
+        self._threads, self._survey = threads, survey(file, cut, types)
         self._shapes = usual_shapes(cut.nodes, self._survey.tensors)
         self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
         self._stored = {tensor.name: tensor for tensor in cut.initializers}

@@ -34,7 +34,6 @@ class Region:
     def __init__(self, stretch: Stretch, outputs: Sequence[Node], weights: set[Node], method: Method) -> None:
         self._stretch, self.outputs, self._weights, self._method = stretch, outputs, weights, method
         trial = self._converted(Builder(weights))
-        self.trial_graph = trial.finish(outputs)
         # Weights that the stretch derives are worked out only when what they come from has changed.
         derived = weights.intersection(stretch.nodes)
         sources = _sources(trial.built_in, derived)

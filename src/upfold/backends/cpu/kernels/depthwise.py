@@ -15,7 +15,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, larger, vectors_between
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 
 # NumPy aligns its arrays to this many bytes.
@@ -132,7 +132,7 @@ class Depthwise(Kernel):
                 taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
             pixel, value = p.y * lattice.outputs[1] + p.x, inputs[p.row, p.column]
             sums[pixel] = (
-                larger(k, sums[pixel], value)
+                k.isa.larger(k, sums[pixel], value)
                 if self.maximum
                 else self.arithmetic.multiply_add_single(k, sums[pixel], value, taps[p.dy, p.dx])
             )

@@ -132,11 +132,6 @@ def vectors_between(k: Builder, lo: Int, hi: Int, width: int, carry: Carry | Non
         yield index.at_most(last)
 
 
-def larger(k: Builder, a: Float, b: Float) -> Float:
-    """NaN if either is."""
-    return k.isa.larger(k, a, b)
-
-
 def copy_run(source: View, output: View, origin: Pointer, target: Pointer, count: Int | int) -> None:
     k, (source, output) = source.k, for_moving(source, output)
 

@@ -6,7 +6,7 @@ from upfold.backends.axes import C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, larger
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
 from upfold.ops.pooling import Statistic
 
 # A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.
@@ -100,4 +100,4 @@ class Pooling(Kernel):
         return totals
 
     def _combine(self, k: Builder, total: Float, value: Float) -> Float:
-        return total + value if self.statistic == "mean" else larger(k, total, value)
+        return total + value if self.statistic == "mean" else k.isa.larger(k, total, value)
