@@ -110,7 +110,7 @@ def _generator_version() -> str:
     cpu = Path(__file__).parents[1]
     folders = [cpu / "codegen", cpu / "isa", cpu / "kernels", cpu / "runtime", cpu.parents[1] / "algorithms"]
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(path for folder in folders for path in folder.glob("*.py")):
+    for path in [cpu.parent / "axes.py", *sorted(path for folder in folders for path in folder.glob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
