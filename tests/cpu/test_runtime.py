@@ -11,7 +11,7 @@ import pytest
 
 import upfold
 from upfold import reference
-from upfold.backends.cpu.codegen.cache import ObjectCache
+from upfold.backends.object_cache import ObjectCache
 from upfold.backends.progress import compile_progress
 
 PROGRAM = """

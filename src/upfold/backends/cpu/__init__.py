@@ -1,9 +1,9 @@
 """The CPU back end: SIMD kernels generated through LLVM, and a native thread pool to run them."""
 
-from upfold.backends.cpu.codegen.cache import clear_objects
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.program import Program
 from upfold.backends.cpu.runtime.threads import get_num_threads, rest_workers, set_num_threads
+from upfold.backends.object_cache import clear_objects
 
 __all__ = [
     "Program",

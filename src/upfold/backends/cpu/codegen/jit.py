@@ -14,9 +14,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from upfold.backends.cpu.codegen.builder import Builder, assembly_function
-from upfold.backends.cpu.codegen.cache import ObjectCache
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.object_cache import ObjectCache
 from upfold.backends.progress import report_progress
 
 HOST: str = llvm.get_process_triple()

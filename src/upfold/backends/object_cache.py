@@ -13,17 +13,20 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _MOST_BYTES = 128 << 20
 _WRITES_BETWEEN_TRIMS = 256  # listing a full cache takes as long as several compilations
 # Only such files are ever deleted: the folder is the user's choice, and may hold others.
-_KEYS = "upfold_" + "[0-9a-f]" * 32
+# A process that is killed while it writes leaves one with a suffix.
+_KEYS = "upfold_" + "[0-9a-f]" * 32 + "*"
+_FOLDER = "cpu"
 
 _writes = count()
 
 
 class ObjectCache:
     def __init__(self) -> None:
-        self._folder = cache_folder() / "cpu"
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._folder = self._folder.resolve()  # a link could be changed after the check
+            folder = cache_folder() / _FOLDER
+            for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+                missing.mkdir(mode=0o700, exist_ok=True)
+            self._folder = folder.resolve()  # a link could be changed after the check
             self._usable = _is_private(self._folder)
         except OSError:
             self._usable = False
@@ -56,7 +59,7 @@ class ObjectCache:
 
 def clear_objects() -> int:
     """Deletes them all, and tells how many there were."""
-    paths = list((cache_folder() / "cpu").glob(_KEYS))
+    paths = list((cache_folder() / _FOLDER).glob(_KEYS))
     for path in paths:
         path.unlink(missing_ok=True)
     return len(paths)
