@@ -7,7 +7,7 @@ from typing import Any, TypeGuard, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.errors import Error
+from upfold.errors import Error, OutOfMemory
 from upfold.ops.base import Array, DType, Shape
 
 FLOAT32 = np.dtype(np.float32)
@@ -100,7 +100,7 @@ def as_float32(name: str, value: ArrayLike) -> Array:
     if not (wide_float or plain_integers):
         found = array.dtype if array.ndim else type(value).__name__
         raise Error(f"{name} must be a float32 or float64 array, got {found}")
-    return np.require(array, FLOAT32, ["C_CONTIGUOUS", "ALIGNED"])
+    return _plain(name, array, FLOAT32)
 
 
 def as_array(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> Array:
@@ -119,7 +119,7 @@ def as_array(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     elif array.dtype.type is not dtype.type:
         found = array.dtype if array.ndim else type(value).__name__
         raise Error(f"{name} must be an array of {dtype}, got {found}")
-    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    return _plain(name, array, dtype)
 
 
 def as_one_of(name: str, value: ArrayLike, dtypes: Sequence[DType]) -> tuple[Array, DType]:
@@ -147,6 +147,13 @@ def as_weights(weight: ArrayLike, bias: ArrayLike | None, quantized: bool) -> tu
 
 def _as_floats(name: str, value: ArrayLike) -> Array:
     return value if is_ready(value) else as_one_of(name, value, ("float32", "float16"))[0]
+
+
+def _plain(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    except MemoryError as error:
+        raise OutOfMemory(f"there is not enough memory for a contiguous copy of {name}: {error}") from None
 
 
 def _check_range(name: str, array: Array, dtype: np.dtype[Any]) -> None:

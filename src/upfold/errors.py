@@ -1,5 +1,16 @@
-"""The one exception that upfold raises on purpose."""
+"""The exceptions that upfold raises on purpose."""
 
 
 class Error(ValueError):
     """A refusal. The message names the argument, what came and what was expected."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The system would not grant what the work takes."""
+
+    @staticmethod
+    def on(shapes: list[tuple[int, ...]], cause: MemoryError) -> "OutOfMemory":
+        if isinstance(cause, OutOfMemory):
+            return cause
+        listed = " and ".join(map(str, shapes))
+        return OutOfMemory(f"there is not enough memory for an input of shape {listed}: {cause}")

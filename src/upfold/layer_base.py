@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from upfold.explain import describe_steps
 from upfold.expr.activations import Activation
 from upfold.hardware import make_program
 from upfold.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization, layer_graph
+from upfold.lazy import cached_property
 from upfold.ops.base import Array, DType, Layout, Method, Shape, from_channels_first, to_channels_first
 
 _Known = tuple[np.dtype[np.generic], Runnable]

@@ -15,7 +15,7 @@ import upfold
 from upfold.backends.cpu import program, schedule
 from upfold.backends.cpu.codegen.records import aligned_copy
 from upfold.backends.cpu.plan import Plan
-from upfold.backends.cpu.runtime.tables import FIRST_INPUT, PlanHeader
+from upfold.backends.cpu.runtime.tables import FIRST_INPUT, HEADER, PlanHeader
 
 NAN_BYTE = 0xFF
 MARGIN = 1 << 16
@@ -31,7 +31,7 @@ class WatchedPlan(Plan):
     def _watch(self, arrays):
         sizes = (self.scratch_bytes // self.schedule.threads, self.arena_bytes)
         blocks = [aligned_copy(np.full(size + MARGIN, NAN_BYTE, np.uint8), np.uint8) for size in sizes]
-        header = self.words.copy()
+        header = arrays[HEADER].copy()
         header[PlanHeader.fields["threads"].offset // header.itemsize] = 1
         assert not self._execute((header, *blocks, *arrays[FIRST_INPUT:])), "stale memory reached a sum"
         assert all((block[-MARGIN:] == NAN_BYTE).all() for block in blocks)

@@ -47,9 +47,11 @@ def split_phases(window: Window, before: int) -> tuple[Taps, ...]:
     dilation = window.dilation if kernel > 1 else 1
     if not isinstance(window, TransposedWindow):
         return (Taps(tuple(range(kernel)), -before, stride, dilation),)
+    by_residue: list[list[int]] = [[] for _ in range(stride)]
+    for index in reversed(range(kernel)):
+        by_residue[(index * dilation - before) % stride].append(index)
     phases = []
-    for residue in range(stride):
-        indices = [i for i in reversed(range(kernel)) if (residue + before - i * dilation) % stride == 0]
+    for residue, indices in enumerate(by_residue):
         first = (residue + before - indices[0] * dilation) // stride if indices else 0
         gap = dilation // gcd(stride, dilation) if len(indices) > 1 else 1
         phases.append(Taps(tuple(indices), first, 1, gap, residue, stride))

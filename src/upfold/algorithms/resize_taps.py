@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from upfold.errors import Error
 from upfold.ops.base import Shape
 from upfold.ops.movement import Pad
 from upfold.ops.resize import Resize, Rounding
@@ -22,10 +23,12 @@ class Taps(NamedTuple):
     weight: NDArray[np.float32]
 
 
-def resize_taps(op: Resize, shape: Shape, axis: int) -> Taps:
+def resize_taps(op: Resize, shape: Shape, axis: int, outputs: slice = slice(None)) -> Taps:
     """Positions are worked out in integers, so ties are exact and long axes lose nothing."""
     size, step, start, denominator = op.sampling(shape, axis)
-    numerators = np.arange(size, dtype=np.int64)
+    if max(size * step + abs(start), shape[axis] * denominator) >= 2**63:
+        raise Error(f"resizing {shape[axis]} inputs to {size} takes positions that are past 64 bits")
+    numerators = np.arange(*outputs.indices(size), dtype=np.int64)
     numerators *= step
     numerators += start
     np.maximum(numerators, 0, out=numerators)
@@ -36,7 +39,7 @@ def resize_taps(op: Resize, shape: Shape, axis: int) -> Taps:
         return Taps(first, first + np.sign(remainder), weight)
     numerators += rounding_offset(op.rounding, denominator)
     nearest = numerators // denominator
-    return Taps(nearest, nearest, np.zeros(size, np.float32))
+    return Taps(nearest, nearest, np.zeros(len(nearest), np.float32))
 
 
 def rounding_offset(rounding: Rounding, denominator: int) -> int:

@@ -1,13 +1,17 @@
 """Convolution: ordinary, grouped, depthwise and transposed."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from math import prod
 
 import numpy as np
 
 from upfold.errors import Error
+from upfold.lazy import cached_property
 from upfold.ops.base import Array, Shape
 from upfold.ops.window import TransposedWindow, Window, output_sizes
+
+# Each phase has its own taps and records, however few outputs there are.
+_MOST_PHASES = 1 << 16
 
 
 def check_weight_shape(shape: Shape) -> None:
@@ -43,6 +47,11 @@ class Convolution:
             raise Error(
                 f"bias must hold one value for each of {self.out_channels} output channels, "
                 f"got shape {self.bias.shape}"
+            )
+        strides = tuple(window.stride for window in self.windows)
+        if self.transposed and prod(strides) > _MOST_PHASES:
+            raise Error(
+                f"a transposed convolution's strides may multiply to at most {_MOST_PHASES}, got {strides}"
             )
         # Kernels read zeros beyond the input's edge, which such a weight would turn into NaN.
         if self.transposed and not self.finite:

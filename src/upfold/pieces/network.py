@@ -1,5 +1,6 @@
 """What streams and tiles need of a model, and what they prepare once for it."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -22,14 +23,16 @@ class Recent(Generic[T]):
     """Keeps the values that were last used. Threads share them, and a pickled copy starts empty."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._lock = most, threading.RLock()
+        self._most = most
+        # By process, because a fork may catch another thread holding it.
+        self._locks: dict[int, threading.RLock] = {}
         self._values: dict[Hashable, T] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self._most,)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
             value = self._values[key] = self._values.pop(key) if key in self._values else make()
             if len(self._values) > self._most:
                 del self._values[next(iter(self._values))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.graph.graph import Graph
+from upfold.lazy import cached_property
 from upfold.ops.base import Array, Shape
 from upfold.ops.convolution import Convolution
 from upfold.pieces.axis import LONG, SplitAxis, refusing

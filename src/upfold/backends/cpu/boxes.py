@@ -21,6 +21,7 @@ _EXPOSED = 0.8  # the share of the time for fetching weights that arithmetic doe
 _SAFE_SHARE = 0.5  # of the second-level cache, that data can fill without any being pushed out
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20
+_MOST_TASK_CYCLES = 50_000_000  # because Ctrl-C waits for a task to end
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class _Priced(NamedTuple):
     cycles: float
     scratch: int
     boxes: Box
+    task_cycles: float
 
 
 def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> float:
@@ -97,8 +99,8 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
         rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else -(-tasks // threads)
         if threads > 1 and tasks > 1:
             sharing = _HANDOVER_CYCLES + _contention(boxes, estimate.output, threads)
-            return _Priced(cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes)
-        return _Priced(cycles * rounds, scratch, boxes)
+            return _Priced(cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes, cycles)
+        return _Priced(cycles * rounds, scratch, boxes, cycles)
 
     best = current = price((1,) * len(AXES))
     while options := [
@@ -109,7 +111,8 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: T
         current = min(options)
         # A wide halo takes its scratch in the smallest box too, so the saving must outweigh the time.
         frugal = current.cycles * current.scratch < best.cycles * best.scratch
-        if current.cycles < best.cycles or (frugal and best.scratch > _MOST_SCRATCH):
+        needlessly_long = best.task_cycles > _MOST_TASK_CYCLES and current.cycles < 1.25 * best.cycles
+        if current.cycles < best.cycles or (frugal and best.scratch > _MOST_SCRATCH) or needlessly_long:
             best = current
         elif current.cycles > 1.1 * best.cycles and current.scratch < target.l2_bytes / 2:
             break

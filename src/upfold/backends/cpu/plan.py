@@ -1,17 +1,25 @@
 """A schedule at one exact size. Making one is on the path of every new input size, so it does little."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import ceil, prod
+from typing import NamedTuple
 
 from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_strides
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
-from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
+from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, PlanHeader
 from upfold.backends.cpu.runtime.threads import Pool
 from upfold.backends.cpu.schedule import Schedule
+from upfold.backends.cpu.slices import Work, in_slices
 from upfold.backends.cpu.stage import SizedTable
 from upfold.ops.base import Array, Shape
+
+
+class _Split(NamedTuple):
+    work: Work
+    units: list[int]
+    boxes: list[int]
 
 
 class Plan:
@@ -30,22 +38,32 @@ class Plan:
             size = max([prod(self._shapes[name]) * schedule.item_bytes[name] for name in names])
             self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         self._tensors = Packed([word for tensor in schedule.tensors for word in self._entry(tensor)])
-        self._launches = Packed(
-            [word for i, recipe in enumerate(recipes) for word in self._launch(i, recipe.address)]
-        )
+        self._splits = [self._split(index) for index in range(len(recipes))]
         self.table_bytes = sum(table.nbytes for table in self._tables)
         pool.start_workers(schedule.threads)
         self._pool_address, self.execute = pool.address, pool.execute
         self._thread_bytes = schedule.scratch_bytes(self._shapes)
-        self.words = self.header(0, len(recipes)).words
+        self._headers: list[Packed] = []
+        self.slices = self.slices_for(range(len(recipes)))
         self.scratch_bytes = self._thread_bytes * schedule.threads
 
-    def header(self, first: int, count: int) -> Packed:
-        """What the executor takes to run `count` steps from `first` on."""
+    def slices_for(self, steps: Iterable[int]) -> list[Array]:
+        """The headers that the executor takes, in turn, to run `steps`. They last as long as the plan."""
+        slices = in_slices((self._splits[step].work for step in steps), self.schedule.threads)
+        headers = list(map(self._header, slices))
+        self._headers += headers
+        return [header.words for header in headers]
+
+    def _header(self, works: Sequence[Work]) -> Packed:
+        launches = []
+        for step, first_task, tasks, _ in works:
+            _, units, boxes = self._splits[step]
+            # The words of a `Launch`.
+            launches += [self.schedule.recipes[step].address, first_task, tasks, *units, *boxes]
         return PlanHeader.pack(
             tensors=self._tensors,
-            launches=self._launches.address + first * Launch.size,
-            launch_count=count,
+            launches=Packed(launches),
+            launch_count=len(works),
             pool=self._pool_address,
             threads=self.schedule.threads,
             scratch_bytes=self._thread_bytes,
@@ -66,26 +84,26 @@ class Plan:
         words = _dense_words(shape, layouts.orders[tensor], item)
         return [*self._arrays.get(tensor, (NONE, 0)), *words]
 
-    def _launch(self, index: int, recipe: int) -> list[int]:
-        """The words of a `Launch`. Boxes keep about the volume that the schedule chose."""
+    def _split(self, index: int) -> _Split:
+        """Boxes keep about the volume that the schedule chose."""
         schedule = self.schedule
         step, nominal = schedule.steps[index], schedule.extents[index]
         cut, extent = step.cut, as_box(self._shapes[step.output])
         units = cut.units(extent)
         if 0 in extent:
-            return [recipe, 0, *units, *units]
+            return _Split(Work(index, 0, 0, 0), units, units)
         boxes = [-(-n // most) for n, most in zip(units, schedule.most_units[index], strict=True)]
         boxes[C] = cut.boxes[C]
-        wanted = prod(cut.boxes)
+        wanted, growth = prod(cut.boxes), prod(extent) / prod(nominal)
         if wanted > 1:
-            wanted = max(round(wanted * prod(extent) / prod(nominal)), prod(boxes))
+            wanted = max(round(wanted * growth), prod(boxes))
             wanted += -wanted % schedule.threads
             for axis in (N, Z, Y, X):
                 if cut.boxes[axis] > 1 or extent[axis] > nominal[axis]:
                     boxes[axis] = min(ceil(wanted * boxes[axis] / prod(boxes)), units[axis])
                     if prod(boxes) >= wanted:
                         break
-        return [recipe, prod(boxes), *units, *boxes]
+        return _Split(Work(index, 0, prod(boxes), cut.cycles * growth), units, boxes)
 
 
 def _size_words(extent: Box, strides: Sequence[int]) -> list[int]:

@@ -21,7 +21,7 @@ from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.target import Target, host_target
 from upfold.backends.report import StepReport
 from upfold.backends.shapes import infer_shapes, with_own_operators
-from upfold.errors import Error
+from upfold.errors import Error, OutOfMemory
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
 from upfold.ops.base import Array, Layout, Shape, from_channels_first
@@ -102,28 +102,33 @@ class Program:
 
         A tiny layer takes less time than a few Python calls, so this makes as few as it can.
         """
-        key = arrays[0].shape if len(arrays) == 1 else tuple([array.shape for array in arrays])
-        ready = self._plans[exact].get(key)
-        if ready is None or ready.epoch != Settings.epoch:
-            ready = self._prepare(key, arrays, exact)
-        if out is None:
-            makers = ready.makers
-            results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
-        elif out.shape != ready.shapes[0]:
-            raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
-        elif (out.base is not None or arrays[0].base is not None or out is arrays[0]) and np.may_share_memory(
-            out, arrays[0]
-        ):
-            out[...] = self.run(arrays, None, exact)[0]
-            return (out,)
-        else:
-            results = (out,)
+        try:
+            key = arrays[0].shape if len(arrays) == 1 else tuple([array.shape for array in arrays])
+            ready = self._plans[exact].get(key)
+            if ready is None or ready.epoch != Settings.epoch:
+                ready = self._prepare(key, arrays, exact)
+            if out is None:
+                makers = ready.makers
+                results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
+            elif out.shape != ready.shapes[0]:
+                raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
+            elif (
+                out.base is not None or arrays[0].base is not None or out is arrays[0]
+            ) and np.may_share_memory(out, arrays[0]):
+                out[...] = self.run(arrays, None, exact)[0]
+                return (out,)
+            else:
+                results = (out,)
+            plan, scratch = ready.plan, _scratch.memory
+            if len(scratch) < plan.scratch_bytes:
+                scratch = _scratch.grow(plan.scratch_bytes)
+            arena = self._arenas.take(plan.arena_bytes) if plan.arena_bytes else None
+        except MemoryError as error:
+            raise OutOfMemory.on([array.shape for array in arrays], error) from None
 
-        plan, scratch = ready.plan, _scratch.memory
-        if len(scratch) < plan.scratch_bytes:
-            scratch = _scratch.grow(plan.scratch_bytes)
-        arena = self._arenas.take(plan.arena_bytes) if plan.arena_bytes else None
-        not_finite = plan.execute((plan.words, scratch, arena) + arrays + results)  # noqa: RUF005
+        for header in plan.slices:
+            if not_finite := plan.execute((header, scratch, arena) + arrays + results):  # noqa: RUF005
+                break
         if arena is not None:
             self._arenas.give_back(arena)
         # A fast method may have spread such a value too far.
@@ -140,12 +145,13 @@ class Program:
         plan = self._plan(shapes, self._exact)
         arena = self._arenas.take(plan.arena_bytes)
         memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays))
-        headers = [plan.header(index, 1) for index in range(len(plan.schedule.steps))]
-        times: list[list[float]] = [[] for _ in headers]
+        steps = [plan.slices_for([index]) for index in range(len(plan.schedule.steps))]
+        times: list[list[float]] = [[] for _ in steps]
         for _ in range(repeats + 1):
-            for header, record in zip(headers, times, strict=True):
+            for slices, record in zip(steps, times, strict=True):
                 start = time.perf_counter()
-                plan.execute((header.words, *memory))
+                for header in slices:
+                    plan.execute((header, *memory))
                 record.append(time.perf_counter() - start)
         self._arenas.give_back(arena)
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))

@@ -1,7 +1,7 @@
 """A graph's steps, for inputs of about one size: what runs together, in which boxes, and in which memory."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 
 from upfold.backends.axes import Box, C, as_box
@@ -19,6 +19,7 @@ from upfold.backends.layouts import Layouts
 from upfold.backends.report import StepReport
 from upfold.graph.graph import Graph
 from upfold.graph.passes.attach_epilogues import attach_epilogues
+from upfold.lazy import cached_property
 from upfold.ops.base import Array, Layout, Shape
 
 _PAGE = 4096
@@ -119,8 +120,9 @@ class Schedule:
     def _number(self, tensor: str | SizedTable | Array) -> int:
         key = tensor if isinstance(tensor, str) else id(tensor)
         if key not in self._numbers:
-            self._numbers[key] = len(self.tensors)
+            # In this order, Ctrl-C in between does no harm.
             self.tensors.append(tensor)
+            self._numbers[key] = len(self.tensors) - 1
         return self._numbers[key]
 
 

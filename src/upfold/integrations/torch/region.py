@@ -1,7 +1,6 @@
 """A stretch of a trace as one call, which runs it in upfold with the weights as they are now."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from upfold.integrations.torch.prepared import PreparedPrograms
 from upfold.integrations.torch.tensors import Input, Output, cheaper_layout
 from upfold.integrations.torch.threads import Team, current_team
 from upfold.integrations.torch.weights import is_module_state
+from upfold.lazy import cached_property
 from upfold.ops.base import Method
 
 _address_of = torch.Tensor.data_ptr

@@ -2,18 +2,16 @@
 
 import ctypes
 import hashlib
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from upfold.backends.cpu.codegen.builder import Builder, assembly_function
+from upfold.backends.cpu.codegen.llvm_thread import undisturbed
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.object_cache import ObjectCache
@@ -30,31 +28,25 @@ class Generator(Protocol):
     def generate(self, k: Builder) -> Int | None: ...
 
 
-_lock = threading.Lock()
 _addresses: dict[tuple[Isa, Generator], int] = {}
-
-if os.name == "posix":
-    # A child must not inherit LLVM halfway through a compilation.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load_functions(isa: Isa, generators: Iterable[Generator]) -> dict[Generator, int]:
     """The address of each generator's function."""
     wanted = dict.fromkeys(generators)
-    missing = {g: symbol(isa, g) for g in wanted if (isa, g) not in _addresses}
-    if missing:
+    if missing := [generator for generator in wanted if (isa, generator) not in _addresses]:
+        # A dataclass whose `repr` is interrupted can give "..." from then on.
+        names = undisturbed(lambda: {generator: symbol(isa, generator) for generator in missing})
         disk = ObjectCache()
-        objects = {generator: disk.read(key) for generator, key in missing.items()}
-        total, done = sum(code is None for code in objects.values()), 0
-        for generator, code in objects.items():
-            if code is None:
-                report_progress(done, total)
-                code = compile_object(isa, generator)
-                disk.write(missing[generator], code)
-                done += 1
-            _load(isa, generator, code)
-        if total:
-            report_progress(total, total)
+        objects = {generator: code for generator in missing if (code := disk.read(names[generator]))}
+        uncompiled = [generator for generator in missing if generator not in objects]
+        for done, generator in enumerate(uncompiled):
+            report_progress(done, len(uncompiled))
+            objects[generator] = compile_object(isa, generator)
+            disk.write(names[generator], objects[generator])
+        if uncompiled:
+            report_progress(len(uncompiled), len(uncompiled))
+        undisturbed(lambda: _load(isa, objects, names))
     return {generator: _addresses[isa, generator] for generator in wanted}
 
 
@@ -65,13 +57,11 @@ def native_function(isa: Isa, generator: Generator, *argument_types: type) -> Ca
 
 def compile_object(isa: Isa, generator: Generator, triple: str = HOST) -> bytes:
     """For the system of `triple`, on the architecture of `isa`. For Windows, that must be the host's."""
-    with _lock, _module(isa, generator, triple) as module:
-        return bytes(_machine(isa, triple).emit_object(module))
+    return bytes(undisturbed(lambda: _emit(isa, generator, triple, llvm.TargetMachine.emit_object)))
 
 
 def assembly(isa: Isa, generator: Generator, triple: str = HOST) -> str:
-    with _lock, _module(isa, generator, triple) as module:
-        return str(_machine(isa, triple).emit_assembly(module))
+    return str(undisturbed(lambda: _emit(isa, generator, triple, llvm.TargetMachine.emit_assembly)))
 
 
 def symbol(isa: Isa, generator: Generator, triple: str = HOST) -> str:
@@ -80,8 +70,7 @@ def symbol(isa: Isa, generator: Generator, triple: str = HOST) -> str:
     return f"upfold_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
-@contextmanager
-def _module(isa: Isa, generator: Generator, triple: str) -> Iterator[llvm.ModuleRef]:
+def _emit(isa: Isa, generator: Generator, triple: str, form: Callable[..., Any]) -> Any:
     k, machine = Builder(isa, generator.argument_count), _machine(isa, triple)
     text = k.finish(symbol(isa, generator, triple), generator.generate(k))
     if "windows" in triple:
@@ -92,16 +81,16 @@ def _module(isa: Isa, generator: Generator, triple: str) -> Iterator[llvm.Module
         module.triple = _object_triple(isa, triple)
         module.data_layout = str(machine.target_data)
         module.verify()
-        yield module
+        return form(machine, module)
 
 
-def _load(isa: Isa, generator: Generator, code: bytes) -> None:
-    with _lock:
+def _load(isa: Isa, objects: Mapping[Generator, bytes], names: Mapping[Generator, str]) -> None:
+    for generator, code in objects.items():
         if (isa, generator) not in _addresses:
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             # The engine adds the underscore that Mach-O puts before names.
-            _addresses[isa, generator] = _engine().get_function_address(symbol(isa, generator))
+            _addresses[isa, generator] = _engine().get_function_address(names[generator])
 
 
 @cache

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from upfold.algorithms.resize_taps import Taps
 from upfold.backends.axes import Order, Y
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
@@ -13,12 +14,29 @@ from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, copy_run, for_
 from upfold.ops.base import Array
 
 _Origin = Callable[[dict[int, Int]], Pointer]
+_PART = 1 << 15
 
 
-def sample_table(first: Array, second: Array, weight: Array) -> Array:
-    """The table as a tensor of three rows of words: both source indices, and the second's weight."""
-    rows = (first, second, weight.astype(np.float32).view(np.int32))
-    return np.concatenate(rows, dtype=np.int64).reshape(1, 1, 3, -1, 1)
+def blending_table(size: int, taps: Callable[[slice], Taps]) -> Array:
+    """A tensor of three rows of words: both source indices, and the second's weight."""
+    table = np.empty((1, 1, 3, size, 1), np.int64)
+    for part in _parts(size):
+        first, second, weight = taps(part)
+        np.stack((first, second, weight.view(np.int32)), out=table[0, 0, :, part, 0])
+    return table
+
+
+def picking_table(size: int, indices: Callable[[slice], Array]) -> Array:
+    """The same for a kernel that is not linear. It uses no weights, so all rows are one."""
+    row = np.empty(size, np.int64)
+    for part in _parts(size):
+        row[part] = indices(part)
+    return np.ndarray((1, 1, 3, size, 1), np.int64, row, strides=(0, 0, 0, row.itemsize, 0))
+
+
+def _parts(size: int) -> Iterator[slice]:
+    """Working a table out takes several times its memory."""
+    return (slice(start, start + _PART) for start in range(0, size, _PART))
 
 
 class Table:

@@ -12,7 +12,7 @@ from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.padding import Shift, ShiftRecord
 from upfold.backends.cpu.kernels.relayout import Relayout
-from upfold.backends.cpu.kernels.resample import Resample, sample_table
+from upfold.backends.cpu.kernels.resample import Resample, picking_table
 from upfold.backends.cpu.kernels.unstack import Unstack, UnstackRecord
 from upfold.backends.cpu.stage import (
     SAME,
@@ -123,7 +123,7 @@ def resample_stage(
 
 def pick_channels_stage(source: Source, channels: Array, target: Target) -> Stage:
     given = Input(source, reach_along(C, all_of(int(channels.max()) + 1)))
-    table = sample_table(channels, channels, np.zeros(len(channels)))
+    table = picking_table(len(channels), channels.__getitem__)
     return resample_stage(given, [table], Resample(INTERLEAVED, (C,), linear=False), "pick channels", target)
 
 

@@ -91,8 +91,10 @@ class PreparedConvolution:
         pads = [window.pads(size) for window, size in zip(op.windows, source[2:], strict=True)]
         windows: list[Window] = [
             # A single input fills each output through one tap, just as with a stride as long as the kernel.
-            replace(window, stride=max(window.stride, window.span)) if op.transposed and size == 1 else window
-            for window, size in zip(op.windows, source[2:], strict=True)
+            replace(w, stride=max(w.stride, w.span))
+            if op.transposed and size == 1 and w.span == w.kernel
+            else w
+            for w, size in zip(op.windows, source[2:], strict=True)
         ]
         return Geometry(
             (*[type(windows[0])(1)] * missing, *windows),

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.stage import SAME, Reach, Stage
 from upfold.backends.cpu.target import Target
+from upfold.lazy import cached_property
 from upfold.ops.base import Array, DType
 
 # How many tensors, beside the sums, an epilogue may read.

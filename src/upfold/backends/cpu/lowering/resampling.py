@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from upfold.algorithms.resize_taps import padding_taps, resize_taps
 from upfold.backends.axes import C, Order, X, tensor_axes
-from upfold.backends.cpu.kernels.resample import Resample, sample_table
+from upfold.backends.cpu.kernels.resample import Resample, blending_table, picking_table
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
 from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of
 from upfold.backends.cpu.target import Target
@@ -79,8 +79,15 @@ def repeat_padding_stage(op: Pad, axis: int, name: str, rank: int, order: Order,
 
 
 def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
-    return sample_table(*resize_taps(op.placed(shapes), shapes[name], axis))
+    op, shape = op.placed(shapes), shapes[name]
+    size, taps = 0 if 0 in shape else op.sampling(shape, axis).size, partial(resize_taps, op, shape, axis)
+    return (
+        blending_table(size, taps)
+        if op.mode == "linear"
+        else picking_table(size, lambda part: taps(part).first)
+    )
 
 
 def _padding_table(op: Pad, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
-    return sample_table(*padding_taps(op, shapes[name], axis))
+    indices = padding_taps(op, shapes[name], axis).first
+    return picking_table(len(indices), indices.__getitem__)

@@ -44,7 +44,7 @@ class Arenas:
                 return arena
             del arena
         # Pages that are never touched cost nothing, and the room spares a larger input from starting afresh.
-        return aligned_empty(2 * size, np.uint8)
+        return aligned_empty(size + min(size, _MOST_KEPT_BYTES), np.uint8)
 
     def give_back(self, arena: Array) -> None:
         self._idle.append(arena)

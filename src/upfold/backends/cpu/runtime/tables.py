@@ -54,7 +54,10 @@ class StepRecipe(Record):
 
 
 class Launch(Record):
+    """A run of one step's tasks."""
+
     recipe = Address()
+    first_task = Number()
     tasks = Number()
     units = Numbers(5)
     boxes = Numbers(5)

@@ -60,7 +60,7 @@ class TaskRunner:
             with k.when(how.parent.equals(NONE)):
                 _whole_tensor(k, job, view, how.tensor)
                 with k.when(index.equals(0)):
-                    _own_box(view, launch, recipe, task)
+                    _own_box(view, launch, recipe, launch.first_task + task)
             with k.when(how.parent >= 0, free):
                 parent = View.at(k, views, how.parent)
                 _needed_box(k, job, view, how, parent)

@@ -1,14 +1,11 @@
 """The process's worker threads, and how many of them a run uses."""
 
 import ctypes
-import math
 import operator
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +14,7 @@ from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
 from upfold.backends.cpu.codegen.records import Record, address_of, aligned_empty
 from upfold.backends.cpu.isa import available_sets
+from upfold.backends.cpu.runtime.cores import usable_cores
 from upfold.backends.cpu.runtime.executor import Executor, PoolState, WorkerLoop, WorkerState
 from upfold.backends.cpu.runtime.system import yield_function
 from upfold.backends.cpu.runtime.task import TaskRunner
@@ -91,6 +89,7 @@ class Settings:
     """`epoch` changes whenever plans made before it must be made again."""
 
     threads = 0  # until first asked for
+    chosen = False  # whether by `set_num_threads`
     epoch = 0
 
 
@@ -119,6 +118,7 @@ def set_num_threads(count: int) -> None:
         raise Error(f"the number of threads must be an integer, got {count!r}") from None
     if not 1 <= count <= MAX_THREADS:
         raise Error(f"the number of threads must be from 1 to {MAX_THREADS}, got {count}")
+    Settings.chosen = True
     if count != Settings.threads:
         Settings.threads = count
         Settings.epoch += 1
@@ -127,20 +127,11 @@ def set_num_threads(count: int) -> None:
 def get_num_threads() -> int:
     """How many threads a run uses: by default `UPFOLD_NUM_THREADS`, or else one for each usable core."""
     if not Settings.threads:
-        text = os.environ.get("UPFOLD_NUM_THREADS") or str(min(_usable_cores(), MAX_THREADS))
+        text = os.environ.get("UPFOLD_NUM_THREADS") or str(min(usable_cores(), MAX_THREADS))
         if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise Error(f"UPFOLD_NUM_THREADS must be an integer from 1 to {MAX_THREADS}, got {text!r}")
         Settings.threads = int(text)
     return Settings.threads
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container's quota. The file says "max" when there is none.
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _after_fork() -> None:
@@ -148,6 +139,9 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     for pool in _pools:
         pool.forget_workers()
+    # A server's workers often pin themselves to cores.
+    if not Settings.chosen:
+        Settings.threads = 0
     Settings.epoch += 1
 
 
