@@ -78,7 +78,8 @@ def schedule_key(graph: Graph, shapes: Shapes) -> Hashable:
 
 def _is_wide(graph: Graph, shapes: Shapes) -> bool:
     """Whether some offset may not fit 32 bits."""
-    largest = max(map(prod, shapes.values()))
+    # An empty tensor's strides are numbers of a kernel too.
+    largest = max(prod(filter(None, shape)) for shape in shapes.values())
     for node in graph.nodes:
         if isinstance(node.op, Convolution | Pool):
             for batch, channels, *sizes in (shapes[node.inputs[0]], shapes[node.output]):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from upfold.backends.opencl.codegen.dialects import EXACT_DIVISION, MENDED_DIVISION
 from upfold.backends.opencl.codegen.values import Condition, Term, Value, as_value, call
 from upfold.backends.opencl.target import Target
+from upfold.errors import Error
 from upfold.ops.base import Array, Shape
 
 Shapes = Mapping[str, Shape]
@@ -49,9 +50,11 @@ class Kernel:
         numbers += [0] * (-len(numbers) % _NUMBERS_IN_ARGUMENT)
         layout = f"{_NUMBERS_IN_ARGUMENT}{'q' if self.wide else 'i'}"
         starts = range(0, len(numbers), _NUMBERS_IN_ARGUMENT)
-        return Sized(
-            [struct.pack(layout, *numbers[i : i + _NUMBERS_IN_ARGUMENT]) for i in starts], work_items
-        )
+        try:
+            packed = [struct.pack(layout, *numbers[i : i + _NUMBERS_IN_ARGUMENT]) for i in starts]
+        except struct.error:
+            raise Error(f"a size or offset of {max(map(abs, numbers))} is too large for OpenCL") from None
+        return Sized(packed, work_items)
 
 
 class Builder:

@@ -78,6 +78,11 @@ class Memory:
         """One element of a table of the builder's `index_dtype`."""
         return self.k.let(Value(f"{self.pointer}[{offset}]", "uindex").to("index"))
 
+    def load_index_pair(self, offset: Term) -> list[Value]:
+        if self.k.wide:
+            return [self.load_index(offset + i) for i in (0, 1)]
+        return [value.to("index") for value in self.load(offset, 2)]
+
     def load_indices(self, row: Term) -> Value:
         """One row of such a table that has four columns."""
         return Value(f"(({self._space} index4 *){self.pointer})[{row}]", "index4")

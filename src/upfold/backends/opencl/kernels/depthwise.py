@@ -52,7 +52,7 @@ def pack_depthwise(op: Convolution) -> DepthwiseWeights:
     )
     taps = weight[z[:, None, None, :, None, None], y[:, None, None, :, None], x[:, None, None, :]]
     bias = np.zeros(op.out_channels, dtype) if op.bias is None else op.bias.astype(dtype)
-    phases = tuple(np.array([[taps.in_offset, taps.count] for taps in axis], np.int32) for axis in axes)
+    phases = tuple(np.array([[taps.in_offset, taps.count] for taps in axis], np.int64) for axis in axes)
     return DepthwiseWeights(taps, bias, phases)
 
 
@@ -79,7 +79,7 @@ class _Axis:
         first: Term = taps.in_offset
         self.count: Term = taps.count
         if len(self._phases) > 1:
-            first, self.count = (n.to("index") for n in Memory.constant(k, table).load(self.phase * 2, 2))
+            first, self.count = Memory.indices(k, table).load_index_pair(self.phase * 2)
         self.input = k.keep(position * taps.in_step + first - in_shift)
 
     def has_tap(self, chunk: Term, tap: int) -> Condition:
