@@ -10,26 +10,21 @@ from unittest import mock
 import numpy as np
 import pyopencl as cl
 import pytest
+from opencl_samples import SWAP, X, Y, closed_gate, new_queue, swapping_layer
 from pyopencl import array as device_array
 from small_models import sum_and_difference
 
 import upfold
-from upfold.backends.opencl.devices import find_device
-
-X = np.arange(2 * 4 * 6, dtype=np.float32).reshape(2, 4, 6)
-# Swaps neighbouring channels, so that writing over the input would show.
-SWAP = np.eye(4, dtype=np.float32)[[1, 0, 3, 2], :, None]
-Y = X[:, [1, 0, 3, 2]]
 
 
 @pytest.fixture(scope="module")
 def queue():
-    return cl.CommandQueue(cl.Context([find_device(0)]))
+    return new_queue()
 
 
 @pytest.fixture(scope="module")
 def layer():
-    return upfold.Conv(SWAP, device="opencl")
+    return swapping_layer()
 
 
 def test_a_device_array_stays_on_its_queue(layer, queue):
@@ -92,6 +87,61 @@ def test_it_waits_for_its_input_s_events_on_a_queue_without_order(queue):
     assert len(np.unique(expected)) == 3
 
 
+def test_a_later_call_does_not_overtake_a_read_on_a_queue_without_order(layer, queue):
+    unordered = new_queue(queue.context, ordered=False)
+    x, ones, y = (device_array.to_device(unordered, values) for values in (X, np.ones_like(X), 0 * X))
+    gate = cl.UserEvent(queue.context)
+    y.add_event(gate)
+    layer(x, out=y)
+    try:
+        # Some drivers order the uses of a buffer by themselves, so the values alone prove little.
+        assert x.events == y.events
+        layer(ones, out=x)
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    np.testing.assert_array_equal(y.get(), Y)
+    np.testing.assert_array_equal(x.get(), 1)
+
+
+def test_a_dropped_result_is_not_reused_while_another_queue_reads_it(layer, queue):
+    other, x, ones = (
+        new_queue(queue.context),
+        *(device_array.to_device(queue, v) for v in (X, np.ones_like(X))),
+    )
+    with closed_gate(other):
+        back = layer(layer(x).with_queue(other))
+        later = layer(ones)
+        layer(device_array.to_device(new_queue(queue.context), X)).finish()
+    np.testing.assert_array_equal(back.get(), X)
+    np.testing.assert_array_equal(later.get(), 1)
+    assert back.allocator is not later.allocator
+
+
+def test_out_waits_for_its_own_queue(layer, queue):
+    other = new_queue(queue.context)
+    x, out = device_array.to_device(queue, X), device_array.zeros(other, X.shape, np.float32)
+    with closed_gate(other):
+        cl.enqueue_fill_buffer(other, out.data, np.float32(7), 0, out.nbytes)
+        layer(x, out=out)
+        layer(device_array.to_device(new_queue(queue.context), X)).finish()
+    np.testing.assert_array_equal(out.get(), Y)
+
+
+@pytest.mark.parametrize("shift", [0, 1, 4])
+def test_memory_of_the_host_s_at_any_address(queue, shift):
+    def wrapped(values):
+        buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=values)
+        return device_array.Array(queue, (1, 8, 4), np.float32, data=buffer)
+
+    layer, values = (
+        upfold.Upsample(1, layout="channels_last", device="opencl"),
+        np.arange(99, dtype=np.float32),
+    )
+    y = layer(wrapped(values[shift : shift + 32]), out=wrapped(np.zeros(99, np.float32)[shift : shift + 32]))
+    assert all(event.command_execution_status == cl.command_execution_status.COMPLETE for event in y.events)
+    np.testing.assert_array_equal(y.get().ravel(), values[shift : shift + 32])
+
+
 def test_a_model_takes_arrays_from_both_sides(queue):
     model = upfold.load(sum_and_difference().SerializeToString(), device="opencl")
     a, b = X[:1, :2, :3].copy(), X[1:, :2, :3].copy()
@@ -111,7 +161,17 @@ def test_threads_and_copies_share_a_layer(layer):
 def test_refusals(layer, queue):
     x = device_array.to_device(queue, X)
     elsewhere = device_array.to_device(cl.CommandQueue(cl.Context([queue.device])), X)
+
+    def over(flags, size, **view):
+        return device_array.Array(queue, X.shape, X.dtype, data=cl.Buffer(queue.context, flags, size), **view)
+
+    flags, size = cl.mem_flags, X.nbytes
     for call, message in [
+        (lambda: layer(over(flags.READ_WRITE, size - 4)), "an input must lie within its buffer of 188 bytes"),
+        (lambda: layer(x, out=over(flags.READ_WRITE, size, offset=4)), "out must lie .* bytes 4 to 196"),
+        (lambda: layer(over(flags.READ_WRITE, size, strides=(-96, 24, 4))), "bytes -96 to 96"),
+        (lambda: layer(x, out=over(flags.READ_ONLY, size)), "out must be writeable"),
+        (lambda: layer(over(flags.WRITE_ONLY, size)), "must be readable"),
         (lambda: upfold.Conv(SWAP)(x), "pass device='opencl'"),
         (lambda: upfold.Conv(SWAP)(X, out=x), "out is on an OpenCL device"),
         (lambda: upfold.Conv(x, device="opencl"), "weight must be in the host's memory"),
@@ -141,8 +201,3 @@ def test_without_a_driver_or_the_package_nothing_falls_back(before, message, tmp
     environment.pop("OCL_ICD_FILENAMES", None)
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.stdout == "1\n" and "upfold.errors.Error" in result.stderr and message in result.stderr
-
-
-def test_a_forked_child_is_told_to_spawn(layer):
-    with mock.patch("os.getpid", lambda: -1), pytest.raises(upfold.Error, match="after a fork"):
-        layer(X)

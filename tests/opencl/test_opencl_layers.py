@@ -4,7 +4,6 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -12,7 +11,7 @@ from opencl_forcing import LARGE_GPU, SMALL_GPU, forcing_method, has_gpu, posing
 from problems import BYTES, LAYOUTS, OPERATORS, Problem, problems
 
 import upfold
-from upfold.backends.opencl import plan, schedule
+from upfold.backends.opencl import building, plan, schedule
 
 DTYPES = ["float32", "float16", *BYTES]
 DEVICES = {"as it is": {}, "large": LARGE_GPU, "small": SMALL_GPU}
@@ -54,7 +53,7 @@ def test_a_new_size_builds_nothing_and_uploads_no_weights(problem, layout):
         for index, (batch, *size) in enumerate(sizes):
             resized = replace(problem, shape=(batch, problem.shape[1], *size))
             with (
-                mock.patch.object(cl, "Program", wraps=cl.Program) as built,
+                mock.patch.object(building, "build_program", wraps=building.build_program) as built,
                 mock.patch.object(plan, "upload", wraps=plan.upload) as uploaded,
             ):
                 resized.check(layer(resized.x))
@@ -72,6 +71,36 @@ def test_a_dilation_past_32_bits_reads_only_padding():
     x, gap = np.arange(8, dtype=np.float32).reshape(1, 2, 2, 2), 2**31 - 1
     y = upfold.conv(x, np.ones((1, 2, 3, 1)), dilation=(gap, 1), padding=[gap, 0], device="opencl")
     np.testing.assert_array_equal(y, x.sum(axis=1, keepdims=True))
+
+
+def test_phases_that_start_past_32_bits():
+    x = np.arange(1, 9, dtype=np.float32).reshape(1, 2, 4)
+    # The crop leaves what the middle tap reaches.
+    geometry = {"stride": 2, "dilation": 2**31 - 1, "output_size": [7], "groups": 2}
+    y = upfold.conv_transpose(x, np.ones((2, 1, 7)), **geometry, device="opencl")
+    np.testing.assert_array_equal(y, [[[1, 0, 2, 0, 3, 0, 4], [5, 0, 6, 0, 7, 0, 8]]])
+
+
+def test_an_empty_batch_of_huge_pictures_is_explained_or_refused():
+    layer, most = upfold.Upsample(1, device="opencl"), 2**31 - 1
+    assert f"(0, 1, {most}, {most})" in layer.explain((0, 1, most, most))
+    with pytest.raises(upfold.Error, match=r"too large|does not fit"):
+        layer.explain((0, 3, most, most, most))
+
+
+def test_a_resize_places_positions_past_float32_s_whole_numbers():
+    x = (np.arange(2**23 + 2**20, dtype=np.int32) % 251).astype(np.uint8)[None, None]
+    assert np.array_equal(upfold.upsample(x, 2, device="opencl"), x.repeat(2, axis=2))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_taps_of_zero_turn_no_infinity_into_nan(layout):
+    problem = replace(DOUBLING, layout=layout)
+    x = problem.x.copy()
+    x.flat[[0, 1000, 3000, -1]] = np.inf, np.nan, -np.inf, np.inf
+    with posing_as(**LARGE_GPU):
+        y, exact = problem.layer(device="opencl")(x), problem.expected(x)
+    np.testing.assert_array_equal(*(np.where(np.isfinite(each), 0, each) for each in (y, exact)))
 
 
 @pytest.mark.skipif(not has_gpu(), reason="takes minutes on a processor")

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import parser
 from opencl_forcing import has_gpu
+from small_models import HEADER
 from text_detectors import DETECTORS, installed_file, scanned_page
 
 import upfold
@@ -39,3 +41,11 @@ def test_an_8_bit_model_gives_the_same_bits(name, request):
     page = scanned_page(info.shape[2], info.shape[1])
     x = (np.moveaxis(page - page.min(), 1, -1) * (255 / np.ptp(page))).astype(np.uint8)
     np.testing.assert_array_equal(model(x), on_cpu(x), strict=True)
+
+
+def test_max_pooling_and_activations_pass_nan_on():
+    text = f"""{HEADER} g (float[1, 1, 7] x) => (float[1, 1, 6] y) <float low = {{0}}, float high = {{6}}>
+    {{ a = MaxPool <kernel_shape = [2]> (x) b = Relu(a) c = Clip(b, low, high) y = Sigmoid(c) }}"""
+    model = upfold.load(parser.parse_model(text).SerializeToString(), device="opencl")
+    y = model(np.array([[[1, np.nan, -np.inf, -np.inf, np.inf, np.nan, 0]]], np.float32))
+    np.testing.assert_allclose(y[0, 0], [np.nan, np.nan, 0.5, 1 / (1 + np.exp(-6)), np.nan, np.nan], 1e-6)

@@ -13,7 +13,7 @@ from problems import LAYOUTS, Problem, with_dtype
 from tensor_core_emulation import emulated_tensor_cores
 
 import upfold
-from upfold.backends.opencl import arrays, plan
+from upfold.backends.opencl import allocation
 from upfold.backends.opencl.codegen.builder import Builder
 
 DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
@@ -85,8 +85,7 @@ if __name__ == "__main__":
     print(upfold.devices()[1])
     # A pool rounds sizes up, which would hide an access just past the end.
     with (
-        mock.patch.object(arrays, "_allocator", lambda queue: None),
-        mock.patch.object(arrays, "check_size", lambda device, size: max(size, 1)) as exact,
-        mock.patch.object(plan, "check_size", exact),
+        mock.patch.object(allocation, "in_order", lambda queue: False),
+        mock.patch.object(allocation, "check_size", lambda device, size: max(size, 1)),
     ):
         globals()[sys.argv[1]]()

@@ -1,13 +1,12 @@
 """Finds the OpenCL devices, and says what goes wrong with them."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 
 import pyopencl as cl
 
 from upfold.backends.opencl.codegen.dialects import PORTABLE, PTX
+from upfold.backends.opencl.process import first_process
 from upfold.backends.opencl.target import Target
 from upfold.errors import Error
 
@@ -16,13 +15,16 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+_LONGEST_LOG = 2000
 LESS_MEMORY = "pass a smaller batch or input, free other arrays on the device, or use device='cpu'"
+# Tables keep things for so many contexts. Each that stays alive takes some of the device's memory.
+MOST_CONTEXTS = 8
 
 
 @cache
 def all_devices() -> tuple[cl.Device, ...]:
     """GPUs come first, and among them those with memory of their own."""
-    _first_process()
+    first_process()
     found: list[cl.Device] = []
     # Having no driver, and a driver having no device, are both reported as errors.
     with suppress(cl.Error):
@@ -42,7 +44,23 @@ def find_device(index: int) -> cl.Device:
     if index >= len(devices):
         choices = ", ".join(f"'opencl:{i}' ({device.name.strip()})" for i, device in enumerate(devices))
         raise Error(f"there is no device 'opencl:{index}': choose {choices} or 'cpu'")
-    return devices[index]
+    return check_abilities(devices[index])
+
+
+def check_abilities(device: cl.Device) -> cl.Device:
+    """Refuses a device that lacks what OpenCL leaves optional, above all in its embedded profile."""
+    floats = device.single_fp_config
+    abilities = {
+        "little-endian memory": device.endian_little,
+        "a compiler": device.compiler_available,
+        "infinities and NaN": floats & cl.device_fp_config.INF_NAN,
+        "rounding to nearest": floats & cl.device_fp_config.ROUND_TO_NEAREST,
+    }
+    if lacking := [name for name, present in abilities.items() if not present]:
+        raise Error(
+            f"the OpenCL device {device.name.strip()} lacks {' and '.join(lacking)}: use another device"
+        )
+    return device
 
 
 def describe(device: cl.Device) -> str:
@@ -76,27 +94,17 @@ def own_queue(device: cl.Device) -> cl.CommandQueue:
     return cl.CommandQueue(cl.Context([device]))
 
 
-@cache
-def _first_process() -> int:
-    return os.getpid()
+def in_order(queue: cl.CommandQueue) -> bool:
+    return not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 
 
-def check_process() -> None:
-    """A driver's threads do not survive a fork, so the child would hang."""
-    if os.getpid() != _first_process():
-        raise Error(
-            "OpenCL cannot be used after a fork: start the process with multiprocessing's 'spawn' method"
+def explained(error: cl.Error, device: cl.Device) -> Error:
+    name, advice = device.name.strip(), "Update its driver, or use device='cpu'"
+    if isinstance(error, cl.MemoryError) or error.code in _OUT_OF_MEMORY:
+        return Error(f"the OpenCL device {name} is out of memory: {LESS_MEMORY}")
+    if error.code == cl.status_code.BUILD_PROGRAM_FAILURE:
+        log = "\n".join(getattr(error, "__notes__", ())).strip()[:_LONGEST_LOG]
+        return Error(
+            f"the OpenCL device {name} could not build a kernel. {advice}. Its compiler said:\n{log}"
         )
-
-
-@contextmanager
-def explaining_errors(device: cl.Device) -> Iterator[None]:
-    try:
-        yield
-    except cl.Error as error:
-        name = device.name.strip()
-        if isinstance(error, cl.MemoryError) or error.code in _OUT_OF_MEMORY:
-            raise Error(f"the OpenCL device {name} is out of memory: {LESS_MEMORY}") from error
-        raise Error(
-            f"the OpenCL device {name} failed: {error}. Update its driver, or use device='cpu'"
-        ) from error
+    return Error(f"the OpenCL device {name} failed: {error}. {advice}")

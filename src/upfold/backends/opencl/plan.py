@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from upfold.backends.opencl.arrays import check_size, in_order, upload
+from upfold.backends.opencl.allocation import check_size, new_buffer, upload
 from upfold.backends.opencl.building import build_kernels, most_threads
 from upfold.backends.opencl.codegen.builder import Binding, Kernel, Shapes
 from upfold.backends.opencl.devices import LESS_MEMORY
+from upfold.backends.opencl.queues import Queue
 from upfold.backends.opencl.schedule import Schedule
 from upfold.errors import Error
 from upfold.ops.base import Array
+
+# With fewer under way, the device would idle between steps.
+_STEPS_AHEAD = 2
 
 
 class _Launch(NamedTuple):
@@ -27,6 +31,7 @@ class Plan(NamedTuple):
     schedule: Schedule
     launches: list[_Launch | None]  # None for a step with nothing to do
     buffer_sizes: list[int]
+    table_bytes: int  # on the device, for this size alone
 
 
 class Residence:
@@ -46,7 +51,7 @@ class Residence:
         kernels = [kernel for step in schedule.steps for kernel in step.kernels]
         if missing := [kernel for kernel in kernels if kernel not in self._kernels]:
             self._kernels.update(build_kernels(self._context, self._device, missing))
-        limits = ((k.threads, most_threads(self._kernels[k], self._device)) for k in missing if k.cooperative)
+        limits = ((k.threads, most_threads(self._kernels[k], self._device)) for k in kernels if k.cooperative)
         return min((most for threads, most in limits if most < threads), default=None)
 
     def keep_only(self, schedules: Sequence[Schedule]) -> None:
@@ -56,20 +61,26 @@ class Residence:
         self._kernels = {kernel: built for kernel, built in self._kernels.items() if kernel in kernels}
         self._uploads = {key: entry for key, entry in self._uploads.items() if key in used}
 
-    def plan(self, queue: cl.CommandQueue, schedule: Schedule, shapes: Shapes, arrays: Sequence[str]) -> Plan:
+    def free_intermediates(self) -> None:
+        """Some drivers grant a buffer that they cannot back, and then fail every run that uses it."""
+        self._bound, self._buffers = None, {}
+
+    def plan(self, schedule: Schedule, shapes: Shapes, arrays: Sequence[str]) -> Plan:
         shapes = schedule.layouts.with_twins(shapes)
         sizes = [max([schedule.size(name, shapes) for name in names]) for names in schedule.buffers]
         self._check_room([*sizes, *(schedule.size(name, shapes) for name in arrays)])
         places = {name: index for index, names in enumerate(schedule.buffers) for name in names}
+        tables: list[cl.Buffer] = []
 
         def argument(binding: Binding) -> Any:
             if isinstance(binding, str) and binding not in schedule.constants:
                 return places.get(binding, binding)
             if callable(binding):
-                return upload(queue, binding(shapes))
+                tables.append(upload(self._context, self._device, binding(shapes)))
+                return tables[-1]
             array = schedule.constants[binding] if isinstance(binding, str) else binding
             if id(array) not in self._uploads:
-                self._uploads[id(array)] = array, upload(queue, array)
+                self._uploads[id(array)] = array, upload(self._context, self._device, array)
             return self._uploads[id(array)][1]
 
         launches: list[_Launch | None] = []
@@ -84,28 +95,45 @@ class Residence:
             launches.append(
                 _Launch(built, (-(-sized.work_items // threads) * threads,), (threads,), arguments, named)
             )
-        return Plan(schedule, launches, sizes)
+        return Plan(schedule, launches, sizes, sum(table.size for table in tables))
 
     def run(
-        self, queue: cl.CommandQueue, plan: Plan, arrays: Mapping[str, Any], after: list[cl.Event]
+        self, queue: Queue, plan: Plan, arrays: Mapping[str, Any], after: list[cl.Event], paced: bool
     ) -> list[cl.Event]:
-        """Enqueues the steps, and returns an event for each that has work."""
+        """Enqueues the steps, and returns an event for each that has work.
+
+        Nothing takes a step back, so a `paced` run stays just ahead of the device. Ctrl-C then cuts it short.
+        """
         if plan is not self._bound:
             self._bind(plan)
-        ordered, events = in_order(queue), []
-        if plan.buffer_sizes and self._last and not (ordered and self._last[0] == queue):
+        ordered = queue.ordered
+        events: list[cl.Event] = []
+        if plan.buffer_sizes and self._last and not (ordered and self._last[0] is queue.raw):
             # The last run may still be using the intermediate tensors.
             self._last[0].flush()
             after = [*after, self._last[1]]
-        for launch in filter(None, plan.launches):
-            for index, name in launch.arrays:
-                launch.kernel.set_arg(index, arrays[name])
-            events.append(
-                cl.enqueue_nd_range_kernel(queue, launch.kernel, launch.work, launch.threads, None, after)
-            )
-            after = [] if ordered else events[-1:]
-        if events and plan.buffer_sizes:
-            self._last = queue, events[-1]
+        try:
+            for launch in filter(None, plan.launches):
+                if paced and len(events) >= _STEPS_AHEAD:
+                    queue.wait(events[-_STEPS_AHEAD])
+                for index, name in launch.arrays:
+                    launch.kernel.set_arg(index, arrays[name])
+                events.append(
+                    cl.enqueue_nd_range_kernel(
+                        queue.raw, launch.kernel, launch.work, launch.threads, None, after
+                    )
+                )
+                after = [] if ordered else events[-1:]
+        except BaseException:
+            # An interruption may have come between a step and the record of its event.
+            cl.enqueue_barrier(queue.raw, wait_for=after)
+            events.append(cl.enqueue_marker(queue.raw))
+            raise
+        finally:
+            if events:
+                queue.last = events[-1]
+                if plan.buffer_sizes:
+                    self._last = queue.raw, events[-1]
         return events
 
     def _bind(self, plan: Plan) -> None:
@@ -113,9 +141,7 @@ class Residence:
         for index, size in enumerate(plan.buffer_sizes):
             if index not in self._buffers or self._buffers[index].size < size:
                 self._buffers.pop(index, None)
-                self._buffers[index] = cl.Buffer(
-                    self._context, cl.mem_flags.READ_WRITE, check_size(self._device, size)
-                )
+                self._buffers[index] = new_buffer(self._context, self._device, size)
         for launch in filter(None, plan.launches):
             for index, value in enumerate(launch.arguments):
                 if not isinstance(value, str):

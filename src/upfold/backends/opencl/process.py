@@ -1,0 +1,92 @@
+"""Keeps threads out of the driver where that would hang or crash: after a fork, and while Python exits."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+from functools import cache
+from threading import get_ident
+from typing import Protocol, TypeVar
+from weakref import WeakSet
+
+from upfold.errors import Error
+
+# Work that waits for an event of the user's may never end.
+_LONGEST_EXIT_SECONDS = 30
+_EXIT_POLL_SECONDS = 0.005
+
+
+class _Worker(Protocol):
+    def is_busy(self) -> bool: ...
+
+
+_Owner = TypeVar("_Owner")
+
+_owners: WeakSet[object] = WeakSet()
+_workers: WeakSet[_Worker] = WeakSet()
+_threads_inside: set[int] = set()
+_exiting = False
+
+
+@cache
+def first_process() -> int:
+    """The one that started the driver."""
+    return os.getpid()
+
+
+def check_process() -> None:
+    if os.getpid() != first_process():
+        raise Error(
+            "OpenCL cannot be used after a fork: start the process with multiprocessing's 'spawn' method"
+        )
+    if _exiting and threading.current_thread().daemon:
+        raise SystemExit  # ends just the thread, without a word
+
+
+class _DriverUse:
+    def __enter__(self) -> None:
+        # In this order, a thread is either waited for or turned away.
+        _threads_inside.add(get_ident())
+        try:
+            check_process()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        _threads_inside.discard(get_ident())
+
+
+# Encloses all that calls the driver. It is not to be nested.
+using_driver = _DriverUse()
+
+
+def keep_in_forks(owner: _Owner) -> _Owner:
+    """A child never frees it, since releasing its OpenCL objects calls the driver too."""
+    _owners.add(owner)
+    return owner
+
+
+def await_at_exit(worker: _Worker) -> None:
+    _workers.add(worker)
+
+
+def _leak_owners() -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_owners)))
+
+
+@atexit.register
+def _let_work_end() -> None:
+    """Python aborts if it stops a thread inside PyOpenCL, and a driver crashes if it is unloaded at work."""
+    global _exiting
+    if os.getpid() != first_process():
+        return
+    _exiting, deadline = True, time.monotonic() + _LONGEST_EXIT_SECONDS
+    _threads_inside.discard(get_ident())
+    while time.monotonic() < deadline and (_threads_inside or any(w.is_busy() for w in _workers)):
+        time.sleep(_EXIT_POLL_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_owners)
