@@ -6,14 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from onnx import parser
-from opencl_samples import X, swapping_layer
+from opencl_samples import X, new_queue, swapping_layer
 from processes import run_python
+from pyopencl import array as device_array
 from small_models import HEADER
 
 import upfold
-from upfold.backends.opencl import tuned
+from upfold.backends.object_cache import ObjectCache, clear_objects
+from upfold.backends.opencl import binaries, tuned
 from upfold.backends.opencl.devices import find_device, target_of
 from upfold.backends.opencl.lowering.convolution import candidates
 
@@ -47,6 +50,27 @@ def test_pyopencl_s_caches_and_build_options_are_not_used(folder):
     """
     assert run_python(program, folder, PYOPENCL_BUILD_OPTIONS="-Dindex=nonsense+") == "True\n"
     assert not list(folder.glob("py*"))
+
+
+def test_binaries_are_kept_for_a_driver_without_a_cache(folder):
+    def is_built_from_source():
+        with (
+            mock.patch.object(binaries, "has_src_build_cache", lambda device: None),
+            mock.patch.object(binaries, "build_program", wraps=binaries.build_program) as built,
+        ):
+            y = upfold.upsample(device_array.to_device(new_queue(), X), 1, device="opencl")
+        np.testing.assert_array_equal(y.get(), X)
+        return isinstance(built.call_args.args[2], str)
+
+    assert is_built_from_source() and not is_built_from_source()
+    (path,) = folder.glob("*/upfold_*")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert is_built_from_source() and not is_built_from_source()
+    ObjectCache().write(path.name, b"whole, but not for this driver")
+    assert is_built_from_source()
+    path.parent.chmod(0o777)
+    assert is_built_from_source()
+    assert clear_objects() == 1
 
 
 def test_a_stored_method_is_taken_and_a_bad_file_is_passed_over(target):

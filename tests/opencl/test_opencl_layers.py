@@ -53,7 +53,7 @@ def test_a_new_size_builds_nothing_and_uploads_no_weights(problem, layout):
         for index, (batch, *size) in enumerate(sizes):
             resized = replace(problem, shape=(batch, problem.shape[1], *size))
             with (
-                mock.patch.object(building, "build_program", wraps=building.build_program) as built,
+                mock.patch.object(building, "cached_program", wraps=building.cached_program) as built,
                 mock.patch.object(plan, "upload", wraps=plan.upload) as uploaded,
             ):
                 resized.check(layer(resized.x))

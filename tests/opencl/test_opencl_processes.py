@@ -149,7 +149,7 @@ def test_ctrl_c_does_not_wait_for_a_build():
         from upfold.backends.opencl import building
 
         layer, may_end = swapping_layer(), threading.Event()
-        with mock.patch.object(building, "build_program", lambda *arguments: may_end.wait()):
+        with mock.patch.object(building, "cached_program", lambda *arguments: may_end.wait()):
             interrupt(lambda: layer(X))
         may_end.set()
         print(np.array_equal(layer(X), Y))

@@ -8,10 +8,11 @@ from functools import cache, lru_cache, partial
 
 import pyopencl as cl
 
+from upfold.backends.opencl.binaries import cached_program
 from upfold.backends.opencl.codegen.builder import KERNEL_NAME, Kernel
 from upfold.backends.opencl.devices import MOST_CONTEXTS, is_nvidia, target_of
 from upfold.backends.opencl.process import check_process, keep_in_forks
-from upfold.backends.opencl.pyopencl_caches import build_program, keep_invokers_in_memory
+from upfold.backends.opencl.pyopencl_caches import keep_invokers_in_memory
 from upfold.backends.progress import report_progress
 
 _MOST_PROGRAMS = 1024
@@ -39,7 +40,7 @@ class _Programs:
 
     def _build(self, sources: list[str]) -> None:
         """In other threads, so that Ctrl-C need not wait for the driver."""
-        jobs = [partial(build_program, self._context, self._device, text, self._options) for text in sources]
+        jobs = [partial(cached_program, self._context, self._device, text, self._options) for text in sources]
         started: list[futures.Future[cl.Program] | None] = []
         try:
             started.extend(_start(job, self._device) for job in jobs)

@@ -12,9 +12,12 @@ from typing import Any
 import pyopencl as cl
 
 
-def build_program(context: cl.Context, device: cl.Device, source: str, options: Sequence[str]) -> cl.Program:
-    """Also without `PYOPENCL_BUILD_OPTIONS`, where fast arithmetic would change results."""
-    program = cl._cl._Program(context, source)
+def build_program(
+    context: cl.Context, device: cl.Device, code: str | bytes, options: Sequence[str]
+) -> cl.Program:
+    """From source or a binary, and without `PYOPENCL_BUILD_OPTIONS`, which could change results."""
+    make = cl._cl._Program
+    program = make(context, code) if isinstance(code, str) else make(context, [device], [code])
     try:
         program._build(" ".join(options).encode(), [device])
     except cl.Error as error:
