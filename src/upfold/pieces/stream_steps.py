@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -72,8 +71,11 @@ class StreamSteps:
         self._shapes = self._cross_sections(shapes)
         self._buffered = {buffer.tensor for buffer in self._rewritten.buffers}
         self._programs: Recent[Runnable] = Recent(_MOST_PROGRAMS)
-        self._position = lru_cache(_MOST_STEPS)(self._position_at)
-        self.step = lru_cache(_MOST_STEPS)(self._step)
+        self._positions: Recent[Position] = Recent(_MOST_STEPS)
+        self._steps: Recent[Step] = Recent(_MOST_STEPS)
+
+    def step(self, received: Lengths, lengths: Lengths, last: bool) -> Step:
+        return self._steps.get((received, lengths, last), lambda: self._step(received, lengths, last))
 
     def first_states(self) -> tuple[Array, ...]:
         starts = self._position((0,) * len(self._timeline.inputs)).kept_from
@@ -127,7 +129,10 @@ class StreamSteps:
             return start, start + max(reach.piece_stop(1, LONG), 1), done
         return start, new.done[tensor], start * reach.divisor // reach.step
 
-    def _position_at(self, received: Lengths, last: bool = False) -> Position:
+    def _position(self, received: Lengths, last: bool = False) -> Position:
+        return self._positions.get((received, last), lambda: self._position_at(received, last))
+
+    def _position_at(self, received: Lengths, last: bool) -> Position:
         timeline, axis = self._timeline, self._axis
         limits = self._final_lengths(received) if last else timeline.determined(received)
         done = dict.fromkeys(limits, 0) | {name: limits[name] for name in timeline.inputs + timeline.outputs}

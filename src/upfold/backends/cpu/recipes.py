@@ -1,6 +1,6 @@
 """Writes a step down as the tables that the executor walks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,29 +37,20 @@ def write_recipe(
     calls: Mapping[Stage, Sequence[TypedCall]],
     functions: Mapping[Generator, int],
 ) -> Packed:
-    views = [_view(Input(step.output), NONE, number, tensors)]
+    inputs = [(Input(step.output), NONE)]
     call_words: list[Any] = []
-
-    def add(stage: Stage, output: int) -> None:
-        first_input = len(views)
-        views.extend(_view(given, output, number, tensors) for given in stage.inputs)
-        for index, (source, *_) in enumerate(stage.inputs, first_input):
-            if isinstance(source, Stage):
-                add(source, index)
+    for stage, output, first_input in _number_views(step.stage, 0, inputs):
         with np.errstate(over="ignore"):
             scalars = np.array(stage.scalars, np.float32)
         for kernel, record in calls[stage]:
-            call_words.extend(
-                CallRecipe.words(
-                    function=functions[kernel],
-                    record=record or 0,
-                    scalars=scalars,
-                    output=output,
-                    first_input=first_input,
-                )
+            call_words += CallRecipe.words(
+                function=functions[kernel],
+                record=record or 0,
+                scalars=scalars,
+                output=output,
+                first_input=first_input,
             )
-
-    add(step.stage, 0)
+    views = [_view(given, parent, number, tensors) for given, parent in inputs]
     return StepRecipe.pack(
         views=Packed([word for view in views for word in view]),
         view_count=len(views),
@@ -68,6 +59,21 @@ def write_recipe(
         unit=step.cut.unit,
         shift=step.cut.shift,
     )
+
+
+def _number_views(
+    stage: Stage, output: int, inputs: list[tuple[Input, int]]
+) -> Iterator[tuple[Stage, int, int]]:
+    """Each stage in running order, with its output's view and its first input's.
+
+    It lists every view in `inputs`, with its parent.
+    """
+    first_input = len(inputs)
+    inputs += [(given, output) for given in stage.inputs]
+    for index, (source, *_) in enumerate(stage.inputs, first_input):
+        if isinstance(source, Stage):
+            yield from _number_views(source, index, inputs)
+    yield stage, output, first_input
 
 
 def _view(given: Input, parent: int, number: TensorNumber, tensors: Mapping[str, Tensor]) -> list[Any]:

@@ -51,7 +51,7 @@ class PreparedConvolution:
             for i, w in enumerate(op.windows)
             if (isinstance(w.padding, str) and w.stride > 1) or op.transposed
         ]
-        self._records = lru_cache(maxsize=4)(self._pack)
+        self._records = lru_cache(maxsize=4)(partial(_pack, op, self._numbers))
 
     def method(self, source: Shape, output: Shape, exact: bool) -> Method:
         windows, size = self._op.windows, self._nominal(output)
@@ -106,11 +106,11 @@ class PreparedConvolution:
             self._numbers,
         )
 
-    def _pack(self, method: Method) -> Sequence[Packed]:
-        op = self._op
-        weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
-        bias = np.zeros(op.out_channels, self._numbers.widened.sum_dtype) if op.bias is None else op.bias
-        return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
+
+def _pack(op: Convolution, numbers: Numbers, method: Method) -> Sequence[Packed]:
+    weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
+    bias = np.zeros(op.out_channels, numbers.widened.sum_dtype) if op.bias is None else op.bias
+    return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
 
 
 def _close_size(shape: Shape) -> Box:

@@ -5,7 +5,6 @@ weights of zero there. So one kernel covers the range from a product for each ph
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from upfold.algorithms.phases import Taps
 from upfold.backends.opencl.codegen.memory import ACCESS_BYTES
 from upfold.backends.opencl.kernels.windows import unpadded_phases
+from upfold.lazy import cached_property
 from upfold.ops.base import Array
 from upfold.ops.convolution import Convolution
 

@@ -1,7 +1,6 @@
 """Tiles for convolutions whose outputs each read one channel."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from math import prod
 
@@ -19,6 +18,7 @@ from upfold.backends.opencl.kernels.tensors import Finish, Setting, Tensor
 from upfold.backends.opencl.kernels.windows import unpadded_phases
 from upfold.backends.opencl.lowering.problem import Problem
 from upfold.graph.graph import Node
+from upfold.lazy import cached_property
 
 _LONGEST_CHUNK = 11
 _MOST_PRODUCTS = 2000  # in a chunk, which is unrolled
