@@ -1,7 +1,11 @@
 """Sizes past 32 bits, positions past float32's, and work that no memory can hold."""
 
+import sys
+
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
+from onnx_sketch import Sketch
 from problems import LAYOUTS, Problem
 from processes import run_python
 
@@ -98,3 +102,22 @@ def test_strides_with_too_many_phases_are_refused():
 
 def test_an_empty_batch_of_huge_pictures_takes_no_work():
     assert upfold.upsample(np.empty((0, 4, 10**8, 10**8), "f"), 2).shape == (0, 4, 2 * 10**8, 2 * 10**8)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_a_maximum_over_a_window_far_wider_than_its_input(dtype):
+    x = np.random.default_rng(0).integers(0, 200, (2, 5, 3, 6)).astype(dtype)
+    sketch = Sketch()
+    source = sketch.input(*x.shape, kind=helper.np_dtype_to_tensor_dtype(x.dtype))
+    pooled = sketch.node("MaxPool", source, kernel_shape=[1, 2**31 - 1], auto_pad="SAME_UPPER")
+    y = upfold.load(sketch.model(sketch.node("Cast", pooled, to=TensorProto.FLOAT)))(x)
+    np.testing.assert_array_equal(y, np.broadcast_to(x.max(3, keepdims=True), x.shape))
+
+
+def test_concatenations_nested_deeper_than_python_recurses():
+    sketch, depth = Sketch(), sys.getrecursionlimit() + 10
+    y = source = sketch.input(1, 1, 2)
+    for _ in range(depth):
+        y = sketch.node("Concat", y, source, axis=2)
+    x = np.float32([[[1, 2]]])
+    np.testing.assert_array_equal(upfold.load(sketch.model(y))(x), np.tile(x, depth + 1))

@@ -8,7 +8,7 @@ from upfold.backends.axes import INTERLEAVED, C
 from upfold.backends.cpu.boxes import Cut, best_cut
 from upfold.backends.cpu.stage import Input, Stage, Tensor, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
-from upfold.backends.layouts import Inside
+from upfold.backends.placement import Inside
 
 # Longer chains gain little, and take long to plan.
 _MOST_STAGES = 10

@@ -15,7 +15,7 @@ from upfold.backends.cpu.recipes import typed_calls, view_count, write_recipe
 from upfold.backends.cpu.runtime.task import scratch_for_views
 from upfold.backends.cpu.stage import SizedTable, Tensor
 from upfold.backends.cpu.target import Target
-from upfold.backends.layouts import Layouts
+from upfold.backends.layouts import lay_out
 from upfold.backends.report import StepReport
 from upfold.graph.graph import Graph
 from upfold.graph.passes.attach_epilogues import attach_epilogues
@@ -43,7 +43,7 @@ class Schedule:
         self.graph, self.threads, self._target = graph, threads, target
         self.input_shapes = [shapes[name] for name in graph.inputs]
         required = partial(lowering.required_order, shapes, exact)
-        self.layouts = layouts = Layouts(attach_epilogues(graph, shapes), shapes, layout, required)
+        self.layouts = layouts = lay_out(attach_epilogues(graph, shapes), shapes, layout, required)
         shapes = self.layouts.with_twins(shapes)
         tensors = {
             name: Tensor(_extent(shapes[name]), order, layouts.dtypes[name])

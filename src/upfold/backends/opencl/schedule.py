@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from upfold.backends.axes import C, as_box
-from upfold.backends.layouts import Layouts
+from upfold.backends.layouts import lay_out
 from upfold.backends.opencl.codegen.builder import Kernel, Shapes, Sized
 from upfold.backends.opencl.kernels.tensors import Setting
 from upfold.backends.opencl.lowering.nodes import HOSTS, Lowering, variant
@@ -43,7 +43,7 @@ class Schedule:
         self, graph: Graph, shapes: Shapes, layout: Layout, lowering: Lowering, target: Target
     ) -> None:
         self.target = target
-        self.layouts = layouts = Layouts(
+        self.layouts = layouts = lay_out(
             attach_epilogues(graph, shapes, HOSTS), shapes, layout, lowering.required_order
         )
         self.setting = setting = Setting(target, layouts, layouts.with_twins(shapes), _is_wide(graph, shapes))

@@ -18,7 +18,7 @@ from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of
 from upfold.backends.cpu.target import Target
-from upfold.backends.layouts import Layouts
+from upfold.backends.placement import Layouts
 from upfold.backends.shapes import broadcast_axes, reshape_order
 from upfold.expr.core import Expr, Operand
 from upfold.graph.graph import Graph, Node

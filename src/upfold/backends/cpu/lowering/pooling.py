@@ -20,6 +20,7 @@ from upfold.ops.window import Window
 
 _WHOLE_AXIS = 1 << 60
 _MOST_VECTORS = 4
+_MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those that lie in the padding
 
 
 def pool_stage(
@@ -27,14 +28,15 @@ def pool_stage(
 ) -> Stage:
     missing = 3 - len(op.windows)
     windows, pads = [*[Window(1)] * missing, *op.windows], [*[(0, 0)] * missing, *pads]
-    if op.statistic == "max":
+    taps = prod(w.kernel for w in windows)
+    if op.statistic == "max" and taps <= _MOST_LISTED_TAPS:
         return _max_pool_stage(windows, pads, source, dtype, as_box(output), target)
     reach = [
         Reach(1, w.stride, -before, w.span - 1 - before) for w, (before, _) in zip(windows, pads, strict=True)
     ]
     # A divisor that counts the padding needs to see where the input ends, and a local box does not show that.
     given = Input(source, None if op.count_padding and any(map(any, pads)) else (SAME, *reach, SAME))
-    return _stage(op, given, windows, pads, prod(w.kernel for w in windows), output[1], target)
+    return _stage(op, given, windows, pads, taps, output[1], target)
 
 
 def _max_pool_stage(

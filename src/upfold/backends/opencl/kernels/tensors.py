@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from math import gcd
 
 from upfold.backends.axes import AXES, INTERLEAVED, C, X, as_box, tensor_axes
-from upfold.backends.layouts import Layouts
 from upfold.backends.opencl.codegen.builder import Builder, Shapes
 from upfold.backends.opencl.codegen.formula import compute
 from upfold.backends.opencl.codegen.memory import ACCESS_BYTES, Memory
 from upfold.backends.opencl.codegen.values import Condition, Term, Value, all_hold, within
 from upfold.backends.opencl.target import Target
+from upfold.backends.placement import Layouts
 from upfold.expr.core import Expr
 from upfold.graph.graph import Node
 
