@@ -15,6 +15,7 @@ from benchmarks.libraries import ONNX_READERS, TFLITE_READERS, UPFOLD, Settings,
 from benchmarks.models import first_input_shape, model_problem
 from benchmarks.overhead import report_overhead
 from benchmarks.problems import LayerProblem
+from benchmarks.production import report_production
 from benchmarks.report import print_run, print_thread_gains
 from benchmarks.results import Run, read_runs, write_runs
 from benchmarks.scaling import report_scaling
@@ -183,6 +184,13 @@ def overhead(threads: Threads = "2", duration: Duration = 0.05) -> None:
     """Time a prepared layer on a tiny input against PyTorch's same call."""
     for count in _integers(threads):
         report_overhead(count, duration)
+
+
+@app.command()
+def production(model: Model = "ppocr-v4", threads: Threads = "2", duration: Duration = 0.2) -> None:
+    """Time too many threads, subnormal and NaN inputs, idle workers and Ctrl-C. Give one thread a core."""
+    for count in _integers(threads):
+        report_production(model, count, duration)
 
 
 @app.command()

@@ -25,3 +25,9 @@ def blur():
         f"""{HEADER} g (float[n, 2, w] x) => (float[n, 2, v] y)
         <float[2, 2, 2] k = {{1, 1, 1, 1, 1, 1, 1, 1}}> {{ y = Conv(x, k) }}"""
     )
+
+
+def masked():
+    return parser.parse_model(
+        f"{HEADER} g (float[n, 3, h, w] x, float[n, 1, h, w] mask) => (float[n, 3, h, w] y) {{ y = Mul(x, mask) }}"
+    )

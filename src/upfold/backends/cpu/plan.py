@@ -16,6 +16,10 @@ from upfold.backends.cpu.stage import SizedTable
 from upfold.ops.base import Array, Shape
 
 
+# The first write to a page can cost far more than the step's own work, above all in a virtual machine.
+_FRESH_CYCLES_PER_BYTE = 0.5
+
+
 class _Split(NamedTuple):
     work: Work
     units: list[int]
@@ -103,7 +107,8 @@ class Plan:
                     boxes[axis] = min(ceil(wanted * boxes[axis] / prod(boxes)), units[axis])
                     if prod(boxes) >= wanted:
                         break
-        return _Split(Work(index, 0, prod(boxes), cut.cycles * growth), units, boxes)
+        faults = prod(extent) * schedule.item_bytes[step.output] * _FRESH_CYCLES_PER_BYTE
+        return _Split(Work(index, 0, prod(boxes), cut.cycles * growth + faults), units, boxes)
 
 
 def _size_words(extent: Box, strides: Sequence[int]) -> list[int]:
