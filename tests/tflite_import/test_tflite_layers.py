@@ -103,19 +103,8 @@ def test_narrow_weights_in_a_float_model(dtype):
 
 
 def test_sparse_weights_in_blocks():
-    def level(size, segments=None, indices=None):
-        if segments is None:
-            return schema.DimensionMetadataT(denseSize=size)
-        return schema.DimensionMetadataT(
-            1, 0, 1, schema.Int32VectorT(values=segments), 3, schema.Uint8VectorT(values=indices)
-        )
-
     s = Sketch()
-    sparse = s.constant(s.values(3 * 2 * 3))
-    s[sparse].shape = [4, 9]
-    levels = [level(2), level(3, [0, 2, 3], [0, 2, 1]), level(2), level(3)]
-    s[sparse].sparsity = schema.SparsityParametersT([0, 1, 2, 3], [0, 1], levels)
-    weight = s.apply("DENSIFY", [sparse], (4, 9))
+    weight = s.apply("DENSIFY", [s.sparse_constant()], (4, 9))
     s.apply("FULLY_CONNECTED", [s.input(2, 9), weight, None], (2, 4), ("FullyConnected", {}))
     s.check()
 

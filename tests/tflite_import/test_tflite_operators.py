@@ -5,7 +5,7 @@ import pytest
 from tflite_sketch import RELU, Sketch, schema
 
 from upfold.importers.tflite.operators import OPERATORS
-from upfold.importers.tflite.schema import OPERATOR_NAMES, TYPES
+from upfold.importers.tflite.schema import SIGNATURES, TYPES
 
 float_and_int8 = pytest.mark.parametrize("dtype", ["float32", "int8"])
 SHAPE = (2, 4, 6, 8)
@@ -13,8 +13,9 @@ PADS = [[0, 0], [1, 2], [3, 0], [0, 2]]
 
 
 def test_our_numbers_are_the_schemas():
-    assert {*OPERATOR_NAMES.values(), "Convolution2DTransposeBias"} == OPERATORS.keys()
-    assert all(getattr(schema.BuiltinOperator, name) == code for code, name in OPERATOR_NAMES.items())
+    assert SIGNATURES.keys() == OPERATORS.keys()
+    for name, signature in SIGNATURES.items():
+        assert signature.code == getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
     assert all(getattr(schema.TensorType, dtype.name.upper()) == code for code, dtype in TYPES.items())
 
 

@@ -66,6 +66,14 @@ class Sketch:
         self.model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
         return tensor
 
+    def sparse_constant(self):
+        """Of shape (4, 9), with half of its six blocks stored."""
+        sparse = self.constant(self.values(3 * 2 * 3))
+        self[sparse].shape = [4, 9]
+        levels = [sparse_level(2), sparse_level(3, [0, 2, 3], [0, 2, 1]), sparse_level(2), sparse_level(3)]
+        self[sparse].sparsity = schema.SparsityParametersT([0, 1, 2, 3], [0, 1], levels)
+        return sparse
+
     def weights(self, x, shape, axis=0):
         """A weight and a bias: for int8 with a scale for each output, and for uint8 with a zero point."""
         outputs, spread = shape[axis], (shape[axis] / np.prod(shape)) ** 0.5
@@ -99,7 +107,7 @@ class Sketch:
         operator.customOptions = custom and list(custom)
         self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom_name, builtinCode=code))
         self.graph.operators.append(operator)
-        self.graph.outputs = operator.outputs
+        self.graph.outputs = list(operator.outputs)
         return output
 
     def bytes(self):
@@ -120,6 +128,14 @@ class Sketch:
                 assert relative_error(y, expected) <= 1e-5
             else:
                 assert np.abs(y.astype(int) - expected).max() <= (steps if y.itemsize == 1 else 0)
+
+
+def sparse_level(size, segments=None, indices=None):
+    if segments is None:
+        return schema.DimensionMetadataT(denseSize=size)
+    return schema.DimensionMetadataT(
+        1, 0, 1, schema.Int32VectorT(values=segments), 3, schema.Uint8VectorT(values=indices)
+    )
 
 
 def run_litert(data, inputs, kernels="AUTO"):

@@ -16,36 +16,51 @@ from upfold.graph.graph import Graph
 from upfold.graph.names import FreshNames
 from upfold.importers.refusals import Unsupported
 from upfold.importers.tflite.file import MOST_ELEMENTS, SourceOperator, SourceTensor
+from upfold.importers.tflite.tally import Tally
 from upfold.importers.tflite.value import Value, file_axes, file_shape, graph_axis, graph_shape
 from upfold.ops.base import MAX_RANK, DType, Op, Shape
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Concat, Copy, Pad, Reshape
 
 # Arithmetic on shapes must be folded. A larger result could be a way to fill the memory.
-_LARGEST_FOLDED = 2**16
+LARGEST_FOLDED = 2**16
 
 
 class Builder:
-    """An argument called `like` gives a result's type and quantization, never its shape."""
+    """An argument called `like` gives a result's type and quantization, never its shape.
+
+    The graph has names of its own. The file's appear only in labels.
+    """
 
     def __init__(self, tensors: dict[str, SourceTensor]) -> None:
-        self.draft = Draft(FreshNames(tensors))
+        self.draft = Draft(FreshNames(()))
+        # They follow from run-time shapes, so they cannot be counted ahead as other constants are.
+        self.gather_positions = Tally("or more positions to store for its gathers", 2**27)
         self._tensors = tensors
+        self._inputs: list[str] = []
+        self._declared: dict[str, Value] = {}
         self._values: dict[str, Value] = {}  # by the file's names
         self._shapes: dict[str, Shape] = {}  # by the graph's names, in its axis order
         self._sized_nodes = 0
         self._before_reshape: dict[str, Value] = {}
 
     def declared(self, name: str) -> Value:
-        tensor = self._tensors[name]
-        return Value(tensor.shape, tensor.dtype, tensor.quantization(), tensor.quantized_axis)
+        if name not in self._declared:
+            tensor = self._tensors[name]
+            self._declared[name] = Value(
+                tensor.shape, tensor.dtype, tensor.quantization(), tensor.quantized_axis
+            )
+        return self._declared[name]
+
+    def source_tensor(self, operator: SourceOperator, index: int) -> SourceTensor:
+        return self._tensors[operator.inputs[index]]
 
     def value(self, name: str) -> Value:
         if name not in self._values:
             tensor, declared = self._tensors[name], self.declared(name)
             # Otherwise its maker was refused. A stand-in lets later operators show what else is missing.
             self._values[name] = (
-                replace(declared, array=tensor.array()) if tensor.stored else self._source(name, declared)
+                replace(declared, array=tensor.array()) if tensor.stored else self._source(declared)
             )
         return self._values[name]
 
@@ -55,9 +70,10 @@ class Builder:
         return self.value(operator.inputs[index])
 
     def add_input(self, name: str) -> None:
-        x = self._source(name, self.declared(name))
+        x = self._source(self.declared(name))
+        self._inputs.append(x.name)
         if x.offset:
-            self.draft.dtypes[name] = "int8"
+            self.draft.dtypes[x.name] = "int8"
             x = self.emit(Elementwise(Operand(0) + x.offset), [x], x)
         self._values[name] = x
 
@@ -73,7 +89,7 @@ class Builder:
             raise Error(f"it gives {result.dtype}, but its output is declared as {like.dtype}")
         self._values[name] = replace(like, shape=result.shape, name=result.name, array=result.array)
 
-    def finish(self, inputs: list[str], outputs: list[str]) -> Graph:
+    def finish(self, outputs: list[str]) -> Graph:
         unclaimed = {node.output for node in self.draft.nodes}
         results = []
         for output in outputs:
@@ -85,7 +101,7 @@ class Builder:
                 name = self.draft.append(op, [name], cast(DType, y.dtype.name))
             unclaimed.discard(name)
             results.append(name)
-        return self.draft.graph(inputs, results)
+        return self.draft.graph(self._inputs, results)
 
     def tensor(self, x: Value) -> str:
         """The graph's name for `x`, as the input of a node."""
@@ -164,7 +180,8 @@ class Builder:
             return replace(first, shape=shape, array=np.concatenate([x.known("a part") for x in parts], axis))
         return self.emit(Concat(graph_axis(axis, first.rank)), parts, first)
 
-    def _source(self, name: str, declared: Value) -> Value:
+    def _source(self, declared: Value) -> Value:
+        name = self.draft.fresh("input")
         self._shapes[name] = _check_shape(graph_shape(declared.shape))
         if declared.storage != "float32":
             self.draft.dtypes[name] = declared.storage
@@ -175,7 +192,7 @@ class Builder:
 
 
 def _can_fold(inputs: Sequence[Value], shape: Shape) -> bool:
-    return all(x.array is not None for x in inputs) and prod(shape) <= _LARGEST_FOLDED
+    return all(x.array is not None for x in inputs) and prod(shape) <= LARGEST_FOLDED
 
 
 def _check_shape(shape: Shape) -> Shape:

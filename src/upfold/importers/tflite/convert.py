@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from upfold.errors import Error
-from upfold.importers.cut import cut_nodes
+from upfold.importers.cut import Cut, cut_nodes
 from upfold.importers.imported import Imported, TensorInfo
+from upfold.importers.limits import MOST_CONSTANT_BYTES, OverLimit, check_limit
 from upfold.importers.refusals import Refusals, Unsupported
 from upfold.importers.source import Source, read_source
 from upfold.importers.tflite.builder import Builder
-from upfold.importers.tflite.file import SourceOperator, read_model
+from upfold.importers.tflite.file import ModelFile, SourceOperator, read_model
+from upfold.importers.tflite.footprint import constant_bytes
 from upfold.importers.tflite.operators import OPERATORS
 
 
@@ -17,9 +19,24 @@ def import_tflite(
 ) -> Imported:
     """The graph of a model, or of its part between the tensors named in `inputs` and `outputs`."""
     file = read_model(read_source(source))
-    made = {*file.inputs, *(name for operator in file.operators for name in operator.outputs)}
-    constants = [name for name, tensor in file.tensors.items() if tensor.stored and name not in made]
-    cut = cut_nodes(file.operators, constants, (file.inputs, file.outputs), inputs, outputs)
+    cut = cut_nodes(file.operators, _constants(file), (file.inputs, file.outputs), inputs, outputs)
+    check_limit(
+        "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_CONSTANT_BYTES
+    )
+    try:
+        return _import_cut(file, cut)
+    except MemoryError:
+        raise Error("there is not enough memory for the model's constants") from None
+
+
+def _constants(file: ModelFile) -> list[str]:
+    """They include any that an operator would overwrite, which the cut then refuses."""
+    made = {name for op in file.operators for name in op.outputs if not file.tensors[name].data.size}
+    made.update(file.inputs)
+    return [name for name, tensor in file.tensors.items() if tensor.stored and name not in made]
+
+
+def _import_cut(file: ModelFile, cut: Cut[SourceOperator]) -> Imported:
     builder, refusals = Builder(file.tensors), Refusals()
     for name in cut.inputs:
         try:
@@ -31,13 +48,15 @@ def import_tflite(
             _convert(builder, operator)
         except Unsupported as reason:
             refusals.add_operator(operator.name, reason)
+        except OverLimit:
+            raise
         except Error as error:
             if not refusals:  # otherwise a stand-in for a refused tensor may be the cause
                 raise Error(f"at node {operator.label!r}: {error}") from None
     refusals.raise_if_any()
 
     try:
-        graph = builder.finish(cut.inputs, cut.outputs)
+        graph = builder.finish(cut.outputs)
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
     return Imported(graph, _describe(builder, cut.inputs), _describe(builder, cut.outputs), "channels_last")
@@ -46,6 +65,7 @@ def import_tflite(
 def _convert(builder: Builder, operator: SourceOperator) -> None:
     if operator.name not in OPERATORS:
         raise Unsupported
+    operator.check_signature()
     builder.draft.labels = (operator.label,)
     converted = OPERATORS[operator.name](builder, operator)
     results = converted if isinstance(converted, list) else [converted]

@@ -11,7 +11,7 @@ from upfold.graph.encoding import UNBOUNDED, Bounds
 from upfold.importers.refusals import Unsupported
 from upfold.importers.tflite.builder import Builder
 from upfold.importers.tflite.elementwise import clamped, fused_bounds, require_real, same_type
-from upfold.importers.tflite.file import SourceOperator
+from upfold.importers.tflite.file import SourceOperator, SourceTensor
 from upfold.importers.tflite.value import Value
 from upfold.importers.tflite.windows import picture, sliding_windows, transposed_windows
 from upfold.ops.base import Array
@@ -82,6 +82,34 @@ def _weight(builder: Builder, operator: SourceOperator, rank: int, output_axis: 
     return weight
 
 
+def _check_weight_encoding(operator: SourceOperator, x: Value, weight: Value) -> None:
+    """LiteRT reads the weights refused here as if they were int8 with no zero point, or like the input."""
+    if weight.quantization is None:
+        return
+    if weight.dtype != (x.dtype if x.eight_bit else np.int8):
+        raise Unsupported(f"{x.dtype} input and {weight.dtype} weights")
+    scale, zero = weight.quantization.scale, weight.quantization.zero_point
+    takes_zero_point = operator.name == "FULLY_CONNECTED" and x.eight_bit and not isinstance(scale, tuple)
+    if weight.dtype == np.int8 and not takes_zero_point and (any(zero) if isinstance(zero, tuple) else zero):
+        raise Error("its int8 weights must have the zero point 0")
+
+
+def _check_bias_encoding(
+    bias: SourceTensor, input_scale: float, weight_scale: float | tuple[float, ...], like: Value
+) -> None:
+    """A bias is added to the integer sums, so it must be in their units. The tolerance is LiteRT's."""
+    (scales, zeros), wanted = bias.scales_and_zeros(), input_scale * np.asarray(weight_scale)
+    if not scales.size:
+        return
+    comparable = 1 in (scales.size, wanted.size) or scales.size == wanted.size
+    if (
+        not comparable
+        or zeros[: scales.size].any()
+        or not np.abs(scales - wanted).max() <= 0.02 * like.encoding.scale
+    ):
+        raise Error("its bias must have the input's scale times the weights', and the zero point 0")
+
+
 def _convolve(
     builder: Builder,
     operator: SourceOperator,
@@ -96,6 +124,7 @@ def _convolve(
     like, weight = same_type(builder, operator, x), builder.input(operator, 1)
     bias = builder.input(operator, bias_index) if operator.has_input(bias_index) else None
     require_real(x)
+    _check_weight_encoding(operator, x, weight)
     if not x.eight_bit:
         values = arrange(weight.real_values("weights")).copy()  # a view would keep the whole file alive
         op = Convolution(values, bias.real_values("a bias").flatten() if bias else None, windows, groups)
@@ -105,5 +134,7 @@ def _convolve(
     scale, zero = weight.quantization.scale, weight.quantization.zero_point
     sums_start = bias.known("a bias").flatten() if bias else None
     op = quantized.integer_convolution(arrange(weight.known("weights")), zero, sums_start, windows, groups)
+    if bias:
+        _check_bias_encoding(builder.source_tensor(operator, bias_index), x.encoding.scale, scale, like)
     result = quantized.convolve(builder.draft, builder.quantized(x), op, scale, like.encoding, bounds)
     return builder.made(result.name, like)

@@ -1,6 +1,7 @@
 """Converters for arithmetic, activations and changes of type."""
 
 from collections.abc import Callable
+from math import isclose
 
 from upfold.errors import Error
 from upfold.expr import functions
@@ -42,6 +43,17 @@ def same_type(builder: Builder, operator: SourceOperator, *inputs: Value) -> Val
     return like
 
 
+def check_same_scale(like: Value, *inputs: Value) -> None:
+    """The specification demands it of some operators, and LiteRT's kernels for them do not rescale."""
+    for x in inputs:
+        if x.quantization and like.quantization and x.quantization != like.quantization:
+            a, b = x.encoding, like.encoding
+            if a.zero != b.zero or not isclose(a.scale, b.scale, rel_tol=1e-3):  # a quarter of a step
+                raise Error(
+                    f"its tensors must be quantized alike, got {x.quantization} and {like.quantization}"
+                )
+
+
 def require_real(x: Value) -> None:
     if x.dtype.kind != "f" and not x.eight_bit:
         raise Unsupported(f"type {x.dtype}")
@@ -80,6 +92,8 @@ def binary(function: Callable[[Expr, Expr], Expr], builder: Builder, operator: S
     inputs = [builder.input(operator, 0), builder.input(operator, 1)]
     like = same_type(builder, operator, *inputs)
     bounds = fused_bounds(operator, 0)  # those without an activation have no options at all
+    if operator.name in ("MAXIMUM", "MINIMUM"):
+        check_same_scale(like, *inputs)
     if not like.eight_bit:
         return builder.apply(lambda a, b: _as(functions.clamp(function(a, b), *bounds), like), inputs, like)
     a, b = map(builder.quantized, builder.broadcast(inputs))
@@ -94,6 +108,8 @@ def binary(function: Callable[[Expr, Expr], Expr], builder: Builder, operator: S
 
 def cast(builder: Builder, operator: SourceOperator) -> Value:
     x, like = builder.input(operator, 0), builder.output_type(operator)
+    if like.eight_bit and x.dtype.kind != "f" and x.dtype != like.dtype:
+        return builder.apply(lambda stored: _low_byte(stored + (like.offset - x.offset)), [x], like)
     return builder.apply(lambda stored: _as(stored - x.offset if x.offset else stored, like), [x], like)
 
 
@@ -119,6 +135,11 @@ def dequantize(builder: Builder, operator: SourceOperator) -> Value:
     if not x.eight_bit:
         return builder.apply(lambda x: x, [x], like)
     return builder.made(quantized.dequantize(builder.draft, builder.quantized(x)), like)
+
+
+def _low_byte(x: Expr) -> Expr:
+    """An integer wraps around when it is narrowed, as in C."""
+    return to_steps(x - functions.floor(x * (1 / 256)) * 256, 0, "uint8")
 
 
 def _as(x: Expr, like: Value) -> Expr:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from upfold.errors import Error
+from upfold.importers.limits import MOST_NODES, OverLimit, check_limit
 from upfold.importers.refusals import Unsupported
 from upfold.importers.source import Contents
 from upfold.importers.tflite import schema
@@ -16,6 +17,7 @@ from upfold.ops.base import Array, Shape
 from upfold.ops.quantization import Quantization
 
 MOST_ELEMENTS = 2**31 - 1  # TFLite's own limit for a tensor
+_MOST_AXES = 32  # NumPy's
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +27,14 @@ class SourceTensor:
     type_code: int
     data: Array  # as bytes; empty unless the tensor is a constant
     variable: bool
+    external: bool  # its values are in another file
     parameters: Table  # of quantization
     sparsity: Table
 
     @property
     def stored(self) -> bool:
         """Whether it has a value without any operator making one."""
-        return bool(self.data.size) or self.variable or 0 in self.shape
+        return bool(self.data.size) or self.variable or self.external or 0 in self.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -43,15 +46,22 @@ class SourceTensor:
     def quantized_axis(self) -> int:
         return self.parameters.integer(6)
 
+    @property
+    def scale_count(self) -> int:
+        return self.parameters.length(2)
+
+    def scales_and_zeros(self) -> tuple[Array, Array]:
+        return self.parameters.array(2, "<f4"), self.parameters.array(3, "<i8")
+
     def quantization(self) -> Quantization | None:
         """None unless the tensor is 8-bit and has a scale."""
         if self.dtype.itemsize > 1:
             return None
-        scales, zeros = self.parameters.array(2, "<f4"), self.parameters.array(3, "<i8")
+        if self.parameters.integer(4, "B"):
+            raise Unsupported("custom, blockwise or multi-axis quantization")
+        scales, zeros = self.scales_and_zeros()
         if not scales.any():
             return None
-        if self.parameters.integer(4, "B"):
-            raise Unsupported("custom or blockwise quantization")
         limits = np.iinfo(self.dtype)
         if zeros.size not in (1, scales.size) or zeros.min() < limits.min or zeros.max() > limits.max:
             raise Error(f"tensor {self.name!r} needs a zero point that fits {self.dtype} for each scale")
@@ -62,6 +72,8 @@ class SourceTensor:
     def array(self) -> Array:
         if self.variable:
             raise Unsupported("a variable")
+        if self.external:
+            raise Unsupported("values in another file")
         dtype = self.dtype.newbyteorder("<")
         if self.data.size % dtype.itemsize or (
             not self.sparsity and self.data.size != prod(self.shape) * dtype.itemsize
@@ -76,7 +88,8 @@ class SourceOperator:
     name: str
     inputs: list[str]  # empty where one is left out
     outputs: list[str]
-    options: Table
+    options_type: int
+    options: Table  # empty if the operator takes none
     custom_options: Array
 
     @property
@@ -85,6 +98,15 @@ class SourceOperator:
 
     def has_input(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] != ""
+
+    def check_signature(self) -> None:
+        signature = schema.SIGNATURES[self.name]
+        if signature.most_inputs and len(self.inputs) > signature.most_inputs:
+            raise Error(f"it has {len(self.inputs)} inputs, but takes at most {signature.most_inputs}")
+        if signature.options_type and self.options_type not in (0, signature.options_type):
+            raise Error("it has the options of another operator")
+        if self.options.has_fields_from(signature.option_count):
+            raise Unsupported("options that upfold does not know")
 
 
 @dataclass(frozen=True)
@@ -98,19 +120,25 @@ class ModelFile:
 def read_model(contents: Contents) -> ModelFile:
     try:
         return _read_main_graph(contents.data)
+    except OverLimit:
+        raise
     except Error as error:
         raise Error(f"{contents.what} is a TFLite model that is cut short or damaged: {error}") from None
 
 
 def _read_main_graph(data: bytes) -> ModelFile:
     model = Table.root(data)
-    graphs = model.tables(2)
+    if (version := model.integer(0, "I")) != schema.VERSION:
+        raise Error(f"its schema has version {version}, not {schema.VERSION}")
+    graphs = model.tables(2, "subgraphs")
     if not graphs or not graphs[0].integers(2):
         raise Error("it has no outputs")
     graph = graphs[0]
-    tensors = _read_tensors(graph, [_read_buffer(data, buffer) for buffer in model.tables(4)])
+    operator_tables = graph.tables(3, "nodes", MOST_NODES)
+    check_limit("inputs of nodes", sum(operator.length(1) for operator in operator_tables), 5 * MOST_NODES)
+    tensors = _read_tensors(graph, [_read_buffer(data, buffer) for buffer in model.tables(4, "buffers")])
     names = list(tensors)
-    kinds = [_read_operator_name(code) for code in model.tables(1)]
+    kinds = [_read_operator_name(code) for code in model.tables(1, "operator codes")]
 
     def named(indices: tuple[int, ...], least: int = 0) -> list[str]:
         if indices and not least <= min(indices) <= max(indices) < len(names):
@@ -118,20 +146,24 @@ def _read_main_graph(data: bytes) -> ModelFile:
         return [names[index] if index >= 0 else "" for index in indices]
 
     operators = []
-    for operator in graph.tables(3):
+    for operator in operator_tables:
         if (kind := operator.integer(0, "I")) >= len(kinds):
             raise Error(f"it refers to operator code {kind}, but has {len(kinds)}")
         inputs, outputs = named(operator.integers(1), least=-1), named(operator.integers(2))
-        operators.append(
-            SourceOperator(kinds[kind], inputs, outputs, operator.table(4), operator.array(5, "u1"))
-        )
+        operators.append(_read_operator(operator, kinds[kind], inputs, outputs))
     return ModelFile(tensors, operators, named(graph.integers(1)), named(graph.integers(2)))
+
+
+def _read_operator(operator: Table, name: str, inputs: list[str], outputs: list[str]) -> SourceOperator:
+    options_type, signature = operator.integer(3, "B"), schema.SIGNATURES.get(name)
+    options = operator.table(4) if options_type and signature and signature.options_type else Table.empty()
+    return SourceOperator(name, inputs, outputs, options_type, options, operator.array(5, "u1"))
 
 
 def _read_buffer(data: bytes, buffer: Table) -> Array:
     # Large models keep their constants after the FlatBuffer.
     start, size = buffer.integer(1, "Q"), buffer.integer(2, "Q")
-    if start <= 1:
+    if start <= 1 or buffer.length(0):
         return buffer.array(0, "u1")
     check_range(data, start, size)
     return np.frombuffer(data, np.uint8, size, start)
@@ -140,22 +172,24 @@ def _read_buffer(data: bytes, buffer: Table) -> Array:
 def _read_operator_name(code: Table) -> str:
     # Old files have only the first field, which is too narrow for the later operators.
     number = max(code.integer(0, "b"), code.integer(3))
-    return code.text(1) if number == schema.CUSTOM else schema.operator_name(number)
+    return (
+        schema.custom_operator_name(code.text(1)) if number == schema.CUSTOM else schema.operator_name(number)
+    )
 
 
 def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, SourceTensor]:
     tensors: dict[str, SourceTensor] = {}
-    for index, tensor in enumerate(graph.tables(0)):
+    for index, tensor in enumerate(graph.tables(0, "tensors")):
         name, shape, buffer = tensor.text(3), tensor.integers(0), tensor.integer(2, "I")
         while not name or name in tensors:  # the file goes by index, and need not name tensors apart
             name += f":{index}"
-        if min(shape, default=0) < 0 or prod(filter(None, shape)) > MOST_ELEMENTS:
+        if len(shape) > _MOST_AXES or min(shape, default=0) < 0 or prod(filter(None, shape)) > MOST_ELEMENTS:
             raise Error(f"tensor {name!r} has the impossible shape {shape}")
         if buffer and buffer >= len(buffers):
             raise Error(f"tensor {name!r} refers to buffer {buffer}, but there are {len(buffers)}")
         data = buffers[buffer] if buffer else np.empty(0, np.uint8)
-        variable = bool(tensor.integer(5, "B"))
+        variable, external = bool(tensor.integer(5, "B")), bool(tensor.integer(10, "I"))
         tensors[name] = SourceTensor(
-            name, shape, tensor.integer(1, "b"), data, variable, tensor.table(4), tensor.table(6)
+            name, shape, tensor.integer(1, "b"), data, variable, external, tensor.table(4), tensor.table(6)
         )
     return tensors

@@ -6,28 +6,39 @@ The schema's generated readers follow offsets unchecked, and would take most of 
 from __future__ import annotations
 
 import struct
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from upfold.errors import Error
+from upfold.importers.limits import MOST_NODES, check_limit
+from upfold.importers.tflite.tally import Tally
 from upfold.ops.base import Array
 
-# Far above any real model. Tables may share their parts, so a file's size alone does not bound the work.
-_MOST_TABLES = 200_000
+_MOST_TABLES = 4 * MOST_NODES
 _MOST_FIELDS = 32
 _MOST_INTEGERS = 1024
 _LONGEST_TEXT = 4096
 
 
+class _File:
+    """Tables may share their parts, so a file's size does not bound what is copied out of it."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.items = Tally("or more items in its lists", 40 * MOST_NODES)
+        self.text = Tally("or more bytes of names", 1 << 26)
+
+
 class Table:
     """A field goes by its place in the schema's declaration. One that is left out gives a default."""
 
-    __slots__ = ("_data", "_offsets", "_start")
+    __slots__ = ("_data", "_file", "_offsets", "_start")
 
-    def __init__(self, data: bytes, start: int | None) -> None:
+    def __init__(self, file: _File, start: int | None) -> None:
         """With no `start`, every field is left out."""
-        self._data, self._start = data, start or 0
+        self._file, self._data, self._start = file, file.data, start or 0
         self._offsets: tuple[int, ...] = ()
         if start is not None:
             index = start - self._read("<i", start)[0]
@@ -36,10 +47,18 @@ class Table:
 
     @staticmethod
     def root(data: bytes) -> Table:
-        return Table(data, int.from_bytes(data[:4], "little"))
+        return Table(_File(data), int.from_bytes(data[:4], "little"))
+
+    @staticmethod
+    @cache
+    def empty() -> Table:
+        return Table(_File(b""), None)
 
     def __bool__(self) -> bool:
         return any(self._offsets)
+
+    def has_fields_from(self, field: int) -> bool:
+        return any(self._offsets[field:])
 
     def integer(self, field: int, code: str = "i", default: int = 0) -> int:
         """`code` is the type's letter in `struct`."""
@@ -51,25 +70,35 @@ class Table:
         return 0.0 if position is None else self._read("<f", position)[0]
 
     def table(self, field: int) -> Table:
-        return Table(self._data, self._target(field))
+        return Table(self._file, self._target(field))
 
-    def tables(self, field: int) -> list[Table]:
-        start, count = self._vector(field, 4, _MOST_TABLES)
+    def length(self, field: int) -> int:
+        """Of a vector."""
+        return self._vector(field, 1)[1]
+
+    def tables(self, field: int, what: str, most: int = _MOST_TABLES) -> list[Table]:
+        start, count = self._vector(field, 4)
+        check_limit(what, count, most)
+        self._file.items.add(count)
         offsets = self._read(f"<{count}I", start)
-        return [Table(self._data, start + 4 * index + offset) for index, offset in enumerate(offsets)]
+        return [Table(self._file, start + 4 * index + offset) for index, offset in enumerate(offsets)]
 
     def integers(self, field: int) -> tuple[int, ...]:
         """A short vector of int32."""
-        start, count = self._vector(field, 4, _MOST_INTEGERS)
+        start, count = self._vector(field, 4)
+        check_limit("numbers in one list", count, _MOST_INTEGERS)
+        self._file.items.add(count)
         return self._read(f"<{count}i", start)
 
     def array(self, field: int, dtype: str) -> Array:
         """A view of the file's bytes."""
-        start, count = self._vector(field, np.dtype(dtype).itemsize, len(self._data))
+        start, count = self._vector(field, np.dtype(dtype).itemsize)
         return np.frombuffer(self._data, dtype, count, start)
 
     def text(self, field: int) -> str:
-        start, count = self._vector(field, 1, _LONGEST_TEXT)
+        start, count = self._vector(field, 1)
+        check_limit("bytes in one name", count, _LONGEST_TEXT)
+        self._file.text.add(count)
         return self._data[start : start + count].decode(errors="replace")
 
     def _position(self, field: int) -> int | None:
@@ -80,15 +109,13 @@ class Table:
         position = self._position(field)
         return None if position is None else position + self._read("<I", position)[0]
 
-    def _vector(self, field: int, item_bytes: int, most: int) -> tuple[int, int]:
+    def _vector(self, field: int, item_bytes: int) -> tuple[int, int]:
         """Where the items start, and how many there are."""
         position = self._target(field)
         if position is None:
             return 0, 0
         count = self._read("<I", position)[0]
         check_range(self._data, position + 4, count * item_bytes)
-        if count > most:
-            raise Error(f"it has a list of {count} items, where at most {most} are read")
         return position + 4, count
 
     def _read(self, layout: str, position: int) -> tuple[Any, ...]:

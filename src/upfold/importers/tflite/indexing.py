@@ -9,9 +9,9 @@ from upfold.expr.core import Expr
 from upfold.expr.functions import clamp
 from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
-from upfold.importers.tflite.builder import Builder
+from upfold.importers.tflite.builder import LARGEST_FOLDED, Builder
 from upfold.importers.tflite.file import SourceOperator
-from upfold.importers.tflite.movement import equal_parts, without_axes
+from upfold.importers.tflite.movement import check_type_option, equal_parts, without_axes
 from upfold.importers.tflite.value import Value, graph_axis
 from upfold.ops.base import Shape
 from upfold.ops.indexing import ArgMax, Take
@@ -23,6 +23,7 @@ def arg_max(builder: Builder, operator: SourceOperator) -> Value:
     x, like = builder.input(operator, 0), _positions(builder.output_type(operator))
     [axis] = positive_axes(builder.input(operator, 1).integers("an axis", 1), x.rank)
     _check_count(x.shape[axis])
+    check_type_option(operator, like)
     y = builder.emit(ArgMax(graph_axis(axis, x.rank)), [x], like)
     return builder.reshape(y, without_axes(x.shape, [axis]))
 
@@ -47,6 +48,8 @@ def _take(builder: Builder, x: Value, first: int, indices: list[Value], shape: S
     """`indices` run along the axes from `first` on. In the result, `shape` takes those axes' place."""
     _check_count(prod(x.shape))
     ahead, behind = x.shape[:first], x.shape[first + len(indices) :]
+    rows = prod(ahead) * prod(behind)
+    builder.gather_positions.add(max(rows, min(rows * prod(shape), LARGEST_FOLDED)))
     starts = np.arange(prod(ahead), dtype=np.int32) * prod(x.shape[first:])
     at_index_zero = Value.constant(starts[:, None, None] + np.arange(prod(behind), dtype=np.int32))
 

@@ -7,10 +7,11 @@ import numpy as np
 from upfold.errors import Error
 from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
+from upfold.importers.tflite import schema
 from upfold.importers.tflite.builder import Builder
-from upfold.importers.tflite.elementwise import clamped, fused_bounds, requantized
+from upfold.importers.tflite.elementwise import check_same_scale, clamped, fused_bounds, requantized
 from upfold.importers.tflite.file import SourceOperator
-from upfold.importers.tflite.value import Value, file_axes
+from upfold.importers.tflite.value import Value, file_axes, graph_shape
 from upfold.importers.tflite.windows import picture
 from upfold.ops.base import Shape
 from upfold.ops.movement import DepthToSpace, Pad
@@ -20,15 +21,21 @@ def without_axes(shape: Shape, axes: list[int]) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
+def check_type_option(operator: SourceOperator, like: Value) -> None:
+    """The first option repeats the output's type."""
+    if (code := operator.options.integer(0, "b")) not in schema.TYPES or schema.TYPES[code] != like.dtype:
+        raise Error(f"its options ask for {schema.type_name(code)}, but its output is {like.dtype}")
+
+
 def densify(builder: Builder, operator: SourceOperator) -> Value:
     return builder.input(operator, 0)  # a sparse constant is filled in when it is read
 
 
 def shape_of(builder: Builder, operator: SourceOperator) -> Value:
-    dtype = builder.output_type(operator).dtype
-    if dtype not in (np.int32, np.int64):
-        raise Error(f"its output must be int32 or int64, got {dtype}")
-    return Value.constant(np.array(builder.input(operator, 0).shape, dtype))
+    like = builder.output_type(operator)
+    if like.dtype not in (np.int32, np.int64):
+        raise Error(f"its output must be int32 or int64, got {like.dtype}")
+    return Value.constant(np.array(builder.input(operator, 0).shape, like.dtype))
 
 
 def reshape(builder: Builder, operator: SourceOperator) -> Value:
@@ -62,12 +69,15 @@ def concatenation(builder: Builder, operator: SourceOperator) -> Value:
 def pack(builder: Builder, operator: SourceOperator) -> Value:
     parts = _all_inputs(builder, operator)
     [axis] = positive_axes([operator.options.integer(1)], parts[0].rank + 1)
+    _check_count_option(operator, len(parts))
+    check_same_scale(builder.output_type(operator), *parts)
     return builder.concatenate([_with_unit_axis(builder, x, axis) for x in parts], axis)
 
 
 def unpack(builder: Builder, operator: SourceOperator) -> list[Value]:
     x = builder.input(operator, 0)
     [axis] = positive_axes([operator.options.integer(1)], x.rank)
+    _check_count_option(operator, len(operator.outputs))
     parts = equal_parts(builder, x, axis, len(operator.outputs))
     return [builder.reshape(part, without_axes(x.shape, [axis])) for part in parts]
 
@@ -75,6 +85,7 @@ def unpack(builder: Builder, operator: SourceOperator) -> list[Value]:
 def split(builder: Builder, operator: SourceOperator) -> list[Value]:
     x = builder.input(operator, 1)
     [axis] = positive_axes(builder.input(operator, 0).integers("an axis", 1), x.rank)
+    _check_count_option(operator, len(operator.outputs))
     return equal_parts(builder, x, axis, len(operator.outputs))
 
 
@@ -122,11 +133,13 @@ def strided_slice(builder: Builder, operator: SourceOperator) -> Value:
 
 def pad(builder: Builder, operator: SourceOperator) -> Value:
     x = builder.input(operator, 0)
+    check_same_scale(builder.output_type(operator), x)
     value = float(x.encoding.zero if x.quantization else x.offset)
     if operator.has_input(2):
         given = builder.input(operator, 2)
         if given.known("a value").size != 1 or given.dtype != x.dtype:
             raise Error(f"it must pad with one {x.dtype} value, got {given.dtype} of shape {given.shape}")
+        check_same_scale(x, given)
         value = float(given.stored_values().item())
     return builder.emit(Pad(_pads(builder, operator, x), value=value), [x], x)
 
@@ -135,7 +148,10 @@ def mirror_pad(builder: Builder, operator: SourceOperator) -> Value:
     if operator.options.integer(0, "b"):
         raise Unsupported("mode SYMMETRIC")
     x = builder.input(operator, 0)
-    return builder.emit(Pad(_pads(builder, operator, x), "reflect"), [x], x)
+    pads = _pads(builder, operator, x)
+    if any(max(amounts) >= size for amounts, size in zip(pads, graph_shape(x.shape), strict=True)):
+        raise Error(f"its padding must be less than each size of shape {x.shape}")
+    return builder.emit(Pad(pads, "reflect"), [x], x)
 
 
 def depth_to_space(builder: Builder, operator: SourceOperator) -> Value:
@@ -150,6 +166,11 @@ def _pads(builder: Builder, operator: SourceOperator, x: Value) -> tuple[tuple[i
     if min(amounts, default=0) < 0:
         raise Error(f"padding must not be negative, got {amounts}")
     return tuple((amounts[2 * axis], amounts[2 * axis + 1]) for axis in file_axes(x.rank))
+
+
+def _check_count_option(operator: SourceOperator, count: int) -> None:
+    if (stated := operator.options.integer(0)) != count:
+        raise Error(f"its options say {stated} parts, but it has {count}")
 
 
 def _all_inputs(builder: Builder, operator: SourceOperator) -> list[Value]:

@@ -12,7 +12,13 @@ from upfold.graph.encoding import UNBOUNDED, Bounds
 from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
 from upfold.importers.tflite.builder import Builder
-from upfold.importers.tflite.elementwise import clamped, fused_bounds, require_real, same_type
+from upfold.importers.tflite.elementwise import (
+    check_same_scale,
+    clamped,
+    fused_bounds,
+    require_real,
+    same_type,
+)
 from upfold.importers.tflite.file import SourceOperator
 from upfold.importers.tflite.value import Value
 from upfold.importers.tflite.windows import picture, sliding_windows
@@ -88,6 +94,8 @@ def _sample(
 ) -> Value:
     """An operator that `blends` makes new values. The others only pick among those of `x`."""
     like = same_type(builder, operator, x)
+    if operator.name != "MEAN":
+        check_same_scale(like, x)
     if blends:
         require_real(x)
     if not x.eight_bit or (not blends and x.quantization is None):

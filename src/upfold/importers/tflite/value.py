@@ -25,7 +25,7 @@ class Value:
 
     def __post_init__(self) -> None:
         scale, axis = self.quantization and self.quantization.scale, self.quantized_axis
-        if isinstance(scale, tuple) and self.shape[axis : axis + 1] != (len(scale),):
+        if isinstance(scale, tuple) and not (0 <= axis < self.rank and self.shape[axis] == len(scale)):
             raise Error(f"a tensor of shape {self.shape} cannot have {len(scale)} scales along axis {axis}")
 
     @staticmethod

@@ -1,0 +1,31 @@
+"""A bound on the memory that a model's constants take, known before any of them is read."""
+
+from math import prod
+
+from upfold.importers.cut import Cut
+from upfold.importers.tflite.builder import LARGEST_FOLDED
+from upfold.importers.tflite.file import SourceOperator, SourceTensor
+from upfold.ops.base import MAX_RANK
+
+_VALUE_BYTES = 4  # narrower weights may be expanded to float32
+_SCALE_BYTES = 64  # with its zero point, as Python numbers
+
+
+def constant_bytes(tensors: dict[str, SourceTensor], cut: Cut[SourceOperator]) -> int:
+    """Each use of a constant counts, because each makes a copy. Computed ones may lie about their shapes."""
+    elements = {name: prod(tensors[name].shape) for name in cut.used if tensors[name].stored}
+    uses = [*cut.inputs, *cut.outputs]
+    for operator in cut.nodes:
+        inputs = [name for name in operator.inputs if name]
+        uses += inputs + operator.outputs
+        if operator.name == "SHAPE":
+            elements.update(dict.fromkeys(operator.outputs, MAX_RANK))
+        elif inputs and all(name in elements for name in inputs):
+            elements.update(dict.fromkeys(operator.outputs, _most_folded([elements[n] for n in inputs])))
+    scales = {name: tensors[name].scale_count for name in set(uses)}
+    return sum(_VALUE_BYTES * elements.get(name, 0) + _SCALE_BYTES * scales[name] for name in uses)
+
+
+def _most_folded(sizes: list[int]) -> int:
+    """Only joining and broadcasting make more elements than an input has."""
+    return max(*sizes, min(max(sum(sizes), prod(sizes[:2])), LARGEST_FOLDED))
