@@ -13,9 +13,9 @@ import warnings
 from collections import Counter
 
 import numpy as np
-from tflite_mutations import mutant
-from tflite_samples import sample
-from tflite_sketch import Sketch, run_litert
+from tflite_mutations import mutant, values_of
+from tflite_samples import operator_names, sample
+from tflite_sketch import Sketch, run_litert, schema
 
 import upfold
 
@@ -36,7 +36,8 @@ def fuzz(numbers):
         try:
             outcomes[outcome(data)] += 1
         except Exception:
-            print("FAULT", number, changes, traceback.format_exc(limit=-2))
+            print("FAULT", number, operator_names(sample(number)), changes)
+            print(traceback.format_exc(limit=-2))
         faulthandler.cancel_dump_traceback_later()
     print(dict(outcomes))
 
@@ -63,16 +64,17 @@ def outcome(data):
                 return "agreed"
             differing += [(kernels, y.shape, y.ravel()[:6]) for y in theirs]
     assert not differing, f"{[(y.shape, y.ravel()[:6]) for y in ours]}, but LiteRT gives {differing}"
-    return "ran where LiteRT does not"
+    return "ran without a comparison"
 
 
 def _litert_apart(data, inputs, kernels):
-    """LiteRT's results, or None if it refuses, crashes or hangs."""
+    """LiteRT's results, or None if it refuses, crashes, hangs or cannot be trusted."""
 
     def work():
         faulthandler.disable()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        sending.send(run_litert(data, inputs, kernels))
+        if _is_comparable(data):
+            sending.send(run_litert(data, inputs, kernels))
 
     receiving, sending = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=work)
@@ -87,11 +89,30 @@ def _litert_apart(data, inputs, kernels):
         child.join()
 
 
+def _is_comparable(data):
+    """Extreme factors overflow in LiteRT, which also drops NaNs and may ignore an input that has data."""
+    model = schema.ModelT.InitFromPackedBuf(data)
+    graph = model.subgraphs[0]
+    encodings = [it.quantization for it in graph.tensors if it.quantization]
+    factors = [scale for it in encodings if it.scale is not None for scale in it.scale]
+    for operator in graph.operators:
+        factors += [getattr(operator.builtinOptions, name, 0) for name in ("alpha", "beta")]
+    constants = {
+        i: values for i, it in enumerate(graph.tensors) if (values := values_of(model, it)) is not None
+    }
+    return (
+        all(factor == 0 or 1e-6 < abs(factor) < 100 for factor in factors)
+        and not any(np.isnan(values).any() for values in constants.values())
+        and not constants.keys() & ([] if graph.inputs is None else graph.inputs.tolist())
+    )
+
+
 def _agree(y, expected):
     if (y.shape, y.dtype) != (expected.shape, expected.dtype):
         return False
     if y.dtype.kind != "f":
-        return np.abs(y.astype(float) - expected).max() <= (1 if y.itemsize == 1 else 0)
+        promised = np.abs(y.astype(float)) < 2**24
+        return np.abs(y.astype(float) - expected)[promised].max(initial=0) <= (1 if y.itemsize == 1 else 0)
     tolerance = 1e-5 if y.dtype == np.float32 else 2e-3
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=1e-30))
     return np.allclose(y.astype(float), expected, rtol=0, atol=tolerance * largest, equal_nan=True)

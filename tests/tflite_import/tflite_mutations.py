@@ -112,10 +112,10 @@ def _sparsity(s, random):
     return _change_field(random, *random.choice([*tables, (level.arraySegments,), (level.arrayIndices,)]))
 
 
-def _values_of(s, tensor):
+def values_of(model, tensor):
     """A constant's values, or None if they no longer fit it."""
     name = next((name for name in _TYPES if getattr(schema.TensorType, name) == tensor.type), None)
-    data = s.model.buffers[tensor.buffer].data if 0 < tensor.buffer < len(s.model.buffers) else None
+    data = model.buffers[tensor.buffer].data if 0 < tensor.buffer < len(model.buffers) else None
     if name is None or data is None or data.size % np.dtype(name.lower()).itemsize:
         return None
     return data.view(name.lower())
@@ -127,7 +127,7 @@ def _store(s, tensor, values):
 
 def _constant(s, random):
     """Changes a value, or the shape, and keeps the constant sound in itself."""
-    constants = [(it, values) for it in s.graph.tensors if (values := _values_of(s, it)) is not None]
+    constants = [(it, values) for it in s.graph.tensors if (values := values_of(s.model, it)) is not None]
     if not constants:
         return _tensor_field(s, random)
     tensor, values = random.choice(constants)
@@ -148,7 +148,7 @@ def _types(s, random):
     tensors = random.choice([[chosen], [it for it in s.graph.tensors if it.type == chosen.type]])
     encoding = schema.QuantizationParametersT(scale=[0.05], zeroPoint=[random.choice([0, 3])])
     for tensor in tensors:
-        if (values := _values_of(s, tensor)) is not None:
+        if (values := values_of(s.model, tensor)) is not None:
             _store(s, tensor, values.astype(name.lower()))
         tensor.type = getattr(schema.TensorType, name)
         tensor.quantization = tensor.quantization or (copy.deepcopy(encoding) if "8" in name else None)

@@ -1,10 +1,12 @@
 """Small valid models that between them hold every operator, for the fuzzer to start from."""
 
 import struct
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from tflite_sketch import RELU, RELU6, VALID, Sketch, schema
+
+from upfold.importers.tflite.schema import operator_name
 
 SHAPE = (2, 4, 6, 8)
 PADS = [[0, 0], [1, 2], [3, 0], [0, 2]]
@@ -161,3 +163,18 @@ def sample(number):
     s = Sketch(np.dtype(dtype))
     recipe(s)
     return s
+
+
+def operator_names(s):
+    return [code.customCode or operator_name(code.builtinCode) for code in s.model.operatorCodes]
+
+
+def sample_of(name, dtype="float32"):
+    """The first that has the operator `name`."""
+    return sample(_first_samples()[name, dtype])
+
+
+@cache
+def _first_samples():
+    numbers = reversed(range(SAMPLE_COUNT))
+    return {(name, _SAMPLES[n][1]): n for n in numbers for name in operator_names(sample(n))}

@@ -1,7 +1,9 @@
 """Converters for arithmetic, activations and changes of type."""
 
 from collections.abc import Callable
-from math import isclose
+from math import isclose, isfinite
+
+import numpy as np
 
 from upfold.errors import Error
 from upfold.expr import functions
@@ -15,6 +17,9 @@ from upfold.importers.tflite.value import Value
 from upfold.ops.quantization import to_steps
 
 _FUSED_ACTIVATIONS: dict[int, Bounds] = {0: UNBOUNDED, 1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
+# On 8-bit tensors, LiteRT's kernels for these work on the stored integers and ignore the scales.
+_NOT_FOR_8_BITS = ("FLOOR_DIV", "NEG")
+_EXACT = 2**24  # integer arithmetic goes through float32
 
 
 def fused_bounds(operator: SourceOperator, field: int) -> Bounds:
@@ -65,6 +70,7 @@ def unary(function: Callable[[Expr], Expr], builder: Builder, operator: SourceOp
     require_real(x)
     if not x.eight_bit:
         return builder.apply(function, [x], like)
+    _check_takes_8_bits(operator, x)
     result = quantized.activate(builder.draft, builder.quantized(x), function(Operand(0)), like.encoding)
     return builder.made(result.name, like)
 
@@ -79,7 +85,9 @@ def clamp(bounds: Bounds, builder: Builder, operator: SourceOperator) -> Value:
 
 
 def leaky_relu(builder: Builder, operator: SourceOperator) -> Value:
-    return unary(lambda x: functions.leaky_relu(x, operator.options.number(0)), builder, operator)
+    if not isfinite(alpha := operator.options.number(0)):
+        raise Error(f"its alpha must be finite, got {alpha}")
+    return unary(lambda x: functions.leaky_relu(x, alpha), builder, operator)
 
 
 def gelu(builder: Builder, operator: SourceOperator) -> Value:
@@ -94,8 +102,11 @@ def binary(function: Callable[[Expr, Expr], Expr], builder: Builder, operator: S
     bounds = fused_bounds(operator, 0)  # those without an activation have no options at all
     if operator.name in ("MAXIMUM", "MINIMUM"):
         check_same_scale(like, *inputs)
+    elif like.dtype in (np.int32, np.int64):
+        _check_integer_operands(operator, inputs)
     if not like.eight_bit:
         return builder.apply(lambda a, b: _as(functions.clamp(function(a, b), *bounds), like), inputs, like)
+    _check_takes_8_bits(operator, like)
     a, b = map(builder.quantized, builder.broadcast(inputs))
     if operator.name in ("ADD", "SUB"):
         result = quantized.add(builder.draft, a, b, like.encoding, bounds, subtract=operator.name == "SUB")
@@ -137,6 +148,18 @@ def dequantize(builder: Builder, operator: SourceOperator) -> Value:
     return builder.made(quantized.dequantize(builder.draft, builder.quantized(x)), like)
 
 
+def _check_takes_8_bits(operator: SourceOperator, x: Value) -> None:
+    if operator.name in _NOT_FOR_8_BITS:
+        raise Unsupported(f"type {x.dtype}")
+
+
+def _check_integer_operands(operator: SourceOperator, inputs: list[Value]) -> None:
+    if any(x.array is not None and ((x.array < -_EXACT) | (x.array > _EXACT)).any() for x in inputs):
+        raise Unsupported("an integer constant past 2^24")
+    if operator.name in ("DIV", "FLOOR_DIV") and inputs[1].array is not None and not inputs[1].array.all():
+        raise Error("it divides integers by zero")
+
+
 def _low_byte(x: Expr) -> Expr:
     """An integer wraps around when it is narrowed, as in C."""
     return to_steps(x - functions.floor(x * (1 / 256)) * 256, 0, "uint8")
@@ -146,4 +169,7 @@ def _as(x: Expr, like: Value) -> Expr:
     """`x` as the graph stores it in `like`'s type. An integer is cut towards zero, as in C."""
     if like.dtype.kind == "f":
         return x
-    return to_steps(functions.sign(x) * functions.floor(functions.absolute(x)), like.offset, like.storage)
+    # In float32, a wide type's largest value would round up, and so out of its range.
+    most = None if like.eight_bit else int(np.nextafter(np.float32(np.iinfo(like.dtype).max), np.float32(0)))
+    whole = functions.sign(x) * functions.floor(functions.absolute(x))
+    return to_steps(whole, like.offset, like.storage, high=most)

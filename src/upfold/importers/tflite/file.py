@@ -29,6 +29,7 @@ class SourceTensor:
     variable: bool
     external: bool  # its values are in another file
     parameters: Table  # of quantization
+    scale_count: int
     sparsity: Table
 
     @property
@@ -45,10 +46,6 @@ class SourceTensor:
     @property
     def quantized_axis(self) -> int:
         return self.parameters.integer(6)
-
-    @property
-    def scale_count(self) -> int:
-        return self.parameters.length(2)
 
     def scales_and_zeros(self) -> tuple[Array, Array]:
         return self.parameters.array(2, "<f4"), self.parameters.array(3, "<i8")
@@ -189,7 +186,16 @@ def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, SourceTensor]
             raise Error(f"tensor {name!r} refers to buffer {buffer}, but there are {len(buffers)}")
         data = buffers[buffer] if buffer else np.empty(0, np.uint8)
         variable, external = bool(tensor.integer(5, "B")), bool(tensor.integer(10, "I"))
+        parameters = tensor.table(4)
         tensors[name] = SourceTensor(
-            name, shape, tensor.integer(1, "b"), data, variable, external, tensor.table(4), tensor.table(6)
+            name,
+            shape,
+            tensor.integer(1, "b"),
+            data,
+            variable,
+            external,
+            parameters,
+            parameters.length(2),
+            tensor.table(6),
         )
     return tensors

@@ -17,13 +17,14 @@ def constant_bytes(tensors: dict[str, SourceTensor], cut: Cut[SourceOperator]) -
     uses = [*cut.inputs, *cut.outputs]
     for operator in cut.nodes:
         inputs = [name for name in operator.inputs if name]
-        uses += inputs + operator.outputs
+        uses += inputs
         if operator.name == "SHAPE":
             elements.update(dict.fromkeys(operator.outputs, MAX_RANK))
         elif inputs and all(name in elements for name in inputs):
             elements.update(dict.fromkeys(operator.outputs, _most_folded([elements[n] for n in inputs])))
-    scales = {name: tensors[name].scale_count for name in set(uses)}
-    return sum(_VALUE_BYTES * elements.get(name, 0) + _SCALE_BYTES * scales[name] for name in uses)
+    made = [name for operator in cut.nodes for name in operator.outputs]
+    scales = sum(tensors[name].scale_count for name in uses + made)
+    return _VALUE_BYTES * sum(elements.get(name, 0) for name in uses) + _SCALE_BYTES * scales
 
 
 def _most_folded(sizes: list[int]) -> int:

@@ -9,7 +9,7 @@ from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
 from upfold.importers.tflite import schema
 from upfold.importers.tflite.builder import Builder
-from upfold.importers.tflite.elementwise import check_same_scale, clamped, fused_bounds, requantized
+from upfold.importers.tflite.elementwise import check_same_scale, requantized
 from upfold.importers.tflite.file import SourceOperator
 from upfold.importers.tflite.value import Value, file_axes, graph_shape
 from upfold.importers.tflite.windows import picture
@@ -60,10 +60,12 @@ def expand_dims(builder: Builder, operator: SourceOperator) -> Value:
 
 
 def concatenation(builder: Builder, operator: SourceOperator) -> Value:
+    if operator.options.integer(1, "b"):  # LiteRT either refuses it or leaves it out
+        raise Unsupported("a fused activation")
     parts, like = _all_inputs(builder, operator), builder.output_type(operator)
     [axis] = positive_axes([operator.options.integer(0)], parts[0].rank)
     parts = [x if x.quantization == like.quantization else requantized(builder, x, like) for x in parts]
-    return clamped(builder, builder.concatenate(parts, axis), fused_bounds(operator, 1))
+    return builder.concatenate(parts, axis)
 
 
 def pack(builder: Builder, operator: SourceOperator) -> Value:

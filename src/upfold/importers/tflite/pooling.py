@@ -1,7 +1,7 @@
 """Converters for pools, reductions, softmax and resizing."""
 
 from fractions import Fraction
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -50,12 +50,14 @@ def reduction(statistic: Statistic, builder: Builder, operator: SourceOperator) 
 
 
 def softmax(builder: Builder, operator: SourceOperator) -> Value:
-    x, like = builder.input(operator, 0), builder.output_type(operator)
+    x = builder.input(operator, 0)
+    like = same_type(builder, operator, x)
     beta, real = operator.options.number(0), Value((), np.dtype(np.float32))
-    if not x.rank or not beta >= 0:
-        raise Error(f"it needs an axis and a beta that is not negative, got shape {x.shape} and {beta}")
+    if not x.rank or not 0 <= beta < inf:
+        raise Error(f"it needs an axis and a finite beta of 0 or more, got shape {x.shape} and {beta}")
     require_real(x)
-    require_real(like)
+    if like.eight_bit and like.encoding.zero:
+        raise Error(f"its output's zero point must be the least {like.dtype}")
     rows = builder.reshape(x, (1, prod(x.shape[:-1]), x.shape[-1], 1))
     if x.eight_bit:
         rows = builder.made(quantized.dequantize(builder.draft, builder.quantized(rows)), real)

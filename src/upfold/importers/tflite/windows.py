@@ -40,7 +40,8 @@ def transposed_windows(
         forward = Window(weight[axis], stride, padding=_padding(padding_code))
         before = forward.pads(output[axis])[0]
         after = (source[axis] - 1) * stride + weight[axis] - before - output[axis]
-        if after <= -stride or (output[0], output[3]) != (source[0], weight[0]):
+        fits = output[axis] > 0 and forward.output_size(output[axis]) == source[axis]
+        if not fits or (output[0], output[3]) != (source[0], weight[0]):
             raise Error(f"an input of shape {source} and weights of shape {weight} cannot give {output}")
         windows.append(
             TransposedWindow(

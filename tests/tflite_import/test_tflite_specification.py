@@ -1,0 +1,220 @@
+"""Corners of TFLite's schema and quantization rules, each of which is followed or refused."""
+
+import math
+
+import numpy as np
+import pytest
+from tflite_samples import operator_names, sample_of
+from tflite_sketch import RELU, VALID, Sketch, run_litert, schema, sparse_level
+
+import upfold
+from upfold.importers.tflite.schema import SIGNATURES
+
+
+def assert_refused(s, message):
+    with pytest.raises(upfold.Error, match=message) as refusal:
+        upfold.load(s.bytes())
+    assert str(refusal.value).isprintable()
+
+
+def tensor_at(s, name, place):
+    """An operator's tensor, counting its inputs and then its outputs."""
+    operator = s.graph.operators[operator_names(s).index(name)]
+    return s.graph.tensors[[*operator.inputs, *operator.outputs][place]]
+
+
+@pytest.mark.parametrize("name", [name for name, signature in SIGNATURES.items() if signature.options_type])
+def test_options_of_another_operator_are_refused(name):
+    s = sample_of(name)
+    operator = s.graph.operators[operator_names(s).index(name)]
+    assert operator.builtinOptionsType == SIGNATURES[name].options_type
+    operator.builtinOptionsType, operator.builtinOptions = (
+        schema.BuiltinOptions.SVDFOptions,
+        schema.SVDFOptionsT(),
+    )
+    assert_refused(s, "options of another operator")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("MAXIMUM", "AddOptions"), ("ADD", "NONE")])
+def test_options_that_litert_does_not_read_are_ignored(name, kind):
+    s = Sketch()
+    s.apply(name, [s.input(9), s.input(9)], (9,), ("Add", {"fusedActivationFunction": RELU}))
+    s.graph.operators[0].builtinOptionsType = getattr(schema.BuiltinOptions, kind)
+    s.check()
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "message"),
+    [
+        ("PACK", "valuesCount", 3, "3 parts"),
+        ("UNPACK", "num", 1, "1 parts"),
+        ("SPLIT", "numSplits", 3, "3 parts"),
+        ("ARG_MAX", "outputType", schema.TensorType.INT64, "ask for int64"),
+        ("CONCATENATION", "fusedActivationFunction", RELU, "a fused activation"),
+        ("CONV_2D", "fusedActivationFunction", schema.ActivationFunctionType.TANH, "not a clamp"),
+        ("FULLY_CONNECTED", "weightsFormat", 1, "shuffled"),
+        ("FULLY_CONNECTED", "quantSpec", [1], "options that upfold does not know"),
+        ("TRANSPOSE_CONV", "padding", VALID, "cannot give"),
+        ("GATHER", "batchDims", 1, "batch_dims"),
+        ("STRIDED_SLICE", "offset", True, "relative ends"),
+        ("SOFTMAX", "beta", math.inf, "finite beta"),
+        ("LEAKY_RELU", "alpha", math.nan, "alpha must be finite"),
+    ],
+)
+def test_an_option_is_not_passed_over(name, field, value, message):
+    s = sample_of(name)
+    setattr(s.graph.operators[operator_names(s).index(name)].builtinOptions, field, value)
+    assert_refused(s, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "place", "field", "value", "message"),
+    [
+        *[
+            (name, "int8", -1, field, value, "quantized alike")
+            for name in ("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "MAXIMUM", "PAD", "PACK")
+            for field, value in (("scale", [0.5]), ("zeroPoint", [3]))
+        ],
+        ("PADV2", "int8", 2, "scale", [0.5], "quantized alike"),
+        ("SOFTMAX", "uint8", -1, "zeroPoint", [7], "least uint8"),
+        ("CONV_2D", "int8", 1, "zeroPoint", [1] * 5, "weights must have the zero point 0"),
+        ("CONV_2D", "int8", 1, "quantizedDimension", -4, "along axis -4"),
+        ("CONV_2D", "int8", 1, "detailsType", 2, "blockwise"),
+        ("CONV_2D", "uint8", 2, "scale", [0.5], "its bias must"),
+        ("CONV_2D", "int8", 2, "scale", [1e-5] * 3, "its bias must"),
+        ("CONV_2D", "int8", 2, "zeroPoint", [1] * 5, "its bias must"),
+        ("RELU", "int8", 0, "scale", [math.nan], "positive and finite"),
+        ("RELU", "int8", 0, "scale", [0], "no scale"),
+    ],
+)
+def test_quantization_against_the_rules_is_refused(name, dtype, place, field, value, message):
+    s = sample_of(name, dtype)
+    setattr(tensor_at(s, name, place).quantization, field, value)
+    assert_refused(s, message)
+
+
+def test_a_fully_connected_layer_may_have_int8_weights_with_a_zero_point():
+    s = Sketch("int8")
+    weight = s.constant(s.values((5, 8)), scale=0.002, zero=20)
+    s.apply("FULLY_CONNECTED", [s.input(3, 8), weight, None], (3, 5), ("FullyConnected", {}))
+    s.check()
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [("float32", "uint8"), ("int8", "uint8"), ("uint8", "int8")])
+def test_weights_of_the_other_8_bit_type_are_refused(dtype, weights):
+    s = Sketch(dtype)
+    s.apply("FULLY_CONNECTED", [s.input(3, 8), s.constant(s.values((5, 8), weights))], (3, 5))
+    assert_refused(s, f"{dtype} input and {weights} weights")
+
+
+def test_int8_weights_in_a_float_layer_are_expanded():
+    s, scales = Sketch(), np.float32([0.1, 0.2, 0.3])
+    weight = s.values((3, 8), "int8")
+    s.apply("FULLY_CONNECTED", [s.input(2, 8), s.constant(weight, scale=scales, zero=0)], (2, 3))
+    np.testing.assert_allclose(upfold.load(s.bytes())(*s.inputs), s.inputs[0] @ weight.T * scales, rtol=1e-5)
+
+
+def test_the_depth_multiplier_follows_from_the_shapes():
+    s = sample_of("DEPTHWISE_CONV_2D")
+    s.graph.operators[0].builtinOptions.depthMultiplier = 0
+    s.check()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "arguments", "message"),
+    [
+        ("NEG", "int8", [], "NEG with type int8"),
+        ("FLOOR_DIV", "int8", [np.int8([3])], "FLOOR_DIV with type int8"),
+        ("DIV", "int32", [0], "by zero"),
+        ("SUB", "int32", [2**24 + 1], "past 2"),
+        ("RELU", "float32", [0], "takes at most 1"),
+        ("MIRROR_PAD", "float32", [[[4, 0]]], "less than each size"),
+        ("ADD", "float32", [None], "input 1 is missing"),
+    ],
+)
+def test_arguments_without_a_sure_result_are_refused(name, dtype, arguments, message):
+    s = Sketch(dtype)
+    s.apply(name, [s.input(4), *arguments], (4,))
+    assert_refused(s, message)
+
+
+@pytest.mark.parametrize(("source", "target"), [("i4", "i1"), ("i4", "u1"), ("u1", "i1"), ("i1", "u1")])
+def test_a_cast_between_integers_wraps(source, target):
+    s = Sketch(source)
+    s.apply("CAST", [s.input(values=np.arange(-600, 600).astype(source))], s.tensor([1200], target))
+    s.check(steps=0)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_cast_from_float_saturates(dtype, constant):
+    s, x = Sketch(), np.float32([1e30, -1e30])
+    s.apply("CAST", [x if constant else s.input(values=x)], s.tensor([2], dtype))
+    limits = np.iinfo(dtype)
+    np.testing.assert_allclose(upfold.load(s.bytes())(*s.inputs), [limits.max, limits.min], rtol=2**-23)
+
+
+@pytest.mark.parametrize(
+    ("place", "field", "value", "message"),
+    [
+        (1, "externalBuffer", 1, "values in another file"),
+        (1, "isVariable", True, "a variable"),
+        (1, "shape", [1] * 69 + [6], "impossible shape"),
+        (2, "buffer", 1, "twice"),
+    ],
+)
+def test_a_tensor_that_is_no_plain_constant_is_refused(place, field, value, message):
+    s = sample_of("ADD")
+    setattr(tensor_at(s, "ADD", place), field, value)
+    assert_refused(s, message)
+
+
+@pytest.mark.parametrize(
+    ("index", "level"),
+    [
+        (0, sparse_level(3)),
+        (0, schema.DimensionMetadataT(format=2, denseSize=2)),
+        (1, sparse_level(3, [1, 3, 4], [0, 2, 1])),
+        (1, sparse_level(3, [0, 4, 3], [0, 2, 1])),
+        (1, sparse_level(3, [0, 2, 3], [2, 2, 1])),
+        (1, sparse_level(3, [0, 2, 3], [0, 3, 1])),
+    ],
+)
+def test_sparse_indices_that_lie_are_refused(index, level):
+    s = sample_of("DENSIFY")
+    s.graph.tensors[0].sparsity.dimMetadata[index] = level
+    assert_refused(s, "indices of a sparse constant")
+
+
+def test_another_version_of_the_schema_is_refused():
+    s = sample_of("RELU")
+    s.model.version = 4
+    assert_refused(s, "version 4")
+
+
+def test_a_custom_operator_is_not_the_built_in_one_of_its_name():
+    s = sample_of("RELU")
+    s.model.operatorCodes[0] = schema.OperatorCodeT(schema.BuiltinOperator.CUSTOM, "RELU")
+    assert_refused(s, "custom operator 'RELU'")
+
+
+def test_only_the_first_subgraph_is_read():
+    s = sample_of("RELU")
+    s.model.subgraphs.append(schema.SubGraphT(outputs=[99]))
+    np.testing.assert_array_equal(upfold.load(s.bytes())(*s.inputs), s.inputs[0].clip(0))
+
+
+def test_a_buffer_after_the_flatbuffer():
+    s = sample_of("ADD")
+    [expected], values = run_litert(s.bytes(), s.inputs), s.model.buffers[1].data.tobytes()
+    s.model.buffers[1] = schema.BufferT(offset=4097, size=len(values))
+    data = s.bytes().ljust(4097, b"\0") + values
+    np.testing.assert_array_equal(upfold.load(data)(*s.inputs), expected)
+    with pytest.raises(upfold.Error, match="cut short"):
+        upfold.load(data[:-1])
+
+
+def test_a_buffers_own_data_comes_before_its_offset():
+    s = sample_of("ADD")
+    s.model.buffers[1].offset, s.model.buffers[1].size = 8, s.model.buffers[1].data.size
+    s.check()
