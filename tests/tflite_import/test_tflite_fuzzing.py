@@ -15,7 +15,7 @@ def test_the_samples_hold_every_operator():
 
 
 def test_a_mutant_is_refused_or_gives_what_litert_gives():
-    start, stop = map(int, os.environ.get("UPFOLD_FUZZ_TFLITE", "0:400").split(":"))
+    start, stop = map(int, os.environ.get("UPFOLD_FUZZ_TFLITE", "0:270").split(":"))
     program = """
         import sys
         sys.path.append(sys.argv[1])

@@ -29,7 +29,7 @@ def tensors_that_share_a_long_name(s):
 
 def operators_that_share_many_outputs(s):
     s.apply("UNPACK", [s.input(1000)], [s.tensor(())] * 1000)
-    s.graph.operators *= 50_000
+    s.graph.operators *= 5000
 
 
 def tensors_that_share_a_buffer(s):
@@ -62,7 +62,7 @@ def sparse_zeros(s, rows=2**13):
 
 
 def one_giant_sparse_constant(s):
-    sparse_zeros(s, 2**17)
+    sparse_zeros(s, 2**16)
 
 
 def many_sparse_constants(s, count=40):

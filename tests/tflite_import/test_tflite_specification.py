@@ -114,6 +114,13 @@ def test_int8_weights_in_a_float_layer_are_expanded():
     np.testing.assert_allclose(upfold.load(s.bytes())(*s.inputs), s.inputs[0] @ weight.T * scales, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_reshape_that_has_two_shapes(dtype):
+    s = Sketch()
+    s.apply("RESHAPE", [s.input(12), np.array([3, 4], dtype)], (3, 4), ("Reshape", {"newShape": [2, 6]}))
+    s.check()
+
+
 def test_the_depth_multiplier_follows_from_the_shapes():
     s = sample_of("DEPTHWISE_CONV_2D")
     s.graph.operators[0].builtinOptions.depthMultiplier = 0

@@ -90,18 +90,23 @@ def _litert_apart(data, inputs, kernels):
 
 
 def _is_comparable(data):
-    """Extreme factors overflow in LiteRT, which also drops NaNs and may ignore an input that has data."""
+    """LiteRT overflows on extreme factors, drops some NaNs, and may ignore an input that has data.
+
+    Most of its operators read a sparse constant as if it were dense.
+    """
     model = schema.ModelT.InitFromPackedBuf(data)
     graph = model.subgraphs[0]
     encodings = [it.quantization for it in graph.tensors if it.quantization]
     factors = [scale for it in encodings if it.scale is not None for scale in it.scale]
     for operator in graph.operators:
         factors += [getattr(operator.builtinOptions, name, 0) for name in ("alpha", "beta")]
+    codes = [code.builtinCode for code in model.operatorCodes]
     constants = {
         i: values for i, it in enumerate(graph.tensors) if (values := values_of(model, it)) is not None
     }
     return (
         all(factor == 0 or 1e-6 < abs(factor) < 100 for factor in factors)
+        and (schema.BuiltinOperator.DENSIFY in codes or not any(it.sparsity for it in graph.tensors))
         and not any(np.isnan(values).any() for values in constants.values())
         and not constants.keys() & ([] if graph.inputs is None else graph.inputs.tolist())
     )

@@ -4,7 +4,7 @@ import copy
 import math
 
 import numpy as np
-from tflite_sketch import schema
+from tflite_sketch import Tensor, schema
 
 _SMALL = [-2, -1, 0, 1, 2, 3, 4, 5, 8]
 _EXTREME = [-(2**31), -129, 127, 128, 255, 256, 2**16, 2**24 + 1, 2**31 - 1]
@@ -162,9 +162,31 @@ def _input_made_constant(s, random):
     return "the input made constant"
 
 
+def _another_operator(s, random):
+    """Moves the values of any tensor, and makes them an output too. The shape declared for them is false."""
+    x, outputs = Tensor(random.randrange(len(s.graph.tensors))), s.graph.outputs
+    rank = len(s[x].shape)
+    name, arguments, options = random.choice(
+        [
+            ("RESHAPE", [random.choice([[-1], [2, -1], [1, -1, 2, 1]])], None),
+            ("CONCATENATION", [x], ("Concatenation", {"axis": random.randrange(-1, 2)})),
+            ("PACK", [x], ("Pack", {"valuesCount": 2, "axis": random.randrange(-1, 2)})),
+            ("SLICE", [[0] * rank, [random.choice([1, -1]) for _ in range(rank)]], None),
+            ("PAD", [[[random.randrange(2), 1]] * rank], None),
+            ("GATHER", [random.choice([0, [0, 0]])], ("Gather", {"axis": random.randrange(-1, 2)})),
+            ("REDUCE_MAX", [[random.randrange(-1, 2)]], ("Reducer", {})),
+        ]
+    )
+    y = s.tensor(s[x].shape)
+    s[y].type, s[y].quantization = s[x].type, copy.deepcopy(s[x].quantization)
+    s.apply(name, [x, *arguments], y, options)
+    s.graph.outputs += outputs
+    return f"{name} of t{x.index}, {arguments}, {options}"
+
+
 _CHANGES = [
     *[_option, _constant, _tensor_field, _quantization, _types] * 3,
-    *[_wiring, _operator_code, _sparsity] * 2,
+    *[_wiring, _operator_code, _sparsity, _another_operator] * 2,
     _options_of_another_type,
     _input_made_constant,
 ]

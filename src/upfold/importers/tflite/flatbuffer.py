@@ -42,6 +42,7 @@ class Table:
         self._offsets: tuple[int, ...] = ()
         if start is not None:
             index = start - self._read("<i", start)[0]
+            check_range(self._data, index, 4)
             count = min(max(self._read("<H", index)[0] // 2 - 2, 0), _MOST_FIELDS)
             self._offsets = self._read(f"<{count}H", index + 4)
 
@@ -119,10 +120,17 @@ class Table:
         return position + 4, count
 
     def _read(self, layout: str, position: int) -> tuple[Any, ...]:
-        check_range(self._data, position, struct.calcsize(layout))
-        return struct.unpack_from(layout, self._data, position)
+        """`position` must not be negative."""
+        try:
+            return struct.unpack_from(layout, self._data, position)
+        except struct.error:
+            raise _outside(self._data, position, struct.calcsize(layout)) from None
 
 
 def check_range(data: bytes, start: int, size: int) -> None:
     if start < 0 or start + size > len(data):
-        raise Error(f"it refers to bytes {start} to {start + size}, but has {len(data)}")
+        raise _outside(data, start, size)
+
+
+def _outside(data: bytes, start: int, size: int) -> Error:
+    return Error(f"it refers to bytes {start} to {start + size}, but has {len(data)}")

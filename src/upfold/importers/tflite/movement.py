@@ -40,8 +40,9 @@ def shape_of(builder: Builder, operator: SourceOperator) -> Value:
 
 def reshape(builder: Builder, operator: SourceOperator) -> Value:
     x = builder.input(operator, 0)
-    given = operator.has_input(1) and builder.input(operator, 1).rank == 1
-    sizes = builder.input(operator, 1).integers("a shape") if given else list(operator.options.integers(0))
+    sizes, given = list(operator.options.integers(0)), operator.has_input(1) and builder.input(operator, 1)
+    if given and given.rank == 1 and (given.dtype == np.int32 or not sizes):
+        sizes = given.integers("a shape")
     if sizes.count(-1) == 1 and (rest := -prod(sizes)) > 0 and prod(x.shape) % rest == 0:
         sizes[sizes.index(-1)] = prod(x.shape) // rest
     return builder.reshape(x, () if sizes == [0] else tuple(sizes))  # old files write a scalar so
