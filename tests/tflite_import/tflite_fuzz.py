@@ -60,6 +60,8 @@ def outcome(data):
     differing = []
     for kernels in _KERNELS:
         if theirs := _litert_apart(data, list(inputs.values()), kernels):
+            if len(theirs) > 1 and any(np.isnan(y).any() for y in theirs):
+                break  # a later maximum passes NaN on in upfold, but not in LiteRT
             if len(ours) == len(theirs) and all(map(_agree, ours, theirs)):
                 return "agreed"
             differing += [(kernels, y.shape, y.ravel()[:6]) for y in theirs]
@@ -100,13 +102,16 @@ def _is_comparable(data):
     factors = [scale for it in encodings if it.scale is not None for scale in it.scale]
     for operator in graph.operators:
         factors += [getattr(operator.builtinOptions, name, 0) for name in ("alpha", "beta")]
-    codes = [code.builtinCode for code in model.operatorCodes]
+    densify = {
+        i for i, it in enumerate(model.operatorCodes) if it.builtinCode == schema.BuiltinOperator.DENSIFY
+    }
+    read = {i for it in graph.operators if it.opcodeIndex not in densify for i in it.inputs if i >= 0}
     constants = {
         i: values for i, it in enumerate(graph.tensors) if (values := values_of(model, it)) is not None
     }
     return (
         all(factor == 0 or 1e-6 < abs(factor) < 100 for factor in factors)
-        and (schema.BuiltinOperator.DENSIFY in codes or not any(it.sparsity for it in graph.tensors))
+        and not any(graph.tensors[i].sparsity for i in read)
         and not any(np.isnan(values).any() for values in constants.values())
         and not constants.keys() & ([] if graph.inputs is None else graph.inputs.tolist())
     )
@@ -119,5 +124,7 @@ def _agree(y, expected):
         promised = np.abs(y.astype(float)) < 2**24
         return np.abs(y.astype(float) - expected)[promised].max(initial=0) <= (1 if y.itemsize == 1 else 0)
     tolerance = 1e-5 if y.dtype == np.float32 else 2e-3
-    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=1e-30))
-    return np.allclose(y.astype(float), expected, rtol=0, atol=tolerance * largest, equal_nan=True)
+    most = np.finfo(y.dtype).max  # some of LiteRT's kernels give this for infinity
+    y, expected = (it.clip(-most, most).astype(float) for it in (y, expected))
+    largest = np.abs(expected[np.abs(expected) < most]).max(initial=1e-30)
+    return np.allclose(y, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
