@@ -42,7 +42,8 @@ def tensors_that_share_a_buffer(s):
 
 def layers_that_share_weights_of_a_false_shape(s):
     x, narrow = s.input(1, 2048), s.constant(np.zeros((2048, 2048), np.int8), zero=0)
-    weight = s.apply("DEQUANTIZE", [narrow], (1, 1))
+    wide = s.apply("DEQUANTIZE", [narrow], (1, 1))
+    weight = s.apply("RESHAPE", [wide, x], (1, 1), ("Reshape", {"newShape": [2048, 2048]}))
     for _ in range(600):
         x = s.apply("FULLY_CONNECTED", [x, weight], (1, 2048))
 

@@ -18,10 +18,12 @@ def constant_bytes(tensors: dict[str, SourceTensor], cut: Cut[SourceOperator]) -
     for operator in cut.nodes:
         inputs = [name for name in operator.inputs if name]
         uses += inputs
+        sources = inputs[:1] if operator.name == "RESHAPE" else inputs  # it may ignore its second
         if operator.name == "SHAPE":
             elements.update(dict.fromkeys(operator.outputs, MAX_RANK))
-        elif inputs and all(name in elements for name in inputs):
-            elements.update(dict.fromkeys(operator.outputs, _most_folded([elements[n] for n in inputs])))
+        elif sources and all(name in elements for name in sources):
+            each = _most_folded([elements[name] for name in sources]) // len(operator.outputs)
+            elements.update(dict.fromkeys(operator.outputs, each))
     made = [name for operator in cut.nodes for name in operator.outputs]
     scales = sum(tensors[name].scale_count for name in uses + made)
     return _VALUE_BYTES * sum(elements.get(name, 0) for name in uses) + _SCALE_BYTES * scales
