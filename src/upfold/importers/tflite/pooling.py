@@ -1,7 +1,7 @@
 """Converters for pools, reductions, softmax and resizing."""
 
 from fractions import Fraction
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -12,7 +12,13 @@ from upfold.graph.encoding import UNBOUNDED, Bounds
 from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
 from upfold.importers.tflite.builder import Builder
-from upfold.importers.tflite.elementwise import clamped, fused_bounds, require_real, same_type
+from upfold.importers.tflite.elementwise import (
+    check_same_scale,
+    clamped,
+    fused_bounds,
+    require_real,
+    same_type,
+)
 from upfold.importers.tflite.file import SourceOperator
 from upfold.importers.tflite.value import Value
 from upfold.importers.tflite.windows import picture, sliding_windows
@@ -44,12 +50,14 @@ def reduction(statistic: Statistic, builder: Builder, operator: SourceOperator) 
 
 
 def softmax(builder: Builder, operator: SourceOperator) -> Value:
-    x, like = builder.input(operator, 0), builder.output_type(operator)
+    x = builder.input(operator, 0)
+    like = same_type(builder, operator, x)
     beta, real = operator.options.number(0), Value((), np.dtype(np.float32))
-    if not x.rank or not beta >= 0:
-        raise Error(f"it needs an axis and a beta that is not negative, got shape {x.shape} and {beta}")
+    if not x.rank or not 0 <= beta < inf:
+        raise Error(f"it needs an axis and a finite beta of 0 or more, got shape {x.shape} and {beta}")
     require_real(x)
-    require_real(like)
+    if like.eight_bit and like.encoding.zero:
+        raise Error(f"its output's zero point must be the least {like.dtype}")
     rows = builder.reshape(x, (1, prod(x.shape[:-1]), x.shape[-1], 1))
     if x.eight_bit:
         rows = builder.made(quantized.dequantize(builder.draft, builder.quantized(rows)), real)
@@ -88,6 +96,8 @@ def _sample(
 ) -> Value:
     """An operator that `blends` makes new values. The others only pick among those of `x`."""
     like = same_type(builder, operator, x)
+    if operator.name != "MEAN":
+        check_same_scale(like, x)
     if blends:
         require_real(x)
     if not x.eight_bit or (not blends and x.quantization is None):
