@@ -71,6 +71,8 @@ def to_numpy(name: str, value: ArrayLike) -> Array:
         raise Error(f"{name} must be in the host's memory: copy it from its OpenCL device with its get()")
     if is_tensor(value):
         return _tensor_view(name, value)
+    if (masks := sys.modules.get("numpy.ma")) and masks.is_masked(value):
+        raise Error(f"{name} must have no masked values: say what they stand for with its filled()")
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

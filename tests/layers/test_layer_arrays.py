@@ -52,6 +52,23 @@ def test_any_form_of_float_array_gives_the_same_result(form):
     np.testing.assert_array_equal(upfold.conv(x, weight, bias, padding=1), expected, strict=True)
 
 
+def test_masked_values_are_refused():
+    CONV.check(CONV.layer()(np.ma.masked_array(CONV.x, False)))
+    with pytest.raises(upfold.Error, match="the input must have no masked values"):
+        CONV.layer()(np.ma.masked_greater(CONV.x, 1))
+
+
+def test_subnormal_weights_do_not_trip_the_caller_s_floating_point_checks():
+    weight, x = np.full((32, 32, 3, 3), 1e-39, np.float32), np.ones((1, 32, 40, 40), np.float32)
+    with np.errstate(all="raise"):
+        assert np.abs(upfold.Conv(weight)(x)).max() < 1e-36
+
+
+@each_operator
+def test_an_empty_batch(problem):
+    assert problem.layer()(problem.x[:0]).shape == (0, *problem.expected().shape[1:])
+
+
 def test_lists_of_whole_numbers_are_taken_as_floats():
     assert upfold.conv([[[1, 2, 3]]], [[[1, 10]]], [100]).tolist() == [[[121, 132]]]
 

@@ -172,7 +172,8 @@ class Program:
         return ready
 
     def _plan(self, shapes: dict[str, Shape], exact: bool) -> Plan:
-        with _planning:
+        # Packing may overflow or underflow as kernels do, whatever the caller wants of its own arithmetic.
+        with _planning, np.errstate(all="ignore"):
             return Plan(self._schedule(shapes, exact), shapes, self._pool or get_pool())
 
     def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:

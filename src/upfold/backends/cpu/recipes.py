@@ -40,8 +40,7 @@ def write_recipe(
     inputs = [(Input(step.output), NONE)]
     call_words: list[Any] = []
     for stage, output, first_input in _number_views(step.stage, 0, inputs):
-        with np.errstate(over="ignore"):
-            scalars = np.array(stage.scalars, np.float32)
+        scalars = np.array(stage.scalars, np.float32)
         for kernel, record in calls[stage]:
             call_words += CallRecipe.words(
                 function=functions[kernel],
