@@ -1,6 +1,7 @@
 """Plans as plain text."""
 
 from collections.abc import Sequence
+from unicodedata import category
 
 from upfold.backends.report import StepReport
 from upfold.ops.base import Layout, from_channels_first
@@ -8,7 +9,12 @@ from upfold.ops.base import Layout, from_channels_first
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a name from a file cannot drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if _is_plain(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+def _is_plain(character: str) -> bool:
+    """Wide and no-break spaces, and the joiners of Persian and of emoji, are ordinary text too."""
+    return character.isprintable() or category(character) == "Zs" or character in "\u200c\u200d"
 
 
 def describe_shape(shape: Sequence[int | str | None]) -> str:
@@ -16,7 +22,7 @@ def describe_shape(shape: Sequence[int | str | None]) -> str:
 
 
 def describe_methods(step: StepReport) -> str:
-    return ", then ".join(step.methods)
+    return printable(", then ".join(step.methods))
 
 
 def describe_steps(steps: Sequence[StepReport], layout: Layout, first: int = 1) -> str:

@@ -5,7 +5,9 @@ from importlib.util import find_spec
 
 from upfold.arguments import check_target
 from upfold.errors import Error
-from upfold.importers.source import Source, is_tflite
+from upfold.importers.limits import OverLimit
+from upfold.importers.refusals import Malformed
+from upfold.importers.source import Source, is_tflite, read_source
 from upfold.model import Model
 from upfold.ops.base import Method
 
@@ -25,19 +27,35 @@ def load(
     ONNX nodes that upfold cannot. With `fallback=False` such a model is refused, with all of them listed.
     """
     check_target("channels_first", method, device)
+    try:
+        return _load(source, inputs, outputs, method, device, fallback)
+    except MemoryError:
+        raise Error("there is not enough memory to load the model") from None
+
+
+def _load(
+    source: Source,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    method: Method,
+    device: str,
+    fallback: bool,
+) -> Model:
+    contents = read_source(source)
     # Layers do without the importers, and TFLite models without protobuf.
-    if is_tflite(source):
+    if is_tflite(contents):
         from upfold.importers.tflite import import_tflite
 
-        return Model(import_tflite(source, inputs, outputs), method, device)
+        return Model(import_tflite(contents, inputs, outputs), method, device)
     from upfold.importers.onnx import cut_graph, import_cut, read_model
 
-    file = read_model(source)
+    file = read_model(contents)
+    del contents  # protobuf has its own copy
     cut = cut_graph(file.model.graph, inputs, outputs)
     try:
         return Model(import_cut(file, cut), method, device)
     except Error as error:
-        if not fallback:
+        if not fallback or isinstance(error, Malformed | OverLimit):
             raise
         refusal = str(error)
     if not find_spec("onnxruntime"):

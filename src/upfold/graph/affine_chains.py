@@ -6,7 +6,7 @@ import numpy as np
 
 from upfold.expr.affine import Affine, Constant
 from upfold.expr.core import Apply, Expr, Operand, Scalar
-from upfold.graph.graph import Graph, Node
+from upfold.graph.graph import Graph, Node, joined_labels
 from upfold.graph.known_sizes import known_sizes
 from upfold.ops.elementwise import Elementwise
 
@@ -39,7 +39,7 @@ def affine_chains(graph: Graph) -> dict[str, Chain]:
         affine = _extended(start.affine, node.op.expr, constants)
         if affine is not None:
             rank = max([start.rank, *(graph.constants[node.inputs[index]].ndim for index in constants)])
-            chains[node.output] = Chain(start.source, affine, start.labels + node.labels, rank)
+            chains[node.output] = Chain(start.source, affine, joined_labels(start.labels, node.labels), rank)
             if continues:
                 del chains[source]
     return chains

@@ -11,6 +11,19 @@ from upfold.expr.core import Expr
 from upfold.ops.base import Array, DType, Op, Shape
 
 _MOST_ELEMENTS = 2**48  # beyond any memory; planning for such a tensor would hang or overflow
+_MOST_LABELS = 100
+
+
+def check_fits_memory(shape: Shape) -> None:
+    """An empty axis counts as 1, since the other axes are planned for all the same."""
+    if (math.prod(shape) or math.prod(filter(None, shape))) > _MOST_ELEMENTS:
+        raise Error(f"a result of shape {shape} does not fit in any memory")
+
+
+def joined_labels(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of two merged nodes. Very many lose their middle, or a chain would take quadratic time."""
+    labels = first + second
+    return labels if len(labels) <= _MOST_LABELS else (*labels[: _MOST_LABELS - 2], "...", labels[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +74,7 @@ class Graph:
         for node in self.nodes:
             try:
                 shape = shapes[node.output] = node.op.output_shape(*[shapes[name] for name in node.inputs])
-                if math.prod(shape) > _MOST_ELEMENTS:
-                    raise Error(f"a result of shape {shape} does not fit in any memory")
+                check_fits_memory(shape)
                 if node.epilogue and shapes[node.inputs[1]] != shape:
                     raise Error(f"its inputs differ in size: {shape} and {shapes[node.inputs[1]]}")
             except Error as error:

@@ -7,6 +7,8 @@ from itertools import count
 
 from upfold.graph.graph import Graph
 
+_LONGEST_HINT = 200  # or one long name in a file would be copied for every new tensor
+
 
 class FreshNames:
     """Called with a hint, gives a name that is not `taken` and was not given before."""
@@ -20,6 +22,6 @@ class FreshNames:
         return FreshNames([*graph.inputs, *graph.constants, *(node.output for node in graph.nodes)])
 
     def __call__(self, hint: str) -> str:
-        while (name := f"{hint}#{next(self._numbers)}") in self._taken:
+        while (name := f"{hint[:_LONGEST_HINT]}#{next(self._numbers)}") in self._taken:
             pass
         return name

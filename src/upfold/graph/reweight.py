@@ -4,6 +4,8 @@ Weights are worked out in float64 and rounded once. Each function returns None i
 """
 
 from dataclasses import replace
+from functools import partial, reduce
+from math import prod
 
 import numpy as np
 
@@ -18,6 +20,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST_SAFE = 2.0**-102
 # Trained networks have dead channels with weights this far below the rest. Those may go on underflowing.
 _DEAD_RATIO = 2.0**-60
+# Of a pixel along an axis, and of the weight's size. Beyond it, a small file could ask for any memory.
+_MOST_REPEATS = 64
 
 
 def scale_outputs(op: Convolution, affine: Affine) -> Convolution | None:
@@ -53,6 +57,12 @@ def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | 
 
 def absorb_repeats(op: Convolution, factors: tuple[int, ...]) -> Convolution | None:
     """Each pixel repeated `factors` times, then `op`, as one transposed convolution."""
+    taps = [
+        (window.kernel + factor - 1) / window.kernel
+        for window, factor in zip(op.windows, factors, strict=True)
+    ]
+    if max(factors) > _MOST_REPEATS or prod(taps) > _MOST_REPEATS:
+        return None
     weight, windows = op.grouped_weight().astype(np.float64), []
     for axis, (window, factor) in enumerate(zip(op.windows, factors, strict=True), 3):
         # With a stride of 1, the padding is the same at any size.
@@ -64,7 +74,7 @@ def absorb_repeats(op: Convolution, factors: tuple[int, ...]) -> Convolution | N
             [(0, 0)] * axis + [(i, factor - 1 - i)] + [(0, 0)] * (weight.ndim - axis - 1)
             for i in range(factor)
         )
-        weight = np.sum([np.pad(np.flip(weight, axis), pads) for pads in shifted], axis=0)
+        weight = reduce(np.add, map(partial(np.pad, np.flip(weight, axis)), shifted))
     if not np.abs(weight).max() <= _LARGEST:
         return None
     weight = weight.reshape(op.in_channels, *weight.shape[2:])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from upfold.errors import Error
+from upfold.importers.limits import MOST_CONNECTIONS, check_limit
 
 
 class FileNode(Protocol):
@@ -37,6 +38,8 @@ def cut_nodes(
 ) -> Cut[N]:
     """`file_ends` holds the file's own inputs and outputs, which serve where the others are None."""
     file_inputs, file_outputs = file_ends
+    connections = sum([len(node.inputs) + len(node.outputs) for node in nodes])
+    check_limit("inputs and outputs of nodes", connections, MOST_CONNECTIONS)
     stored = set(constants)
     producers: dict[str, N] = {}
     defined = {*stored, *file_inputs}
@@ -88,7 +91,8 @@ def _running_order(nodes: list[N], producers: dict[str, N], ends: list[str]) -> 
     pending = [node for node in reversed(nodes) if node in needed]
     while pending:
         node = pending[-1]
-        missing = [producers[n] for n in node.inputs if n in producers and producers[n] not in ordered]
+        unsure = () if node in ordered else node.inputs  # it is pending once for each reader
+        missing = [producers[n] for n in unsure if n in producers and producers[n] not in ordered]
         if not missing:
             ordered[pending.pop()] = None
         elif node in waiting:

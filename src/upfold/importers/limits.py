@@ -1,10 +1,16 @@
-"""The most that a model may ask for. Each is far above real models, and is checked before the work is done."""
+"""The most that a model may ask for. Each is far above real models, and is checked before the work."""
 
 from upfold.errors import Error
 
 MOST_FILE_BYTES = 1 << 31  # as in protobuf and FlatBuffers
 MOST_NODES = 100_000
+MOST_CONNECTIONS = 1_000_000  # the inputs and outputs of all nodes
 MOST_CONSTANT_BYTES = 1 << 33  # in all, with those in other files and those computed at load
+# So that a small file cannot fill the memory, what it computes is also bound to what it stores.
+MOST_UNBACKED_BYTES = 1 << 30
+MOST_GROWTH = 16
+MOST_FOLDING_WORK = 1 << 34  # terms of sums over constants
+MOST_NESTING = 64  # of functions and subgraphs
 
 
 class OverLimit(Error):
@@ -13,4 +19,31 @@ class OverLimit(Error):
 
 def check_limit(what: str, amount: int, most: int) -> None:
     if amount > most:
-        raise OverLimit(f"the model has {amount:,} {what}, and the limit is {most:,}")
+        # Python refuses to print an integer of thousands of digits.
+        told = f"{amount:,}" if amount < 10**18 else "more than 10^18"
+        raise OverLimit(f"the model has {told} {what}, and the limit is {most:,}")
+
+
+class Budget:
+    """Counts one model's constants. Each amount is announced before it is spent."""
+
+    def __init__(self) -> None:
+        self._stored = self._computed = self._work = 0
+
+    def store(self, size: int) -> None:
+        self._stored += size
+        self.expect(0)
+
+    def expect(self, size: int) -> None:
+        """Checks that so many bytes could still be computed."""
+        computed = self._computed + size
+        check_limit("bytes of computed constants", computed, MOST_UNBACKED_BYTES + MOST_GROWTH * self._stored)
+        check_limit("bytes of constants", self._stored + computed, MOST_CONSTANT_BYTES)
+
+    def compute(self, size: int) -> None:
+        self.expect(size)
+        self._computed += size
+
+    def work(self, terms: int) -> None:
+        self._work += terms
+        check_limit("terms in sums over constants", self._work, MOST_FOLDING_WORK)

@@ -9,6 +9,10 @@ class Unsupported(Exception):
     """Something valid that upfold does not run. The message says which part, and may be empty."""
 
 
+class Malformed(Error):
+    """What the format does not allow, so that no other runtime is asked to try."""
+
+
 class Refusals:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -20,7 +24,7 @@ class Refusals:
         self._counts[f"input {name!r} with {reason}"] += 1
 
     def add_operator(self, operator: str, reason: Unsupported) -> None:
-        name = ascii(operator)[1:-1]
+        name = repr(operator)[1:-1]
         self._counts[f"{name} with {reason}" if reason.args else name] += 1
 
     def raise_if_any(self) -> None:

@@ -10,8 +10,10 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from upfold.errors import Error
+from upfold.explain import printable
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.handover import settle_tensors
 from upfold.importers.onnx.schema import TensorProto, TypeProto
 from upfold.importers.onnx.submodel import Types, submodel, tensor_type
 
@@ -36,21 +38,22 @@ class HostPart:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         _share_memory()
         options.add_session_config_entry("session.use_env_allocators", "1")
-        if file.folder:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(file.folder)
-            )
         contents = submodel(file, cut, {name: types[name] for name in cut.inputs if name in types})
+        folder = settle_tensors(file, contents)
         try:
+            if folder:
+                options.add_session_config_entry(
+                    "session.model_external_initializers_file_folder_path", folder
+                )
             self._session = InferenceSession(contents.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors have no common base
-            raise Error(f"ONNX Runtime refuses the model: {error}") from None
+            raise Error(f"ONNX Runtime refuses the model: {_plain(error)}") from None
 
     def run(self, values: Mapping[str, Any]) -> list[Any]:
         try:
             results: list[Any] = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
         except Exception as error:
-            raise Error(f"ONNX Runtime failed: {error}") from None
+            raise Error(f"ONNX Runtime failed: {_plain(error)}") from None
         return results
 
     def output_types(self) -> dict[str, TypeProto]:
@@ -64,6 +67,11 @@ class HostPart:
             for output in outputs
             if output.type in codes
         }
+
+
+def _plain(error: Exception) -> str:
+    """Its messages quote the file's names as they are."""
+    return printable(" ".join(str(error).split()))
 
 
 @cache

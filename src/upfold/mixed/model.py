@@ -10,7 +10,7 @@ from upfold.arrays import as_array, to_numpy
 from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
-from upfold.explain import describe_steps
+from upfold.explain import describe_steps, printable
 from upfold.hardware import tune_program
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
@@ -29,7 +29,6 @@ class MixedModel(Model):
     def __init__(self, file: ModelFile, cut: Cut, method: Method, device: str, refusal: str) -> None:
         self._layout, self._device, self._refusal = "channels_first", device, refusal
         check_settings()
-        file.check_external_data()
         try:
             self._mixed = MixedProgram(file, cut, Settings(HostSettings(get_num_threads()), method, device))
             if not self._mixed.steps and device != "cpu":
@@ -37,7 +36,7 @@ class MixedModel(Model):
             if not self._mixed.steps:
                 self._mixed.whole_part  # noqa: B018 - a file that cannot run is refused now
         except Error as error:
-            raise Error(f"{refusal}. {error}") from None
+            raise type(error)(f"{refusal}. {error}") from None
         types = self._mixed.types | declared_types(file.model.graph, cut.outputs)
         self._inputs = tuple(describe_value(name, self._mixed.types.get(name)) for name in cut.inputs)
         self._outputs = tuple(describe_value(name, types.get(name)) for name in cut.outputs)
@@ -65,7 +64,7 @@ class MixedModel(Model):
 
     def _refuse_pieces(self) -> NoReturn:
         node = self._mixed.first_foreign_node()
-        cause = f"{HOST} runs node {node.label!r} ({node.op_type})" if node else self._refusal
+        cause = f"{HOST} runs node {node.label!r} ({printable(node.op_type)})" if node else self._refusal
         raise Error(
             f"only a model that upfold runs by itself can be split, and {cause}: "
             "cut out the convolutional part with load(..., inputs=, outputs=)"
@@ -101,4 +100,8 @@ class MixedModel(Model):
     def _sample(self, info: TensorInfo, value: Any) -> Any:
         if isinstance(value, np.ndarray) or info.dtype == object:
             return self._array(info, value)
-        return np.ones(self._shape(info, value), info.dtype)
+        shape = self._shape(info, value)
+        try:
+            return np.ones(shape, info.dtype)
+        except (MemoryError, ValueError):
+            raise Error(f"input {info.name!r} of shape {shape} does not fit in memory") from None

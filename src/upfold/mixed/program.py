@@ -1,7 +1,7 @@
 """Runs a model's parts in turn, each in upfold or in ONNX Runtime."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from upfold.errors import Error
 from upfold.graph.passes import optimize
 from upfold.hardware import make_program
 from upfold.importers.imported import TensorInfo
+from upfold.importers.limits import OverLimit
 from upfold.importers.onnx.convert import import_cut
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile, element_code
@@ -90,8 +91,9 @@ class MixedProgram:
             with self._unless_refused():
                 self.steps = list(self._prepare())
         last_use = {name: index for index, (_, step) in enumerate(self.steps) for name in step.inputs}
+        returned = set(cut.outputs)
         self._spent = [
-            [name for name in step.inputs if last_use[name] == index and name not in cut.outputs]
+            [name for name in step.inputs if last_use[name] == index and name not in returned]
             for index, (_, step) in enumerate(self.steps)
         ]
         self._too_few_elements = -1
@@ -127,9 +129,14 @@ class MixedProgram:
             (node for node in self.cut.nodes if node not in found.supported and node not in found.free), None
         )
 
-    def _unless_refused(self) -> AbstractContextManager[None]:
-        """Work that was asked of another device must not move to the CPU unnoticed."""
-        return suppress(Error) if self.settings.device == "cpu" else nullcontext()
+    @contextmanager
+    def _unless_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            # Work that was asked of another device must not move to the CPU unnoticed.
+            if self.settings.device != "cpu" or isinstance(error, OverLimit):
+                raise
 
     def _run_parts(self, values: dict[str, Any]) -> tuple[dict[str, Any], float]:
         """Also gives about how many seconds that saved."""

@@ -11,5 +11,6 @@ def drop_dead(graph: Graph) -> Graph:
             needed.update(node.inputs)
             kept.append(node)
     constants = {name: array for name, array in graph.constants.items() if name in needed}
-    dtypes = {name: dtype for name, dtype in graph.dtypes.items() if name in needed or name in graph.inputs}
+    typed = needed.union(graph.inputs)
+    dtypes = {name: dtype for name, dtype in graph.dtypes.items() if name in typed}
     return Graph(graph.inputs, graph.outputs, tuple(reversed(kept)), constants, dtypes)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from upfold.graph.graph import Graph, Node
+from upfold.graph.graph import Graph, Node, joined_labels
 from upfold.ops.convolution import Convolution
 from upfold.ops.movement import Pad
 from upfold.ops.window import TransposedWindow
@@ -21,7 +21,7 @@ def fold_pads(graph: Graph) -> Graph:
                 case Convolution(transposed=True) as op, Pad(pads) if uses[before.output] == 1:
                     folded = _with_more_padding(op, tuple((-start, -end) for start, end in pads))
             if folded:
-                node = Node(folded, before.inputs, node.output, before.labels + node.labels)
+                node = Node(folded, before.inputs, node.output, joined_labels(before.labels, node.labels))
         nodes[node.output] = node
     return replace(graph, nodes=tuple(nodes.values()))
 

@@ -7,7 +7,7 @@ import numpy as np
 from upfold.expr.affine import multiply_add
 from upfold.expr.core import Expr, Operand, Scalar
 from upfold.graph.affine_chains import Chain, affine_chains
-from upfold.graph.graph import Graph, Node
+from upfold.graph.graph import Graph, Node, joined_labels
 from upfold.graph.names import FreshNames
 from upfold.graph.reweight import scale_inputs, scale_outputs
 from upfold.ops.base import Array
@@ -38,7 +38,7 @@ def fold_scales(graph: Graph) -> Graph:
 
 def _into_producer(producer: Node, chain: Chain, output: str) -> Node | None:
     op = scale_outputs(producer.op, chain.affine) if isinstance(producer.op, Convolution) else None
-    return Node(op, producer.inputs, output, producer.labels + chain.labels) if op else None
+    return Node(op, producer.inputs, output, joined_labels(producer.labels, chain.labels)) if op else None
 
 
 def _into_reader(chain: Chain, reader: Node) -> Node | None:

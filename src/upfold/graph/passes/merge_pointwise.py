@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from upfold.graph.graph import Graph, Node
+from upfold.graph.graph import Graph, Node, joined_labels
 from upfold.graph.known_sizes import is_pointwise
 from upfold.graph.reweight import compose_pointwise
 from upfold.ops.base import Op
@@ -15,7 +15,7 @@ def merge_pointwise(graph: Graph) -> Graph:
     for node in graph.nodes:
         before = nodes.get(node.inputs[0])
         if before and uses[before.output] == 1 and (op := _merged(before.op, node.op)):
-            node = Node(op, before.inputs, node.output, before.labels + node.labels)
+            node = Node(op, before.inputs, node.output, joined_labels(before.labels, node.labels))
         nodes[node.output] = node
     return replace(graph, nodes=tuple(nodes.values()))
 

@@ -5,20 +5,21 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from upfold.errors import Error
-from upfold.expr.core import Expr, Operand, Scalar
+from upfold.expr.core import Apply, Expr, Operand, Scalar, nodes
 from upfold.expr.evaluate import evaluate
 from upfold.graph.draft import Draft
 from upfold.graph.encoding import Encoding, Quantized
-from upfold.graph.graph import Graph
+from upfold.graph.graph import Graph, check_fits_memory
 from upfold.graph.known_sizes import Sizes, output_sizes
 from upfold.graph.names import FreshNames
 from upfold.graph.quantized import only_picks, requantize
 from upfold.importers.imported import TensorInfo
+from upfold.importers.limits import MOST_CONNECTIONS, MOST_NODES, Budget, check_limit
 from upfold.importers.onnx.file import TENSOR_TYPES
+from upfold.importers.onnx.fold_costs import broadcast_elements
 from upfold.importers.onnx.regions import Regions
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.refusals import Unsupported
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.base import MAX_RANK, Array, DType, Op, Shape
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Copy, UnitAxes
@@ -53,7 +54,7 @@ class Builder(Draft):
 
     def __init__(self, opset: int, names: FreshNames) -> None:
         super().__init__(names)
-        self.opset = opset
+        self.opset, self.budget = opset, Budget()
         self.regions = Regions(self)
         self.static_shapes: dict[str, Shape] = {}  # where the inputs' declared sizes fix them
         self.deferred: set[str] = set()  # what becomes a constant once the inputs' sizes are known
@@ -93,6 +94,8 @@ class Builder(Draft):
 
     def known_size(self, name: str, axis: int) -> int | None:
         """Along one axis of the file's tensor, if no input can change it."""
+        if name in self.constants:
+            return int(self.constants[name].shape[axis])
         name = self.tensor(name)
         return self.static_shapes[name][axis] if name in self.static_shapes else self._sizes[name].get(axis)
 
@@ -103,6 +106,8 @@ class Builder(Draft):
         if name not in self.constants:
             self.rank(name)
             raise Unsupported(f"{role} computed at run time")
+        if self.constants[name].dtype.kind in "OSUc":
+            raise Malformed(f"{role} cannot have the type {self.constants[name].dtype}")
         return self.constants[name]
 
     def floats(self, node: SourceNode, index: int, role: str) -> Array:
@@ -116,8 +121,23 @@ class Builder(Draft):
             return None
         values = self.constant(node, index, role)
         if values.dtype.kind not in "iu":
-            raise Error(f"{role} must be integers, got {values.dtype}")
+            raise Malformed(f"{role} must be integers, got {values.dtype}")
+        check_limit(f"values in {role}", values.size, MOST_NODES)
         return [int(value) for value in values.flat]
+
+    def required_integers(self, node: SourceNode, index: int, role: str) -> list[int]:
+        if (values := self.integers(node, index, role)) is None:
+            raise Malformed(f"it needs {role}")
+        return values
+
+    def check_one_type(self, names: Sequence[str]) -> None:
+        if len(types := set(map(self.type_of, names))) > 1:
+            raise Malformed(f"its inputs must have one type, got {sorted(types)}")
+
+    def check_size(self, name: str, axis: int, count: int, role: str) -> None:
+        """Broadcasting would hide that there is not one of `role` for each position along `axis`."""
+        if (size := self.known_size(name, axis)) not in (None, count):
+            raise Malformed(f"{count} {role} do not fit axis {axis}, of size {size}")
 
     def tensor(self, name: str) -> str:
         """The graph's name for the file's tensor, as the input of a node."""
@@ -178,9 +198,7 @@ class Builder(Draft):
             raise Unsupported(f"type {others[0]}")
         if all(name in self.constants for name in inputs):
             expr = function(*map(Operand, range(len(inputs))))
-            self.constants[output] = evaluate(expr, [self.constants[name] for name in inputs]).astype(
-                types[0]
-            )
+            self.evaluate(output, expr, [self.constants[name] for name in inputs], types[0])
             return
         operands: dict[str, Expr] = {}
         arguments: list[Expr] = []
@@ -191,8 +209,21 @@ class Builder(Draft):
                 arguments.append(operands.setdefault(self._raised(node, name, rank), Operand(len(operands))))
         self.regions.append(Elementwise(function(*arguments)), list(operands), types[0], output)
 
+    def evaluate(self, output: str, expr: Expr, arrays: Sequence[Array], dtype: DType) -> None:
+        """Makes `output` a constant."""
+        shapes = [array.shape for array in arrays]
+        size = broadcast_elements(shapes) * np.dtype(np.float32).itemsize
+        # Each primitive's result is held until the last is done.
+        self.budget.expect(size * sum(isinstance(part, Apply) for part in nodes(expr)))
+        self.budget.compute(size)
+        rank = max(map(len, shapes))
+        Elementwise(expr).output_shape(*[(1,) * (rank - len(shape)) + shape for shape in shapes])
+        with np.errstate(all="ignore"):
+            self.constants[output] = evaluate(expr, arrays).astype(dtype, copy=False)
+
     def append(self, op: Op, inputs: Sequence[str], dtype: DType = "float32", name: str | None = None) -> str:
         name = super().append(op, inputs, dtype, name)
+        check_limit("steps", len(self.nodes), MOST_CONNECTIONS)
         self._declare(name, len(op.sources) if isinstance(op, UnitAxes) else self.rank(inputs[0]))
         shapes = [
             self.constants[n].shape if n in self.constants else self.static_shapes.get(n) for n in inputs
@@ -204,6 +235,7 @@ class Builder(Draft):
         self._sizes[name] = output_sizes(self.nodes[-1], known)
         if None not in shapes:
             self.static_shapes[name] = op.output_shape(*cast(list[Shape], shapes))
+            check_fits_memory(self.static_shapes[name])
         return name
 
     def finish(self, inputs: list[str], outputs: list[str]) -> Graph:

@@ -4,10 +4,13 @@ import numpy as np
 
 from upfold.errors import Error
 from upfold.expr.core import where_less
+from upfold.importers.limits import OverLimit
 from upfold.importers.onnx.builder import Blocked, Builder
 from upfold.importers.onnx.file import TENSOR_TYPES, ModelFile
+from upfold.importers.onnx.fold_costs import broadcast_elements, listed_sizes, result_bytes, summed_terms
+from upfold.importers.onnx.schema import TensorProto
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.refusals import Unsupported
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.base import Array
 
 # What exporters put on constants. Convolutions and the like are left to upfold's own kernels.
@@ -22,11 +25,11 @@ FOLDABLE = frozenset(
 )
 
 
-def constant_value(file: ModelFile, node: SourceNode) -> Array:
+def constant_value(file: ModelFile, builder: Builder, node: SourceNode) -> Array:
     """The value of a Constant node."""
     match list(node.attributes):
         case ["value"]:
-            return file.array(node.attributes["value"].t)
+            return file.arrays([node.tensor("value")], builder.budget)[0]
         case ["value_float"]:
             return np.array(node.number("value_float", 0.0), np.float32)
         case ["value_floats"]:
@@ -38,15 +41,20 @@ def constant_value(file: ModelFile, node: SourceNode) -> Array:
     raise Unsupported(f"attributes {list(node.attributes)}")
 
 
-def fold(builder: Builder, node: SourceNode) -> None:
+def fold(file: ModelFile, builder: Builder, node: SourceNode) -> None:
     """Evaluates a `FOLDABLE` node whose inputs are all constants."""
-    feeds = {name: builder.constants[name] for name in node.inputs if name}
+    arrays = [builder.constants[name] for name in node.inputs if name]
+    if any(array.dtype.kind in "OSU" for array in arrays) or node.integer("to", 0) == TensorProto.STRING:
+        raise Unsupported("type string")
     try:
         with np.errstate(all="ignore"):
-            results = _evaluate(node, feeds, builder.opset)
+            results = list(map(np.asarray, _evaluate(file, builder, node, arrays)))
+        builder.constants.update(zip(filter(None, node.outputs), results, strict=True))
+    except (Malformed, OverLimit, MemoryError):
+        raise
     except Exception as error:  # the evaluator passes on whatever NumPy raises
-        raise Error(f"cannot evaluate it on its constant inputs: {error}") from None
-    builder.constants.update(zip(filter(None, node.outputs), map(np.asarray, results), strict=False))
+        raise Error(f"cannot evaluate it on its constant inputs: {str(error)!r}") from None
+    builder.budget.compute(sum(result.nbytes for result in results))
 
 
 def shape(builder: Builder, node: SourceNode) -> None:
@@ -69,26 +77,52 @@ def is_filling(builder: Builder, node: SourceNode) -> bool:
 
 
 def fill(file: ModelFile, builder: Builder, node: SourceNode) -> None:
-    like = builder.shapes_of[node.input(0)]
-    value = file.array(node.attributes["value"].t) if "value" in node.attributes else np.zeros(1, np.float32)
-    if value.size != 1 or value.dtype.name != builder.type_of(like):
+    like, value = builder.shapes_of[node.input(0)], _filler(file, builder, node)
+    if value.dtype.name != builder.type_of(like):
         raise Unsupported(f"type {value.dtype}")
     # The tensor only lends its shape.
     builder.emit_elementwise(node, [like], lambda x: where_less(x, x, value.item(), value.item()))
 
 
-def _evaluate(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Array]:
+def _filler(file: ModelFile, builder: Builder, node: SourceNode) -> Array:
+    """The value of a ConstantOfShape."""
+    if len(node.inputs) != 1 or len(node.outputs) != 1 or node.attributes.keys() - {"value"}:
+        raise Malformed("it must have one input, one output, and no attribute but value")
+    if not node.attributes:
+        return np.zeros((), np.float32)
+    (value,) = file.arrays([node.tensor("value")], builder.budget)
+    if value.size != 1:
+        raise Malformed(f"its value must be one number, got shape {value.shape}")
+    return value.reshape(())
+
+
+def _evaluate(file: ModelFile, builder: Builder, node: SourceNode, arrays: list[Array]) -> list[Array]:
+    if node.op_type == "ConstantOfShape":
+        value, sizes = _filler(file, builder, node), listed_sizes(arrays[0])
+        builder.budget.expect(broadcast_elements([sizes]) * value.itemsize)
+        return [np.full(sizes, value)]
+    builder.budget.expect(result_bytes(node, arrays))
+    builder.budget.work(summed_terms(node, arrays))
     # Some exporters reshape or cast every bias, and the evaluator is slower to import than a model to load.
-    if node.op_type == "Reshape" and feeds[node.inputs[1]].all():
-        return [feeds[node.inputs[0]].reshape(feeds[node.inputs[1]])]
-    if node.op_type == "Cast" and "float" in (dtype := TENSOR_TYPES.get(node.integer("to"), "")):
-        return [feeds[node.inputs[0]].astype(dtype)]
+    match node.op_type, arrays, list(node.attributes):
+        case "Reshape", [values, wanted], [] | ["allowzero"] if wanted.all() and (wanted >= -1).all():
+            return [values.reshape(listed_sizes(wanted))]
+        case "Cast", [values], ["to"] if "float" in (dtype := TENSOR_TYPES.get(node.integer("to"), "")):
+            return [values.astype(dtype)]
+    return _by_reference(node, {name: builder.constants[name] for name in node.inputs if name}, builder.opset)
+
+
+def _by_reference(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Array]:
     import onnx
     from onnx.reference import ReferenceEvaluator
 
     proto = onnx.NodeProto.FromString(node.proto.SerializeToString())
+    proto.domain = ""
+    # The evaluator passes over attributes that it does not know, and would read any file that one names.
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    onnx.checker.check_node(proto, context)
     untyped = onnx.helper.make_empty_tensor_value_info
     outputs = [untyped(name) for name in node.outputs if name]
     graph = onnx.helper.make_graph([proto], "constant", [untyped(name) for name in feeds], outputs)
-    graph.node[0].domain = ""
     return list(ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds))  # type: ignore[arg-type]

@@ -5,13 +5,14 @@ from functools import partial
 
 from upfold.errors import Error
 from upfold.graph.graph import Graph
-from upfold.graph.names import FreshNames
 from upfold.importers.imported import Imported, TensorInfo
+from upfold.importers.limits import Budget
 from upfold.importers.onnx.builder import Blocked, Builder, Deferred
 from upfold.importers.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
+from upfold.importers.onnx.opsets import check_form, check_version
 from upfold.importers.onnx.signature import describe_inputs, describe_outputs
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Refusals, Unsupported
@@ -19,18 +20,14 @@ from upfold.ops.base import Array, Shape
 
 # Exporters work out these operators' parameters from the sizes of tensors.
 _RESIZING = ("Pad", "Resize", "Upsample")
-_OLDEST_OPSET = 7  # broadcasting had other rules before
 _FROM_SIZES = "values worked out from free input sizes"
 
 
 def import_cut(file: ModelFile, cut: Cut, input_infos: list[TensorInfo] | None = None) -> Imported:
     """`input_infos` stand in for what the file says of the cut's inputs."""
-    if file.opset < _OLDEST_OPSET:
-        raise Error(
-            f"the model uses ONNX opset {file.opset}; the oldest that upfold reads is {_OLDEST_OPSET}"
-        )
     input_infos = describe_inputs(file.model, cut) if input_infos is None else input_infos
-    stored = {tensor.name: file.array(tensor) for tensor in cut.initializers}
+    names = [tensor.name for tensor in cut.initializers]
+    stored = dict(zip(names, file.arrays(cut.initializers, Budget()), strict=True))
     builder, graph = _build(file, cut, stored, input_infos)
     ranks, dtypes = list(map(builder.rank, graph.outputs)), list(map(graph.dtype, graph.outputs))
     output_infos = describe_outputs(file.model, cut.outputs, ranks, dtypes)
@@ -48,7 +45,8 @@ def _graph_for(
 def _build(
     file: ModelFile, cut: Cut, stored: dict[str, Array], input_infos: list[TensorInfo]
 ) -> tuple[Builder, Graph]:
-    builder = Builder(file.opset, FreshNames([*cut.used, *cut.inputs]))
+    builder = Builder(file.opset, cut.fresh_names())
+    builder.budget.store(sum(array.nbytes for array in stored.values()))
     builder.constants.update(stored)
 
     refusals = Refusals()
@@ -65,7 +63,7 @@ def _build(
         except Unsupported as reason:
             refusals.add_operator(node.op_type, reason)
         except Error as error:
-            raise Error(f"at node {node.label!r}: {error}") from None
+            raise type(error)(f"at node {node.label!r}: {error}") from None
     refusals.raise_if_any()
 
     try:
@@ -78,12 +76,15 @@ def _build(
 
 def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]) -> None:
     builder.labels = (node.label,)
+    if node.op_type not in OPERATORS and node.op_type not in FOLDABLE and node.op_type != "Constant":
+        raise Unsupported
+    check_version(node, builder.opset)
     if is_filling(builder, node):
         fill(file, builder, node)
         return
     unknown_inputs = {name for name in node.inputs if name and name not in builder.constants}
     if node.op_type in FOLDABLE and not unknown_inputs:
-        fold(builder, node)
+        fold(file, builder, node)
         return
     if node.op_type in (*FOLDABLE, "Identity") and unknown_inputs and unknown_inputs <= builder.deferred:
         builder.deferred.update(filter(None, node.outputs))
@@ -96,10 +97,14 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
     if not builder.deferred.isdisjoint(node.inputs[:1] if node.op_type in _RESIZING else node.inputs):
         raise Unsupported(_FROM_SIZES)
     if operator is None:
-        builder.constants[node.output] = constant_value(file, node)
+        builder.constants[node.output] = constant_value(file, builder, node)
     elif unknown := [name for name in node.attributes if name not in operator.attributes]:
         raise Unsupported(f"attributes {unknown}")
     else:
+        check_form(node, builder.opset, operator.most_inputs)
+        # Each reader of a constant makes its own copy.
+        read = [builder.constants[name] for name in node.inputs if name in builder.constants]
+        builder.budget.compute(sum([array.nbytes for array in read]))
         try:
             operator.convert(builder, node)
         except Deferred:

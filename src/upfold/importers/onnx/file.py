@@ -1,15 +1,21 @@
 """Reading a model file and the tensors in it."""
 
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from upfold.errors import Error
+from upfold.importers.limits import MOST_NODES, Budget, check_limit
+from upfold.importers.onnx.external import Stretch, data_folders, is_external, locate
 from upfold.importers.onnx.schema import GraphProto, ModelProto, NodeProto, TensorProto
+from upfold.importers.onnx.wire import check_entry_counts
+from upfold.importers.refusals import Malformed
 from upfold.importers.source import Source, read_source
 from upfold.ops.base import Array, DType
 
@@ -29,82 +35,113 @@ _USUAL_TYPES: dict[int, tuple[str, str]] = {
     TensorProto.INT8: ("i1", "int32_data"),
     TensorProto.FLOAT16: ("<f2", "int32_data"),
 }
-_ANY_OPSET = 13
+# A type's name holds its width, as in FLOAT8E4M3FN.
+_BITS = {
+    code: int(digits[0])
+    if (digits := re.search("[0-9]+", name))
+    else {"FLOAT": 32, "DOUBLE": 64}.get(name, 8)
+    for name, code in TensorProto.DataType.items()
+    if code != TensorProto.UNDEFINED
+}
+MOST_AXES = 64  # as in NumPy
+_HARMLESS_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
 class ModelFile:
     model: ModelProto
-    opset: int
-    folder: Path | None  # where external data lies; None for a model given as bytes
+    opset: int  # 0 if the model names none for the standard operators
+    path: Path | None
 
-    def array(self, tensor: TensorProto) -> Array:
-        """The tensor's values, which keep no part of the model alive."""
-        external = tensor.data_location == TensorProto.EXTERNAL
-        if external and self.folder is None:
-            raise Error(f"tensor {tensor.name!r} lies in another file: load the model from its path")
-        shape = tensor.dims[:]
-        if shape and min(shape) < 0:
-            raise Error(f"tensor {tensor.name!r} has a negative size in its shape {shape}")
-        try:
-            if tensor.data_type in _USUAL_TYPES and not external:
-                dtype, field = _USUAL_TYPES[tensor.data_type]
-                if raw := tensor.raw_data:
-                    return np.frombuffer(raw, dtype).reshape(shape)
-                listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
-                return np.array(getattr(tensor, field), listed).view(dtype).reshape(shape)
-            return self._unusual_array(tensor)
-        except (ValueError, TypeError, KeyError, OSError, OverflowError) as error:
-            raise Error(f"cannot read tensor {tensor.name!r}: {error}") from None
+    @cached_property
+    def folders(self) -> list[Path]:
+        """Where external data may lie."""
+        return data_folders(self.path) if self.path else []
 
-    def check_external_data(self) -> None:
-        """For a model whose weights someone else will read."""
-        for tensor in _all_tensors(self.model.graph):
-            if tensor.data_location != TensorProto.EXTERNAL:
-                continue
-            if self.folder is None:
-                raise Error(f"tensor {tensor.name!r} lies in another file: load the model from its path")
-            for entry in tensor.external_data:
-                place = os.path.normpath(entry.value)
-                if entry.key == "location" and (os.path.isabs(place) or place.split(os.sep)[0] == os.pardir):
-                    raise Error(f"tensor {tensor.name!r} lies outside the model's folder, in {entry.value!r}")
+    def locate(self, tensor: TensorProto) -> Stretch:
+        return locate(tensor, self.folders, byte_count(tensor))
 
-    def _unusual_array(self, tensor: TensorProto) -> Array:
-        import onnx
+    def arrays(self, tensors: Iterable[TensorProto], budget: Budget) -> list[Array]:
+        """Their values, which keep no part of the model alive. None is read before all are counted."""
+        places = [(tensor, self.locate(tensor) if is_external(tensor) else None) for tensor in tensors]
+        budget.store(sum(place.length for _, place in places if place))
+        arrays = [_array(tensor, place) for tensor, place in places]
+        budget.store(sum(array.nbytes for array, (_, place) in zip(arrays, places, strict=True) if not place))
+        return arrays
 
-        try:
-            # onnx itself refuses external data outside the folder.
-            return onnx.numpy_helper.to_array(
-                onnx.TensorProto.FromString(tensor.SerializeToString()), str(self.folder)
-            )
-        except onnx.checker.ValidationError as error:
-            raise ValueError(error) from None
+
+def byte_count(tensor: TensorProto, shape: Sequence[int] | None = None) -> int:
+    """What its type and shape, or another shape, ask for."""
+    if tensor.data_type not in _BITS:
+        raise _unreadable(tensor, f"its type, {tensor.data_type}, is unknown")
+    elements = prod(_checked_shape(tensor, tensor.dims[:] if shape is None else shape))
+    return -(-elements * _BITS[tensor.data_type] // 8)
+
+
+def check_filled(tensor: TensorProto) -> None:
+    """Refuses a large shape that has far too few values behind it, without reading them."""
+    # A listed number of one byte stands for at most eight.
+    if (needed := byte_count(tensor)) > _HARMLESS_BYTES and needed > 8 * tensor.ByteSize():
+        raise _unreadable(tensor, f"it has too few values for its shape {tensor.dims}")
+
+
+def _checked_shape(tensor: TensorProto, shape: Sequence[int]) -> Sequence[int]:
+    if len(shape) > MOST_AXES:
+        raise _unreadable(tensor, f"it has {len(shape)} axes")
+    if shape and min(shape) < 0:
+        raise _unreadable(tensor, f"its shape {shape} has a negative size")
+    return shape
+
+
+def _array(tensor: TensorProto, place: Stretch | None) -> Array:
+    shape = _checked_shape(tensor, tensor.dims[:])
+    if tensor.data_type not in _USUAL_TYPES:
+        return _unusual_array(tensor, place)
+    dtype, field = _USUAL_TYPES[tensor.data_type]
+    try:
+        if raw := place.read() if place else tensor.raw_data:
+            return np.frombuffer(raw, dtype).reshape(shape)
+        listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
+        return np.array(getattr(tensor, field), listed).view(dtype).reshape(shape)
+    except (ValueError, OSError, OverflowError) as error:
+        raise _unreadable(tensor, str(error)) from None
+
+
+def _unusual_array(tensor: TensorProto, place: Stretch | None) -> Array:
+    import onnx
+
+    whole = onnx.TensorProto.FromString(tensor.SerializeToString())
+    if not place:
+        check_filled(tensor)  # some versions of onnx make up what is missing
+    try:
+        if place:
+            whole.raw_data, whole.data_location = place.read(), TensorProto.DEFAULT
+        return onnx.numpy_helper.to_array(whole)
+    except (ValueError, TypeError, KeyError, OSError, OverflowError) as error:
+        raise _unreadable(tensor, str(error)) from None
+
+
+def _unreadable(tensor: TensorProto, reason: str) -> Malformed:
+    return Malformed(f"cannot read tensor {tensor.name!r}: {reason}")
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for a in node.attribute for graph in (*a.graphs, *[a.g] * a.HasField("g"))]
 
 
-def _all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
-        for inner in subgraphs(node):
-            yield from _all_tensors(inner)
-
-
 def read_model(source: Source) -> ModelFile:
     contents = read_source(source)
     what = contents.what
+    check_entry_counts(contents.data)
     try:
         model = ModelProto.FromString(contents.data)
     except Exception:  # protobuf's implementations each raise their own
         raise Error(f"{what} is not an ONNX model, or is cut short") from None
+    check_limit("nodes", len(model.graph.node), MOST_NODES)
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not model.graph.output or not model.opset_import:
         raise Error(f"{what} is not an ONNX model, or is cut short: it has no outputs or no operator set")
-    # A model may use only other domains' operators.
-    return ModelFile(model, max(versions, default=_ANY_OPSET), contents.folder)
+    return ModelFile(model, max(versions, default=0), contents.path)
 
 
 def element_code(dtype: np.dtype[Any]) -> int:

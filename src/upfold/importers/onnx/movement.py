@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from upfold.errors import Error
 from upfold.expr.core import Operand
+from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import FLOATS, SIGNED_OFFSET, Builder
 from upfold.importers.onnx.file import TENSOR_TYPES
-from upfold.importers.onnx.source_node import SourceNode, positive_axes
-from upfold.importers.refusals import Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
 
@@ -43,28 +43,31 @@ def cast(builder: Builder, node: SourceNode) -> None:
 def concat(builder: Builder, node: SourceNode) -> None:
     ranks = [builder.rank(name) for name in node.all_inputs()]
     if len(set(ranks)) > 1:
-        raise Error(f"its inputs must have the same number of axes, got {ranks}")
-    if len(types := set(map(builder.type_of, node.inputs))) > 1:
-        raise Error(f"its inputs must have one type, got {sorted(types)}")
+        raise Malformed(f"its inputs must have the same number of axes, got {ranks}")
+    builder.check_one_type(node.inputs)
     (axis,) = positive_axes([node.integer("axis")], ranks[0])
     builder.emit(node, Concat(axis), node.inputs)
 
 
 def pad(builder: Builder, node: SourceNode) -> None:
     mode = node.choice("mode", _PAD_MODES[0], _PAD_MODES)
-    amounts = builder.integers(node, 1, "pads") or []
+    amounts = builder.required_integers(node, 1, "pads")
     value = node.number("value", 0.0)
     if node.has_input(2) and (given := builder.constant(node, 2, "a value")).size:
         if given.dtype.name != builder.type_of(node.input(0)):
-            raise Error(f"its value must have its input's type, got {given.dtype}")
+            raise Malformed(f"its value must have its input's type, got {given.dtype}")
+        if given.size > 1:
+            raise Malformed(f"its value must be one number, got shape {given.shape}")
         value = float(given.flat[0])
+    elif value and builder.type_of(node.input(0)) not in FLOATS:
+        raise Malformed("before opset 11 it only pads floats")
     if builder.type_of(node.input(0)) == "int8":
         value += SIGNED_OFFSET
     rank = builder.rank(node.input(0))
     axes = builder.integers(node, 3, "axes")
     axes = list(range(rank)) if axes is None else positive_axes(axes, rank)
     if len(amounts) != 2 * len(axes):
-        raise Error(f"pads must have {2 * len(axes)} values, got {amounts}")
+        raise Malformed(f"pads must have {2 * len(axes)} values, got {amounts}")
     pairs = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
     builder.emit(node, Pad(tuple(pairs.get(a, (0, 0)) for a in range(rank)), mode, value), [node.input(0)])
 
@@ -73,7 +76,7 @@ def depth_to_space(builder: Builder, node: SourceNode) -> None:
     channel_major = node.choice("mode", "DCR", ("DCR", "CRD")) == "CRD"
     block, rank = node.integer("blocksize"), builder.rank(node.input(0))
     if block < 1 or rank != 4:
-        raise Error(f"it needs a positive blocksize and an input with 4 axes, got {block} and {rank}")
+        raise Malformed(f"it needs a positive blocksize and an input with 4 axes, got {block} and {rank}")
     builder.emit(node, DepthToSpace(block, channel_major), [node.input(0)])
 
 
@@ -87,7 +90,7 @@ def squeeze(builder: Builder, node: SourceNode) -> None:
 
 
 def unsqueeze(builder: Builder, node: SourceNode) -> None:
-    axes = builder.integers(node, 1, "axes") or []
+    axes = builder.required_integers(node, 1, "axes")
     sources: list[int | None] = list(range(builder.rank(node.input(0))))
     for axis in sorted(positive_axes(axes, len(sources) + len(axes))):
         sources.insert(axis, None)

@@ -58,7 +58,14 @@ class _Network:
         self._stored = {tensor.name: tensor for tensor in cut.initializers}
         self._places = {node: place for place, node in enumerate(cut.nodes)}
         self._nodes = [node for node in cut.nodes if node not in self._survey.free]
-        self._reads = {node: self._behind(node.inputs)[0] for node in self._nodes}
+        self._reads: dict[SourceNode, list[str]] = {}
+        behind: dict[str, list[str]] = {name: [] for name in ("", *self._stored)}
+        for node in cut.nodes:
+            read = list(dict.fromkeys(source for name in node.inputs for source in behind.get(name, [name])))
+            if node in self._survey.free:
+                behind |= dict.fromkeys(filter(None, node.outputs), read)
+            else:
+                self._reads[node] = read
         self._readers: defaultdict[str, list[SourceNode]] = defaultdict(list)
         for node, names in self._reads.items():
             for name in names:

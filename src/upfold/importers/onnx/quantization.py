@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from upfold.errors import Error
 from upfold.expr.core import Operand
-from upfold.expr.evaluate import evaluate
 from upfold.graph.encoding import Encoding, Quantized, in_steps
+from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import FLOATS, SIGNED_OFFSET, Builder, Packed
 from upfold.importers.onnx.file import TENSOR_TYPES
-from upfold.importers.onnx.source_node import SourceNode, positive_axes
-from upfold.importers.refusals import Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.base import Array, DType
 from upfold.ops.elementwise import Elementwise
 from upfold.ops.quantization import Quantization, settled, to_steps
@@ -24,11 +23,12 @@ def quantize_linear(builder: Builder, node: SourceNode) -> None:
     node.require("precision", 0)
     x, (scale, zero) = node.input(0), _parameters(builder, node)
     dtype = _output_type(node, zero.dtype.name if node.has_input(2) else "uint8", BYTES)
+    _check_zero_type(node, zero, dtype)
     if builder.type_of(x) not in FLOATS:
         raise Unsupported(f"type {builder.type_of(x)}")
     if x in builder.constants:
         steps = to_steps(in_steps(_X, _SCALE), _ZERO, dtype)
-        builder.constants[node.output] = evaluate(steps, [builder.constants[x], scale, zero]).astype(dtype)
+        builder.evaluate(node.output, steps, [builder.constants[x], scale, zero], dtype)
         return
     if scale.size == 1:
         held = builder.regions.quantize(builder.tensor(x), held_encoding(dtype, scale, zero)).name
@@ -42,11 +42,14 @@ def dequantize_linear(builder: Builder, node: SourceNode) -> None:
     x, (scale, zero) = node.input(0), _parameters(builder, node)
     dtype = _output_type(node, builder.type_of(node.input(1)), FLOATS)
     if x in builder.constants:
-        builder.packed[node.output] = packed = Packed(builder.constants[x], scale, zero)
-        builder.constants[node.output] = evaluate(_REAL, packed).astype(dtype, copy=False)
-    elif (stored := builder.type_of(x)) in FLOATS:
-        raise Error(f"its input must have an integer type, got {stored}")
-    elif scale.size == 1 and stored in BYTES:
+        builder.packed[node.output] = packed = Packed(builder.constant(node, 0, "its input"), scale, zero)
+        _check_zero_type(node, zero, packed.values.dtype.name)
+        builder.evaluate(node.output, _REAL, packed, dtype)
+        return
+    _check_zero_type(node, zero, stored := builder.type_of(x))
+    if stored in FLOATS:
+        raise Malformed(f"its input must have an integer type, got {stored}")
+    if scale.size == 1 and stored in BYTES:
         source = Quantized(builder.tensor(x), held_encoding(stored, scale, zero))
         builder.regions.dequantize(source, dtype, node.output)
     else:
@@ -69,13 +72,19 @@ def _parameters(builder: Builder, node: SourceNode) -> tuple[Array, Array]:
     x = node.input(0)
     shape = [1] * builder.rank(x)
     if not scale.size or zero.size not in (1, scale.size):
-        raise Error(f"the scale's shape {scale.shape} does not fit the zero point's, {zero.shape}")
+        raise Malformed(f"the scale's shape {scale.shape} does not fit the zero point's, {zero.shape}")
     if scale.size > 1:
+        if scale.ndim > 1:
+            raise Malformed(f"without blocks, the scale must be a vector, got shape {scale.shape}")
         (axis,) = positive_axes([node.integer("axis", 1)], len(shape))
         shape[axis] = scale.size
-        if x in builder.constants and builder.constants[x].shape[axis] != scale.size:
-            raise Error(f"{scale.size} scales do not fit axis {axis} of shape {builder.constants[x].shape}")
+        builder.check_size(x, axis, scale.size, "scales")
     return scale.reshape(shape), np.broadcast_to(zero.ravel(), scale.size).reshape(shape)
+
+
+def _check_zero_type(node: SourceNode, zero: Array, wanted: str) -> None:
+    if node.has_input(2) and zero.dtype.name != wanted:
+        raise Malformed(f"a zero point of type {zero.dtype} does not fit {wanted}")
 
 
 def _output_type(node: SourceNode, default: str, supported: tuple[DType, ...]) -> DType:

@@ -26,6 +26,7 @@ from upfold.ops.pooling import Pool, Reduce
 from upfold.ops.resize import Resize
 
 _X = Operand(0)
+_DEEPEST_SEARCH = 32  # nodes back from a QuantizeLinear; a longer chain stays in float
 _EVERY_BYTE = np.arange(256)
 _BINARY: dict[str, Callable[..., Quantized]] = {
     "add": quantized.add,
@@ -51,6 +52,7 @@ class Regions:
         self._tabulated: dict[str, _Tabulated] = {}
         self._producers: dict[str, Node] = {}
         self._built: dict[tuple[str, Encoding, Bounds], Quantized | None] = {}
+        self._depth = 0
 
     def dequantize(self, x: Quantized, dtype: DType, name: str) -> None:
         quantized.dequantize(self._draft, x, dtype, name)
@@ -81,9 +83,13 @@ class Regions:
         return self._in_8_bits(x, to, UNBOUNDED) or quantized.quantize(self._draft, x, to)
 
     def _in_8_bits(self, x: str, to: Encoding, bounds: Bounds) -> Quantized | None:
-        if (x, to, bounds) not in self._built:
-            self._built[x, to, bounds] = self._build(x, to, bounds)
-        return self._built[x, to, bounds]
+        if (x, to, bounds) not in self._built and self._depth < _DEEPEST_SEARCH:
+            self._depth += 1
+            try:
+                self._built[x, to, bounds] = self._build(x, to, bounds)
+            finally:
+                self._depth -= 1
+        return self._built.get((x, to, bounds))
 
     def _build(self, x: str, to: Encoding, bounds: Bounds) -> Quantized | None:
         draft = self._draft

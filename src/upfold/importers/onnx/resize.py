@@ -5,10 +5,10 @@ from typing import TypeVar, get_args
 
 import numpy as np
 
-from upfold.errors import Error
+from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.source_node import SourceNode, positive_axes
-from upfold.importers.refusals import Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.resize import AspectPolicy, Coordinates, Mode, Resize, ResizeAxis, Rounding
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def resize(builder: Builder, node: SourceNode) -> None:
     scales = builder.floats(node, 2, "scales").ravel().tolist() if node.has_input(2) else []
     sizes = builder.integers(node, 3, "sizes") or []
     if bool(scales) == bool(sizes):
-        raise Error(f"exactly one of scales and sizes must be given, got {scales} and {sizes}")
+        raise Malformed(f"exactly one of scales and sizes must be given, got {scales} and {sizes}")
     if scales:
         axes = tuple(map(_scaled, _by_axis(builder, node, scales)))
     else:
@@ -59,7 +59,7 @@ def _by_axis(builder: Builder, node: SourceNode, wanted: list[T]) -> tuple[T | N
     rank = builder.rank(node.input(0))
     axes = positive_axes(node.integers("axes"), rank) if "axes" in node.attributes else range(rank)
     if len(wanted) != len(axes):
-        raise Error(f"scales or sizes must have {len(axes)} values, got {len(wanted)}")
+        raise Malformed(f"scales or sizes must have {len(axes)} values, got {len(wanted)}")
     return tuple(map(dict(zip(axes, wanted, strict=True)).get, range(rank)))
 
 

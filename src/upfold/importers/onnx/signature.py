@@ -8,22 +8,19 @@ from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import TENSOR_TYPES
+from upfold.importers.onnx.inference import with_inferred_types
 from upfold.importers.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
+from upfold.importers.refusals import Malformed
 from upfold.ops.base import DType
 
 Dimensions = tuple[int | str | None, ...]
 
 
 def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
-    types = _tensor_types(model.graph, cut.inputs)
-    if any(name not in types or not types[name].HasField("shape") for name in cut.inputs):
-        types = _tensor_types(_with_inferred_shapes(model).graph, cut.inputs)
-    infos = []
-    for name in cut.inputs:
-        declared = types.get(name, TypeProto.Tensor())
-        shape = _dimensions(declared) if declared.HasField("shape") else (None,) * _rank_from_use(name, cut)
-        infos.append(TensorInfo(name, shape, _dtype(name, declared.elem_type)))
-    return infos
+    types = declared_types(model.graph, cut.inputs)
+    if any(name not in types or not types[name].tensor_type.HasField("shape") for name in cut.inputs):
+        types = declared_types(with_inferred_types(model).graph, cut.inputs)
+    return [describe_tensor(name, types.get(name), cut) for name in cut.inputs]
 
 
 def describe_outputs(
@@ -48,13 +45,17 @@ def describe_value(name: str, declared: TypeProto | None) -> TensorInfo:
 
 
 def describe_tensor(name: str, declared: TypeProto | None, cut: Cut) -> TensorInfo:
-    """A tensor inside a model. What ONNX cannot tell is guessed from its use."""
+    """An input of a cut. What ONNX cannot tell is guessed from its use."""
     info = (
         describe_value(name, declared)
-        if declared
+        if declared and declared.WhichOneof("value")
         else TensorInfo(name, (), np.dtype("float32"), has_shape=False)
     )
-    return info if info.has_shape else TensorInfo(name, (None,) * _rank_from_use(name, cut), info.dtype)
+    if info.has_shape or info.dtype == object:
+        return info
+    if name not in cut.ranks_from_use:
+        raise Error(f"the model does not say how many axes input {name!r} has")
+    return TensorInfo(name, (None,) * cut.ranks_from_use[name], info.dtype)
 
 
 def _dtype(name: str, code: int) -> np.dtype[Any]:
@@ -65,7 +66,7 @@ def _dtype(name: str, code: int) -> np.dtype[Any]:
     try:
         return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
-        raise Error(f"input {name!r} has the unknown type {code}") from None
+        raise Malformed(f"tensor {name!r} has the unknown type {code}") from None
 
 
 def declared_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto]:
@@ -81,30 +82,6 @@ def _tensor_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto.Te
 def _dimensions(declared: TypeProto.Tensor) -> Dimensions:
     # Some exporters write a free size as -1.
     return tuple(
-        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else str(axis.dim_param) or None
         for axis in declared.shape.dim
     )
-
-
-def _with_inferred_shapes(model: ModelProto) -> ModelProto:
-    import onnx
-
-    try:
-        return onnx.shape_inference.infer_shapes(model.SerializeToString())
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return model  # the fault may lie outside the cut
-
-
-def _rank_from_use(name: str, cut: Cut) -> int:
-    """The rank of the first convolution or pool that `name` reaches with its rank unchanged."""
-    weight_ranks = {tensor.name: len(tensor.dims) for tensor in cut.initializers}
-    reached = {name}
-    for node in cut.nodes:
-        if reached.isdisjoint(node.inputs) or node.op_type.startswith(("Squeeze", "Unsqueeze", "Reduce")):
-            continue
-        if "kernel_shape" in node.attributes:
-            return len(node.integers("kernel_shape")) + 2
-        if node.op_type.startswith("Conv") and node.has_input(1) and node.inputs[1] in weight_ranks:
-            return weight_ranks[node.inputs[1]]
-        reached.update(node.outputs)
-    raise Error(f"the model does not say how many axes input {name!r} has")

@@ -2,10 +2,10 @@
 
 from itertools import accumulate
 
-from upfold.errors import Error
+from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.source_node import SourceNode, positive_axes
-from upfold.importers.refusals import Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.movement import Pad
 
 # Exporters write "to the end" as the largest integer of either width.
@@ -13,13 +13,13 @@ _ENDLESS = 2**31 - 1
 
 
 def slice_(builder: Builder, node: SourceNode) -> None:
-    starts, ends = (builder.integers(node, i, role) or [] for i, role in ((1, "starts"), (2, "ends")))
+    starts, ends = (builder.required_integers(node, i, role) for i, role in ((1, "starts"), (2, "ends")))
     if any(step != 1 for step in builder.integers(node, 4, "steps") or ()):
         raise Unsupported("a step other than 1")
     x, listed = node.input(0), builder.integers(node, 3, "axes")
     axes = positive_axes(list(range(len(starts))) if listed is None else listed, builder.rank(x))
     if not len(starts) == len(ends) == len(axes):
-        raise Error(f"starts, ends and axes must be equally long, got {starts}, {ends} and {axes}")
+        raise Malformed(f"starts, ends and axes must be equally long, got {starts}, {ends} and {axes}")
     crops = {}
     for axis, start, end in zip(axes, starts, ends, strict=True):
         if (size := builder.known_size(x, axis)) is not None:
@@ -37,11 +37,15 @@ def split(builder: Builder, node: SourceNode) -> None:
     (axis,) = positive_axes([node.integer("axis", 0)], builder.rank(x))
     if (size := builder.known_size(x, axis)) is None:
         raise Unsupported("an axis of free size")
+    if node.integer("num_outputs", count) != count or (lengths and "num_outputs" in node.attributes):
+        raise Malformed(f"num_outputs must be its count of outputs, {count}, and cannot go with lengths")
     if not lengths:
+        if size % count and "num_outputs" not in node.attributes:
+            raise Malformed(f"an axis of size {size} does not split into {count} equal parts")
         share = -(-size // count)
         lengths = [*[share] * (count - 1), size - share * (count - 1)]
     if len(lengths) != count or sum(lengths) != size or min(lengths) < 0:
-        raise Error(f"the lengths {lengths} do not split an axis of size {size} into {count} outputs")
+        raise Malformed(f"the lengths {lengths} do not split an axis of size {size} into {count} outputs")
     for output, length, end in zip(node.outputs, lengths, accumulate(lengths), strict=True):
         _crop(builder, node, {axis: (length - end, end - size)}, output or builder.fresh(x))
 

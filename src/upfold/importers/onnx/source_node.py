@@ -3,12 +3,21 @@
 from collections.abc import Collection
 from typing import TypeVar
 
-from upfold.errors import Error
+from upfold.importers.limits import MOST_NODES, check_limit
 from upfold.importers.onnx.file import STANDARD_DOMAINS, subgraphs
-from upfold.importers.onnx.schema import AttributeProto, GraphProto, NodeProto
-from upfold.importers.refusals import Unsupported
+from upfold.importers.onnx.schema import AttributeProto, GraphProto, NodeProto, TensorProto
+from upfold.importers.refusals import Malformed, Unsupported
 
 Text = TypeVar("Text", bound=str)
+_FIELDS: dict[int, str] = {
+    AttributeProto.FLOAT: "f",
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.INT: "i",
+    AttributeProto.INTS: "ints",
+    AttributeProto.STRING: "s",
+    AttributeProto.TENSOR: "t",
+}
+_NO_VALUES = ("name", "type", "doc_string")
 _WITH_BODIES = ("If", "Loop", "Scan", "SequenceMap")
 
 
@@ -22,13 +31,14 @@ class SourceNode:
 
     def __init__(self, proto: NodeProto) -> None:
         self.proto = proto
-        self.op_type = (
-            proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}"
-        )
+        kind, domain, listed = proto.op_type, proto.domain, proto.attribute[:]
+        self.op_type = str(kind) if domain in STANDARD_DOMAINS else f"{domain}.{kind}"
         self.inputs: list[str] = proto.input[:]
         self.outputs: list[str] = proto.output[:]
-        self.attributes: dict[str, AttributeProto] = {a.name: a for a in proto.attribute[:]}
-        if self.op_type in _WITH_BODIES or self.op_type != proto.op_type:
+        self.attributes: dict[str, AttributeProto] = {a.name: a for a in listed}
+        if len(self.attributes) < len(listed):
+            raise Malformed(f"node {self.label!r} has two attributes of one name")
+        if self.op_type in _WITH_BODIES or self.op_type != kind:
             self.inputs += [name for graph in subgraphs(proto) for name in _captured(graph)]
 
     @property
@@ -37,14 +47,14 @@ class SourceNode:
 
     @property
     def label(self) -> str:
-        return str(self.proto.name or f"{self.op_type} {self.output}")
+        return str(self.proto.name or f"{self.op_type} {next(iter(self.outputs), '')}")
 
     def has_input(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] != ""
 
     def input(self, index: int) -> str:
         if not self.has_input(index):
-            raise Error(f"input {index} is missing")
+            raise Malformed(f"input {index} is missing")
         return self.inputs[index]
 
     def all_inputs(self) -> list[str]:
@@ -69,8 +79,17 @@ class SourceNode:
             return default
         values: list[int] = self._attribute(name, AttributeProto.INTS).ints[:]
         if default is not None and len(values) != len(default):
-            raise Error(f"{name} must have {len(default)} values, got {values}")
+            raise Malformed(f"{name} must have {len(default)} values, got {values}")
         return values
+
+    def tensor(self, name: str) -> TensorProto:
+        return self._attribute(name, AttributeProto.TENSOR).t
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        """Runtimes disagree on other values than 0 and 1."""
+        if (value := self.integer(name, int(default))) not in (0, 1):
+            raise Unsupported(f"{name}={value}")
+        return bool(value)
 
     def choice(self, name: str, default: Text, supported: Collection[Text]) -> Text:
         if name not in self.attributes:
@@ -89,21 +108,20 @@ class SourceNode:
     def _attribute(self, name: str, kind: AttributeProto.AttributeType) -> AttributeProto:
         attribute = self.attributes.get(name)
         if attribute is None or attribute.type != kind:
-            raise Error(f"it needs an attribute {name} of type {AttributeProto.AttributeType.Name(kind)}")
+            raise Malformed(f"it needs an attribute {name} of type {AttributeProto.AttributeType.Name(kind)}")
+        # An attribute of another type, or a function's parameter, would read as zero.
+        field = _FIELDS[kind]
+        if not getattr(attribute, field) and not {field, *_NO_VALUES} >= {
+            held.name for held, _ in attribute.ListFields()
+        }:
+            raise Malformed(f"its attribute {name} does not hold what its type says")
         return attribute
 
 
 def _captured(graph: GraphProto) -> list[str]:
+    check_limit("nodes in a subgraph", len(graph.node), MOST_NODES)
     nodes = [SourceNode(proto) for proto in graph.node]
-    own = {value.name for value in (*graph.input, *graph.initializer)} | {
-        n for node in nodes for n in node.outputs
-    }
+    given = (*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
+    own = {value.name for value in given} | {name for node in nodes for name in node.outputs}
     read = [*(name for node in nodes for name in node.inputs), *(value.name for value in graph.output)]
     return [name for name in dict.fromkeys(read) if name and name not in own]
-
-
-def positive_axes(axes: list[int], rank: int) -> list[int]:
-    """`axes` counted from the front."""
-    if any(not -rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
-        raise Error(f"axes must be distinct and lie in [{-rank}, {rank}), got {axes}")
-    return [axis % rank for axis in axes]

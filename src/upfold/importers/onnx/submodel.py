@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from math import prod
 
 from upfold.importers.onnx.cut import Cut
-from upfold.importers.onnx.file import ModelFile
+from upfold.importers.onnx.file import MOST_AXES, ModelFile
+from upfold.importers.onnx.inference import with_inferred_types
 from upfold.importers.onnx.schema import ModelProto, TypeProto
 from upfold.importers.onnx.signature import declared_types
 
@@ -25,13 +26,13 @@ def submodel(file: ModelFile, cut: Cut, types: Types, weights: bool = True) -> M
         functions=whole.functions,
     )
     graph = model.graph
-    graph.name = whole.graph.name or "part"
+    graph.name = "part"
     graph.node.extend(node.proto for node in cut.nodes)
     for values, names in ((graph.input, cut.inputs), (graph.output, dict.fromkeys(cut.outputs))):
         for name in names:
             values.add(name=name, type=types.get(name))
     for tensor in cut.initializers:
-        if weights or prod(tensor.dims) <= _MOST_SHAPING_ELEMENTS:
+        if weights or prod(tensor.dims[:MOST_AXES]) <= _MOST_SHAPING_ELEMENTS:
             graph.initializer.append(tensor)
         else:
             graph.input.add(name=tensor.name, type=tensor_type(tensor.data_type, tuple(tensor.dims)))
@@ -50,13 +51,8 @@ def tensor_type(element: int, shape: tuple[int | None, ...] | None = None) -> Ty
 
 def infer_types(file: ModelFile, cut: Cut) -> dict[str, TypeProto]:
     """As far as ONNX can tell from the inputs. What a file says of its other tensors is often out of date."""
-    import onnx
-
     declared = declared_types(file.model.graph, cut.inputs)
-    outline = submodel(file, cut, declared, weights=False).SerializeToString()
-    try:
-        inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return declared
+    outline = submodel(file, cut, declared, weights=False)
+    inferred = with_inferred_types(outline, follow_values=True).graph
     values = (value for value in (*inferred.value_info, *inferred.output) if value.type.WhichOneof("value"))
     return {value.name: TypeProto.FromString(value.type.SerializeToString()) for value in values} | declared

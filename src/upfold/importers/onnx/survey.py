@@ -1,13 +1,12 @@
 """Finds which of a model's nodes upfold could run, were the others run by someone else."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from upfold.errors import Error
-from upfold.graph.names import FreshNames
 from upfold.importers.imported import TensorInfo
+from upfold.importers.limits import OverLimit
 from upfold.importers.onnx.builder import Blocked, Builder
 from upfold.importers.onnx.constants import FOLDABLE, is_filling
 from upfold.importers.onnx.convert import convert_node
@@ -33,7 +32,7 @@ class Survey:
 
 def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
     found, stored = Survey(), {tensor.name: tensor for tensor in cut.initializers}
-    builder = Builder(file.opset, FreshNames([*cut.used, *cut.inputs]))
+    builder = Builder(file.opset, cut.fresh_names())
 
     def try_node(node: SourceNode) -> None:
         names = [name for name in node.inputs if name and name not in builder.constants]
@@ -44,7 +43,8 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
         # A region that computes with its sizes would be prepared anew for each.
         elif not builder.deferred.isdisjoint(names) and not is_filling(builder, node):
             return
-        builder.constants.update({name: file.array(stored[name]) for name in names if name in stored})
+        unread = {name: stored[name] for name in names if name in stored}
+        builder.constants.update(zip(unread, file.arrays(unread.values(), builder.budget), strict=True))
         for name in computed:
             if name not in found.tensors and name not in builder.deferred:
                 info = describe_tensor(name, types.get(name), cut)
@@ -59,8 +59,12 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
         found.supported.add(node)
 
     for node in cut.nodes:
-        with suppress(Blocked, Unsupported, Error):
+        try:
             try_node(node)
+        except OverLimit:
+            raise
+        except (Blocked, Unsupported, Error):  # even a malformed node may only seem so, by a guessed rank
+            continue
     found.constant_shapes = {name: array.shape for name, array in builder.constants.items()}
     return found
 

@@ -1,9 +1,9 @@
 """Converters for pools and reductions, and the windows of convolutions."""
 
-from upfold.errors import Error
+from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import Builder
-from upfold.importers.onnx.source_node import SourceNode, positive_axes
-from upfold.importers.refusals import Unsupported
+from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.refusals import Malformed, Unsupported
 from upfold.ops.base import MAX_RANK, Array
 from upfold.ops.convolution import check_weight_shape
 from upfold.ops.movement import UnitAxes
@@ -21,26 +21,28 @@ def kernel_windows(node: SourceNode, weight: Array) -> tuple[Window, ...]:
 def check_input_rank(builder: Builder, node: SourceNode, windows: tuple[Window, ...]) -> None:
     rank = builder.rank(node.input(0))
     if not windows or rank != len(windows) + 2:
-        raise Error(f"a kernel with {len(windows)} axes does not fit an input with {rank}")
+        raise Malformed(f"a kernel with {len(windows)} axes does not fit an input with {rank}")
 
 
 def pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
     windows = _windows(node, node.integers("kernel_shape"))
-    op = Pool(statistic, windows, bool(node.integer("count_include_pad", 0)))
+    op = Pool(statistic, windows, node.flag("count_include_pad"))
     check_input_rank(builder, node, windows)
     builder.emit(node, op, [node.input(0)])
 
 
 def global_pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
-    _emit_reduction(builder, node, statistic, list(range(2, builder.rank(node.input(0)))), keep_axes=True)
+    if (rank := builder.rank(node.input(0))) < 2:
+        raise Malformed(f"its input needs a batch and channels, got {rank} axes")
+    _emit_reduction(builder, node, statistic, list(range(2, rank)), keep_axes=True)
 
 
 def reduction(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
     rank = builder.rank(node.input(0))
     axes = positive_axes(builder.integers(node, 1, "axes") or [], rank)
-    if not axes and not node.integer("noop_with_empty_axes", 0):
+    if not axes and not node.flag("noop_with_empty_axes"):
         axes = list(range(rank))
-    _emit_reduction(builder, node, statistic, sorted(axes), bool(node.integer("keepdims", 1)))
+    _emit_reduction(builder, node, statistic, sorted(axes), node.flag("keepdims", True))
 
 
 def _emit_reduction(
@@ -69,7 +71,7 @@ def _emit_reduction(
 
 def _windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ...]:
     # With automatic padding, the specification's output size is the same in both rounding modes.
-    ceil_mode = bool(node.integer("ceil_mode", 0)) and _auto_pad(node) == "NOTSET"
+    ceil_mode = node.flag("ceil_mode") and _auto_pad(node) == "NOTSET"
     return tuple([Window(*axis, ceil_mode) for axis in _geometry(node, kernel)])
 
 
@@ -81,7 +83,7 @@ def _transposed_windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ..
         return tuple(TransposedWindow(*a, output_padding=e) for a, e in zip(geometry, extras, strict=True))
     sizes = node.integers("output_shape")
     if len(sizes) not in (rank, rank + 2):  # some exporters include the batch and the channels
-        raise Error(f"output_shape must have {rank} values, got {sizes}")
+        raise Malformed(f"output_shape must have {rank} values, got {sizes}")
     padding: Padding = "same" if _auto_pad(node) == "SAME_UPPER" else "same_lower"
     return tuple(
         TransposedWindow(*axis[:3], padding, output_padding=extra, wanted_size=size)
@@ -93,20 +95,24 @@ def _geometry(node: SourceNode, kernel: list[int]) -> list[tuple[int, int, int, 
     """The kernel size, stride, dilation and padding of each axis."""
     rank = len(kernel)
     paddings: list[Padding]
+    ones = [1] * rank
+    strides, dilations = node.integers("strides", ones), node.integers("dilations", ones)
+    for name, values in (("kernel_shape", kernel), ("strides", strides), ("dilations", dilations)):
+        if values and min(values) < 1:
+            raise Malformed(f"{name} must be positive, got {values}")
     match _auto_pad(node):
         case "NOTSET":
             pads = node.integers("pads", [0] * 2 * rank)
             paddings = list(zip(pads[:rank], pads[rank:], strict=True))
+        case _ if "pads" in node.attributes and any(node.integers("pads")):
+            raise Unsupported("both pads and auto_pad")
         case "VALID":
             paddings = [(0, 0)] * rank
         case "SAME_UPPER":
             paddings = ["same"] * rank
         case _:
             paddings = ["same_lower"] * rank
-    ones = [1] * rank
-    return list(
-        zip(kernel, node.integers("strides", ones), node.integers("dilations", ones), paddings, strict=True)
-    )
+    return list(zip(kernel, strides, dilations, paddings, strict=True))
 
 
 def _auto_pad(node: SourceNode) -> str:

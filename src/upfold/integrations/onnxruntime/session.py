@@ -44,7 +44,7 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
         options = self.get_session_options()
         # Profiles and saved models are those of the whole session.
         if self._is_on_processor() and not options.enable_profiling and not options.optimized_model_filepath:
-            with suppress(Error):
+            with suppress(Error, MemoryError):
                 self._mixed = self._prepare(path_or_bytes, options)
 
     @property

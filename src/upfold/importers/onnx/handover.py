@@ -1,0 +1,123 @@
+"""What is checked before ONNX's or ONNX Runtime's native code sees a model: they trust its sizes."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from upfold.importers.limits import MOST_FILE_BYTES, MOST_NESTING, MOST_NODES, Budget, check_limit
+from upfold.importers.onnx.external import Stretch, is_external
+from upfold.importers.onnx.file import ModelFile, byte_count, check_filled, subgraphs
+from upfold.importers.onnx.schema import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
+from upfold.importers.refusals import Malformed
+
+
+def check_expanded_size(model: ModelProto) -> None:
+    """Each call of a function is replaced by a copy of its body, so a few lines can make any size."""
+    functions: dict[tuple[str, str], list[FunctionProto]] = {}
+    for function in model.functions:
+        functions.setdefault(_key(function.domain, function.name), []).append(function)
+    # The nodes and the depth of each function, or of all its overloads. None while they are counted.
+    known: dict[tuple[str, str], tuple[int, int] | None] = {}
+
+    def of_nodes(nodes: Iterable[NodeProto], above: int) -> tuple[int, int]:
+        check_limit("levels of functions and subgraphs", above, MOST_NESTING)
+        total = depth = 0
+        for node in nodes:
+            inner, inner_depth = of_bodies([graph.node for graph in subgraphs(node)], above)
+            called, called_depth = of_function(_key(node.domain, node.op_type), above)
+            # Each node of a function may take a copy of the graphs that are passed to it.
+            total += (1 + called) * (1 + inner)
+            depth = max(depth, inner_depth + called_depth)
+        check_limit("nodes with those of subgraphs and functions", total, MOST_NODES)
+        check_limit("levels of functions and subgraphs", above + depth, MOST_NESTING)
+        return total, depth
+
+    def of_bodies(bodies: Sequence[Iterable[NodeProto]], above: int) -> tuple[int, int]:
+        if not bodies:
+            return 0, 0
+        sizes, depths = zip(*(of_nodes(body, above + 1) for body in bodies), strict=True)
+        return sum(sizes), 1 + max(depths)
+
+    def of_function(key: tuple[str, str], above: int) -> tuple[int, int]:
+        if key not in functions:
+            return 0, 0
+        if key not in known:
+            known[key] = None
+            size, depth = of_bodies([function.node for function in functions[key]], above)
+            defaults = [NodeProto(attribute=function.attribute_proto) for function in functions[key]]
+            known[key] = size * of_nodes(defaults, above)[0], depth
+        if (counted := known[key]) is None:
+            raise Malformed(f"function {key[1]!r} calls itself")
+        return counted
+
+    of_nodes(model.graph.node, 0)
+
+
+def _key(domain: str, name: str) -> tuple[str, str]:
+    return "" if domain == "ai.onnx" else domain, name
+
+
+def settle_tensors(file: ModelFile, model: ModelProto) -> str | None:
+    """Checks the tensors of `model`, a part of `file`, and returns the folder of their external data.
+
+    Their locations then hold no links. Those that are not a graph's weights are moved into the model, since
+    ONNX Runtime may look for them in the working folder.
+    """
+    budget = Budget()
+    weights: list[tuple[TensorProto, Stretch]] = []
+    others: list[tuple[TensorProto, Stretch]] = []
+    for tensor, is_weight in _tensors(model):
+        if isinstance(tensor, SparseTensorProto):
+            budget.compute(byte_count(tensor.values, tensor.dims))
+        elif is_external(tensor):
+            place = file.locate(tensor)
+            budget.store(place.length)
+            (weights if is_weight else others).append((tensor, place))
+        else:
+            check_filled(tensor)
+    check_limit("bytes", sum(place.length for _, place in others), MOST_FILE_BYTES)
+    for tensor, place in others:
+        tensor.raw_data, tensor.data_location = place.read(), TensorProto.DEFAULT
+        tensor.ClearField("external_data")
+    if not weights:
+        return None
+    folder = os.path.commonpath([place.path.parent for _, place in weights])
+    for tensor, place in weights:
+        tensor.ClearField("external_data")
+        # With the dot, no location can be the one that ONNX Runtime takes for an address in memory.
+        location = os.path.join(os.curdir, place.path.relative_to(folder))
+        for key, value in (("location", location), ("offset", place.offset), ("length", place.length)):
+            tensor.external_data.add(key=key, value=str(value))
+    return folder
+
+
+def _tensors(model: ModelProto) -> Iterator[tuple[TensorProto | SparseTensorProto, bool]]:
+    """Each tensor, and whether it is a graph's weight."""
+    graphs: list[GraphProto] = [model.graph]
+    attributes: list[AttributeProto] = []
+    for function in model.functions:
+        attributes += [*function.attribute_proto, *(a for node in function.node for a in node.attribute)]
+    while graphs or attributes:
+        if attributes:
+            attribute = attributes.pop()
+            graphs += _held(attribute, "g", "graphs")
+            yield from ((tensor, False) for tensor in _held(attribute, "t", "tensors"))
+            sparse = _held(attribute, "sparse_tensor", "sparse_tensors")
+        else:
+            graph = graphs.pop()
+            attributes += [attribute for node in graph.node for attribute in node.attribute]
+            yield from ((tensor, True) for tensor in graph.initializer)
+            sparse = graph.sparse_initializer[:]
+        yield from ((part, False) for whole in sparse for part in (whole, whole.values, whole.indices))
+
+
+def _held(attribute: AttributeProto, single: str, many: str) -> list[Any]:
+    return [*getattr(attribute, many), *[getattr(attribute, single)] * attribute.HasField(single)]
