@@ -1,5 +1,6 @@
 """The commands, entered where the `upfold` script enters them."""
 
+import io
 import json
 import subprocess
 import sys
@@ -121,6 +122,46 @@ def test_names_from_a_file_print_as_plain_text(upfold):
     for command, *arguments in (["explain", *shape], ["bench", *shape], ["run", "x.npy"]):
         text = upfold(command, "odd.onnx", *arguments)
         assert r"[red]\x1b[2J\n" in text and "\x1b" not in text
+
+
+def save_with_output(name):
+    model = double()
+    model.graph.node[0].output[0] = model.graph.output[0].name = name
+    onnx.save(model, "named.onnx")
+
+
+@pytest.mark.parametrize("tile", [[], ["--tile", "2"]])
+def test_an_outputs_name_does_not_steer_where_files_go(upfold, tmp_path, tile):
+    Path("a/b").mkdir(parents=True)
+    for name in ("../escaped", str(tmp_path / "escaped")):
+        save_with_output(name)
+        before = set(tmp_path.rglob("*"))
+        upfold("run", "named.onnx", "x.npy", "-o", "a/b/y.npz", *tile)
+        assert set(tmp_path.rglob("*")) - before <= {tmp_path / "a/b/y.npz"}
+        with np.load("a/b/y.npz") as stored:
+            np.testing.assert_array_equal(stored[name], X * 2)
+
+
+@pytest.mark.parametrize("name", ["a\0b", "y" * 70_000], ids=["null", "long"])
+def test_an_outputs_name_that_no_archive_holds(upfold, name):
+    save_with_output(name)
+    assert "cannot hold the output's name" in upfold("run", "named.onnx", "x.npy", fails=True)
+
+
+def test_a_name_that_the_terminals_encoding_lacks(upfold, monkeypatch):
+    save_with_output("出力")
+    monkeypatch.setattr(
+        sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    )
+    upfold("run", "named.onnx", "x.npy")
+    assert terminal.buffer.getvalue().startswith(rb"\u51fa\u529b (")
+
+
+def test_a_picture_is_not_stretched_to_any_size_that_a_file_names(upfold):
+    model = double()
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_value = 2**40
+    onnx.save(model, "vast.onnx")
+    assert "too large to stretch" in upfold("run", "vast.onnx", "mon été.png", fails=True)
 
 
 def test_demo_marks_text_and_nothing_else(upfold):

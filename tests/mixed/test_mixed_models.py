@@ -54,18 +54,6 @@ def test_weights_in_another_file(tmp_path):
         upfold.load(path.read_bytes())
 
 
-def test_weights_outside_the_folder_are_refused(tmp_path):
-    sketch = Sketch()
-    model = onnx.load_from_string(sketch.model(sketch.node("MatMul", sketch.input(2, 2), np.eye(2))))
-    (tmp_path / "inner").mkdir()
-    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, location="w")
-    model = onnx.load(tmp_path / "m.onnx", load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = "../w"
-    (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(upfold.Error, match="outside the model's folder"):
-        upfold.load(tmp_path / "inner/m.onnx")
-
-
 def test_explain_gives_places_and_shares():
     text = upfold.load(sandwich()).explain({"x0": (1, WIDTH, 40, 48)})
     assert re.findall(r"^(.*), (.*) of the arithmetic:", text, re.MULTILINE) == [

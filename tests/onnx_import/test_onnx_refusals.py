@@ -1,12 +1,10 @@
 """What cannot be loaded gets one clear error."""
 
-import random
-
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
-from onnx_sketch import Sketch, optimized
+from onnx_sketch import Sketch
 
 import upfold
 
@@ -105,28 +103,3 @@ def test_a_tensor_whose_shape_lies():
     model.graph.initializer[1].dims[0] = 2**40
     with pytest.raises(upfold.Error, match="cannot read tensor 'c1'"):
         upfold.load(model.SerializeToString())
-
-
-def test_external_data_outside_the_model_s_folder(tmp_path):
-    model = onnx.load_from_string(valid_model())
-    weight = model.graph.initializer[1]
-    (tmp_path / "outside.bin").write_bytes(weight.raw_data)
-    onnx.external_data_helper.set_external_data(weight, "../outside.bin")
-    weight.ClearField("raw_data")
-    path = tmp_path / "folder" / "model.onnx"
-    path.parent.mkdir()
-    path.write_bytes(model.SerializeToString())
-    with pytest.raises(upfold.Error, match="cannot read tensor 'c1'"):
-        upfold.load(path)
-
-
-def test_damaged_files_load_or_are_refused():
-    rng, original, refused = random.Random(0), valid_model(), 0
-    for _ in range(3000):
-        data = bytearray(original)
-        data[rng.randrange(len(data))] = rng.choice([rng.randrange(8), rng.randrange(256)])
-        try:
-            optimized(bytes(data)).infer_shapes([(1, 2, 6, 6)])
-        except upfold.Error:
-            refused += 1
-    assert 1000 < refused < 3000

@@ -1,5 +1,6 @@
 """The `upfold` command."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,9 @@ app.add_typer(cache, name="cache")
 
 
 def main() -> None:
+    # A name from a file may not fit the output's encoding. The program under `exec` keeps Python's default.
+    if sys.argv[1:2] != ["exec"] and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with show_compile_progress():
             status = app(sys.argv[1:] or ["--help"], prog_name="upfold", standalone_mode=False)

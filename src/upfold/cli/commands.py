@@ -192,9 +192,8 @@ def _input_shapes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> dic
     for argument in arguments:
         name, text = split_name(argument, inputs)
         if not re.fullmatch(_SIZES, text):
-            raise Error(
-                f"--shape takes sizes such as 1x3x640x640 or {inputs[0].name}=1x3x640x640, got {text!r}"
-            )
+            named = f" or {inputs[0].name}=1x3x640x640" if inputs else ""
+            raise Error(f"--shape takes sizes such as 1x3x640x640{named}, got {text!r}")
         shapes[next_input(name, inputs, shapes).name] = tuple(map(int, re.split("[x,]", text)))
     for info in inputs:
         fixed = tuple(size for size in info.shape if isinstance(size, int))

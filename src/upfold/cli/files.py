@@ -16,6 +16,8 @@ from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
 from upfold.ops.base import Array, Layout, Shape
 
+_LONGEST_NAME = 0xFFFF - len(".npy")  # in a zip archive
+
 
 def split_name(argument: str, inputs: Sequence[TensorInfo]) -> tuple[str | None, str]:
     """NAME=VALUE as a pair. Without the name of one of `inputs` in front, all of it is the value."""
@@ -97,6 +99,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     # `np.savez` takes the names as keywords, so it cannot store an output called "file".
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
+            if "\0" in name or len(name.encode()) > _LONGEST_NAME:
+                raise Error(f"an .npz file cannot hold the output's name, {name[:100]!r}")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
 

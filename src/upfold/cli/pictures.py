@@ -14,6 +14,8 @@ from upfold.explain import describe_shape
 from upfold.importers.imported import TensorInfo
 from upfold.ops.base import Array, Layout, to_channels_first
 
+_MOST_STRETCHED_PIXELS = 1 << 27  # the size comes from the model's file
+
 
 def read_picture(path: Path) -> Image.Image:
     """The picture upright and in 8-bit RGB, with transparent parts on white."""
@@ -56,6 +58,10 @@ def to_input(picture: Image.Image, info: TensorInfo, layout: Layout) -> Array:
         width if isinstance(width, int) and width else picture.width,
         height if isinstance(height, int) and height else picture.height,
     )
+    if size != picture.size and size[0] * size[1] > _MOST_STRETCHED_PIXELS:
+        raise Error(
+            f"input {info.name!r} has shape {describe_shape(info.shape)}, too large to stretch a picture to"
+        )
     picture = picture.convert("L") if channels == 1 else picture
     return to_tensor(picture.resize(size, Image.Resampling.BILINEAR), info.dtype, layout)
 

@@ -45,7 +45,10 @@ class HostPart:
                 options.add_session_config_entry(
                     "session.model_external_initializers_file_folder_path", folder
                 )
-            self._session = InferenceSession(contents.SerializeToString(), options, ["CPUExecutionProvider"])
+            # With its fallback, it would print some errors and try the same provider again.
+            self._session = InferenceSession(
+                contents.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+            )
         except Exception as error:  # its errors have no common base
             raise Error(f"ONNX Runtime refuses the model: {_plain(error)}") from None
 

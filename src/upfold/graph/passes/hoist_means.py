@@ -21,6 +21,7 @@ def hoist_means(graph: Graph) -> Graph:
     for node in graph.nodes:
         producer = producers.get(node.inputs[0])
         if producer and _commute(producer, node):
+            del producers[producer.output]  # once only, since each copy packs the weights again
             mean = Node(node.op, producer.inputs, fresh(node.output), node.labels)
             nodes += [mean, Node(producer.op, (mean.output,), node.output, producer.labels)]
         else:

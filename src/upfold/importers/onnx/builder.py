@@ -14,7 +14,7 @@ from upfold.graph.known_sizes import Sizes, output_sizes
 from upfold.graph.names import FreshNames
 from upfold.graph.quantized import only_picks, requantize
 from upfold.importers.imported import TensorInfo
-from upfold.importers.limits import MOST_CONNECTIONS, MOST_NODES, Budget, check_limit
+from upfold.importers.limits import MOST_CONNECTIONS, Budget, check_limit
 from upfold.importers.onnx.file import TENSOR_TYPES
 from upfold.importers.onnx.fold_costs import broadcast_elements
 from upfold.importers.onnx.regions import Regions
@@ -28,6 +28,7 @@ FLOATS: tuple[DType, ...] = ("float32", "float16")
 _SIGNED = Encoding("int8", 1.0, 0)
 _UNSIGNED = _SIGNED.unsigned()
 SIGNED_OFFSET = _UNSIGNED.zero
+_MOST_SETTINGS = 1 << 20
 
 
 class Blocked(Exception):
@@ -99,19 +100,23 @@ class Builder(Draft):
         name = self.tensor(name)
         return self.static_shapes[name][axis] if name in self.static_shapes else self._sizes[name].get(axis)
 
-    def constant(self, node: SourceNode, index: int, role: str) -> Array:
+    def constant(self, node: SourceNode, index: int, role: str, bulk: bool = False) -> Array:
+        """Unless it is `bulk`, it holds settings, which may become lists in Python."""
         name = node.input(index)
         if name in self.deferred:
             raise Deferred
         if name not in self.constants:
             self.rank(name)
             raise Unsupported(f"{role} computed at run time")
-        if self.constants[name].dtype.kind in "OSUc":
-            raise Malformed(f"{role} cannot have the type {self.constants[name].dtype}")
-        return self.constants[name]
+        values = self.constants[name]
+        if values.dtype.kind in "OSUc":
+            raise Malformed(f"{role} cannot have the type {values.dtype}")
+        if not bulk and values.size > _MOST_SETTINGS:
+            raise Unsupported(f"more than {_MOST_SETTINGS:,} values for {role}")
+        return values
 
-    def floats(self, node: SourceNode, index: int, role: str) -> Array:
-        return _float32(self.constant(node, index, role))
+    def floats(self, node: SourceNode, index: int, role: str, bulk: bool = False) -> Array:
+        return _float32(self.constant(node, index, role, bulk))
 
     def integers(self, node: SourceNode, index: int, role: str) -> list[int] | None:
         """An optional input's values. Before some opset most of these were attributes called `role`."""
@@ -122,7 +127,6 @@ class Builder(Draft):
         values = self.constant(node, index, role)
         if values.dtype.kind not in "iu":
             raise Malformed(f"{role} must be integers, got {values.dtype}")
-        check_limit(f"values in {role}", values.size, MOST_NODES)
         return [int(value) for value in values.flat]
 
     def required_integers(self, node: SourceNode, index: int, role: str) -> list[int]:

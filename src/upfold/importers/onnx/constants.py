@@ -23,6 +23,7 @@ FOLDABLE = frozenset(
         *("Gemm", "MatMul", "ReduceL2", "ReduceProd", "ReduceSum"),
     }
 )
+_FLAGS = frozenset({"allowzero", "fmod", "keepdims", "noop_with_empty_axes"})
 
 
 def constant_value(file: ModelFile, builder: Builder, node: SourceNode) -> Array:
@@ -46,6 +47,8 @@ def fold(file: ModelFile, builder: Builder, node: SourceNode) -> None:
     arrays = [builder.constants[name] for name in node.inputs if name]
     if any(array.dtype.kind in "OSU" for array in arrays) or node.integer("to", 0) == TensorProto.STRING:
         raise Unsupported("type string")
+    for name in _FLAGS.intersection(node.attributes):
+        node.flag(name)
     try:
         with np.errstate(all="ignore"):
             results = list(map(np.asarray, _evaluate(file, builder, node, arrays)))

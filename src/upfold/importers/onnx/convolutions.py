@@ -20,7 +20,7 @@ _SAME_SCALE = 2.0**-22
 
 
 def convolution(builder: Builder, node: SourceNode) -> None:
-    weight = builder.floats(node, 1, "weights")
+    weight = builder.floats(node, 1, "weights", bulk=True)
     bias = builder.floats(node, 2, "a bias") if node.has_input(2) else None
     op = Convolution(weight, bias, kernel_windows(node, weight), node.integer("group", 1))
     check_input_rank(builder, node, op.windows)
@@ -46,7 +46,7 @@ def q_linear_conv(builder: Builder, node: SourceNode) -> None:
 def _integer_op(
     builder: Builder, node: SourceNode, weight_index: int, zero_index: int, bias: Array | None
 ) -> Convolution:
-    weight = builder.constant(node, weight_index, "weights")
+    weight = builder.constant(node, weight_index, "weights", bulk=True)
     zeros = Quantization(1.0, zero_point(builder, node, zero_index).ravel()).zero_point
     op = quantized.integer_convolution(
         weight, zeros, bias, kernel_windows(node, weight), node.integer("group", 1)

@@ -20,6 +20,7 @@ from upfold.importers.source import Source, read_source
 from upfold.ops.base import Array, DType
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+WITH_BODIES = ("If", "Loop", "Scan", "SequenceMap")
 # The types that a run-time tensor may have. Only ConvInteger makes int32 besides.
 TENSOR_TYPES: dict[int, DType] = {
     TensorProto.FLOAT: "float32",

@@ -6,7 +6,7 @@ from typing import Any
 
 from upfold.importers.limits import MOST_FILE_BYTES, MOST_NESTING, MOST_NODES, Budget, check_limit
 from upfold.importers.onnx.external import Stretch, is_external
-from upfold.importers.onnx.file import ModelFile, byte_count, check_filled, subgraphs
+from upfold.importers.onnx.file import WITH_BODIES, ModelFile, byte_count, check_filled, subgraphs
 from upfold.importers.onnx.schema import (
     AttributeProto,
     FunctionProto,
@@ -17,6 +17,10 @@ from upfold.importers.onnx.schema import (
     TensorProto,
 )
 from upfold.importers.refusals import Malformed
+
+_PLAIN_TYPES = {
+    AttributeProto.AttributeType.Value(name) for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING")
+}
 
 
 def check_expanded_size(model: ModelProto) -> None:
@@ -31,6 +35,9 @@ def check_expanded_size(model: ModelProto) -> None:
         check_limit("levels of functions and subgraphs", above, MOST_NESTING)
         total = depth = 0
         for node in nodes:
+            if not functions and node.op_type not in WITH_BODIES and not node.domain:
+                total += 1
+                continue
             inner, inner_depth = of_bodies([graph.node for graph in subgraphs(node)], above)
             called, called_depth = of_function(_key(node.domain, node.op_type), above)
             # Each node of a function may take a copy of the graphs that are passed to it.
@@ -108,6 +115,8 @@ def _tensors(model: ModelProto) -> Iterator[tuple[TensorProto | SparseTensorProt
     while graphs or attributes:
         if attributes:
             attribute = attributes.pop()
+            if attribute.type in _PLAIN_TYPES:
+                continue
             graphs += _held(attribute, "g", "graphs")
             yield from ((tensor, False) for tensor in _held(attribute, "t", "tensors"))
             sparse = _held(attribute, "sparse_tensor", "sparse_tensors")

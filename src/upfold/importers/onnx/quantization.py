@@ -42,7 +42,9 @@ def dequantize_linear(builder: Builder, node: SourceNode) -> None:
     x, (scale, zero) = node.input(0), _parameters(builder, node)
     dtype = _output_type(node, builder.type_of(node.input(1)), FLOATS)
     if x in builder.constants:
-        builder.packed[node.output] = packed = Packed(builder.constant(node, 0, "its input"), scale, zero)
+        builder.packed[node.output] = packed = Packed(
+            builder.constant(node, 0, "its input", bulk=True), scale, zero
+        )
         _check_zero_type(node, zero, packed.values.dtype.name)
         builder.evaluate(node.output, _REAL, packed, dtype)
         return

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from upfold.importers.limits import MOST_NODES, check_limit
-from upfold.importers.onnx.file import STANDARD_DOMAINS, subgraphs
+from upfold.importers.onnx.file import STANDARD_DOMAINS, WITH_BODIES, subgraphs
 from upfold.importers.onnx.schema import AttributeProto, GraphProto, NodeProto, TensorProto
 from upfold.importers.refusals import Malformed, Unsupported
 
@@ -18,7 +18,6 @@ _FIELDS: dict[int, str] = {
     AttributeProto.TENSOR: "t",
 }
 _NO_VALUES = ("name", "type", "doc_string")
-_WITH_BODIES = ("If", "Loop", "Scan", "SequenceMap")
 
 
 class SourceNode:
@@ -38,7 +37,7 @@ class SourceNode:
         self.attributes: dict[str, AttributeProto] = {a.name: a for a in listed}
         if len(self.attributes) < len(listed):
             raise Malformed(f"node {self.label!r} has two attributes of one name")
-        if self.op_type in _WITH_BODIES or self.op_type != kind:
+        if self.op_type in WITH_BODIES or self.op_type != kind:
             self.inputs += [name for graph in subgraphs(proto) for name in _captured(graph)]
 
     @property

@@ -39,7 +39,8 @@ def global_pool(statistic: Statistic, builder: Builder, node: SourceNode) -> Non
 
 def reduction(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
     rank = builder.rank(node.input(0))
-    axes = positive_axes(builder.integers(node, 1, "axes") or [], rank)
+    # The specification does not forbid naming an axis twice.
+    axes = list({positive_axes([axis], rank)[0] for axis in builder.integers(node, 1, "axes") or []})
     if not axes and not node.flag("noop_with_empty_axes"):
         axes = list(range(rank))
     _emit_reduction(builder, node, statistic, sorted(axes), node.flag("keepdims", True))

@@ -74,7 +74,9 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
         return _PROCESSOR_PROVIDERS.issuperset(self.get_providers())
 
     def _prepare(self, source: Any, options: Any) -> MixedProgram | None:
-        file = read_model(source if isinstance(source, bytes) else os.fspath(source))
+        if not isinstance(source, bytes) and not os.path.isfile(source):
+            return None  # a pipe cannot be read twice
+        file = read_model(source)
         cut = cut_graph(file.model.graph, None, None)
         if not has_convolutions(cut) or _replaces_weights(options, file.model, cut):
             return None

@@ -1,0 +1,25 @@
+"""Damaged models are refused or run rightly. UPFOLD_TEST_MUTANTS sets how many are tried."""
+
+import json
+import os
+
+from onnx_fuzzing import SEEDS
+from processes import run_python
+
+from upfold.importers.onnx.constants import FOLDABLE
+from upfold.importers.onnx.operators import OPERATORS
+
+COUNT = int(os.environ.get("UPFOLD_TEST_MUTANTS", "900"))
+
+
+def test_the_seeds_hold_every_operator():
+    assert {node.op_type for seed in SEEDS for node in seed.graph.node} >= {*OPERATORS, *FOLDABLE}
+
+
+def test_mutants():
+    program = f"import onnx_fuzzing; onnx_fuzzing.main(0, {COUNT})"
+    threads = {"UPFOLD_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    *faults, summary = run_python(program, memory=4 << 30, timeout=300 + COUNT, **threads).splitlines()
+    assert not faults
+    outcomes = json.loads(summary)
+    assert outcomes["refused"] > COUNT / 3 and outcomes["compared"] > COUNT / 6
