@@ -76,6 +76,7 @@ def test_data_that_is_refused(folder, holder):
         *(({"location": place}, "not a regular file") for place in ("pipe", ".", "loop")),
         ({"location": "absent"}, "No such file"),
         ({"location": "a\0b"}, "no file's name"),
+        ({"location": "a/" * 10**6}, "no file's name"),
         ({}, "no file's name"),
         ({"location": "inside", "offset": 5}, "cut short"),
         ({"location": "inside", "offset": -1}, "must count bytes"),

@@ -32,7 +32,7 @@ class Budget:
 
     def store(self, size: int) -> None:
         self._stored += size
-        self.expect(0)
+        check_limit("bytes of constants", self._stored + self._computed, MOST_CONSTANT_BYTES)
 
     def expect(self, size: int) -> None:
         """Checks that so many bytes could still be computed."""

@@ -39,7 +39,10 @@ class HostPart:
         _share_memory()
         options.add_session_config_entry("session.use_env_allocators", "1")
         contents = submodel(file, cut, {name: types[name] for name in cut.inputs if name in types})
-        folder = settle_tensors(file, contents)
+        try:
+            folder = settle_tensors(file, contents)
+        except (OSError, UnicodeError) as error:
+            raise Error(f"cannot read the model's external data: {_plain(error)}") from None
         try:
             if folder:
                 options.add_session_config_entry(

@@ -1,7 +1,7 @@
 """The graph under construction, and what is known about each of the file's tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ _SIGNED = Encoding("int8", 1.0, 0)
 _UNSIGNED = _SIGNED.unsigned()
 SIGNED_OFFSET = _UNSIGNED.zero
 _MOST_SETTINGS = 1 << 20
+_TYPE_NAMES = {np.dtype(name): name for name in TENSOR_TYPES.values()}  # NumPy's own `name` is slow
 
 
 class Blocked(Exception):
@@ -68,7 +69,7 @@ class Builder(Draft):
         self.packed: dict[str, Packed] = {}  # the constants that came from DequantizeLinear
 
     def add_input(self, info: TensorInfo) -> None:
-        dtype = _tensor_type(info.dtype.name)
+        dtype = _tensor_type(info.dtype)
         self._declare(info.name, len(info.shape))
         if dtype != "float32":
             self.dtypes[info.name] = dtype
@@ -83,7 +84,7 @@ class Builder(Draft):
     def type_of(self, name: str) -> DType:
         """The type that the file gives a tensor."""
         if name in self.constants:
-            return _tensor_type(self.constants[name].dtype.name)
+            return _tensor_type(self.constants[name].dtype)
         return "int8" if name in self._signed else self.dtypes.get(self.tensor(name), "float32")
 
     def rank(self, name: str) -> int:
@@ -275,13 +276,13 @@ def _check_rank(rank: int) -> None:
         raise Unsupported(f"more than {MAX_RANK} axes")
 
 
-def _tensor_type(name: str) -> DType:
-    if name not in TENSOR_TYPES.values():
-        raise Unsupported(f"type {name}")
-    return cast(DType, name)
+def _tensor_type(dtype: np.dtype[Any]) -> DType:
+    if dtype not in _TYPE_NAMES:
+        raise Unsupported(f"type {dtype.name}")
+    return _TYPE_NAMES[dtype]
 
 
 def _float32(values: Array) -> Array:
-    if values.dtype.name not in FLOATS:
+    if _TYPE_NAMES.get(values.dtype) not in FLOATS:
         raise Unsupported(f"type {values.dtype}")
     return values.astype(np.float32, copy=False)

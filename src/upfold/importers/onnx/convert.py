@@ -103,8 +103,8 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
     else:
         check_form(node, builder.opset, operator.most_inputs)
         # Each reader of a constant makes its own copy.
-        read = [builder.constants[name] for name in node.inputs if name in builder.constants]
-        builder.budget.compute(sum([array.nbytes for array in read]))
+        if read := [builder.constants[name].nbytes for name in node.inputs if name in builder.constants]:
+            builder.budget.compute(sum(read))
         try:
             operator.convert(builder, node)
         except Deferred:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from upfold.importers.onnx.schema import TensorProto
 from upfold.importers.refusals import Malformed
 
+_LONGEST_PATH = 4096
+
 
 class Stretch(NamedTuple):
     """Bytes that a regular file does hold."""
@@ -46,9 +48,9 @@ def locate(tensor: TensorProto, folders: list[Path], needed: int) -> Stretch:
     location = entries.get("location", "")
 
     def fault(reason: str | None) -> Malformed:
-        return Malformed(f"cannot read tensor {tensor.name!r} from {location!r}: {reason}")
+        return Malformed(f"cannot read tensor {tensor.name!r} from {location[:_LONGEST_PATH]!r}: {reason}")
 
-    if not isinstance(location, str) or not location or "\0" in location:
+    if not isinstance(location, str) or not 0 < len(location) <= _LONGEST_PATH or "\0" in location:
         raise fault("that is no file's name")
     numbers = [str(entries.get("offset", 0)), str(entries.get("length", needed))]
     if not all(re.fullmatch("[0-9]{1,19}", number) for number in numbers):
@@ -62,6 +64,8 @@ def locate(tensor: TensorProto, folders: list[Path], needed: int) -> Stretch:
         status = path.lstat()  # a loop of links is left unresolved
     except OSError as error:
         raise fault(error.strerror) from None
+    except RecursionError:
+        raise fault("it is behind too many links") from None
     if not stat.S_ISREG(status.st_mode):
         raise fault("that is not a regular file")
     if length not in (0, needed):  # ONNX Runtime reads 0 as no length

@@ -1,7 +1,7 @@
 """Reading a model file and the tensors in it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -62,12 +62,16 @@ class ModelFile:
     def locate(self, tensor: TensorProto) -> Stretch:
         return locate(tensor, self.folders, byte_count(tensor))
 
-    def arrays(self, tensors: Iterable[TensorProto], budget: Budget) -> list[Array]:
-        """Their values, which keep no part of the model alive. None is read before all are counted."""
-        places = [(tensor, self.locate(tensor) if is_external(tensor) else None) for tensor in tensors]
-        budget.store(sum(place.length for _, place in places if place))
-        arrays = [_array(tensor, place) for tensor, place in places]
-        budget.store(sum(array.nbytes for array, (_, place) in zip(arrays, places, strict=True) if not place))
+    def arrays(self, tensors: Collection[TensorProto], budget: Budget) -> list[Array]:
+        """Their values, which keep no part of the model alive. Other files are counted before any is read."""
+        external = {i: self.locate(tensor) for i, tensor in enumerate(tensors) if is_external(tensor)}
+        for place in external.values():
+            budget.store(place.length)
+        arrays = []
+        for index, tensor in enumerate(tensors):
+            arrays.append(_array(tensor, external.get(index)))
+            if index not in external:
+                budget.store(arrays[-1].nbytes)
         return arrays
 
 
