@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from upfold.arguments import check_target
-from upfold.errors import Error
+from upfold.errors import Error, OutOfMemory
 from upfold.importers.limits import OverLimit
 from upfold.importers.refusals import Malformed
 from upfold.importers.source import Source, is_tflite, read_source
@@ -30,7 +30,7 @@ def load(
     try:
         return _load(source, inputs, outputs, method, device, fallback)
     except MemoryError:
-        raise Error("there is not enough memory to load the model") from None
+        raise OutOfMemory("there is not enough memory to load the model") from None
 
 
 def _load(

@@ -9,7 +9,7 @@ from upfold.arguments import check_shape, in_order
 from upfold.arrays import as_array, to_numpy
 from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
-from upfold.errors import Error
+from upfold.errors import Error, OutOfMemory
 from upfold.explain import describe_steps, printable
 from upfold.hardware import tune_program
 from upfold.importers.imported import TensorInfo
@@ -104,4 +104,4 @@ class MixedModel(Model):
         try:
             return np.ones(shape, info.dtype)
         except (MemoryError, ValueError):
-            raise Error(f"input {info.name!r} of shape {shape} does not fit in memory") from None
+            raise OutOfMemory(f"input {info.name!r} of shape {shape} does not fit in memory") from None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from upfold.importers.onnx.schema import TypeProto
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.onnx.submodel import infer_types, tensor_type
 from upfold.importers.onnx.survey import survey
+from upfold.lazy import cached_property
 from upfold.mixed.host import HostPart, HostSettings
 from upfold.ops.base import Array, Method
 

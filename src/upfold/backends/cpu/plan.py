@@ -15,7 +15,6 @@ from upfold.backends.cpu.slices import Work, in_slices
 from upfold.backends.cpu.stage import SizedTable
 from upfold.ops.base import Array, Shape
 
-
 # The first write to a page can cost far more than the step's own work, above all in a virtual machine.
 _FRESH_CYCLES_PER_BYTE = 0.5
 

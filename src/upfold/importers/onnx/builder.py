@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
+from weakref import proxy
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Builder(Draft):
     def __init__(self, opset: int, names: FreshNames) -> None:
         super().__init__(names)
         self.opset, self.budget = opset, Budget()
-        self.regions = Regions(self)
+        self.regions = Regions(proxy(self))  # a cycle would keep the weights alive
         self.static_shapes: dict[str, Shape] = {}  # where the inputs' declared sizes fix them
         self.deferred: set[str] = set()  # what becomes a constant once the inputs' sizes are known
         self.is_outline = False  # whether a node needs one of those

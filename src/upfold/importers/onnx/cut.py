@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from upfold.graph.names import FreshNames
 from upfold.importers import cut
 from upfold.importers.onnx.schema import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Malformed
+from upfold.lazy import cached_property
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from upfold.importers.onnx.schema import GraphProto, ModelProto, NodeProto, Tens
 from upfold.importers.onnx.wire import check_entry_counts
 from upfold.importers.refusals import Malformed
 from upfold.importers.source import Source, read_source
+from upfold.lazy import cached_property
 from upfold.ops.base import Array, DType
 
 STANDARD_DOMAINS = ("", "ai.onnx")

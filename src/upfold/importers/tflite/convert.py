@@ -23,10 +23,7 @@ def import_tflite(
     check_limit(
         "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_CONSTANT_BYTES
     )
-    try:
-        return _import_cut(file, cut)
-    except MemoryError:
-        raise Error("there is not enough memory for the model's constants") from None
+    return _import_cut(file, cut)
 
 
 def _constants(file: ModelFile) -> list[str]:
