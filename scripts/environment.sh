@@ -23,8 +23,9 @@ install_demo() {
 }
 
 install_test() {
-    pip install --quiet --editable "${root}[test]"
-    pip install --quiet --no-deps rapidocr==3.10.0 rapidocr-onnxruntime==1.4.4 mediapipe==0.10.14
+    # Most modules of these packages are never imported, and compiling them all takes long.
+    pip install --quiet --no-compile --editable "${root}[test]"
+    pip install --quiet --no-compile --no-deps rapidocr==3.10.0 rapidocr-onnxruntime==1.4.4 mediapipe==0.10.14
     # Two programs that the tests run unchanged. RapidOCR asks for the OpenCV that needs a display.
     pip install --quiet piper-tts==1.8.0
     pip install --quiet --no-warn-conflicts opencv-python-headless colorlog omegaconf pyclipper pydantic requests \

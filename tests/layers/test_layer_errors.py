@@ -148,7 +148,7 @@ def test_a_bad_thread_count_is_refused(count):
     "call",
     [
         lambda: upfold.conv(X, WEIGHT, padding=10**9),
-        lambda: upfold.conv_transpose(X, WEIGHT, stride=10**9),
+        lambda: upfold.conv_transpose(X, WEIGHT, dilation=10**9),
         lambda: upfold.upsample(X, 1e9),
     ],
 )

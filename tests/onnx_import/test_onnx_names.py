@@ -51,10 +51,11 @@ def test_names_reach_no_machine_code():
 
 
 def test_names_reach_no_opencl_source():
-    from upfold.backends.opencl import building
+    from upfold.backends.opencl import plan
 
-    upfold.load(renamed(hostile), device="opencl")(np.ones((1, 2, 3, 4), np.float32))
-    sources = [source for *_, source in building._programs]
+    with mock.patch.object(plan, "build_kernels", wraps=plan.build_kernels) as build:
+        upfold.load(renamed(hostile), device="opencl")(np.ones((1, 2, 3, 4), np.float32))
+    sources = [kernel.source for call in build.call_args_list for kernel in call.args[-1]]
     assert sources and not any(MARK in source for source in sources)
 
 

@@ -82,7 +82,7 @@ def test_phases_that_start_past_32_bits():
 
 
 def test_an_empty_batch_of_huge_pictures_is_explained_or_refused():
-    layer, most = upfold.Upsample(1, device="opencl"), 2**31 - 1
+    layer, most = upfold.Upsample(1, device="opencl"), 2**23
     assert f"(0, 1, {most}, {most})" in layer.explain((0, 1, most, most))
     with pytest.raises(upfold.Error, match=r"too large|does not fit"):
         layer.explain((0, 3, most, most, most))

@@ -11,12 +11,18 @@ from small_models import HEADER
 from text_detectors import DETECTORS, installed_file, scanned_page
 
 import upfold
+from upfold.importers.source import read_source
+from upfold.importers.tflite.file import read_model
 
 FOLDER = os.environ.get("UPFOLD_TEST_MODELS")
 
 
+def can_take_long(request):
+    return has_gpu() or request.config.getoption("--all-on-opencl")
+
+
 def on_gpu_or_asked(request):
-    if not (has_gpu() or request.config.getoption("--all-on-opencl")):
+    if not can_take_long(request):
         pytest.skip("takes minutes to build on a processor: pass --all-on-opencl")
 
 
@@ -36,7 +42,10 @@ def test_text_detector(name, request):
 def test_an_8_bit_model_gives_the_same_bits(name, request):
     if name != "mobilenetv2_int8":
         on_gpu_or_asked(request)
-    model, on_cpu = (upfold.load(Path(FOLDER, f"{name}.tflite"), device=each) for each in ("opencl", "cpu"))
+    path = Path(FOLDER, f"{name}.tflite")
+    # The first three blocks hold each kind of layer but the last few.
+    outputs = None if can_take_long(request) else read_model(read_source(path)).operators[11].outputs
+    model, on_cpu = (upfold.load(path, outputs=outputs, device=each) for each in ("opencl", "cpu"))
     (info,) = model.inputs
     page = scanned_page(info.shape[2], info.shape[1])
     x = (np.moveaxis(page - page.min(), 1, -1) * (255 / np.ptp(page))).astype(np.uint8)

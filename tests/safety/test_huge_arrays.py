@@ -100,8 +100,8 @@ def test_strides_with_too_many_phases_are_refused():
         upfold.ConvTranspose(np.ones((1, 1, 2, 2), "f"), stride=300)
 
 
-def test_an_empty_batch_of_huge_pictures_takes_no_work():
-    assert upfold.upsample(np.empty((0, 4, 10**8, 10**8), "f"), 2).shape == (0, 4, 2 * 10**8, 2 * 10**8)
+def test_an_empty_batch_of_long_signals_takes_no_work():
+    assert upfold.upsample(np.empty((0, 4, 10**12), "f"), 2).shape == (0, 4, 2 * 10**12)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])

@@ -29,5 +29,6 @@ def blur():
 
 def masked():
     return parser.parse_model(
-        f"{HEADER} g (float[n, 3, h, w] x, float[n, 1, h, w] mask) => (float[n, 3, h, w] y) {{ y = Mul(x, mask) }}"
+        f"""{HEADER} g (float[n, 3, h, w] x, float[n, 1, h, w] mask) => (float[n, 3, h, w] y)
+        {{ y = Mul(x, mask) }}"""
     )
