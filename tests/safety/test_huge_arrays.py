@@ -1,6 +1,7 @@
 """Sizes past 32 bits, positions past float32's, and work that no memory can hold."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from problems import LAYOUTS, Problem
 from processes import run_python
 
 import upfold
+from upfold.backends.cpu.lowering import resampling
 
 CORNER = 8  # how many of the last outputs are compared, along each axis
 
@@ -85,6 +87,13 @@ def test_work_that_the_system_has_no_memory_for():
     """
     lines = run_python(program, memory=4 << 30, cpu_seconds=20, UPFOLD_NUM_THREADS="1").splitlines()
     assert [line.split(" for ")[0] for line in lines] == ["True there is not enough memory"] * 3
+
+
+def test_no_table_is_made_for_a_result_that_cannot_be_held():
+    x = np.ones((1, 2**20, 2), np.float32)
+    with mock.patch.object(resampling, "picking_table") as table, pytest.raises(upfold.Error, match="memory"):
+        upfold.upsample(x, size=2**27)
+    table.assert_not_called()
 
 
 @pytest.mark.parametrize("operator", ["conv", "depthwise_conv", "conv_transpose"])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_strides
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
+from upfold.backends.cpu.runtime.buffers import check_room
 from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, PlanHeader
 from upfold.backends.cpu.runtime.threads import Pool
 from upfold.backends.cpu.schedule import Schedule
@@ -26,7 +27,11 @@ class _Split(NamedTuple):
 
 
 class Plan:
-    def __init__(self, schedule: Schedule, shapes: Mapping[str, Shape], pool: Pool) -> None:
+    """`result_bytes` is what a run will allocate beside the plan's own needs."""
+
+    def __init__(
+        self, schedule: Schedule, shapes: Mapping[str, Shape], pool: Pool, result_bytes: int
+    ) -> None:
         self.schedule, self._shapes = schedule, schedule.layouts.with_twins(shapes)
         recipes = schedule.recipes
         self._tables: list[Array] = []
@@ -40,15 +45,17 @@ class Plan:
             self._arrays.update(dict.fromkeys(names, (ARENA, self.arena_bytes)))
             size = max([prod(self._shapes[name]) * schedule.item_bytes[name] for name in names])
             self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        self._thread_bytes = schedule.scratch_bytes(self._shapes)
+        self.scratch_bytes = self._thread_bytes * schedule.threads
+        # Before the tables, which may be as large.
+        check_room(result_bytes + self.arena_bytes)
         self._tensors = Packed([word for tensor in schedule.tensors for word in self._entry(tensor)])
         self._splits = [self._split(index) for index in range(len(recipes))]
         self.table_bytes = sum(table.nbytes for table in self._tables)
         pool.start_workers(schedule.threads)
         self._pool_address, self.execute = pool.address, pool.execute
-        self._thread_bytes = schedule.scratch_bytes(self._shapes)
         self._headers: list[Packed] = []
         self.slices = self.slices_for(range(len(recipes)))
-        self.scratch_bytes = self._thread_bytes * schedule.threads
 
     def slices_for(self, steps: Iterable[int]) -> list[Array]:
         """The headers that the executor takes, in turn, to run `steps`. They last as long as the plan."""

@@ -106,7 +106,7 @@ class Program:
             key = arrays[0].shape if len(arrays) == 1 else tuple([array.shape for array in arrays])
             ready = self._plans[exact].get(key)
             if ready is None or ready.epoch != Settings.epoch:
-                ready = self._prepare(key, arrays, exact)
+                ready = self._prepare(key, arrays, exact, out is None)
             if out is None:
                 makers = ready.makers
                 results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
@@ -156,11 +156,12 @@ class Program:
         self._arenas.give_back(arena)
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
 
-    def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool) -> _Ready:
+    def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool, allocates: bool) -> _Ready:
         shapes = infer_shapes(self._graph, [array.shape for array in arrays], self._layout)
         outputs = [from_channels_first(shapes[name], self._layout) for name in self._graph.outputs]
+        result_bytes = sum(map(Outputs.bytes_for, self._outputs, outputs)) if allocates else 0
         with _planning:
-            ready = _Ready(self._plan(shapes, exact or self._exact), outputs, self._outputs)
+            ready = _Ready(self._plan(shapes, exact or self._exact, result_bytes), outputs, self._outputs)
             # The oldest plans go, and so do those that alone keep a schedule and its weights alive.
             kept, room = {key: ready}, _MOST_PLAN_BYTES
             schedules = [schedule for _, schedule in self._schedules]
@@ -171,10 +172,10 @@ class Program:
             self._plans[exact] = kept
         return ready
 
-    def _plan(self, shapes: dict[str, Shape], exact: bool) -> Plan:
+    def _plan(self, shapes: dict[str, Shape], exact: bool, result_bytes: int = 0) -> Plan:
         # Packing may overflow or underflow as kernels do, whatever the caller wants of its own arithmetic.
         with _planning, np.errstate(all="ignore"):
-            return Plan(self._schedule(shapes, exact), shapes, self._pool or get_pool())
+            return Plan(self._schedule(shapes, exact), shapes, self._pool or get_pool(), result_bytes)
 
     def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
         """Which of the schedules with the right variants runs affects only speed, never results."""

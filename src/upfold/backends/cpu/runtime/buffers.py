@@ -18,6 +18,15 @@ _LEAST_KEPT_BYTES = 1 << 15
 _MOST_KEPT_BYTES = 1 << 28
 
 
+def check_room(size: int) -> None:
+    """Raises MemoryError unless the system would grant so many bytes in one piece.
+
+    Linux grants each of several pieces that it cannot back together, and then ends the process.
+    """
+    if size > _MOST_KEPT_BYTES:
+        np.empty(size, np.uint8)
+
+
 class Scratch(threading.local):
     """The tasks' memory. Each calling thread has one, for all its runs, so it stays warm in the caches."""
 
@@ -58,13 +67,16 @@ class Outputs:
         self._blocks: list[tuple[Array, int]] = []
         self._lock = threading.Lock()
 
+    def bytes_for(self, shape: Shape) -> int:
+        return prod(shape) * self._dtype.itemsize
+
     def maker(self, shape: Shape) -> Callable[[], Array]:
-        if prod(shape) * self._dtype.itemsize < _LEAST_KEPT_BYTES:
+        if self.bytes_for(shape) < _LEAST_KEPT_BYTES:
             return partial(np.empty, shape, self._dtype)
         return partial(self._new, shape)
 
     def _new(self, shape: Shape) -> Array:
-        size = prod(shape) * self._dtype.itemsize + CACHE_LINE
+        size = self.bytes_for(shape) + CACHE_LINE
         if size > _MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
             return aligned_empty(prod(shape), self._dtype).reshape(shape)
         try:
