@@ -20,8 +20,27 @@ from upfold.ops.base import MAX_RANK, Shape
 
 
 def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any], allocator: Any) -> DeviceArray:
-    check_size(queue.device, prod(shape) * dtype.itemsize)
-    return DeviceArray(queue.raw, shape, dtype, allocator=allocator)
+    """PyOpenCL's usual constructor takes longer than the rest of a call."""
+    size, strides, flags = _dense_form(queue.device, shape, dtype)
+    return DeviceArray(
+        None,
+        shape,
+        dtype,
+        allocator=allocator,
+        strides=strides,
+        _flags=flags,
+        _fast=True,
+        _size=size,
+        _context=queue.context,
+        _queue=queue.raw,
+    )
+
+
+@lru_cache(maxsize=256)
+def _dense_form(device: cl.Device, shape: Shape, dtype: np.dtype[Any]) -> tuple[int, tuple[int, ...], Any]:
+    check_size(device, prod(shape) * dtype.itemsize)
+    outline = DeviceArray(None, shape, dtype, allocator=lambda size: None)  # type: ignore[arg-type, return-value]
+    return outline.size, outline.strides, outline.flags
 
 
 def copy(queue: Queue, source: Any, target: Any) -> None:

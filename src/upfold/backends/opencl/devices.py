@@ -6,7 +6,7 @@ from functools import cache
 import pyopencl as cl
 
 from upfold.backends.opencl.codegen.dialects import PORTABLE, PTX
-from upfold.backends.opencl.process import first_process
+from upfold.backends.opencl.process import note_driver_started
 from upfold.backends.opencl.target import Target
 from upfold.errors import Error
 
@@ -24,7 +24,7 @@ MOST_CONTEXTS = 8
 @cache
 def all_devices() -> tuple[cl.Device, ...]:
     """GPUs come first, and among them those with memory of their own."""
-    first_process()
+    note_driver_started()
     found: list[cl.Device] = []
     # Having no driver, and a driver having no device, are both reported as errors.
     with suppress(cl.Error):

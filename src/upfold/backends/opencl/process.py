@@ -5,7 +5,6 @@ import ctypes
 import os
 import threading
 import time
-from functools import cache
 from threading import get_ident
 from typing import Protocol, TypeVar
 from weakref import WeakSet
@@ -26,17 +25,16 @@ _Owner = TypeVar("_Owner")
 _owners: WeakSet[object] = WeakSet()
 _workers: WeakSet[_Worker] = WeakSet()
 _threads_inside: set[int] = set()
-_exiting = False
+_started = _inherited = _exiting = False
 
 
-@cache
-def first_process() -> int:
-    """The one that started the driver."""
-    return os.getpid()
+def note_driver_started() -> None:
+    global _started
+    _started = True
 
 
 def check_process() -> None:
-    if os.getpid() != first_process():
+    if _inherited:
         raise Error(
             "OpenCL cannot be used after a fork: start the process with multiprocessing's 'spawn' method"
         )
@@ -72,7 +70,9 @@ def await_at_exit(worker: _Worker) -> None:
     _workers.add(worker)
 
 
-def _leak_owners() -> None:
+def _after_fork() -> None:
+    global _inherited
+    _inherited = _started
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_owners)))
 
 
@@ -80,7 +80,7 @@ def _leak_owners() -> None:
 def _let_work_end() -> None:
     """Python aborts if it stops a thread inside PyOpenCL, and a driver crashes if it is unloaded at work."""
     global _exiting
-    if os.getpid() != first_process():
+    if _inherited:
         return
     _exiting, deadline = True, time.monotonic() + _LONGEST_EXIT_SECONDS
     _threads_inside.discard(get_ident())
@@ -89,4 +89,4 @@ def _let_work_end() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leak_owners)
+    os.register_at_fork(after_in_child=_after_fork)
