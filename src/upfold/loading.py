@@ -47,7 +47,7 @@ def _load(
         from upfold.importers.tflite import import_tflite
 
         return Model(import_tflite(contents, inputs, outputs), method, device)
-    from upfold.importers.onnx import cut_graph, import_cut, read_model
+    from upfold.importers.onnx import cut_graph, declares_ranks, import_cut, read_model
 
     file = read_model(contents)
     del contents  # protobuf has its own copy
@@ -55,7 +55,9 @@ def _load(
     try:
         return Model(import_cut(file, cut), method, device)
     except Error as error:
-        if not fallback or isinstance(error, Malformed | OverLimit):
+        # A node may only seem malformed, where an input's rank had to be guessed.
+        malformed = isinstance(error, Malformed) and declares_ranks(file.model, cut)
+        if not fallback or malformed or isinstance(error, OverLimit):
             raise
         refusal = str(error)
     if not find_spec("onnxruntime"):

@@ -291,8 +291,8 @@ def test_opencl_tuning_stores_choices_that_later_loads_use(upfold, monkeypatch, 
 def test_cache_clear_deletes_only_kernels(upfold, tmp_path, monkeypatch):
     monkeypatch.setenv("UPFOLD_CACHE_DIR", str(tmp_path))
     assert upfold("cache", "clear") == f"Deleted 0 kernels from {tmp_path}\n"
-    Path("cpu").mkdir()
+    Path("kernels").mkdir()
     for name in ("upfold_notes.txt", f"upfold_{7:032x}"):
-        Path("cpu", name).touch()
+        Path("kernels", name).touch()
     assert upfold("cache", "clear").startswith("Deleted 1 ")
-    assert [path.name for path in Path("cpu").iterdir()] == ["upfold_notes.txt"]
+    assert [path.name for path in Path("kernels").iterdir()] == ["upfold_notes.txt"]

@@ -77,7 +77,7 @@ def test_sets_do_not_share_files_in_the_cache(tmp_path, monkeypatch):
     for count, name in enumerate(INSTRUCTION_SETS, 1):
         with using(name):
             load_functions(select_isa(), [SumOnStack(3)])
-        assert len(list((tmp_path / "cpu").iterdir())) == count
+        assert len(list((tmp_path / "kernels").iterdir())) == count
 
 
 def test_macos_is_asked_by_name_and_may_not_know_one():

@@ -44,6 +44,24 @@ def test_thousands_of_nodes():
     assert run_python(program, memory=2 << 30, cpu_seconds=40, **ONE_THREAD) == "0 1 2 3 4 5 6 7\n"
 
 
+def test_large_states_of_zeros_are_within_the_limits():
+    sketch = Sketch()
+    x = sketch.input(1, 32, 1440, 2560)
+    for _ in range(2):
+        state = sketch.node("ConstantOfShape", [1, 32, 1440, 2560])
+        x = sketch.conv(sketch.node("Concat", sketch.node("Add", x, state), state, axis=1), 64, 32)
+    assert upfold.load(sketch.model(x), fallback=False).outputs[0].dtype == np.float32
+
+
+def test_a_wrong_guess_of_an_input_s_rank_is_no_fault_of_the_file():
+    sketch = Sketch()
+    x = sketch.input()
+    sketch.inputs[0].type.tensor_type.ClearField("shape")
+    joined = sketch.node("Reshape", sketch.node("Concat", x, x, axis=4), [1, 3, 4, 4])
+    model, x = sketch.model(sketch.conv(joined, 3, 2)), sketch.normal(1, 1, 3, 4, 2)
+    assert_close(upfold.load(model)(x), run_onnxruntime(model, x)[0])
+
+
 def test_functions_within_the_limits_run():
     assert upfold.load(calling(5, calls=3))(np.float32([1, -2])).tolist() == [-1, 2]
 

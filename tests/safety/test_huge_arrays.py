@@ -123,6 +123,14 @@ def test_a_maximum_over_a_window_far_wider_than_its_input(dtype):
     np.testing.assert_array_equal(y, np.broadcast_to(x.max(3, keepdims=True), x.shape))
 
 
+def test_a_window_that_64_bits_cannot_hold_is_refused():
+    sketch, most = Sketch(), [2**63 - 1]
+    x = sketch.input(1, 1, 4)
+    pooled = sketch.node("AveragePool", x, kernel_shape=[2], strides=most, dilations=most, pads=most * 2)
+    with pytest.raises(upfold.Error, match="further than 64-bit offsets allow"):
+        upfold.load(sketch.model(pooled))
+
+
 def test_concatenations_nested_deeper_than_python_recurses():
     sketch, depth = Sketch(), sys.getrecursionlimit() + 10
     y = source = sketch.input(1, 1, 2)

@@ -53,6 +53,33 @@ def test_fork_while_another_thread(work):
     run_python(f"{FORKING}tiled(32)\nwork = lambda turn: {work}{CHILDREN}")
 
 
+def test_fork_during_another_thread_s_first_layer():
+    program = """
+        import os, signal, threading, numpy as np, upfold
+        def first():
+            return upfold.conv(np.ones((1, 2, 3), "f"), np.ones((1, 2, 3), "f")).item()
+        for _ in range(8):
+            if (parent := os.fork()) == 0:
+                threading.Thread(target=first).start()
+                if (child := os.fork()) == 0:
+                    signal.alarm(60)
+                    os._exit(first() != 6)
+                os._exit(os.waitpid(child, 0)[1] != 0)
+            assert os.waitpid(parent, 0)[1] == 0
+    """
+    run_python(program)
+
+
+def test_a_program_s_small_stacks_are_not_upfold_s(tmp_path):
+    program = """
+        import threading, numpy as np, upfold
+        threading.stack_size(32768)
+        upfold.conv(np.ones((1, 64, 100, 100), "f"), np.ones((64, 64, 3, 3), "f"), activation="gelu")
+        print(threading.stack_size())
+    """
+    assert run_python(program, UPFOLD_CACHE_DIR=str(tmp_path), UPFOLD_NUM_THREADS="2") == "32768\n"
+
+
 def test_layers_and_models_go_to_spawned_workers():
     x, weight = page(24, 32), np.ones((3, 2, 4, 4), np.float32)
     callables = [upfold.ConvTranspose(weight, stride=2, activation="gelu"), upfold.load(encoder_decoder())]

@@ -89,8 +89,9 @@ def _nested(depth):
 def refused_files():
     """Each file's name, its bytes, and words from its refusal."""
     valid = _with(lambda s: s.node("Neg", s.input(2)))
+    words = {"slow MatMul": "over constants", "ConstantOfShape": "bytes of uniform constants"}
     for name, build in GIANTS.items():
-        yield name, _with(build), "over constants" if "slow" in name else "bytes of computed constants"
+        yield name, _with(build), words.get(name, "bytes of computed constants")
     yield "sparse", _sparse(), "bytes of computed constants"
     yield "nodes", valid + _sized(7, _sized(1, b"") * MOST_NODES), "100,001 nodes"
     yield "millions of nodes", valid + _sized(7, _sized(1, b"") * 30_000_000), "or more nodes"

@@ -15,7 +15,7 @@ _WRITES_BETWEEN_TRIMS = 256  # listing a full cache takes as long as several com
 # Only such files are ever deleted: the folder is the user's choice, and may hold others.
 # A process that is killed while it writes leaves one with a suffix.
 _KEYS = "upfold_" + "[0-9a-f]" * 32 + "*"
-_FOLDER = "cpu"
+_FOLDER = "kernels"
 
 _writes = count()
 

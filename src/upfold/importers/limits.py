@@ -5,7 +5,9 @@ from upfold.errors import Error
 MOST_FILE_BYTES = 1 << 31  # as in protobuf and FlatBuffers
 MOST_NODES = 100_000
 MOST_CONNECTIONS = 1_000_000  # the inputs and outputs of all nodes
-MOST_CONSTANT_BYTES = 1 << 33  # in all, with those in other files and those computed at load
+MOST_CONSTANT_BYTES = 1 << 37  # in all, with those in other files and those computed at load
+# Of constants that stand for more than they store, as sparse and uniform ones do, counting every use.
+MOST_EXPANDED_BYTES = 1 << 33
 # So that a small file cannot fill the memory, what it computes is also bound to what it stores.
 MOST_UNBACKED_BYTES = 1 << 30
 MOST_GROWTH = 16
@@ -28,7 +30,7 @@ class Budget:
     """Counts one model's constants. Each amount is announced before it is spent."""
 
     def __init__(self) -> None:
-        self._stored = self._computed = self._work = 0
+        self._stored = self._computed = self._expanded = self._work = 0
 
     def store(self, size: int) -> None:
         self._stored += size
@@ -43,6 +45,10 @@ class Budget:
     def compute(self, size: int) -> None:
         self.expect(size)
         self._computed += size
+
+    def expand(self, size: int) -> None:
+        self._expanded += size
+        check_limit("bytes of uniform constants, counting every use", self._expanded, MOST_EXPANDED_BYTES)
 
     def work(self, terms: int) -> None:
         self._work += terms

@@ -7,6 +7,9 @@ from upfold.errors import Error
 
 Padding = tuple[int, int] | Literal["same", "same_lower"]
 
+# Sums of a few such lengths, as kernels work out, must fit 64 bits.
+_LONGEST, LONGEST_SPAN = 1 << 48, 1 << 60
+
 
 @dataclass(frozen=True)
 class Window:
@@ -25,6 +28,12 @@ class Window:
                 raise Error(f"{name} must be at least 1, got {getattr(self, name)}")
         if not isinstance(self.padding, str) and min(self.padding) < 0:
             raise Error(f"padding must not be negative, got {self.padding}")
+        lengths = (self.stride, self.dilation, *(() if isinstance(self.padding, str) else self.padding))
+        if max(lengths) > _LONGEST or self.span > LONGEST_SPAN:
+            raise Error(
+                f"a kernel of {self.kernel} with stride {self.stride}, dilation {self.dilation} and "
+                f"padding {self.padding} reaches further than 64-bit offsets allow"
+            )
 
     @property
     def span(self) -> int:

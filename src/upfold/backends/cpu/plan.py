@@ -9,7 +9,7 @@ from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_stride
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
 from upfold.backends.cpu.runtime.buffers import check_room
-from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, PlanHeader
+from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
 from upfold.backends.cpu.runtime.threads import Pool
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.slices import Work, in_slices
@@ -68,8 +68,10 @@ class Plan:
         launches = []
         for step, first_task, tasks, _ in works:
             _, units, boxes = self._splits[step]
-            # The words of a `Launch`.
-            launches += [self.schedule.recipes[step].address, first_task, tasks, *units, *boxes]
+            recipe = self.schedule.recipes[step].address
+            launches += Launch.words(
+                recipe=recipe, first_task=first_task, tasks=tasks, units=units, boxes=boxes
+            )
         return PlanHeader.pack(
             tensors=self._tensors,
             launches=Packed(launches),

@@ -10,10 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.isa.features import HOST_PROCESSOR
 from upfold.graph.graph import Graph
 from upfold.ops.convolution import Convolution
 
@@ -74,5 +73,5 @@ def host_target(isa: Isa) -> Target:
     l2_bytes = 512 << 10
     with suppress(OSError, ValueError):
         l2_bytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
-    far = _MESH_RATES if llvm.get_host_cpu_name().endswith(_MESHES) else FarRates()
+    far = _MESH_RATES if HOST_PROCESSOR.endswith(_MESHES) else FarRates()
     return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20), os.cpu_count() or 1, far)

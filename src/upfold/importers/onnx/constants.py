@@ -57,7 +57,12 @@ def fold(file: ModelFile, builder: Builder, node: SourceNode) -> None:
         raise
     except Exception as error:  # the evaluator passes on whatever NumPy raises
         raise Error(f"cannot evaluate it on its constant inputs: {str(error)!r}") from None
-    builder.budget.compute(sum(result.nbytes for result in results))
+    builder.budget.compute(sum(result.nbytes for result in results if not is_uniform(result)))
+
+
+def is_uniform(constant: Array) -> bool:
+    """Whether it is one stored value, as a recurrent network's first states are, however large."""
+    return not any(constant.strides)
 
 
 def shape(builder: Builder, node: SourceNode) -> None:
@@ -102,8 +107,8 @@ def _filler(file: ModelFile, builder: Builder, node: SourceNode) -> Array:
 def _evaluate(file: ModelFile, builder: Builder, node: SourceNode, arrays: list[Array]) -> list[Array]:
     if node.op_type == "ConstantOfShape":
         value, sizes = _filler(file, builder, node), listed_sizes(arrays[0])
-        builder.budget.expect(broadcast_elements([sizes]) * value.itemsize)
-        return [np.full(sizes, value)]
+        builder.budget.expand(broadcast_elements([sizes]) * value.itemsize)
+        return [np.broadcast_to(value, sizes)]
     builder.budget.expect(result_bytes(node, arrays))
     builder.budget.work(summed_terms(node, arrays))
     # Some exporters reshape or cast every bias, and the evaluator is slower to import than a model to load.

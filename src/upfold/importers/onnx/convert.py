@@ -8,7 +8,7 @@ from upfold.graph.graph import Graph
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.limits import Budget
 from upfold.importers.onnx.builder import Blocked, Builder, Deferred
-from upfold.importers.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling
+from upfold.importers.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling, is_uniform
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
@@ -91,7 +91,7 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
         return
     operator = OPERATORS.get(node.op_type)
     if operator is None and node.op_type != "Constant":
-        raise Unsupported
+        raise Unsupported  # it can only be folded, and an input is not constant
     if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
         raise Unsupported("more than one output")
     if not builder.deferred.isdisjoint(node.inputs[:1] if node.op_type in _RESIZING else node.inputs):
@@ -102,9 +102,10 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
         raise Unsupported(f"attributes {unknown}")
     else:
         check_form(node, builder.opset, operator.most_inputs)
-        # Each reader of a constant makes its own copy.
-        if read := [builder.constants[name].nbytes for name in node.inputs if name in builder.constants]:
-            builder.budget.compute(sum(read))
+        # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
+        for constant in (builder.constants[name] for name in node.inputs if name in builder.constants):
+            waits = is_uniform(constant) and "Conv" not in node.op_type
+            (builder.budget.expand if waits else builder.budget.compute)(constant.nbytes)
         try:
             operator.convert(builder, node)
         except Deferred:

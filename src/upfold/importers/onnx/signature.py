@@ -17,10 +17,16 @@ Dimensions = tuple[int | str | None, ...]
 
 
 def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
-    types = declared_types(model.graph, cut.inputs)
-    if any(name not in types or not types[name].tensor_type.HasField("shape") for name in cut.inputs):
-        types = declared_types(with_inferred_types(model).graph, cut.inputs)
+    types = declared_types(
+        (model if declares_ranks(model, cut) else with_inferred_types(model)).graph, cut.inputs
+    )
     return [describe_tensor(name, types.get(name), cut) for name in cut.inputs]
+
+
+def declares_ranks(model: ModelProto, cut: Cut) -> bool:
+    """Of all the cut's inputs."""
+    types = declared_types(model.graph, cut.inputs)
+    return all(name in types and types[name].tensor_type.HasField("shape") for name in cut.inputs)
 
 
 def describe_outputs(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from upfold.errors import Error
 from upfold.importers.cut import Cut, cut_nodes
 from upfold.importers.imported import Imported, TensorInfo
-from upfold.importers.limits import MOST_CONSTANT_BYTES, OverLimit, check_limit
+from upfold.importers.limits import MOST_EXPANDED_BYTES, OverLimit, check_limit
 from upfold.importers.refusals import Refusals, Unsupported
 from upfold.importers.source import Source, read_source
 from upfold.importers.tflite.builder import Builder
@@ -21,7 +21,7 @@ def import_tflite(
     file = read_model(read_source(source))
     cut = cut_nodes(file.operators, _constants(file), (file.inputs, file.outputs), inputs, outputs)
     check_limit(
-        "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_CONSTANT_BYTES
+        "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_EXPANDED_BYTES
     )
     return _import_cut(file, cut)
 

@@ -9,9 +9,10 @@ from upfold.expr.core import Expr
 from upfold.expr.functions import clamp
 from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
+from upfold.importers.tflite import schema
 from upfold.importers.tflite.builder import LARGEST_FOLDED, Builder
 from upfold.importers.tflite.file import SourceOperator
-from upfold.importers.tflite.movement import check_type_option, equal_parts, without_axes
+from upfold.importers.tflite.movement import equal_parts, without_axes
 from upfold.importers.tflite.value import Value, graph_axis
 from upfold.ops.base import Shape
 from upfold.ops.indexing import ArgMax, Take
@@ -23,7 +24,7 @@ def arg_max(builder: Builder, operator: SourceOperator) -> Value:
     x, like = builder.input(operator, 0), _positions(builder.output_type(operator))
     [axis] = positive_axes(builder.input(operator, 1).integers("an axis", 1), x.rank)
     _check_count(x.shape[axis])
-    check_type_option(operator, like)
+    _check_type_option(operator, like)
     y = builder.emit(ArgMax(graph_axis(axis, x.rank)), [x], like)
     return builder.reshape(y, without_axes(x.shape, [axis]))
 
@@ -73,3 +74,9 @@ def _positions(x: Value) -> Value:
 def _check_count(positions: int) -> None:
     if not 0 < positions <= _MOST_POSITIONS:
         raise Unsupported(f"{positions} positions (at most {_MOST_POSITIONS})")
+
+
+def _check_type_option(operator: SourceOperator, like: Value) -> None:
+    """The first option repeats the output's type."""
+    if (code := operator.options.integer(0, "b")) not in schema.TYPES or schema.TYPES[code] != like.dtype:
+        raise Error(f"its options ask for {schema.type_name(code)}, but its output is {like.dtype}")

@@ -7,7 +7,6 @@ import numpy as np
 from upfold.errors import Error
 from upfold.importers.axes import positive_axes
 from upfold.importers.refusals import Unsupported
-from upfold.importers.tflite import schema
 from upfold.importers.tflite.builder import Builder
 from upfold.importers.tflite.elementwise import check_same_scale, requantized
 from upfold.importers.tflite.file import SourceOperator
@@ -19,12 +18,6 @@ from upfold.ops.movement import DepthToSpace, Pad
 
 def without_axes(shape: Shape, axes: list[int]) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
-
-
-def check_type_option(operator: SourceOperator, like: Value) -> None:
-    """The first option repeats the output's type."""
-    if (code := operator.options.integer(0, "b")) not in schema.TYPES or schema.TYPES[code] != like.dtype:
-        raise Error(f"its options ask for {schema.type_name(code)}, but its output is {like.dtype}")
 
 
 def densify(builder: Builder, operator: SourceOperator) -> Value:

@@ -1,1 +1,1 @@
-"""From Python to machine code: the IR builder, argument records, the compiler and its disk cache."""
+"""From Python to machine code: the IR builder, argument records and the compiler."""

@@ -14,10 +14,9 @@ from upfold.backends.cpu.codegen.builder import Builder, assembly_function
 from upfold.backends.cpu.codegen.llvm_thread import undisturbed
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.isa.features import HOST
 from upfold.backends.object_cache import ObjectCache
 from upfold.backends.progress import report_progress
-
-HOST: str = llvm.get_process_triple()
 
 
 class Generator(Protocol):

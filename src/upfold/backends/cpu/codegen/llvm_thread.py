@@ -4,7 +4,8 @@ import _thread
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -48,12 +49,23 @@ def undisturbed(work: Callable[[], T]) -> T:
     return results[0]
 
 
+@contextmanager
+def usual_stack_size() -> Iterator[None]:
+    """For threads that start meanwhile. The program may have chosen a size that suits only its own."""
+    chosen = threading.stack_size(0)
+    try:
+        yield
+    finally:
+        threading.stack_size(chosen)
+
+
 def _started_apart(function: Callable[[], None]) -> bool:
     # Only the main thread handles signals.
     if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
         return False
     try:
-        _thread.start_new_thread(function, ())
+        with usual_stack_size():
+            _thread.start_new_thread(function, ())
     except RuntimeError:  # the system refuses a thread
         return False
     return True

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from upfold.backends.cpu.codegen.llvm_thread import undisturbed
+
+HOST: str = llvm.get_process_triple()
+HOST_PROCESSOR: str = llvm.get_host_cpu_name()
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE = 158, 0x1023, 18
 
@@ -25,7 +29,7 @@ _ARM_FEATURES = {
 
 
 def host_architecture() -> str:
-    name: str = llvm.get_process_triple().split("-")[0]
+    name = HOST.split("-")[0]
     return "aarch64" if name == "arm64" else name
 
 
@@ -33,7 +37,9 @@ def host_features() -> set[str]:
     if host_architecture() == "aarch64":
         # LLVM reads /proc/cpuinfo, which under an emulator describes another processor.
         return arm_features(sys.platform)
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    features = {
+        name for name, present in undisturbed(lambda: dict(llvm.get_host_cpu_features())).items() if present
+    }
     return features if "amx-tile" not in features or _may_use_amx() else features - {"amx-tile"}
 
 

@@ -16,9 +16,8 @@ from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import DType, Shape
 from upfold.ops.pooling import Pool, Reduce
-from upfold.ops.window import Window
+from upfold.ops.window import LONGEST_SPAN, Window
 
-_WHOLE_AXIS = 1 << 60
 _MOST_VECTORS = 4
 _MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those that lie in the padding
 
@@ -57,7 +56,7 @@ def _max_pool_stage(
 
 def reduce_stage(op: Reduce, source: str, shape: Shape, target: Target) -> Stage:
     windows = [
-        Window(_WHOLE_AXIS if axis >= 2 and axis in op.axes else 1)
+        Window(LONGEST_SPAN if axis >= 2 and axis in op.axes else 1)
         for axis in range(len(shape) - 3, len(shape))
     ]
     return _stage(

@@ -12,6 +12,7 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
+from upfold.backends.cpu.codegen.llvm_thread import usual_stack_size
 from upfold.backends.cpu.codegen.records import Record, address_of, aligned_empty
 from upfold.backends.cpu.isa import available_sets
 from upfold.backends.cpu.runtime.cores import usable_cores
@@ -74,7 +75,7 @@ class Pool:
             return
         loop = load_functions(self._isa, [WorkerLoop()])[WorkerLoop()]
         pointer = ctypes.c_void_p
-        with _lock:
+        with _lock, usual_stack_size():
             for index in range(self._threads, threads):
                 lock = _python_function("PyThread_allocate_lock", pointer)()
                 _python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
