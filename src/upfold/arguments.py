@@ -96,6 +96,8 @@ def dtype_of(name: str, value: DTypeLike, choices: Sequence[DType]) -> DType:
 
 
 def shape_of(name: str, value: object) -> Shape:
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        raise Error(f"{name} must be a tuple of sizes, got an array: pass its shape, {value.shape}")
     sizes = sequence(value)
     if sizes is None or not all(isinstance(size, Integral) and int(size) >= 0 for size in sizes):
         raise Error(f"{name} must be a tuple of sizes, got {value!r}")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -11,9 +12,10 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from processes import python_command
 from small_models import blur, double, sum_and_difference
 
-from upfold import load
+from upfold import __version__, load
 from upfold.backends.opencl.lowering.convolution import candidates
 from upfold.cli import main, progress
 
@@ -231,6 +233,25 @@ def test_a_mistake_in_usage_gets_one_line(upfold, capsys, arguments, message):
     assert line.startswith("upfold: ") and message in line
 
 
+def test_version(upfold):
+    assert upfold("--version") == f"upfold {__version__}\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_in_tiles_leaves_no_file(number):
+    program = f"""
+        import signal, sys, upfold.cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        upfold.Model.map_tiles = lambda *inputs, tile, out: [out((9,), "f"), signal.raise_signal({number})]
+        upfold.cli.main()
+    """
+    before = set(Path().iterdir())
+    done = subprocess.run(
+        python_command(program, "run", "double.onnx", "x.npy", "--tile", 2), capture_output=True
+    )
+    assert (done.returncode, done.stderr, set(Path().iterdir())) == (128 + number, b"", before)
+
+
 def test_help(upfold):
     assert upfold() == upfold("--help") and "explain" in upfold()
     assert "--shape" in upfold("bench", "--help")
@@ -252,7 +273,7 @@ def test_a_long_compilation_is_announced(monkeypatch, capsys):
     with progress.show_compile_progress():
         for done in range(4):
             callbacks[0](done, 3)
-    assert capsys.readouterr() == ("", "Compiling 3 kernels; later runs reuse them.\n")
+    assert capsys.readouterr() == ("", "Compiling 3 kernels.\n")
 
 
 def test_as_a_module():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+import upfold
 from upfold.cli.pictures import read_picture
 from upfold.cli.text_detection import detector_input
 
@@ -20,6 +21,7 @@ PLAIN = Image.fromarray(GREYS).convert("RGB")
         ("ink on nothing.png", Image.fromarray(np.dstack([np.zeros_like(GREYS), 255 - GREYS]))),
         ("16-bit.png", Image.fromarray(GREYS.astype(np.uint16) * 257)),
         ("big-endian.tiff", Image.fromarray((GREYS.astype(np.uint16) * 257).astype(">u2"))),
+        ("16-bit.pgm", Image.fromarray(GREYS.astype(np.uint16) * 257)),
         ("cmyk.tiff", PLAIN.convert("CMYK")),
     ],
 )
@@ -28,11 +30,21 @@ def test_storage_does_not_matter(tmp_path, name, picture):
     np.testing.assert_array_equal(read_picture(tmp_path / name), PLAIN)
 
 
-def test_a_turned_picture_comes_upright(tmp_path):
-    exif = Image.Exif()
+@pytest.mark.parametrize(
+    ("mode", "ending"), [("RGB", "png"), *((mode, "tiff") for mode in ("RGB", "L", "RGBA", "CMYK"))]
+)
+def test_a_turned_picture_comes_upright(tmp_path, mode, ending):
+    exif, path = Image.Exif(), tmp_path / f"été tourné.{ending}"
     exif[ExifTags.Base.Orientation] = 6
-    PLAIN.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    np.testing.assert_array_equal(read_picture(tmp_path / "turned.png"), PLAIN)
+    PLAIN.convert(mode).transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+    np.testing.assert_array_equal(read_picture(path), PLAIN)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_values_without_a_range_are_refused(tmp_path, dtype):
+    Image.fromarray(GREYS.astype(dtype)).save(tmp_path / "measured.tiff")
+    with pytest.raises(upfold.Error, match=r"do not say what white is: pass an \.npy file"):
+        read_picture(tmp_path / "measured.tiff")
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,17 @@ def test_shapes_are_checked_without_data(shape, message, question, layout):
         getattr(upfold.Conv(WEIGHT, layout=layout), question)(shape)
 
 
+def test_an_array_in_place_of_its_shape_is_not_printed():
+    with pytest.raises(upfold.Error, match=r"got an array: pass its shape, \([0-9, ]+\)$"):
+        upfold.Upsample(2).explain(X)
+
+
+@pytest.mark.parametrize("function", [upfold.reference.conv, upfold.reference.conv_transpose])
+def test_the_reference_checks_channels(function):
+    with pytest.raises(upfold.Error, match="expects 3 axes and 2 channels, got 3 and 1"):
+        function(np.ones((1, 1, 4)), np.ones((2, 2, 1)))
+
+
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("UPFOLD_ISA", "mmx")
     with pytest.raises(upfold.Error, match=r"UPFOLD_ISA.*mmx"):

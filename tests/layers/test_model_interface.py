@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from small_models import double, sum_and_difference
+from small_models import blur, double, sum_and_difference
 
 import upfold
 
@@ -59,6 +59,11 @@ def test_models_survive_pickling(model):
 def test_bad_inputs_are_refused(model, inputs, message):
     with pytest.raises(upfold.Error, match=message):
         model.run(inputs)
+
+
+def test_an_error_deep_in_a_model_names_the_input_s_shape():
+    with pytest.raises(upfold.Error, match=r"at node 'Conv y': .* does not take input of shape \(1, 2, 1\)"):
+        upfold.load(blur().SerializeToString())(np.ones((1, 2, 1), np.float32))
 
 
 def test_the_number_of_arrays_is_checked(model):

@@ -126,11 +126,12 @@ def test_the_cache_is_private_under_any_umask(tmp_path):
 
 
 @pytest.mark.parametrize("depth", [0, 1], ids=["own folder", "parent"])
-def test_code_is_not_read_from_where_others_can_write(folder, depth):
+def test_code_is_not_read_from_where_others_can_write(folder, depth, caplog):
     ObjectCache().write("key", b"code")
     assert ObjectCache().read("key") == b"code"
     files_in(folder)[0].parents[depth].chmod(0o777)
-    assert ObjectCache().read("key") is None
+    assert [ObjectCache().read("key") for _ in range(2)] == [None, None]
+    assert caplog.text.count("other users could change it") == 1
 
 
 @as_root

@@ -1,9 +1,11 @@
 """Compiled objects on disk. The cache is disposable: whatever goes wrong with it, code is compiled anew."""
 
 import hashlib
+import logging
 import os
 import stat
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -30,6 +32,9 @@ class ObjectCache:
             self._usable = _is_private(self._folder)
         except OSError:
             self._usable = False
+        else:
+            if not self._usable:
+                _warn_of(self._folder)
 
     def read(self, key: str) -> bytes | None:
         if self._usable:
@@ -63,6 +68,15 @@ def clear_objects() -> int:
     for path in paths:
         path.unlink(missing_ok=True)
     return len(paths)
+
+
+@cache
+def _warn_of(folder: Path) -> None:
+    logging.getLogger("upfold").warning(
+        "upfold keeps no kernels in %s, because other users could change it or a folder above it. "
+        "Set UPFOLD_CACHE_DIR to a private folder.",
+        folder,
+    )
 
 
 def _digest(key: str, code: bytes) -> bytes:

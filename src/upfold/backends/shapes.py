@@ -17,7 +17,14 @@ def infer_shapes(graph: Graph, array_shapes: Sequence[Shape], layout: Layout) ->
     for shape in array_shapes:
         if len(shape) > MAX_RANK:
             raise Error(f"an input may have at most {MAX_RANK} axes, got shape {shape}")
-    return graph.infer_shapes([to_channels_first(shape, layout) for shape in array_shapes])
+    try:
+        return graph.infer_shapes([to_channels_first(shape, layout) for shape in array_shapes])
+    except Error as error:
+        # A layer's errors are about its input already. A model's may be about any tensor.
+        if not any(node.labels for node in graph.nodes):
+            raise
+        listed = " and ".join(map(str, array_shapes))
+        raise Error(f"{error}. So the model does not take input of shape {listed}") from None
 
 
 def with_own_operators(graph: Graph) -> Graph:

@@ -1,10 +1,14 @@
 """The `upfold` command."""
 
 import io
+import os
+import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from upfold import __version__
 from upfold.cli import commands
 from upfold.cli.demo import demo
 from upfold.cli.execute import execute
@@ -13,8 +17,8 @@ from upfold.errors import Error
 from upfold.explain import printable
 
 app = typer.Typer(
-    help="Run convolutional networks fast.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -25,6 +29,19 @@ app.command("exec", context_settings={"allow_interspersed_args": False})(execute
 cache = typer.Typer(help="Manage the kernels that are kept on disk.", rich_markup_mode=None)
 cache.command("clear")(commands.clear_cache)
 app.add_typer(cache, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"upfold {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run convolutional networks fast."""
 
 
 def main() -> None:
@@ -41,6 +58,10 @@ def main() -> None:
         status = _line(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (Error, MemoryError) as error:
         status = _line(str(error) or "out of memory")
+    if status == 128 + signal.SIGINT:
+        # The command has cleaned up. An ordinary exit would wait for an OpenCL device to finish.
+        sys.stdout.flush()
+        os._exit(status)
     sys.exit(status() if callable(status) else status)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -58,6 +60,9 @@ def run(
     if output.suffix.lower() == ".npy" and len(model.outputs) > 1:
         raise Error(f"the model has {len(model.outputs)} outputs, so the output must be an .npz file")
     files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
+    if tile is not None:
+        # Its scratch files are large, and only an exception removes them.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with replacing(output, [model_file, *(path for _, path in files)]) as scratch:
         if tile is None:
             results = model.run(read_inputs(files, model.inputs, model.layout))

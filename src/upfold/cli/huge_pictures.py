@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import ExifTags, Image, ImageOps
 
 from upfold.cli.disk import reserve
-from upfold.cli.pictures import picture_sizes, reading, to_rgb, to_tensor
+from upfold.cli.pictures import opened, picture_sizes, to_rgb, to_tensor
 from upfold.importers.imported import TensorInfo
 from upfold.ops.base import Array, Layout, from_channels_first
 
@@ -23,8 +23,8 @@ class HugePicture:
         # The limit guards the memory, which this does not take.
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
-            with reading(path), path.open("rb") as file:
-                self._picture = picture = Image.open(file)
+            with opened(path) as picture:
+                self._picture = picture
                 _back_with_file(picture, folder)
                 ImageOps.exif_transpose(picture, in_place=True)
         finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from upfold.errors import Error
 from upfold.explain import describe_shape
@@ -19,14 +19,22 @@ _MOST_STRETCHED_PIXELS = 1 << 27  # the size comes from the model's file
 
 def read_picture(path: Path) -> Image.Image:
     """The picture upright and in 8-bit RGB, with transparent parts on white."""
-    with reading(path), Image.open(path) as stored:
+    with opened(path) as stored:
         return to_rgb(ImageOps.exif_transpose(stored))
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def opened(path: Path) -> Iterator[Image.Image]:
+    """It must be decoded within the block."""
     try:
-        yield
+        # Given the path, Pillow would map an uncompressed TIFF, and scramble one that has to be turned.
+        with path.open("rb") as file:
+            picture = Image.open(file)
+            if picture.mode == "F" or (picture.mode == "I" and picture.format not in ("PNG", "PPM")):
+                raise ValueError("its floats or signed integers do not say what white is: pass an .npy file")
+            yield picture
+    except UnidentifiedImageError:
+        raise Error(f"cannot read {path} as a picture: it has no format that Pillow knows") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise Error(f"cannot read {path} as a picture: {error}") from None
 
@@ -70,7 +78,13 @@ def picture_sizes(info: TensorInfo, layout: Layout) -> tuple[int | str | None, .
     """An input's channels, height and width."""
     if len(info.shape) != 4:
         raise Error(f"input {info.name!r} has shape {describe_shape(info.shape)}, which is not a picture's")
-    return tuple(info.shape[axis] for axis in to_channels_first((0, 1, 2, 3), layout)[1:])
+    sizes = tuple(info.shape[axis] for axis in to_channels_first((0, 1, 2, 3), layout)[1:])
+    if isinstance(sizes[0], int) and sizes[0] not in (1, 3):
+        raise Error(
+            f"input {info.name!r} has shape {describe_shape(info.shape)}, which is {sizes[0]} channels "
+            "where a picture has 1 or 3: pass an .npy file"
+        )
+    return sizes
 
 
 def format_of(path: Path) -> str:

@@ -34,7 +34,7 @@ def show_compile_progress() -> Iterator[None]:
                 bar.live.start()
             elif not announced:
                 announced = True
-                console.print(f"Compiling {total} kernels; later runs reuse them.", highlight=False)
+                console.print(f"Compiling {total} kernels.", highlight=False)
 
     try:
         with compile_progress(report):

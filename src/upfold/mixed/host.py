@@ -31,6 +31,7 @@ class HostPart:
 
     def __init__(self, file: ModelFile, cut: Cut, types: Types, settings: HostSettings) -> None:
         self.inputs, self.outputs = cut.inputs, list(dict.fromkeys(cut.outputs))
+        self.types = {name: types[name] for name in cut.inputs if name in types}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = settings.threads, _ONLY_FATAL
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(settings.optimization)
@@ -38,7 +39,7 @@ class HostPart:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         _share_memory()
         options.add_session_config_entry("session.use_env_allocators", "1")
-        contents = submodel(file, cut, {name: types[name] for name in cut.inputs if name in types})
+        contents = submodel(file, cut, self.types)
         try:
             folder = settle_tensors(file, contents)
         except (OSError, UnicodeError) as error:

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from upfold.backends.report import StepReport
+from upfold.importers.onnx.file import element_code
 from upfold.importers.onnx.gain import CONVOLUTIONS, multiply_adds
 from upfold.importers.onnx.partition import Part
 from upfold.importers.onnx.source_node import SourceNode
+from upfold.importers.onnx.submodel import infer_types, tensor_type
 from upfold.mixed.host import HostPart
 from upfold.mixed.program import MixedProgram, Region
 from upfold.ops.base import Shape
@@ -28,22 +30,37 @@ def explain_parts(
     program: MixedProgram, inputs: Mapping[str, Any]
 ) -> list[tuple[bool, list[StepReport], int]]:
     """For each part: whether it is upfold's, its steps and its multiply-adds."""
-    steps, cut = _steps(program), program.cut
-    products = [node for node in cut.nodes if node.op_type in _PRODUCTS]
-    names = [name for node in products for name in (*_factors(node), node.output)]
-    names += [name for _, step in steps for name in (*step.inputs, *step.outputs)]
-    probe = HostPart(program.file, replace(cut, outputs=names), program.types, program.settings.host)
-    shapes = {name: _shape(value) for name, value in zip(probe.outputs, probe.run(inputs), strict=True)}
-    return [
-        (
-            part.is_upfolds,
-            step.program.explain([shapes[name] for name in step.inputs])
-            if isinstance(step, Region)
-            else [_host_report(part, shapes[step.outputs[-1]])],
-            sum(_multiply_adds(node, shapes) for node in part.own if node.op_type in _PRODUCTS),
-        )
-        for part, step in steps
-    ]
+    values, parts = dict(inputs), []
+    for part, step in _steps(program):
+        products = [node for node in part.own if node.op_type in _PRODUCTS]
+        if isinstance(step, Region):
+            reports = step.program.explain([array.shape for array in step.arrays(values)])
+            shapes = _inferred_shapes(program, part, values)
+            values.update(zip(step.outputs, step.run(values), strict=True))
+        else:
+            names = [name for node in products for name in (*_factors(node), node.output)]
+            cut = replace(part.cut, outputs=[*step.outputs, *names])
+            probe = HostPart(program.file, cut, step.types, program.settings.host) if names else step
+            results = dict(zip(probe.outputs, probe.run(values), strict=True))
+            shapes = {name: _shape(value) for name, value in results.items()}
+            reports = [_host_report(part, shapes[step.outputs[-1]])]
+            values.update({name: results[name] for name in step.outputs})
+        parts.append((part.is_upfolds, reports, sum(_multiply_adds(node, shapes) for node in products)))
+    return parts
+
+
+def _inferred_shapes(program: MixedProgram, part: Part, values: Mapping[str, Any]) -> dict[str, Shape]:
+    """Those that ONNX can tell of a region's tensors, without running it."""
+    given = {
+        name: tensor_type(element_code(values[name].dtype), values[name].shape) for name in part.cut.inputs
+    }
+    types = infer_types(program.file, part.cut, given)
+    return {
+        **{
+            name: tuple(axis.dim_value for axis in kind.tensor_type.shape.dim) for name, kind in types.items()
+        },
+        **{tensor.name: tuple(tensor.dims) for tensor in part.cut.initializers},
+    }
 
 
 def profile_parts(
@@ -94,7 +111,7 @@ def _factors(node: SourceNode) -> tuple[str, str]:
 
 
 def _multiply_adds(node: SourceNode, shapes: Mapping[str, Shape]) -> int:
-    (first, second), output = (shapes[name] for name in _factors(node)), shapes[node.output]
+    first, second, output = (shapes.get(name, ()) for name in (*_factors(node), node.output))
     if node.op_type in CONVOLUTIONS:
-        return multiply_adds(node, first, second, output)
+        return multiply_adds(node, first, second, output) if first and output else 0
     return prod(output) * first[0 if node.integer("transA", 0) else -1]

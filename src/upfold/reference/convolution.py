@@ -32,6 +32,7 @@ def conv(
     """Surrounds the input with zeros, then sums the weighted inputs under each window."""
     arithmetic = _Arithmetic(x, weight, input_quant, weight_quant, output_quant)
     x, weight = arithmetic.operands(read_input(x, layout), weight, transposed_groups=None)
+    _check_fit(x, weight, weight.shape[1] * groups)
     kernel, strides, dilations, spans = _geometry(weight, stride, dilation)
     shortfalls = [
         max((math.ceil(n / s) - 1) * s + span - n, 0)
@@ -88,6 +89,7 @@ def conv_transpose(
     """Scatters each input, times the kernel, onto a canvas, then cuts the output from the canvas."""
     arithmetic = _Arithmetic(x, weight, input_quant, weight_quant, output_quant)
     x, weight = arithmetic.operands(read_input(x, layout), weight, transposed_groups=groups)
+    _check_fit(x, weight, len(weight))
     kernel, strides, dilations, spans = _geometry(weight, stride, dilation)
     inputs = np.array(x.shape[2:])
     full = (inputs - 1) * strides + spans + each_axis(output_padding, len(kernel))
@@ -143,6 +145,13 @@ class _Arithmetic:
         if self._steps is None:
             return activate(sums, activation)
         return self._steps[2].activate(requantize(sums, *self._steps), activation)
+
+
+def _check_fit(x: Numbers, weight: Numbers, channels: int) -> None:
+    if x.ndim != weight.ndim or x.shape[1] != channels:
+        raise Error(
+            f"the weight expects {weight.ndim} axes and {channels} channels, got {x.ndim} and {x.shape[1]}"
+        )
 
 
 def _geometry(weight: Numbers, stride: Any, dilation: Any) -> tuple[list[int], ...]:

@@ -49,9 +49,9 @@ def tensor_type(element: int, shape: tuple[int | None, ...] | None = None) -> Ty
     return result
 
 
-def infer_types(file: ModelFile, cut: Cut) -> dict[str, TypeProto]:
+def infer_types(file: ModelFile, cut: Cut, inputs: Types | None = None) -> dict[str, TypeProto]:
     """As far as ONNX can tell from the inputs. What a file says of its other tensors is often out of date."""
-    declared = declared_types(file.model.graph, cut.inputs)
+    declared = dict(inputs or declared_types(file.model.graph, cut.inputs))
     outline = submodel(file, cut, declared, weights=False)
     inferred = with_inferred_types(outline, follow_values=True).graph
     values = (value for value in (*inferred.value_info, *inferred.output) if value.type.WhichOneof("value"))
