@@ -136,3 +136,10 @@ def test_a_kernel_that_allows_only_small_work_groups_is_made_again():
 def test_explain_names_the_method_and_the_device():
     text = DOUBLING.layer(device="opencl").explain(DOUBLING.shape)
     assert "matrix product over 4 phases" in text and "on opencl:0 -> (2, 20, 18, 22)" in text
+
+
+@pytest.mark.parametrize(("operator", "dtype"), [("depthwise_conv", "uint8"), ("conv_transpose", "float32")])
+def test_a_depthwise_kernel_larger_than_its_input(operator, dtype):
+    geometry = {"stride": 2, "padding": [(13, 11), (12, 14)], "groups": 4}
+    problem = Problem(operator, (2, 4, 7, 9), (4, 1, 27, 25), geometry, dtype=dtype)
+    problem.check(problem.layer(device="opencl")(problem.x))

@@ -23,6 +23,8 @@ from upfold.backends.opencl.kernels.windows import shifts, unpadded_phases
 from upfold.ops.base import Array
 from upfold.ops.convolution import Convolution
 
+_FEWEST_SKIPPED_TAPS = 12
+
 
 @dataclass(frozen=True)
 class DepthwiseTile:
@@ -87,6 +89,13 @@ class _Axis:
         last_chunk = (self.taps.count - 1) // self.length * self.length
         return True if last_chunk + tap < fewest else chunk + tap < self.count
 
+    def reads_input(self, start: Term, size: Term) -> Condition:
+        """Whether the chunk at `start` may. A short kernel is not worth asking."""
+        if self.taps.count < _FEWEST_SKIPPED_TAPS:
+            return True
+        reach = max(self.uses()) * self.taps.gap
+        return within(start + reach, size + reach)
+
     def uses(self) -> dict[int, list[tuple[int, int]]]:
         """For each point of the lattice in a chunk, the outputs and taps that read it."""
         uses: dict[int, list[tuple[int, int]]] = {}
@@ -128,7 +137,10 @@ def depthwise(
         corner = [n, *(k.keep(a.input + d * a.taps.gap) for a, d in zip(axes, chunk, strict=True)), 0]
         corner[C] = channel // (op.out_channels // op.groups)
         chunk_weights = weights.at(sum((d * s for d, s in zip(chunk, steps[3:], strict=True)), phase))
-        _add_chunk(op, source, corner, (y, dy), (x, dx), (chunk_weights, steps[4:]), sums)
+        # A kernel as large as its input reads mostly padding, which adds nothing to a sum of finite weights.
+        reads = [a.reads_input(corner[i], source.extent[i]) for a, i in ((y, Y), (x, X)) if op.finite]
+        with k.when(all_hold(*reads)):
+            _add_chunk(op, source, corner, (y, dy), (x, dx), (chunk_weights, steps[4:]), sums)
     for (row, column), totals in sums.items():
         position = (n, z.output, y.output + row * y.apart, x.output + column * x.apart, channel)
         with k.when(output.holds(position, SPATIAL)):
