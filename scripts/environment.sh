@@ -1,6 +1,8 @@
 # Sourced by the other scripts.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# The tests start many interpreters, and each would compile every module anew.
+unset PYTHONDONTWRITEBYTECODE
 
 # prepare NAME: makes the virtual environment .venv-NAME and fills it by calling install_NAME, unless it
 # is up to date. Then puts it first on the PATH.
