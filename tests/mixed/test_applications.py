@@ -91,6 +91,7 @@ def test_kokoro_runs():
                 np.linalg.norm(values[name] - y) / np.linalg.norm(y)
                 for name, y in zip(step.outputs, theirs, strict=True)
             ]
+    print(f"largest difference {max(errors):.1e}")
     assert max(errors) < 1e-4
 
 

@@ -102,4 +102,5 @@ def test_movenet_gives_the_confident_joints_as_closely_as_litert_agrees_with_its
     confident = np.minimum(xnnpack[:, 2], builtin[:, 2]) >= 0.5
     assert confident.sum() >= 100
     our_miss, their_miss = (np.abs(it - xnnpack)[confident, :2].max(axis=1).mean() for it in (ours, builtin))
+    print(f"mean distances in pixels: {our_miss * 192:.2f} and {their_miss * 192:.2f}")
     assert our_miss <= their_miss
