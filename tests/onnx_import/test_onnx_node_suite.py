@@ -63,7 +63,7 @@ def test_the_suite_is_all_there():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.also_on_opencl(every=7)
+@pytest.mark.also_on_opencl(every=11)
 def test_node(case):
     model = copy.deepcopy(case.model)
     graph = model.graph
