@@ -62,6 +62,11 @@ class ObjectCache:
                     path.unlink()
 
 
+def object_key(identity: str) -> str:
+    """A name that the bound on size and `clear_objects` know for one of upfold's."""
+    return f"upfold_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+
 def clear_objects() -> int:
     """Deletes them all, and tells how many there were."""
     paths = list((cache_folder() / _FOLDER).glob(_KEYS))

@@ -26,11 +26,25 @@ def check_limit(what: str, amount: int, most: int) -> None:
         raise OverLimit(f"the model has {told} {what}, and the limit is {most:,}")
 
 
+class Tally:
+    """A limit on a total that grows."""
+
+    def __init__(self, what: str, most: int) -> None:
+        self._what, self._most, self._total = what, most, 0
+
+    def add(self, amount: int) -> None:
+        """Call it before the work that `amount` measures."""
+        self._total += amount
+        check_limit(self._what, self._total, self._most)
+
+
 class Budget:
     """Counts one model's constants. Each amount is announced before it is spent."""
 
     def __init__(self) -> None:
-        self._stored = self._computed = self._expanded = self._work = 0
+        self._stored = self._computed = 0
+        self.expand = Tally("bytes of uniform constants, counting every use", MOST_EXPANDED_BYTES).add
+        self.work = Tally("terms in sums over constants", MOST_FOLDING_WORK).add
 
     def store(self, size: int) -> None:
         self._stored += size
@@ -45,11 +59,3 @@ class Budget:
     def compute(self, size: int) -> None:
         self.expect(size)
         self._computed += size
-
-    def expand(self, size: int) -> None:
-        self._expanded += size
-        check_limit("bytes of uniform constants, counting every use", self._expanded, MOST_EXPANDED_BYTES)
-
-    def work(self, terms: int) -> None:
-        self._work += terms
-        check_limit("terms in sums over constants", self._work, MOST_FOLDING_WORK)

@@ -1,13 +1,12 @@
 """Keeps built programs in upfold's cache, where the driver is not known to have one of its own."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
-from upfold.backends.object_cache import ObjectCache
+from upfold.backends.object_cache import ObjectCache, object_key
 from upfold.backends.opencl.pyopencl_caches import build_program
 
 
@@ -21,10 +20,7 @@ def cached_program(context: cl.Context, device: cl.Device, source: str, options:
         device.version,
         device.driver_version,
     )
-    cache, key = (
-        ObjectCache(),
-        f"upfold_{hashlib.sha256(repr((maker, options, source)).encode()).hexdigest()[:32]}",
-    )
+    cache, key = ObjectCache(), object_key(repr((maker, options, source)))
     if binary := cache.read(key):
         # A driver may change and keep its version.
         with suppress(cl.Error):

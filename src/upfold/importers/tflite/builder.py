@@ -14,9 +14,9 @@ from upfold.graph.draft import Draft
 from upfold.graph.encoding import Quantized
 from upfold.graph.graph import Graph
 from upfold.graph.names import FreshNames
+from upfold.importers.limits import Tally
 from upfold.importers.refusals import Unsupported
 from upfold.importers.tflite.file import MOST_ELEMENTS, SourceOperator, SourceTensor
-from upfold.importers.tflite.tally import Tally
 from upfold.importers.tflite.value import Value, file_axes, file_shape, graph_axis, graph_shape
 from upfold.ops.base import MAX_RANK, DType, Op, Shape
 from upfold.ops.elementwise import Elementwise

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from upfold.errors import Error
-from upfold.importers.cut import Cut, cut_nodes
+from upfold.importers.cut import cut_nodes
 from upfold.importers.imported import Imported, TensorInfo
 from upfold.importers.limits import MOST_EXPANDED_BYTES, OverLimit, check_limit
 from upfold.importers.refusals import Refusals, Unsupported
@@ -23,17 +23,6 @@ def import_tflite(
     check_limit(
         "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_EXPANDED_BYTES
     )
-    return _import_cut(file, cut)
-
-
-def _constants(file: ModelFile) -> list[str]:
-    """They include any that an operator would overwrite, which the cut then refuses."""
-    made = {name for op in file.operators for name in op.outputs if not file.tensors[name].data.size}
-    made.update(file.inputs)
-    return [name for name, tensor in file.tensors.items() if tensor.stored and name not in made]
-
-
-def _import_cut(file: ModelFile, cut: Cut[SourceOperator]) -> Imported:
     builder, refusals = Builder(file.tensors), Refusals()
     for name in cut.inputs:
         try:
@@ -57,6 +46,13 @@ def _import_cut(file: ModelFile, cut: Cut[SourceOperator]) -> Imported:
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
     return Imported(graph, _describe(builder, cut.inputs), _describe(builder, cut.outputs), "channels_last")
+
+
+def _constants(file: ModelFile) -> list[str]:
+    """They include any that an operator would overwrite, which the cut then refuses."""
+    made = {name for op in file.operators for name in op.outputs if not file.tensors[name].data.size}
+    made.update(file.inputs)
+    return [name for name, tensor in file.tensors.items() if tensor.stored and name not in made]
 
 
 def _convert(builder: Builder, operator: SourceOperator) -> None:

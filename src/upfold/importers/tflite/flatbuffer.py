@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from upfold.errors import Error
-from upfold.importers.limits import MOST_NODES, check_limit
-from upfold.importers.tflite.tally import Tally
+from upfold.importers.limits import MOST_NODES, Tally, check_limit
 from upfold.ops.base import Array
 
 _MOST_TABLES = 4 * MOST_NODES

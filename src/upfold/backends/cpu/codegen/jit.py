@@ -15,7 +15,7 @@ from upfold.backends.cpu.codegen.llvm_thread import undisturbed
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import HOST
-from upfold.backends.object_cache import ObjectCache
+from upfold.backends.object_cache import ObjectCache, object_key
 from upfold.backends.progress import report_progress
 
 
@@ -66,7 +66,7 @@ def assembly(isa: Isa, generator: Generator, triple: str = HOST) -> str:
 def symbol(isa: Isa, generator: Generator, triple: str = HOST) -> str:
     """The function's name, which is also its key on disk."""
     identity = f"{_generator_version()} {_object_triple(isa, triple)} {isa!r} {generator!r}"
-    return f"upfold_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return object_key(identity)
 
 
 def _emit(isa: Isa, generator: Generator, triple: str, form: Callable[..., Any]) -> Any:
