@@ -65,7 +65,7 @@ def loops() -> Iterator[Loop]:
         (SETS["neoni8mm"], Arithmetic.SIGNED_QUADS),
     ]:
         tile = best_tile(arithmetic.words(256), 1, 256, MANY_ROWS, arithmetic, host_target(isa))
-        kernel = Direct(tile, Formula(), watch=False)
+        kernel = Direct(tile, Formula())
         yield main_loop(f"matrix tile {tile}", isa, kernel, arithmetic.sum_dtype, arithmetic.input_dtype)
     for dtype, arithmetic in [("float32", Arithmetic.FLOATS), ("int8", Arithmetic.PAIRS)]:
         for taps in (3, 5):

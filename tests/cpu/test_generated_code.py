@@ -94,7 +94,7 @@ def depthwise(size, stride, dtype):
 def test_inner_loop_keeps_its_tile_in_registers(isa, columns):
     for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
         tile, wanted = best_tile(64, 1, columns, 64, arithmetic, host_target(isa)), product(isa, arithmetic)
-        loops = loops_with(wanted, isa, typed(Direct(tile, Formula(), False), arithmetic))
+        loops = loops_with(wanted, isa, typed(Direct(tile, Formula()), arithmetic))
         per_step = tile.sum_count * (2 if arithmetic.widens(isa) else 1)
         steps = sorted({tile.steps_per_load, 1}, reverse=True)
         assert [count(wanted, loop) for loop in loops] == [per_step * n for n in steps]
@@ -142,7 +142,7 @@ def test_neon_multiplies_by_lane_or_in_blocks(isa):
             best_tile(64, 1, 64, 256, arithmetic, host_target(isa)),
             wanted.get(arithmetic, bytes_),
         )
-        loop, _ = loops_with(pattern, isa, typed(Direct(tile, Formula(), False), arithmetic))
+        loop, _ = loops_with(pattern, isa, typed(Direct(tile, Formula()), arithmetic))
         assert count(pattern, loop) == count(product(isa, arithmetic), loop)
         assert not count(r"^(dup|ld1r|mov v)", loop)
 
@@ -151,7 +151,7 @@ def test_neon_multiplies_by_lane_or_in_blocks(isa):
 def test_an_odd_number_of_words_takes_dot_products(isa):
     for arithmetic, instruction in [(Arithmetic.QUADS, "sudot"), (Arithmetic.SIGNED_QUADS, "sdot")]:
         tile = best_tile(9, 1, 64, 256, arithmetic, host_target(isa))
-        loop, _ = loops_with(f"^{instruction}{LANE}", isa, typed(Direct(tile, Formula(), False), arithmetic))
+        loop, _ = loops_with(f"^{instruction}{LANE}", isa, typed(Direct(tile, Formula()), arithmetic))
         assert not count(SPILL, loop)
 
 

@@ -8,7 +8,8 @@ from forcing import forcing_boxes, forcing_method
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from instruction_sets import INSTRUCTION_SETS, using
-from problems import CHANNELS, Problem, problems, with_dtype
+from problems import CHANNELS, LAYERS, Problem, problems, with_dtype
+from uneven_data import INPUTS, WEIGHTS, assert_accurate_everywhere
 
 
 @st.composite
@@ -66,6 +67,27 @@ def test_forced_method(name, data, seed, isa):
             spoiled = problem.x.copy()
             spoiled.flat[seed * 7919 % spoiled.size] = (np.nan, np.inf)[seed % 2]
             problem.check(layer(spoiled), spoiled)
+
+
+@pytest.mark.parametrize("name", METHODS)
+@settings(max_examples=25, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data(), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
+def test_forced_method_is_accurate_at_each_position(name, data, seed, isa):
+    dtype = data.draw(st.sampled_from(DTYPES[:3]))
+    problem = replace(with_dtype(data.draw(METHODS[name]), dtype, seed), activation=None)
+    random, (weight, bias) = np.random.default_rng(seed), problem.weights
+    weight = WEIGHTS[data.draw(st.sampled_from(list(WEIGHTS)))](weight, random).astype(weight.dtype)
+    with using(isa), forcing_method(name, seed) as used:
+        layer, cut_layer = (LAYERS[problem.operator](weight, bias, **problem.options) for _ in range(2))
+        layer.explain(problem.x.shape, dtype)
+        assume(used)
+        with forcing_boxes(seed):
+            cut_layer(problem.x)
+        for kind in INPUTS:
+            x = INPUTS[kind](problem, random)
+            y = layer(x)
+            assert_accurate_everywhere(problem, x, weight, bias, y, kind)
+            np.testing.assert_array_equal(cut_layer(x), y, kind)
 
 
 @given(

@@ -24,7 +24,8 @@ class Taps:
     gap: int = 1
     out_offset: int = 0
     out_step: int = 1
-    stacked: bool = False  # whether `indices` are into the result of `stack_phases`
+    stacked: int = 0  # if `indices` are into the result of `stack_phases`, the number of phases
+    lacking: int = 0  # how many of the last of those lack the first tap
 
     @property
     def count(self) -> int:
@@ -64,7 +65,24 @@ def stacked_taps(window: Window, before: int) -> Taps:
     Its position `g` holds the outputs from `g * stride - before % stride` on.
     """
     count = -(-window.kernel // window.stride)
-    return Taps(tuple(range(count)), before // window.stride - (count - 1), stacked=True)
+    return Taps(
+        tuple(range(count)),
+        before // window.stride - (count - 1),
+        stacked=window.stride,
+        lacking=-window.kernel % window.stride,
+    )
+
+
+def taps_present(axes: Sequence[Taps]) -> Array:
+    """Which taps each stacked phase has, as (phase, z, y, x). Without stacking there is one, with all."""
+    present = np.ones((1, 1, 1, 1), bool)
+    for axis, taps in enumerate(axes, 1):
+        phases = taps.stacked or 1
+        own = np.ones((phases, taps.count), bool)
+        own[phases - taps.lacking :, :1] = False
+        present = present[:, None] & np.expand_dims(own, [a for a in (1, 2, 3) if a != axis])
+        present = present.reshape(len(present) * phases, *present.shape[2:])
+    return present
 
 
 def stack_phases(weight: Array, strides: tuple[int, ...]) -> Array:

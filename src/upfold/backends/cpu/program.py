@@ -72,41 +72,37 @@ class Program:
     ) -> None:
         self._arguments = (graph, layout, method, varied_sizes, choose, threads, typical)
         self._threads = threads
-        self._graph, self._layout, self._exact = (
-            with_own_operators(split_by_axis(graph)),
-            layout,
-            method == "direct",
-        )
+        self._graph, self._layout = with_own_operators(split_by_axis(graph)), layout
         self._target = target = host_target(select_isa()).running(graph)
         self._lowering = Lowering(
             self._graph,
             layout,
             target,
-            lambda geometry, size, exact: choose(geometry, size, target, exact),
+            lambda geometry, size: choose(
+                geometry, size, target, method == "direct" or not geometry.numbers.finite
+            ),
             varied_sizes,
         )
         self._pool = pool  # in place of upfold's own
         self._typical = typical and infer_shapes(self._graph, typical, layout)
         self._tolerance = 3.0 if varied_sizes else 1.25
         self._schedules: list[tuple[object, Schedule]] = []
-        self._plans: list[dict[Hashable, _Ready]] = [{}, {}]  # by `exact`
+        self._plans: dict[Hashable, _Ready] = {}
         self._arenas, self._outputs = Arenas(), [Outputs(graph.dtype(name)) for name in graph.outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments
 
-    def run(
-        self, arrays: tuple[Array, ...], out: Array | None = None, exact: bool = False
-    ) -> tuple[Array, ...]:
+    def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
         """Arrays must be C-contiguous, aligned, and of the graph's types. `out` is for a lone output.
 
         A tiny layer takes less time than a few Python calls, so this makes as few as it can.
         """
         try:
             key = arrays[0].shape if len(arrays) == 1 else tuple([array.shape for array in arrays])
-            ready = self._plans[exact].get(key)
+            ready = self._plans.get(key)
             if ready is None or ready.epoch != Settings.epoch:
-                ready = self._prepare(key, arrays, exact, out is None)
+                ready = self._prepare(key, arrays, out is None)
             if out is None:
                 makers = ready.makers
                 results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
@@ -115,7 +111,7 @@ class Program:
             elif (
                 out.base is not None or arrays[0].base is not None or out is arrays[0]
             ) and np.may_share_memory(out, arrays[0]):
-                out[...] = self.run(arrays, None, exact)[0]
+                out[...] = self.run(arrays)[0]
                 return (out,)
             else:
                 results = (out,)
@@ -127,22 +123,20 @@ class Program:
             raise OutOfMemory.on([array.shape for array in arrays], error) from None
 
         for header in plan.slices:
-            if not_finite := plan.execute((header, scratch, arena) + arrays + results):  # noqa: RUF005
-                break
+            plan.execute((header, scratch, arena) + arrays + results)  # noqa: RUF005
         if arena is not None:
             self._arenas.give_back(arena)
-        # A fast method may have spread such a value too far.
-        return self.run(arrays, out, exact=True) if not_finite else results
+        return results
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
         all_shapes = infer_shapes(self._graph, shapes, self._layout)
         with _planning:
-            return self._schedule(all_shapes, self._exact).reports(all_shapes)
+            return self._schedule(all_shapes).reports(all_shapes)
 
     def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         """The median time of each step, over whole runs, so that each finds the caches as it would in use."""
         shapes = infer_shapes(self._graph, [array.shape for array in arrays], self._layout)
-        plan = self._plan(shapes, self._exact)
+        plan = self._plan(shapes)
         arena = self._arenas.take(plan.arena_bytes)
         memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays))
         steps = [plan.slices_for([index]) for index in range(len(plan.schedule.steps))]
@@ -156,34 +150,34 @@ class Program:
         self._arenas.give_back(arena)
         return list(zip(plan.schedule.reports(shapes), (median(record[1:]) for record in times), strict=True))
 
-    def _prepare(self, key: Hashable, arrays: tuple[Array, ...], exact: bool, allocates: bool) -> _Ready:
+    def _prepare(self, key: Hashable, arrays: tuple[Array, ...], allocates: bool) -> _Ready:
         shapes = infer_shapes(self._graph, [array.shape for array in arrays], self._layout)
         outputs = [from_channels_first(shapes[name], self._layout) for name in self._graph.outputs]
         result_bytes = sum(map(Outputs.bytes_for, self._outputs, outputs)) if allocates else 0
         with _planning:
-            ready = _Ready(self._plan(shapes, exact or self._exact, result_bytes), outputs, self._outputs)
+            ready = _Ready(self._plan(shapes, result_bytes), outputs, self._outputs)
             # The oldest plans go, and so do those that alone keep a schedule and its weights alive.
             kept, room = {key: ready}, _MOST_PLAN_BYTES
             schedules = [schedule for _, schedule in self._schedules]
-            for old_key, old in [*self._plans[exact].items()][: _MOST_PLANS - 1]:
+            for old_key, old in [*self._plans.items()][: _MOST_PLANS - 1]:
                 room -= old.plan.table_bytes
                 if room >= 0 and old.plan.schedule in schedules:
                     kept.setdefault(old_key, old)
-            self._plans[exact] = kept
+            self._plans = kept
         return ready
 
-    def _plan(self, shapes: dict[str, Shape], exact: bool, result_bytes: int = 0) -> Plan:
+    def _plan(self, shapes: dict[str, Shape], result_bytes: int = 0) -> Plan:
         # Packing may overflow or underflow as kernels do, whatever the caller wants of its own arithmetic.
         with _planning, np.errstate(all="ignore"):
-            return Plan(self._schedule(shapes, exact), shapes, self._pool or get_pool(), result_bytes)
+            return Plan(self._schedule(shapes), shapes, self._pool or get_pool(), result_bytes)
 
-    def _schedule(self, shapes: dict[str, Shape], exact: bool) -> Schedule:
+    def _schedule(self, shapes: dict[str, Shape]) -> Schedule:
         """Which of the schedules with the right variants runs affects only speed, never results."""
         graph, threads, typical = self._graph, self._threads or get_num_threads(), self._typical
         if typical and all(self._lowering.suits(node, typical, shapes) for node in graph.nodes):
             shapes = typical
         inputs = [shapes[name] for name in graph.inputs]
-        variants = [self._lowering.variant(node, shapes, exact) for node in graph.nodes]
+        variants = [self._lowering.variant(node, shapes) for node in graph.nodes]
         key = (threads, [as_box(shape)[C] for shape in inputs], variants)
         for known, schedule in self._schedules:
             if known == key and all(
@@ -192,6 +186,6 @@ class Program:
                 for new, old in zip(shape, seen, strict=True)
             ):
                 return schedule
-        schedule = Schedule(graph, shapes, self._layout, self._lowering, self._target, threads, exact)
+        schedule = Schedule(graph, shapes, self._layout, self._lowering, self._target, threads)
         self._schedules = [(key, schedule), *self._schedules[: _MOST_SCHEDULES - 1]]
         return schedule

@@ -38,11 +38,10 @@ class Schedule:
         lowering: Lowering,
         target: Target,
         threads: int,
-        exact: bool,
     ) -> None:
         self.graph, self.threads, self._target = graph, threads, target
         self.input_shapes = [shapes[name] for name in graph.inputs]
-        required = partial(lowering.required_order, shapes, exact)
+        required = partial(lowering.required_order, shapes)
         self.layouts = layouts = lay_out(attach_epilogues(graph, shapes), shapes, layout, required)
         shapes = self.layouts.with_twins(shapes)
         tensors = {
@@ -50,9 +49,7 @@ class Schedule:
             for name, order in layouts.orders.items()
         }
         stages = [
-            lowering.stage(node, shapes, layouts, exact)
-            for node in layouts.nodes
-            if as_box(shapes[node.output])[C]
+            lowering.stage(node, shapes, layouts) for node in layouts.nodes if as_box(shapes[node.output])[C]
         ]
         self.steps = form_steps(stages, graph.outputs, layouts.inside, tensors, target, threads)
         self.extents = [tensors[step.output].extent for step in self.steps]

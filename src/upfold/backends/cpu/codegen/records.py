@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.ops.base import Array
 
 
@@ -69,6 +69,20 @@ class Address(_Field):
 
     def __set__(self, record: Record, value: Pointer) -> None:
         record.k.write(record.address + self.offset, value)
+
+
+class Single(_Field):
+    """A float32, in the low half of its word."""
+
+    def __get__(self, record: Record, owner: type) -> Float:
+        return record.k.read(Float, "float", record.address + self.offset)
+
+    def __set__(self, record: Record, value: Float) -> None:
+        record.k.write(record.address + self.offset, value)
+
+    @staticmethod
+    def word(value: float) -> int:
+        return int(np.float32(value).view(np.uint32))
 
 
 class Shared(_Field):

@@ -38,6 +38,10 @@ class Chunk(Record):
     start = Numbers(4)
 
 
+def pack_chunks(starts: Sequence[Sequence[int]]) -> Packed:
+    return Packed([word for start in starts for word in Chunk.words(start=[0, *start])])
+
+
 def correlation_fields(
     taps: Sequence[Taps],
     chunk_starts: Sequence[Sequence[int]],
@@ -48,7 +52,7 @@ def correlation_fields(
     rows = ("in_step", "gap", "spacing", "out_step", "out_offset")
     return {
         **{name: [0, *(getattr(axis, name) for axis in taps)] for name in rows},
-        "chunks": Packed([word for start in chunk_starts for word in Chunk.words(start=[0, *start])]),
+        "chunks": pack_chunks(chunk_starts),
         "chunk_count": len(chunk_starts),
         "in_channel": in_channel,
         "out_channel": out_channel,

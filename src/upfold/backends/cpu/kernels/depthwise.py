@@ -66,7 +66,7 @@ class Depthwise(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, lattice = DepthwiseRecord(k, arguments.record), arguments.output, self.lattice
-        epilogue = Epilogue(k, arguments, self.formula, False, self.arithmetic.integer)
+        epilogue = Epilogue(k, arguments, self.formula, self.arithmetic.integer)
         vector_bytes = k.lanes * FLOAT
         chunk_weights = lattice.taps[0] * lattice.taps[1] * vector_bytes
         chunks_end = record.chunk_count * lattice.chunk_bytes

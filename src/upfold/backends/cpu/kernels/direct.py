@@ -4,14 +4,15 @@ It checks no borders inside a tile. Either every tap lies inside the source's bo
 regions that each have one set of taps that do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
@@ -48,6 +49,14 @@ def _pixel_count(output: View, grid: _Grid) -> Int:
     return count
 
 
+def _any_nan(values: list[Float]) -> Int:
+    """Infinities of both signs raise a harmless alarm."""
+    totals = values[:2]
+    for index, value in enumerate(values[2:]):
+        totals[index % 2] += value
+    return sum(totals[1:], totals[0]).is_nan().any()
+
+
 @contextmanager
 def _spans(
     k: Builder, record: Correlation, source: View, axis: int, lo: Int, hi: Int
@@ -71,16 +80,16 @@ def _spans(
 class Direct(Kernel):
     tile: DotTile
     formula: Formula
-    watch: bool
+    has_absent: bool = False  # whether some weights are `ABSENT`
     prefetches: bool = False  # the next panel: for weights that do not stay in cache
     skips_padding: bool = False
 
     def workspace(self, pixels: int, chunks: int) -> int:
         return chunks * Term.size + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK) * WORD
 
-    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
+    def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = DirectRecord(k, arguments.record), arguments.output, arguments.source
-        epilogue = Epilogue(k, arguments, self.formula, self.watch, self.tile.arithmetic.integer)
+        epilogue = Epilogue(k, arguments, self.formula, self.tile.arithmetic.integer)
         whole = {axis: record.grid_range(output, axis) for axis in SPATIAL}
         first = (output.lo[C] - record.out_channel).at_least(0)
         # A box that holds the last channel takes all remaining columns, which may span several pixels.
@@ -101,7 +110,6 @@ class Direct(Kernel):
             ]
             self._list_pixels(k, record, grid, [source, *epilogue.views], lists)
             self._multiply(k, record, epilogue, (first, stop), count, lists, terms)
-        return epilogue.result()
 
     def _multiply(
         self,
@@ -122,12 +130,11 @@ class Direct(Kernel):
                 with k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel:
                     rows = [k.load_pointer(lists[0] + pixel + row * WORD) for row in range(tile.rows)]
                     ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
-                    sums = tile.first_sums(k, panel[0])
-                    with k.loop(0, terms[1], Term.size, sums) as at:
-                        term = Term(k, terms[0] + at)
-                        start, weights = term.inputs, panel[0] + term.weights
-                        span = (start, start + record.depth * FLOAT)
-                        tile.accumulate(k, sums, rows, span, weights, ahead if self.prefetches else None)
+                    fast = partial(tile.accumulate, ahead=ahead if self.prefetches else None)
+                    sums = self._sums(k, record, fast, rows, panel[0], terms)
+                    if self.has_absent:
+                        with k.when(_any_nan(sums), sums):
+                            sums[:] = self._sums(k, record, tile.accumulate_present, rows, panel[0], terms)
                     epilogue.store(
                         tile.finish(sums),
                         tile.columns,
@@ -137,6 +144,22 @@ class Direct(Kernel):
                         ],
                     )
                 panel[0] += record.panel_bytes
+
+    def _sums(
+        self,
+        k: Builder,
+        record: DirectRecord,
+        accumulate: Callable[..., None],
+        rows: list[Pointer],
+        panel: Pointer,
+        terms: tuple[Pointer, Int],
+    ) -> list[Float]:
+        sums = self.tile.first_sums(k, panel)
+        with k.loop(0, terms[1], Term.size, sums) as at:
+            term = Term(k, terms[0] + at)
+            start = term.inputs
+            accumulate(k, sums, rows, (start, start + record.depth * FLOAT), panel + term.weights)
+        return sums
 
     def _list_terms(self, k: Builder, record: DirectRecord, source: View, grid: _Grid, terms: Pointer) -> Int:
         """Lists the chunks that count, and returns the list's size in bytes."""

@@ -16,6 +16,9 @@ from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather, pair_up
 from upfold.lazy import cached_property
 from upfold.ops.base import Array
 
+# Stands for a tap that does not exist. Unlike a weight of zero, it must not turn an infinity into NaN.
+ABSENT = np.float32(-0.0)
+
 
 @dataclass(frozen=True)
 class DotTile:
@@ -137,6 +140,20 @@ class DotTile:
                 if ahead is not None and count == steps:
                     k.prefetch(state[-1] + ahead, level=2)
                 state[-1] += count * self.step_bytes
+        sums[:] = state[:-1]
+
+    def accumulate_present(
+        self, k: Builder, sums: list[Float], rows: Sequence[Pointer], span: tuple[Int, Int], weights: Pointer
+    ) -> None:
+        """A slower `accumulate` for floats, which leaves out the weights that are `ABSENT`."""
+        state: Carry = [*sums, weights]
+        with k.repeat(*span, self.fold * FLOAT, state) as offset:
+            for v, weight in enumerate(self._load_step(k, state[-1])):
+                absent = weight.bits().equals(int(ABSENT.view(np.int32)))
+                for at, row in zip(range(v, len(sums), self.vectors), rows, strict=True):
+                    total = state[at].plus_product(k.broadcast(row + offset, self.fold), weight)
+                    state[at] = k.select(absent, state[at], total)
+            state[-1] += self.step_bytes
         sums[:] = state[:-1]
 
     def finish(self, sums: list[Float]) -> list[list[Float]]:

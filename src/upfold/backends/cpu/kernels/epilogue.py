@@ -5,25 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.formula import Formula
-from upfold.backends.cpu.kernels.kernel import NOT_FINITE, Arguments, View
+from upfold.backends.cpu.kernels.kernel import Arguments, View
 
 # Past this many operations in all, a tile goes through a loop: unrolled, it would be slow to compile.
 _UNROLL_LIMIT = 150
 
 
 class Epilogue:
-    """With `watch`, it also notices sums that are not finite. `integer` sums come as the bits of floats."""
+    """`integer` sums come as the bits of floats."""
 
-    def __init__(
-        self, k: Builder, arguments: Arguments, formula: Formula, watch: bool, integer: bool
-    ) -> None:
+    def __init__(self, k: Builder, arguments: Arguments, formula: Formula, integer: bool) -> None:
         self._k, self._formula, self._arguments, self._integer = k, formula, arguments, integer
         # Kernels keep a table of addresses for each of these.
         self.views: list[View] = [arguments.output, *(arguments.inputs[i] for i in formula.per_pixel)]
         self._stores_sums = integer and arguments.output.dtype == "int32" and formula == Formula()
-        self._poison = k.local(k.lanes * FLOAT) if watch and not integer else None
-        if self._poison is not None:
-            k.store(self._poison, k.constant(0))
 
     def store(
         self,
@@ -35,7 +30,6 @@ class Epilogue:
         """Stores `columns` channels of each pixel, from `first` on. `addresses` finds it in `views`."""
         k, vector_bytes, output = self._k, self._k.lanes * FLOAT, self.views[0]
         sums = [vector for pixel in pixels for vector in pixel]
-        self._watch(sums)
         unrolled = self._formula.operations * len(sums) <= _UNROLL_LIMIT
         if not unrolled:
             spilled = k.local(len(sums) * vector_bytes)
@@ -76,12 +70,6 @@ class Epilogue:
             sums_at = spilled + row * (width * vector_bytes)
             store_pixel([k.load(sums_at + i * vector_bytes) for i in range(width)], addresses(row))
 
-    def result(self) -> Int | None:
-        """What the kernel should return."""
-        if self._poison is None:
-            return None
-        return self._k.load(self._poison).is_nan().any().resized("i64") * NOT_FINITE
-
     def _runs(self, columns: int) -> Iterator[range]:
         """The vectors of a pixel that are stored together: as bytes, several fill one register."""
         k, done = self._k, 0
@@ -108,14 +96,3 @@ class Epilogue:
         for index, view, row in zip(formula.per_pixel, self.views[1:], rows[1:], strict=True):
             operands[index] = formula.load_operand(index, view, row, at, lanes)
         return formula.evaluate(self._k, operands, scalars)
-
-    def _watch(self, values: list[Float]) -> None:
-        if self._poison is None:
-            return
-        k = self._k
-        # Zero times their total is NaN if any is not finite. A total that overflows is a harmless alarm.
-        totals = values[:4]
-        for index, value in enumerate(values[4:]):
-            totals[index % 4] += value
-        total = sum(totals[1:], totals[0])
-        k.store(self._poison, k.load(self._poison).plus_product(total, k.constant(0)))

@@ -12,9 +12,6 @@ from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_numbers, store_bits, store_numbers
 from upfold.ops.base import DType
 
-# A kernel returns this if it met a non-finite value that its method may have spread too far.
-NOT_FINITE = 1
-
 # From this many vectors on, aligning the stores is worth one more.
 _LONG_RUN = 12
 
@@ -90,7 +87,7 @@ class Arguments:
 class Kernel:
     """Subclasses' fields, and the types of their tensors, are all that their code depends on."""
 
-    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
+    def emit(self, k: Builder, arguments: Arguments) -> None:
         raise NotImplementedError
 
 
@@ -101,8 +98,8 @@ class TypedKernel:
     inputs: tuple[DType, ...]
     argument_count: ClassVar[int] = 5
 
-    def generate(self, k: Builder) -> Int | None:
-        return self.kernel.emit(k, Arguments(k, self.output, self.inputs))
+    def generate(self, k: Builder) -> None:
+        self.kernel.emit(k, Arguments(k, self.output, self.inputs))
 
 
 def sweep(output: View, target: Pointer, count: Int | int, body: Callable[[Int, Count], None]) -> None:

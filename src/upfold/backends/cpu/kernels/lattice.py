@@ -4,7 +4,7 @@ Padding, cropping, dilation and phases all end here: an input that does not exis
 zeros, and an output that is not wanted as a dump. So the code that uses a tile has no borders and no strides.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -57,9 +57,18 @@ class Lattice:
 
 
 class Tile:
-    def __init__(self, k: Builder, lattice: Lattice, inputs: Pointer, outputs: Pointer, views: int) -> None:
+    def __init__(
+        self,
+        k: Builder,
+        lattice: Lattice,
+        inputs: Pointer,
+        outputs: Pointer,
+        views: int,
+        corner: Callable[[], dict[int, Int]],
+    ) -> None:
         self._k, self._lattice, self._outputs, self._views = k, lattice, outputs, views
         self.first_chunk = inputs  # the next is `chunk_bytes` further
+        self.corner = corner  # gives the batch index, and the first output's position on the grid
 
     def input(self, chunk: Pointer, row: int, column: int, offset: Int, prefetch: bool) -> Pointer:
         """The address of byte `offset` of one input pixel."""
@@ -133,7 +142,14 @@ def tiles(
                 (y_spacing * record.out_step[Y], x_spacing * record.out_step[X]),
             )
         with k.repeat(0, count * (columns * WORD), columns * WORD) as offset:
-            yield Tile(k, lattice, input_table + offset * advance, output_table + offset, len(views))
+            yield Tile(
+                k,
+                lattice,
+                input_table + offset * advance,
+                output_table + offset,
+                len(views),
+                lambda: {N: n, **corner, X: x + (offset // WORD) * x_spacing},
+            )
 
 
 def _covered(record: Correlation, box: View, axis: int, lattice: Lattice) -> tuple[Int, Int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
@@ -18,8 +18,9 @@ from upfold.backends.cpu.kernels.shuffles import transpose_flat
 
 
 class PlanarRecord(Correlation):
-    weights = Address()  # for each block of channels: a step of biases, then one for each input and chunk
+    weights = Address()  # for each block of channels: a step of biases, then one for each term
     depth = Number()
+    partial_chunks = Number()  # how many come first, and lack some phases
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,28 @@ class Planar(Kernel):
     phases: int
     vectors: int
     formula: Formula
-    watch: bool
+    lacking: int = 0  # how many of the last phases lack the first tap along X
 
     def workspace(self, vector_count: int, terms: int) -> int:
         return (terms + 2 * (vector_count + self.vectors)) * WORD
 
-    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
+    def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = PlanarRecord(k, arguments.record), arguments.output, arguments.source
-        epilogue = Epilogue(k, arguments, self.formula, self.watch, integer=False)
+        epilogue = Epilogue(k, arguments, self.formula, integer=False)
         terms, offsets = record.chunk_count * record.depth, arguments.workspace
+        partial = record.partial_chunks * record.depth
         with k.loop(0, terms) as term:
-            start = Chunk.at(k, record.chunks, term % record.chunk_count).start
-            plane = term // record.chunk_count * source.stride[C]
+            # The terms of the partial chunks come first. Each part goes through the planes in turn.
+            first, rank, chunks = (
+                k.select(term < partial, *pair)
+                for pair in (
+                    (k.integer(0), record.partial_chunks),
+                    (term, term - partial),
+                    (record.partial_chunks, record.chunk_count - record.partial_chunks),
+                )
+            )
+            start = Chunk.at(k, record.chunks, first + rank % chunks).start
+            plane = rank // chunks * source.stride[C]
             k.write(offsets + term * WORD, sum((start[a] * source.stride[a] for a in SPATIAL), plane))
         pairs = offsets + terms * WORD
         size = self._list_vectors(k, record, arguments, pairs)
@@ -55,15 +66,20 @@ class Planar(Kernel):
                 ]
                 biases = [k.broadcast(weights + row * FLOAT) for row in range(self.channels * self.phases)]
                 state: Carry = [*(bias for bias in biases for _ in sources), weights + step_bytes]
-                with k.loop(0, terms * WORD, WORD, state) as term:
-                    offset = k.load_int(offsets + term)
-                    inputs = [source.load(address + offset) for address in sources]
-                    for row, weight in enumerate(k.broadcasts(state[-1], len(biases))):
-                        for index, value in enumerate(inputs, row * self.vectors):
-                            state[index] = state[index].plus_product(value, weight)
-                    state[-1] += step_bytes
+                parts = [(0, partial, self.phases - self.lacking)] if self.lacking else []
+                for first, stop, phases in [*parts, (partial if parts else 0, terms, self.phases)]:
+                    with k.loop(first * WORD, stop * WORD, WORD, state) as term:
+                        offset = k.load_int(offsets + term)
+                        self._add(k, state, [source.load(address + offset) for address in sources], phases)
+                        state[-1] += step_bytes
                 self._store(k, epilogue, state[:-1], pairs + at + WORD, channel, output.stride[C])
-        return epilogue.result()
+
+    def _add(self, k: Builder, state: Carry, inputs: list[Float], phases: int) -> None:
+        """One term, for so many of the first phases."""
+        for row, weight in enumerate(k.broadcasts(state[-1], self.channels * self.phases)):
+            if row % self.phases < phases:
+                for index, value in enumerate(inputs, row * self.vectors):
+                    state[index] = state[index].plus_product(value, weight)
 
     def _store(
         self, k: Builder, epilogue: Epilogue, sums: Carry, targets: Pointer, channel: Int, plane: Int

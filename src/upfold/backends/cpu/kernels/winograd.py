@@ -1,74 +1,26 @@
 """Winograd convolution, as three kernels that run in turn on one box and share their workspace.
 
 `Spread` transforms each tile's inputs to points, `Products` does one matrix product for each point, and
-`Collect` transforms the products back to pixels.
+`Collect` transforms the products back to pixels. `Repair` then redoes those that rounding may have spoiled.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from upfold.algorithms.cook_toom import Transform, cook_toom
-from upfold.backends.axes import C
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
-from upfold.backends.cpu.codegen.records import Address, Number, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
-from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, tiles
 from upfold.backends.cpu.kernels.linear_maps import V, multiply
+from upfold.backends.cpu.kernels.range_watch import Probes, RangeWatch
 from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
+from upfold.backends.cpu.kernels.winograd_space import Workspace
 from upfold.ops.base import Array
-
-
-class WinogradRecord(Correlation):
-    weights = Address()  # for each point, its panels
-    panel_bytes = Number()
-    point_bytes = Number()
-    bias = Address()  # indexed by output channel
-    zeros = Address()
-    zero_point = Number()
-    channels = Number()  # of the input, for this group
-    depth = Number()  # in words, over all chunks
-    points = Number()
-    table_bytes = Number()  # room for the lattice's tables and the dump
-
-
-class _Header(Record):
-    tile_count = Number()
-
-
-class _Workspace:
-    """A header, the tables, a row of points for each tile's inputs, then one for each tile's products."""
-
-    def __init__(self, k: Builder, arguments: Arguments) -> None:
-        self.record = record = WinogradRecord(k, arguments.record)
-        self.header = _Header(k, arguments.workspace)
-        self.tables = arguments.workspace + CACHE_LINE
-        self.inputs = self.tables + record.table_bytes
-        self.first = (arguments.output.lo[C] - record.out_channel).at_least(0)
-        self.stop = (arguments.output.hi[C] - record.out_channel).at_most(record.columns)
-        self.input_point = _odd_lines(record.depth * FLOAT)
-        self.product_point = _odd_lines((self.stop - self.first) * FLOAT)
-        self.input_row = _odd_lines(record.points * self.input_point)
-        self.product_row = _odd_lines(record.points * self.product_point)
-
-    def products(self) -> Pointer:
-        """Where column 0 of the first tile's first point would be."""
-        return self.inputs + (self.header.tile_count * self.input_row - self.first * FLOAT)
-
-
-def _odd_lines(size: Int) -> Int:
-    """An odd number of lines, so that rows of this size fall into different sets of the cache."""
-    return (size + CACHE_LINE - 1) & -CACHE_LINE | CACHE_LINE
-
-
-def workspace_bytes(table_bytes: int, tile_count: int, points: int, depth: int, columns: int) -> int:
-    rows = (points * (-(-floats * FLOAT // CACHE_LINE) | 1) | 1 for floats in (depth, columns))
-    return CACHE_LINE + table_bytes + tile_count * sum(rows) * CACHE_LINE
 
 
 def transforms(lattice: Lattice) -> tuple[Transform, Transform]:
@@ -86,12 +38,13 @@ def _multiply_both_ways(
     across: Array,
     load: Callable[[int, int], V],
     use: Callable[[list[V]], None],
+    unfinished: Callable[[], list[Float]] = list,
 ) -> None:
     """Passes each row of `down @ values @ across.T` to `use`."""
     columns = []
     for x in range(across.shape[1]):
         columns.append(multiply(k, down, [load(y, x) for y in range(down.shape[1])]))
-        k.keep_order(*columns[-1])
+        k.keep_order(*columns[-1], *unfinished())
     for row in zip(*columns, strict=True):
         results = multiply(k, across, row)
         use(results)
@@ -105,11 +58,12 @@ class Spread(Kernel):
     lattice: Lattice
     width: int  # channels at a time
     arithmetic: Arithmetic
+    probes: Probes | None  # None if the transform is exact
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        space, lattice = _Workspace(k, arguments), self.lattice
+        space, lattice = Workspace(k, arguments), self.lattice
         record, (down, across) = space.record, transforms(lattice)
-        space.header.tile_count = 0
+        space.header.tile_count = space.header.suspect_count = 0
         source, dtype, first = arguments.source, self.arithmetic.input_dtype, record.in_channel
         reading, zero_point = (source, record.zeros), record.zero_point.to_float().splat(k.lanes)
         with (
@@ -118,18 +72,22 @@ class Spread(Kernel):
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
-            with k.repeat(0, record.chunk_count) as chunk:
+            watch = RangeWatch(k, space, self.probes) if self.probes else None
+            state = watch.state if watch else []
+            with k.repeat(0, record.chunk_count, 1, state) as chunk:
                 table = tile.first_chunk + chunk * lattice.chunk_bytes
                 row = space.inputs + (
                     index * space.input_row + (chunk * record.channels - first) * item_bytes(dtype)
                 )
-                with vectors_between(k, first, first + record.channels, self.width) as channel:
+                with vectors_between(k, first, first + record.channels, self.width, state) as channel:
                     target = [row + channel * item_bytes(dtype)]
 
                     def load(y: int, x: int) -> Float:
                         value = source.load(
                             tile.input(table, y, x, channel * source.item, prefetch=True), self.width
                         )
+                        if watch:
+                            watch.see(y, x, value)
                         return value - zero_point if self.arithmetic.integer else value
 
                     def store(points: list[Float]) -> None:
@@ -137,7 +95,13 @@ class Spread(Kernel):
                             store_numbers(k, dtype, target[0], point, self.width)
                             target[0] += space.input_point
 
-                    _multiply_both_ways(k, down.data, across.data, load, store)
+                    _multiply_both_ways(
+                        k, down.data, across.data, load, store, watch.unfinished if watch else list
+                    )
+                    if watch:
+                        watch.next_channels()
+            if watch:
+                watch.judge(tile, space.inputs + index * space.input_row, self.width)
 
 
 @dataclass(frozen=True)
@@ -145,7 +109,7 @@ class Products(Kernel):
     tile: DotTile
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        space, tile = _Workspace(k, arguments), self.tile
+        space, tile = Workspace(k, arguments), self.tile
         record, count = space.record, space.header.tile_count
         products, depth = space.products(), record.depth
         first_panel = record.weights + space.first // tile.columns * record.panel_bytes
@@ -189,10 +153,10 @@ class Collect(Kernel):
     formula: Formula
     arithmetic: Arithmetic
 
-    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
-        space, lattice = _Workspace(k, arguments), self.lattice
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        space, lattice = Workspace(k, arguments), self.lattice
         record = space.record
-        epilogue = Epilogue(k, arguments, self.formula, True, self.arithmetic.integer)
+        epilogue = Epilogue(k, arguments, self.formula, self.arithmetic.integer)
         writing = (epilogue.views, space.tables + lattice.table_bytes(0, len(epilogue.views)))
         products = space.products() + record.out_channel * -FLOAT
         channels = (record.out_channel + space.first, record.out_channel + space.stop)
@@ -217,7 +181,6 @@ class Collect(Kernel):
                         for value in self._transform(k, Float, "float", points, space.product_point)
                     ]
                 epilogue.store([[total] for total in sums], self.width, channel, tile.outputs)
-        return epilogue.result()
 
     def _transform(self, k: Builder, kind: type[V], element: str, points: Pointer, step: Int) -> list[V]:
         """A tile's pixels, row by row."""

@@ -19,8 +19,8 @@ from upfold.ops.base import DType, Shape
 from upfold.ops.convolution import Convolution
 from upfold.ops.window import Window
 
-# Given the geometry, the output's size, and whether the method must be exact.
-Chooser = Callable[[Geometry, Box, bool], Method]
+# Given the geometry and the output's size.
+Chooser = Callable[[Geometry, Box], Method]
 
 
 class PreparedConvolution:
@@ -53,18 +53,17 @@ class PreparedConvolution:
         ]
         self._records = lru_cache(maxsize=4)(partial(_pack, op, self._numbers))
 
-    def method(self, source: Shape, output: Shape, exact: bool) -> Method:
+    def method(self, source: Shape, output: Shape) -> Method:
         windows, size = self._op.windows, self._nominal(output)
         key = (
             size,
-            exact,
             *[(windows[i].pads(source[i + 2]), source[i + 2] == 1) for i in self._sized_padding],
         )
         method = self._methods.get(key)
         if method is None:
             if len(self._methods) > 256:
                 self._methods.clear()
-            method = self._choose(self._geometry(source), size, exact or not self._op.finite)
+            method = self._choose(self._geometry(source), size)
             method = self._methods[key] = next(
                 (m for m in list(self._methods.values()) if m == method), method
             )

@@ -6,14 +6,14 @@ from math import gcd, prod
 
 import numpy as np
 
-from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
+from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, taps_present
 from upfold.backends.axes import INTERLEAVED, Box, C, X, Z, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
-from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.dot import ABSENT, DotTile
 from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
@@ -33,7 +33,6 @@ class DirectMethod(Method):
     """With `pixels_in_row` above 1, the problem's columns are the channels of so many neighbouring pixels."""
 
     tile: DotTile
-    watch: bool = False
     pixels_in_row: int = 1
     # Below 1, the share of the products that miss the padding. The kernel then skips the others.
     inside: float = 1
@@ -46,11 +45,19 @@ class DirectMethod(Method):
     def mixes_pixels(self) -> bool:
         return self.pixels_in_row > 1
 
+    @property
+    def _has_absent(self) -> bool:
+        return not self.problem.numbers.integer and any(axis[0].lacking for axis in self.problem.axes)
+
     def pack(self, weights: Weights) -> list[Packed]:
-        problem, tile, records = self.problem, self.tile, []
+        problem, tile, records, weight = self.problem, self.tile, [], weights.weight
+        if self._has_absent:
+            present = taps_present(problem.phases[0])
+            # Adding zero takes the sign from a weight of zero.
+            weight = np.where(present.repeat(problem.columns // len(present), axis=0), weight + 0, ABSENT)
         for phase in problem.phases:
             chunks = _chunks(problem, phase)
-            taps = np.moveaxis(chunk_weights(weights.weight, chunks), 4, 0)
+            taps = np.moveaxis(chunk_weights(weight, chunks), 4, 0)
             run = taps.shape[4] * problem.depth
             words = tile.arithmetic.as_words(
                 taps.reshape(problem.groups, taps.shape[1], run, problem.columns)
@@ -101,7 +108,7 @@ class DirectMethod(Method):
 
     def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
         """And the workspace that it takes for copies of its inputs."""
-        return Direct(self.tile, finish.formula, self.watch, prefetches, self.inside < 1), 0
+        return Direct(self.tile, finish.formula, self._has_absent, prefetches, self.inside < 1), 0
 
     def _whole_steps(self, words: Array) -> Array:
         return words
@@ -153,7 +160,7 @@ class MatrixMethod(DirectMethod):
         return "matrix unit"
 
     def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
-        kernel = MatrixDirect(self.tile, finish.formula, watch=False)
+        kernel = MatrixDirect(self.tile, finish.formula)
         return kernel, kernel.rows_bytes(
             self.problem.tap_count * self.tile.arithmetic.words(self.problem.depth)
         )

@@ -53,7 +53,7 @@ def candidates(geometry: Geometry, size: Box, target: Target) -> list[Method]:
     if len(problem.phases) > 1 and geometry.groups == 1 and all(w.span == w.kernel for w in windows):
         methods += _all_stacked(geometry, problem, size)
     if len(axes[-1]) == 1:
-        methods += propose_planar(problem, size, None, False) if geometry.planar else ()
+        methods += propose_planar(problem, size, None) if geometry.planar else ()
     elif windows[-1].span == windows[-1].kernel:
         methods += _rows_stacked(geometry, problem, size)
     return methods
@@ -103,17 +103,13 @@ def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:
 def _all_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Method]:
     axes = [(window, before) for window, (before, _) in zip(geometry.windows, geometry.pads, strict=True)]
     strides, crop = problem.out_steps, tuple(before % window.stride for window, before in axes)
-    padded = any(window.kernel % window.stride for window in geometry.windows)
     inner = replace(
         problem, axes=tuple((stacked_taps(*axis),) for axis in axes), columns=size[C] * prod(strides)
     )
     spatial = zip(size[Z:C], crop, strides, strict=True)
     grid = (size[N], *(-(-(n + ahead) // stride) for n, ahead, stride in spatial), inner.columns)
-    for method in (
-        *(replace(m, watch=padded) for m in propose_direct(inner, grid)),
-        *propose_winograd(inner, grid),
-    ):
-        yield StackedMethod(problem, method, strides, crop, padded)
+    for method in (*propose_direct(inner, grid), *propose_winograd(inner, grid)):
+        yield StackedMethod(problem, method, strides, crop)
 
 
 def _rows_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Method]:
@@ -126,7 +122,7 @@ def _rows_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[M
         problem, axes=(*problem.axes[:2], (replace(stacked_taps(window, before), out_step=stride),))
     )
     if geometry.planar:
-        yield from propose_planar(rows, size, None if whole_rows else before % stride, padded)
+        yield from propose_planar(rows, size, None if whole_rows else before % stride)
     if whole_rows and not padded and geometry.groups == 1:
         for direct in propose_direct(replace(rows, columns=problem.columns * stride), size):
-            yield StackedMethod(problem, replace(direct, pixels_in_row=stride), (stride,), None, False)
+            yield StackedMethod(problem, replace(direct, pixels_in_row=stride), (stride,), None)

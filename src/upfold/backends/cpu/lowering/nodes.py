@@ -48,21 +48,21 @@ class Lowering:
             if isinstance(node.op, Convolution)
         }
 
-    def required_order(self, shapes: Mapping[str, Shape], exact: bool, node: Node) -> Order | None:
+    def required_order(self, shapes: Mapping[str, Shape], node: Node) -> Order | None:
         """None if the node works in either order."""
         match node.op:
             case Convolution() as op:
-                return self._convolutions[op].method(shapes[node.inputs[0]], shapes[node.output], exact).order
+                return self._convolutions[op].method(shapes[node.inputs[0]], shapes[node.output]).order
             case Pool() | Reduce() | DepthToSpace():
                 return INTERLEAVED
         return reshape_order(node.op)
 
-    def variant(self, node: Node, shapes: Mapping[str, Shape], exact: bool) -> Any:
+    def variant(self, node: Node, shapes: Mapping[str, Shape]) -> Any:
         """All that the node's stage takes from the shapes. It is hashable."""
         op, source = node.op, shapes[node.inputs[0]]
         match op:
             case Convolution():
-                return self._convolutions[op].method(source, shapes[node.output], exact)
+                return self._convolutions[op].method(source, shapes[node.output])
             case Elementwise() if len(node.inputs) > 1:
                 return broadcast_axes(node, shapes)
             case Resize():
@@ -79,7 +79,7 @@ class Lowering:
         if as_box(typical[output])[C] != as_box(shapes[output])[C]:
             return False
         if not isinstance(op, Convolution | Elementwise):
-            return bool(self.variant(node, typical, False) == self.variant(node, shapes, False))
+            return bool(self.variant(node, typical) == self.variant(node, shapes))
         # Stages take short cuts along an axis of one element, and a lone layer's count on long rows.
         sizes = zip(typical[source] + typical[output], shapes[source] + shapes[output], strict=True)
         if self._alone or any(usual <= 1 < size for usual, size in sizes):
@@ -89,8 +89,8 @@ class Lowering:
             for window, usual, size in zip(op.windows, typical[source][2:], shapes[source][2:], strict=True)
         )
 
-    def stage(self, node: Node, shapes: Mapping[str, Shape], layouts: Layouts, exact: bool) -> Stage:
-        stage = self._stage(node, self.variant(node, shapes, exact), shapes, layouts)
+    def stage(self, node: Node, shapes: Mapping[str, Shape], layouts: Layouts) -> Stage:
+        stage = self._stage(node, self.variant(node, shapes), shapes, layouts)
         return replace(
             stage,
             output=node.output,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -11,6 +12,7 @@ from upfold.backends.axes import PLANAR, Box, C, Order, X, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
+from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
@@ -29,15 +31,10 @@ class PlanarMethod(Method):
     channels: int
     vectors: int
     crop: int | None
-    padded: bool  # whether some phases got taps of zero
 
     @property
     def name(self) -> str:
         return "planar"
-
-    @property
-    def exact(self) -> bool:
-        return not self.padded
 
     @property
     def order(self) -> Order:
@@ -57,17 +54,26 @@ class PlanarMethod(Method):
         biases = weights.bias.reshape(-1, 1, self.channels).repeat(stride, axis=2)
         for phase in problem.phases:
             chunks = [chunk_taps(taps, 1) for taps in phase]
-            steps = chunk_weights(weight, chunks)[:, 0, 0, 0].transpose(1, 4, 2, 0, 5, 3)
-            steps = steps.reshape(len(biases), len(steps[0, 0]) * steps.shape[3], biases.shape[2])
-            packed = aligned_copy(np.concatenate([biases, steps], axis=1), np.float32)
+            starts = list(product(*(axis.starts for axis in chunks)))
+            partial = [
+                i for i, start in enumerate(starts) if phase[-1].lacking and start[-1] == phase[-1].in_offset
+            ]
+            whole = [i for i in range(len(starts)) if i not in partial]
+            taps = chunk_weights(weight, chunks)[:, 0, 0, 0].transpose(1, 4, 2, 0, 5, 3)
+            steps = [
+                taps[:, :, :, part].reshape(len(biases), problem.depth * len(part), biases.shape[2])
+                for part in (partial, whole)
+            ]
+            fields = correlation_fields(phase, [starts[i] for i in partial + whole], 0, 0, problem.columns)
+            packed = aligned_copy(np.concatenate([biases, *steps], axis=1), np.float32)
             records.append(
-                PlanarRecord.pack(**problem.record_fields(chunks, 0), weights=packed, depth=problem.depth)
+                PlanarRecord.pack(**fields, weights=packed, depth=problem.depth, partial_chunks=len(partial))
             )
         return records
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
         problem, target, stride = self.problem, self.problem.target, self.problem.out_steps[-1]
-        kernel = Planar(self.channels, stride, self.vectors, finish.formula, self.padded)
+        kernel = Planar(self.channels, stride, self.vectors, finish.formula, problem.axes[-1][0].lacking)
         if problem.bordered or self.crop is not None:
             source = replace(
                 shift_stage(Input(source, SAME_BOX), PLANAR, target), description="pad", dtype="float32"
@@ -116,7 +122,7 @@ class PlanarMethod(Method):
         return (problem.tap_count * problem.depth * step + stores) / (self.channels * self.vectors)
 
 
-def propose_planar(problem: Problem, size: Box, crop: int | None, padded: bool) -> Iterator[PlanarMethod]:
+def propose_planar(problem: Problem, size: Box, crop: int | None) -> Iterator[PlanarMethod]:
     (taps,), target = problem.axes[-1], problem.target
     if taps.in_step > 1 or taps.out_step > _MOST_PHASES:
         return
@@ -126,7 +132,7 @@ def propose_planar(problem: Problem, size: Box, crop: int | None, padded: bool) 
     for channels in (n for n in range(1, 13) if problem.columns % n == 0):
         vectors = min((target.isa.registers - 1) // (channels * taps.out_step + 1), _MOST_VECTORS)
         if vectors:
-            options.append(PlanarMethod(problem, channels, vectors, crop, padded))
+            options.append(PlanarMethod(problem, channels, vectors, crop))
     best = min(options, key=PlanarMethod.vector_cycles)
     reads_once = best.channels == problem.columns and len(problem.phases) == 1
     if reads_once or problem.depth <= _MOST_DEPTH:

@@ -126,7 +126,7 @@ class Method:
 
     @property
     def exact(self) -> bool:
-        """Whether it multiplies just what the definition does. If not, it watches for non-finite sums."""
+        """Whether it multiplies just what the definition does."""
         return True
 
     @property

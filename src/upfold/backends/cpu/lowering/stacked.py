@@ -25,7 +25,6 @@ class StackedMethod(Method):
     inner: Method
     strides: tuple[int, ...]
     crop: tuple[int, ...] | None
-    padded: bool  # whether some phases got taps of zero
 
     @property
     def name(self) -> str:
@@ -33,7 +32,7 @@ class StackedMethod(Method):
 
     @property
     def exact(self) -> bool:
-        return self.inner.exact and not self.padded
+        return self.inner.exact
 
     @property
     def mixes_pixels(self) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from math import gcd, lcm, sqrt
+from math import gcd, lcm, prod, sqrt
 from typing import NamedTuple
 
 from upfold.algorithms.cook_toom import MAX_POINTS
@@ -13,7 +13,9 @@ from upfold.backends.axes import Box, C, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.winograd import Collect, Products, Spread, WinogradRecord, workspace_bytes
+from upfold.backends.cpu.kernels.repair import Repair
+from upfold.backends.cpu.kernels.winograd import Collect, Products, Spread
+from upfold.backends.cpu.kernels.winograd_space import WinogradRecord, workspace_bytes
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile
@@ -81,6 +83,7 @@ class WinogradMethod(Method):
                     depth=one.words,
                     points=one.points,
                     table_bytes=one.table_bytes,
+                    bounds=one.pack_bounds(weights.weight[group]) if one.rounds else 0,
                 )
                 for group in range(problem.groups)
             ]
@@ -133,13 +136,17 @@ class WinogradMethod(Method):
 
     def _calls(self, finish: Finish, records: Records) -> Iterator[Call]:
         problem, tile = self.problem, self.tile
+        width = min(problem.depth, tile.lanes)
+        phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for (one, _), record in zip(product(self.passes, range(problem.groups)), records(), strict=True):
-            yield Call(Spread(one.lattice, min(problem.depth, tile.lanes), tile.arithmetic), record)
+            yield Call(Spread(one.lattice, width, tile.arithmetic, one.probes), record)
             yield Call(Products(tile), record)
             yield Call(
                 Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),
                 record,
             )
+            if one.rounds:
+                yield Call(Repair(width, min(phase_columns, tile.lanes), finish.formula), record)
 
 
 class _Option(NamedTuple):

@@ -9,11 +9,14 @@ import numpy as np
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
-from upfold.backends.cpu.codegen.records import aligned_empty
+from upfold.backends.cpu.codegen.records import Packed, aligned_empty
+from upfold.backends.cpu.kernels import repair
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.linear_maps import operation_count
+from upfold.backends.cpu.kernels.range_watch import Probes
 from upfold.backends.cpu.kernels.winograd import doublings, transforms
+from upfold.backends.cpu.lowering.error_bounds import find_probes, pack_bounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
 from upfold.ops.base import Array
@@ -36,6 +39,7 @@ class Split(NamedTuple):
     outputs: int
     length: int
     chunks: Chunks
+    taps: Taps
 
 
 @cache
@@ -43,8 +47,8 @@ def split_axis(taps: Taps, outputs: int, longest: int) -> Split:
     length = min(longest, -(-taps.count // taps.advance))
     if length == 1:
         # Single taps have nothing to gain from a larger tile.
-        return Split(1, 1, chunk_taps(taps, 1))
-    return Split(outputs, length, chunk_taps(taps, length, taps.advance))
+        return Split(1, 1, chunk_taps(taps, 1), taps)
+    return Split(outputs, length, chunk_taps(taps, length, taps.advance), taps)
 
 
 class TileCycles(NamedTuple):
@@ -60,23 +64,33 @@ class Pass:
         self.chunks = [chunk_taps(depth_taps, 1), y.chunks, x.chunks]
         advance = (y.chunks.taps.advance, x.chunks.taps.advance)
         self.lattice = Lattice((y.outputs, x.outputs), (y.length, x.length), advance, anchored=True)
+        self.taps = (depth_taps, y.taps, x.taps)
         self.points = prod(self.lattice.inputs)
         self.chunk_count = prod(len(axis.starts) for axis in self.chunks)
         self.words = problem.numbers.widened.words(self.chunk_count * problem.depth)  # in each sum
+        self.rounds = not problem.numbers.integer and self.points > 1  # more than the direct method
 
     @property
     def table_bytes(self) -> int:
         dump = self._problem.groups * self._problem.columns * WORD
         size = self.lattice.table_bytes(self.chunk_count, 1 + MOST_FUSED_OPERANDS) + dump
+        size = max(size, prod(taps.count for taps in self.taps) * repair.ROWS * WORD)
         return -(-size // CACHE_LINE) * CACHE_LINE
+
+    @property
+    def probes(self) -> Probes | None:
+        return find_probes(self.lattice, self.taps) if self.rounds else None
+
+    @property
+    def _rounding(self) -> float:
+        return _ROUNDING * sqrt(self.words + _TRANSFORM_TERMS)
 
     def is_accurate(self) -> bool:
         numbers = self._problem.numbers
         if numbers.integer:
             return doublings(self.lattice) <= numbers.spare_bits
         amplification = prod(transform.amplification for transform in transforms(self.lattice))
-        error = _ROUNDING * sqrt(self.words + _TRANSFORM_TERMS) * amplification
-        return error * numbers.sensitivity <= _MOST_ERROR
+        return self._rounding * amplification * numbers.sensitivity <= _MOST_ERROR
 
     def tile_count(self, box: Box, aligned: bool) -> int:
         """A box that is not aligned may touch one more block of tiles along each axis."""
@@ -113,13 +127,18 @@ class Pass:
         points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
         return tile.pack(tile.arithmetic.as_words(points))
 
+    def pack_bounds(self, weight: Array) -> Packed:
+        """For one group's weights."""
+        lanes = self._problem.target.lanes
+        return pack_bounds(weight, self.taps, self.chunks, self.lattice, self._rounding, lanes)
+
 
 def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
     """(y, x, ...) as (point, ...), worked out in float64."""
     flat = taps.reshape(*taps.shape[:2], -1)
     shape = (len(down), len(across), flat.shape[2])
     points = aligned_empty(prod(shape), np.float32).reshape(shape)
-    # Weights that overflow here make sums that are not finite, and those are redone directly.
+    # If weights overflow here, their bounds have every pixel redone.
     with np.errstate(over="ignore"):
         for start in range(0, flat.shape[2], _SLICE):
             rows = across @ flat[:, :, start : start + _SLICE].astype(np.float64)

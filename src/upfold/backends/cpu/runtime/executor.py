@@ -38,7 +38,6 @@ class PoolState(Record):
     _gap1 = Numbers(15)
     job = Numbers(Job.size // WORD)
     unfinished = Shared()
-    flags = Shared()
 
 
 class WorkerState(Record):
@@ -54,11 +53,11 @@ def _shared_job(k: Builder, pool: PoolState) -> Job:
     return Job(k, pool.address + PoolState.fields["job"].offset)
 
 
-def _run_task(k: Builder, pool: PoolState, job: Job, task: Int, thread: Int | int) -> Int:
+def _run_task(k: Builder, pool: PoolState, job: Job, task: Int, thread: Int | int) -> None:
     number = k.local(WORD)
     k.write(number, task)
     scratch = array_data(k, job.arrays, SCRATCH) + PlanHeader(k, job.plan).scratch_bytes * thread
-    return k.call(pool.run_task, job.address, number, scratch)
+    k.call(pool.run_task, job.address, number, scratch)
 
 
 def _has_tasks(queue: Int) -> Int:
@@ -66,7 +65,7 @@ def _has_tasks(queue: Int) -> Int:
 
 
 def _drain(k: Builder, pool: PoolState, queue: Pointer, own: bool, thread: Int, tally: list[Int]) -> None:
-    """Runs tasks from `queue` until it is empty. `tally` holds their count and their flags."""
+    """Runs tasks from `queue` until it is empty. `tally` holds their count."""
     with k.until_done(tally) as again:
         seen = k.atomic_load(queue)
         again.append(_has_tasks(seen))
@@ -75,7 +74,8 @@ def _drain(k: Builder, pool: PoolState, queue: Pointer, own: bool, thread: Int, 
             k.when(k.compare_exchange(queue, seen, seen + 1 if own else seen - (1 << _HALF)), tally),
         ):
             task = seen & _LOW_HALF if own else (seen >> _HALF) - 1
-            tally[:] = [tally[0] + 1, tally[1] | _run_task(k, pool, _shared_job(k, pool), task, thread)]
+            _run_task(k, pool, _shared_job(k, pool), task, thread)
+            tally[0] += 1
 
 
 def _work(k: Builder, pool: PoolState, thread: Int, caller: bool) -> None:
@@ -84,15 +84,13 @@ def _work(k: Builder, pool: PoolState, thread: Int, caller: bool) -> None:
     A worker looks at the job only while it has tasks to report. Until it does, the step cannot end, so the
     job cannot change under it.
     """
-    tally = [k.integer(0), k.integer(0)]
+    tally = [k.integer(0)]
     _drain(k, pool, WorkerState.at(k, pool.workers, thread).queue, True, thread, tally)
     with k.when(tally[0] >= (0 if caller else 1)):
         threads = PlanHeader(k, _shared_job(k, pool).plan).threads
         with k.repeat(thread + 1, thread + threads, 1, tally) as other:
             victim = WorkerState.at(k, pool.workers, k.select(other < threads, other, other - threads))
             _drain(k, pool, victim.queue, False, thread, tally)
-        with k.when(tally[1] > 0):
-            k.atomic_update("or", pool.flags, tally[1])
         k.atomic_update("add", pool.unfinished, tally[0] * -1)
 
 
@@ -117,11 +115,11 @@ def help_until(k: Builder, pool: PoolState, thread: Int, over: Pointer) -> None:
 
 @dataclass(frozen=True)
 class Executor:
-    """Takes the tuple of arrays. Returns the kernels' flags."""
+    """Takes the tuple of arrays."""
 
     argument_count: ClassVar[int] = 1
 
-    def generate(self, k: Builder) -> Int:
+    def generate(self, k: Builder) -> None:
         plan = PlanHeader(k, array_data(k, k.arguments[0], HEADER))
         pool = PoolState(k, plan.pool)
         mode = k.isa.flush_subnormals(k)
@@ -132,25 +130,22 @@ class Executor:
             has_pool[0] = k.atomic_update("xchg", pool.taken, 1).equals(0)
         with k.when(has_pool[0] & (k.atomic_load(pool.resting) > 0)):
             k.atomic_store(pool.resting, 0)
-        flags = [k.integer(0)]
-        with k.loop(0, plan.launch_count, 1, flags) as index:
+        with k.loop(0, plan.launch_count) as index:
             launch = Launch.at(k, plan.launches, index)
             job.launch = launch.address
             together = has_pool[0] & (launch.tasks > 1)
-            with k.when(together, flags):
-                flags[0] |= self._run_together(k, pool, job, launch.tasks, plan.threads)
-            with k.when(~together, flags), k.loop(0, launch.tasks, 1, flags) as task:
-                flags[0] |= _run_task(k, pool, job, task, 0)
+            with k.when(together):
+                self._run_together(k, pool, job, launch.tasks, plan.threads)
+            with k.when(~together), k.loop(0, launch.tasks) as task:
+                _run_task(k, pool, job, task, 0)
         with k.when(has_pool[0]):
             k.atomic_store(pool.taken, 0)
         k.isa.restore_mode(k, mode)
-        return flags[0]
 
-    def _run_together(self, k: Builder, pool: PoolState, job: Job, tasks: Int, threads: Int) -> Int:
+    def _run_together(self, k: Builder, pool: PoolState, job: Job, tasks: Int, threads: Int) -> None:
         shared = _shared_job(k, pool)
         shared.plan, shared.arrays, shared.launch = job.plan, job.arrays, job.launch
         k.atomic_store(pool.unfinished, tasks)
-        k.atomic_store(pool.flags, 0)
         busy = threads.at_most(tasks)
         with k.repeat(0, busy) as thread:
             worker = WorkerState.at(k, pool.workers, thread)
@@ -165,7 +160,6 @@ class Executor:
             again.append(k.atomic_load(pool.unfinished) > 0)
             with k.when(again[0], spins):
                 spins[0] = _spin(k, pool, spins[0])
-        return k.atomic_load(pool.flags)
 
 
 @dataclass(frozen=True)

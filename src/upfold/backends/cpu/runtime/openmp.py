@@ -12,8 +12,7 @@ from typing import ClassVar
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
-from upfold.backends.cpu.codegen.records import Address, Number, Record, Shared
-from upfold.backends.cpu.codegen.values import Int
+from upfold.backends.cpu.codegen.records import Address, Record, Shared
 from upfold.backends.cpu.runtime.executor import Executor, PoolState, help_until
 from upfold.backends.cpu.runtime.tables import HEADER, PlanHeader
 from upfold.backends.cpu.runtime.task import array_data
@@ -31,24 +30,22 @@ class _Functions(Record):
 class _Run(Record):
     functions = Address()
     arrays = Address()
-    flags = Number()
     over = Shared()
 
 
 @dataclass(frozen=True)
 class TeamExecutor:
-    """Takes the executor's tuple of arrays, and `_Functions`. Returns the kernels' flags."""
+    """Takes the executor's tuple of arrays, and `_Functions`."""
 
     argument_count: ClassVar[int] = 2
 
-    def generate(self, k: Builder) -> Int:
+    def generate(self, k: Builder) -> None:
         run, functions = _Run(k, k.local(_Run.size)), _Functions(k, k.arguments[1])
         run.arrays, run.functions = k.arguments
         k.atomic_store(run.over, 0)
         # Asking for another number of threads than the usual one would end some, or start some.
         usual_threads = no_flags = k.integer(0, "i32")
         k.call(functions.parallel, functions.member, run.address, usual_threads, no_flags)
-        return run.flags
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class TeamMember:
         functions, plan = _Functions(k, run.functions), PlanHeader(k, array_data(k, run.arrays, HEADER))
         thread = k.call(functions.thread_number).resized("i32").resized("i64")
         with k.when(thread.equals(0)):
-            run.flags = k.call(functions.executor, run.arrays)
+            k.call(functions.executor, run.arrays)
             k.atomic_store(run.over, 1)
         with k.when(thread.within(1, plan.threads)):
             help_until(k, PoolState(k, plan.pool), thread, run.over)

@@ -46,11 +46,11 @@ def scratch_for_views(count: int) -> int:
 
 @dataclass(frozen=True)
 class TaskRunner:
-    """Takes the job, the address of the task's number, and the thread's scratch. Returns kernels' flags."""
+    """Takes the job, the address of the task's number, and the thread's scratch."""
 
     argument_count: ClassVar[int] = 3
 
-    def generate(self, k: Builder) -> Int:
+    def generate(self, k: Builder) -> None:
         job, task, views = Job(k, k.arguments[0]), k.load_int(k.arguments[1]), k.arguments[2]
         launch = Launch(k, job.launch)
         recipe = StepRecipe(k, launch.recipe)
@@ -70,15 +70,11 @@ class TaskRunner:
                     view.base = parent.base + how.in_place * parent.stride[C]
                     for axis in AXES:
                         view.stride[axis] = parent.stride[axis]
-        flags = [k.integer(0)]
-        with k.repeat(0, recipe.call_count, 1, flags) as index:
+        with k.repeat(0, recipe.call_count) as index:
             call = CallRecipe.at(k, recipe.calls, index)
             output, inputs = View.at(k, views, call.output), View.at(k, views, call.first_input)
-            with k.when(_has_elements(output), flags):
-                flags[0] |= k.call(
-                    call.function, call.record, call.scalars, output.address, inputs.address, free[0]
-                )
-        return flags[0]
+            with k.when(_has_elements(output)):
+                k.call(call.function, call.record, call.scalars, output.address, inputs.address, free[0])
 
 
 def _tensor(k: Builder, job: Job, index: Int) -> TensorEntry:
