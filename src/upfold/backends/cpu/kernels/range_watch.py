@@ -1,6 +1,6 @@
 """Finds the tiles in which a transform may lose small sums among the rounding errors of large inputs."""
 
-from itertools import product
+from typing import NamedTuple
 
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number, Record, Single
@@ -15,14 +15,18 @@ _LEAST_ENERGY = 2.0**-100
 # A transform may overflow where the error is larger than this.
 _MOST_ERROR = 1e26
 
-# Rows and columns of a tile's inputs, such that each output reads a pixel where they cross.
-Probes = tuple[tuple[int, ...], tuple[int, ...]]
+
+class Watched(NamedTuple):
+    """Inputs of a tile, by row and column."""
+
+    probes: tuple[tuple[int, int], ...]  # each output reads one of these
+    heavy: tuple[tuple[int, int], ...]  # their rounding errors are magnified most
 
 
 class Bounds(Record):
     """What the weights say of errors and sums. See `lowering/error_bounds.py`."""
 
-    # For each chunk and vector of channels: the factors on the inputs' squares, then on the probes' sizes.
+    # For each chunk and vector of channels: those on heavy squares, on the others, and on the probes.
     factors = Address()
     scale = Single()  # from the root of a tile's energy to its error
     pixels = Address()  # a `TilePixel` for each of a tile's, from the largest error to the smallest
@@ -38,30 +42,33 @@ class RangeWatch:
     pixel for it to be accurate. The probes give the least size that it has at any.
     """
 
-    def __init__(self, k: Builder, space: Workspace, probes: Probes) -> None:
+    def __init__(self, k: Builder, space: Workspace, watched: Watched) -> None:
         self._k, self._space, self._bounds = k, space, Bounds(k, space.record.bounds)
-        self._probes = list(product(*probes))
-        self._squares: list[Float] = []
+        self._probes, self._heavy = watched
+        self._squares: tuple[list[Float], list[Float]] = ([], [])  # of the heavy inputs, and of the others
         # The next factors, the energy, and each probe's sum. Loops over the tile's inputs must carry it.
         self.state: Carry = [self._bounds.factors, *[k.constant(0)] * (1 + len(self._probes))]
 
     def see(self, y: int, x: int, value: Float) -> None:
-        k, state, squares = self._k, self.state, self._squares
-        # Two totals take turns, so that a product need not wait for the one before.
-        squares.append(squares.pop(0).plus_product(value, value) if len(squares) > 1 else value * value)
+        k, state, light = self._k, self.state, (y, x) not in self._heavy
+        totals = self._squares[light]
+        # The light ones are many, and take turns at two totals so that a product need not wait for the last.
+        totals.append(totals.pop(0).plus_product(value, value) if len(totals) > light else value * value)
         if (y, x) in self._probes:
             at = 2 + self._probes.index((y, x))
-            state[at] = state[at].plus_product(value.apply("fabs"), k.load(state[0] + k.lanes * FLOAT))
+            state[at] = state[at].plus_product(value.apply("fabs"), k.load(state[0] + 2 * k.lanes * FLOAT))
 
     def unfinished(self) -> list[Float]:
         """What must be computed before the inputs seen so far can leave their registers."""
-        return self._squares
+        return [*self._squares[0], *self._squares[1], *self.state[2:]]
 
     def next_channels(self) -> None:
         k, state = self._k, self.state
-        state[1] = state[1].plus_product(sum(self._squares[1:], self._squares[0]), k.load(state[0]))
-        state[0] += 2 * k.lanes * FLOAT
-        self._squares = []
+        for row, totals in enumerate(self._squares):
+            for total in totals:
+                state[1] = state[1].plus_product(total, k.load(state[0] + row * k.lanes * FLOAT))
+            totals.clear()
+        state[0] += 3 * k.lanes * FLOAT
 
     def judge(self, tile: Tile, points: Pointer, width: int) -> None:
         """`points` are the tile's transformed inputs."""

@@ -17,7 +17,7 @@ from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, tiles
 from upfold.backends.cpu.kernels.linear_maps import V, multiply
-from upfold.backends.cpu.kernels.range_watch import Probes, RangeWatch
+from upfold.backends.cpu.kernels.range_watch import RangeWatch, Watched
 from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
 from upfold.backends.cpu.kernels.winograd_space import Workspace
 from upfold.ops.base import Array
@@ -58,7 +58,7 @@ class Spread(Kernel):
     lattice: Lattice
     width: int  # channels at a time
     arithmetic: Arithmetic
-    probes: Probes | None  # None if the transform is exact
+    watched: Watched | None  # None if the transform is exact
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, lattice = Workspace(k, arguments), self.lattice
@@ -72,7 +72,7 @@ class Spread(Kernel):
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
-            watch = RangeWatch(k, space, self.probes) if self.probes else None
+            watch = RangeWatch(k, space, self.watched) if self.watched else None
             state = watch.state if watch else []
             with k.repeat(0, record.chunk_count, 1, state) as chunk:
                 table = tile.first_chunk + chunk * lattice.chunk_bytes

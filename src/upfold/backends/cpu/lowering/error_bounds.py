@@ -5,8 +5,10 @@ layer on absolute values is a weighted sum of the sizes of its window's. This wo
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import product
 from math import prod, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, ta
 from upfold.backends.cpu.codegen.records import Packed, Single, aligned_copy
 from upfold.backends.cpu.kernels.correlation import pack_chunks
 from upfold.backends.cpu.kernels.lattice import Lattice
-from upfold.backends.cpu.kernels.range_watch import Bounds, Probes
+from upfold.backends.cpu.kernels.range_watch import Bounds, Watched
 from upfold.backends.cpu.kernels.repair import Phase, TilePixel
 from upfold.backends.cpu.kernels.winograd import transforms
 from upfold.ops.base import Array
@@ -23,131 +25,189 @@ from upfold.ops.base import Array
 _TOLERANCE = 1e-4
 # Transformed weights may overflow from here on, and then every pixel is redone.
 _MOST_WEIGHT = 1e30
+# An input is heavy if its error's variance is this share of the worst one's. It gives the closest estimates.
+_HEAVY_SHARE = 0.25
+_SLICE = 1 << 16  # weights at a time, so that they stay in cache
 _FLOAT32 = np.finfo(np.float32)
 
 
-def find_probes(lattice: Lattice, taps: Sequence[Taps]) -> Probes:
-    """The fewest inputs of which each output reads one, through a tap that all stacked phases have."""
-    rows, columns = (
-        tuple(min(first + length - 1, outputs - 1 + skipped) for first in range(0, outputs, length - skipped))
-        for outputs, length, skipped in zip(
-            lattice.outputs, lattice.taps, _skipped(lattice, taps), strict=True
+class ErrorBounds:
+    """`rounding` is the relative error of one of the pass's sums."""
+
+    def __init__(
+        self, lattice: Lattice, taps: Sequence[Taps], chunks: Sequence[Chunks], rounding: float
+    ) -> None:
+        self._lattice, self._taps, self._chunks, self._rounding = lattice, taps, chunks, rounding
+        # Along Y and X, how many of a chunk's first taps some stacked phases may lack.
+        self._skipped = tuple(
+            int(axis.lacking > 0 and length > 1) for axis, length in zip(taps[1:], lattice.taps, strict=True)
         )
+        self.watched = _watched(lattice, self._skipped)
+
+    def usual_doubts(self, terms: int, columns: int) -> float:
+        """How many of a tile's pixels the probes leave in doubt, with random weights and inputs after ReLU."""
+        phases, taps = prod(axis.stacked or 1 for axis in self._taps), prod(self._lattice.taps)
+        noise = 1 / sqrt(columns / phases)
+        # A probe counts with the least of its weights, and an input with the largest of its errors.
+        least = 0.32 * terms * (taps * phases) ** (-0.75 * noise) * max(1 - 3 / sqrt(terms), 0.2)
+        error = 0.71 * sqrt(terms * taps) * (1 + 1.5 * noise) * _margin(noise) * self._rounding / _TOLERANCE
+        return phases * int(np.count_nonzero(_even_gains(self._lattice) * error > least))
+
+    def pack(self, weight: Array, lanes: int) -> Packed:
+        """The `Bounds` for one group's weights, which are (depth, columns, z, y, x)."""
+        present = taps_present(self._taps)
+        # From here on as (depth, phase, column, z, y, x).
+        weight = weight.reshape(len(weight), len(present), -1, *weight.shape[2:])
+        strengths = np.einsum("dpczyx->dc", absolute := np.abs(weight), dtype=np.float64)
+        sizes, length = _projected(absolute, strengths.sum(axis=0))
+        energies, points = self._energies(weight)
+        energies *= _margins(weight, strengths) ** 2
+        gains, light = _gains(self._lattice, points)
+
+        largest = energies.max() or 1
+        on_squares = [
+            np.where(energies > 0, np.maximum(energies / largest * share, _FLOAT32.tiny), 0)
+            for share in (1, light)
+        ]
+        factors = [_in_vectors(row, lanes) for row in (*on_squares, self._on_probes(sizes))]
+        scale = self._rounding * sqrt(largest) * gains.max() * length / _TOLERANCE
+        pixels = [
+            TilePixel.words(row=row, column=column, share=Single.word(gains[row, column] / gains.max()))
+            for row, column in sorted(np.ndindex(gains.shape), key=lambda pixel: -gains[pixel])
+        ]
+        phases = [self._phase(i, weight[:, i], sizes[:, i], present[i], lanes) for i in range(len(present))]
+        return Bounds.pack(
+            factors=aligned_copy(np.stack(factors, axis=-2), np.float32),
+            scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
+            pixels=Packed([word for pixel in pixels for word in pixel]),
+            pixel_count=len(pixels),
+            phases=Packed([word for phase in phases for word in phase]),
+            phase_count=len(phases),
+        )
+
+    def _energies(self, weight: Array) -> tuple[Array, Array]:
+        """A factor for each chunk and channel, and one for each point.
+
+        Their product bounds the squared norm of those transformed weights, in every phase.
+        """
+        kernel, step, parts = _kernel(self._lattice), max(_SLICE // weight[0].size, 1), []
+        for start in range(0, len(weight), step):
+            taps = chunk_weights(weight[start : start + step], self._chunks).astype(np.float64)
+            taps = np.moveaxis(taps.reshape(len(taps), -1, *taps.shape[4:]), 1, 3)
+            products = taps @ taps.swapaxes(-1, -2)
+            parts.append(np.einsum("...pt,pt->...p", kernel @ products, kernel).max(axis=2))
+        squares = np.concatenate(parts, axis=1)
+        points, even = squares.sum(axis=(0, 1)), (kernel**2).sum(axis=1)
+        # No point counts as nearly free of error, for one odd channel would then have a huge factor.
+        points = points / ((points / even).max() or 1) + 0.01 * even
+        return (squares / points).max(axis=-1), points
+
+    def _on_probes(self, sizes: Array) -> Array:
+        """For each chunk and channel, the least of the sizes by which an output may read a probe."""
+        # A phase without weights has no error either.
+        live = sizes[:, sizes.any(axis=(0, 2, 3, 4))]
+        least = chunk_weights(live.min(axis=1, initial=_FLOAT32.max), self._chunks)
+        result: Array = least[:, 0, self._skipped[0] :, self._skipped[1] :].min(axis=(1, 2))
+        return result
+
+    def _phase(self, index: int, weight: Array, sizes: Array, present: Array, lanes: int) -> list[Any]:
+        """The words of a `Phase`."""
+        singles, columns = [chunk_taps(axis, 1) for axis in self._taps], weight.shape[1]
+        starts = list(product(*(axis.starts for axis in singles)))
+        sizes = chunk_weights(sizes, singles)[:, 0, 0, 0]
+        order = [tap for tap in np.argsort(-sizes.sum(axis=1), kind="stable") if present.flat[tap]]
+        return Phase.words(
+            first=index * columns,
+            stop=(index + 1) * columns,
+            taps=pack_chunks([starts[tap] for tap in order]),
+            tap_count=len(order),
+            sizes=aligned_copy(_in_vectors(sizes[order], lanes), np.float32),
+            weights=aligned_copy(chunk_weights(weight, singles)[order], np.float32),
+        )
+
+
+@cache
+def _watched(lattice: Lattice, skipped: tuple[int, int]) -> Watched:
+    """Its probes are the fewest inputs of which each output reads one, through a tap that is not `skipped`."""
+    rows, columns = (
+        [min(first + length - 1, outputs - 1 + skip) for first in range(0, outputs, length - skip)]
+        for outputs, length, skip in zip(lattice.outputs, lattice.taps, skipped, strict=True)
     )
-    return rows, columns
+    heavy = np.argwhere(_heavy(lattice).reshape(lattice.inputs)).tolist()
+    return Watched(tuple(product(rows, columns)), tuple((y, x) for y, x in heavy))
 
 
-def pack_bounds(
-    weight: Array,
-    taps: Sequence[Taps],
-    chunks: Sequence[Chunks],
-    lattice: Lattice,
-    rounding: float,
-    lanes: int,
-) -> Packed:
-    """For one group's `weight`, (depth, columns, z, y, x). `rounding` is the relative error of one sum."""
-    present = taps_present(taps)
-    # As (depth, phase, column, z, y, x).
-    weight = weight.reshape(len(weight), len(present), -1, *weight.shape[2:])
-    sizes, lengths = _sizes(weight)
-    energies, gains = _errors(weight, chunks, lattice)
-    largest = max(energies.max(), np.finfo(np.float64).tiny)
-    on_squares = np.where(energies > 0, np.maximum(energies / largest, _FLOAT32.tiny), 0)
-
-    # A phase without weights has no error either.
-    live = sizes.any(axis=(0, 2, 3, 4))
-    least = chunk_weights(sizes[:, live].min(axis=1, initial=_FLOAT32.max), chunks)[:, 0]
-    skipped = _skipped(lattice, taps)
-    on_probes = least[:, skipped[0] :, skipped[1] :].min(axis=(1, 2))
-
-    scale = _margin(weight) * rounding * sqrt(largest) * gains.max() * lengths / _TOLERANCE
-    order = np.argsort(-gains, axis=None, kind="stable")
-    pixels = [
-        TilePixel.words(row=row, column=column, share=Single.word(gains[row, column] / gains.max()))
-        for row, column in (divmod(int(index), lattice.outputs[1]) for index in order)
-    ]
-    phases = [
-        _phase(index, weight[:, index], sizes[:, index], present[index], taps, lanes)
-        for index in range(len(present))
-    ]
-    factors = np.stack([_in_vectors(on_squares, lanes), _in_vectors(on_probes, lanes)], axis=-2)
-    return Bounds.pack(
-        factors=aligned_copy(factors, np.float32),
-        scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
-        pixels=Packed([word for pixel in pixels for word in pixel]),
-        pixel_count=len(pixels),
-        phases=Packed([word for phase in phases for word in phase]),
-        phase_count=len(phases),
-    )
+@cache
+def _kernel(lattice: Lattice) -> Array:
+    """From a chunk's taps to the points."""
+    down, across = transforms(lattice)
+    return np.kron(down.kernel, across.kernel)
 
 
-def _skipped(lattice: Lattice, taps: Sequence[Taps]) -> list[int]:
-    """Along Y and X, how many of a chunk's first taps some stacked phases may lack."""
-    return [int(axis.lacking > 0 and length > 1) for axis, length in zip(taps[1:], lattice.taps, strict=True)]
+def _variances(lattice: Lattice, points: Array) -> Array:
+    """What each input adds to the variance of each pixel's error, given the weights' squares at the points."""
+    down, across = transforms(lattice)
+    result: Array = (np.kron(down.inverse, across.inverse) ** 2 * points) @ np.kron(
+        down.data, across.data
+    ) ** 2
+    return result
 
 
-def _margin(weight: Array) -> float:
-    """By how much an error may pass its estimate. The fewer columns it is a norm of, the more it varies."""
-    return 1.5 + 4 / sqrt(weight.shape[2])
+def _even_points(lattice: Lattice) -> Array:
+    """For taps of equal strength, whose squares add up to 1."""
+    result: Array = (_kernel(lattice) ** 2).mean(axis=1)
+    return result
 
 
-def _sizes(weight: Array) -> tuple[Array, float]:
+@cache
+def _heavy(lattice: Lattice) -> Array:
+    worst = _variances(lattice, _even_points(lattice)).max(axis=0)
+    result: Array = worst >= _HEAVY_SHARE * worst.max()
+    return result
+
+
+def _gains(lattice: Lattice, points: Array) -> tuple[Array, float]:
+    """From the root of a tile's energy to each pixel's error, and what a light input's square counts in it."""
+    variances, heavy = _variances(lattice, points), _heavy(lattice)
+    light = 1.0 if heavy.all() else min(variances[:, ~heavy].max() / variances[:, heavy].max(), 1)
+    return np.sqrt((variances / np.where(heavy, 1, light)).max(axis=1)).reshape(lattice.outputs), light
+
+
+@cache
+def _even_gains(lattice: Lattice) -> Array:
+    """From the size of inputs that are all alike."""
+    gains, light = _gains(lattice, _even_points(lattice))
+    return gains * sqrt(np.where(_heavy(lattice), 1, light).sum())
+
+
+def _margin(noise: Any) -> Any:
+    """By how much an error may pass its estimate. `noise` is 1 over the root of the columns that share it.
+
+    On inputs made to provoke it, the worst error was about half of this.
+    """
+    return 1.6 + 2.6 * noise
+
+
+def _margins(weight: Array, strengths: Array) -> Array:
+    """For each channel. Equal columns round alike, and equal channels' errors add up instead of cancelling."""
+    totals = np.einsum("dpczyx->dc", weight, dtype=np.float64)
+    _, kinds, copies = np.unique(totals.sum(axis=0), return_inverse=True, return_counts=True)
+    shares = strengths**2 / np.maximum((strengths**2).sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)
+    noise = np.sqrt((shares**2 * copies[kinds]).sum(axis=1))
+    repeats = np.unique(totals.sum(axis=1)[strengths.any(axis=1)], return_counts=True)[1].max(initial=1)
+    result: Array = _margin(noise) * max(sqrt(repeats) / 4, 1)
+    return result
+
+
+def _projected(sizes: Array, strengths: Array) -> tuple[Array, float]:
     """The weights' sizes, projected on one vector of columns, and that vector's length.
 
     Any vector gives a lower bound on the norm, and one that favours the strong columns gives a close one. Its
     elements are at least 1, so that a projected product is zero only if all products are.
     """
-    absolute = np.abs(weight)
-    strength = absolute.sum(axis=(0, 1, 3, 4, 5), dtype=np.float64)
-    vector = np.maximum(4 * strength / (strength.mean() or 1), 1).astype(np.float32)
-    sizes = np.einsum("dpc...,c->dp...", absolute, vector)
-    return np.minimum(sizes, _FLOAT32.max), float(np.linalg.norm(vector))
-
-
-def _errors(weight: Array, chunks: Sequence[Chunks], lattice: Lattice) -> tuple[Array, Array]:
-    """An energy for each chunk and channel, and a gain for each pixel of a tile.
-
-    An input of 1 adds at most `energy * gain**2` to the variance of the pixel, over that of one sum.
-    """
-    down, across = transforms(lattice)
-    kernel, count = np.kron(down.kernel, across.kernel), prod(lattice.taps)
-    parts = []
-    for some in _slices(weight):
-        taps = chunk_weights(some, chunks).astype(np.float64)
-        taps = np.moveaxis(taps.reshape(len(taps), count, *some.shape[:3]), 1, 3)
-        parts.append(((kernel @ (taps @ taps.swapaxes(-1, -2))) * kernel).sum(axis=-1).max(axis=2))
-    # The squared norm of the transformed weights, as (chunk, channel, point).
-    squares = np.concatenate(parts, axis=1)
-    typical = squares.sum(axis=(0, 1))
-    even = (kernel**2).sum(axis=1)
-    # No point counts as nearly free of error, for one odd channel would then have a huge energy.
-    typical = typical / ((typical / even).max() or 1) + 0.01 * even
-    variance = (np.kron(down.inverse, across.inverse) ** 2 * typical) @ np.kron(down.data, across.data) ** 2
-    return (squares / typical).max(axis=-1), np.sqrt(variance.max(axis=1)).reshape(lattice.outputs)
-
-
-def _slices(weight: Array) -> list[Array]:
-    """A few input channels at a time, which stay in cache."""
-    step = max((1 << 16) // weight[0].size, 1)
-    return [weight[start : start + step] for start in range(0, len(weight), step)]
-
-
-def _phase(
-    index: int, weight: Array, sizes: Array, present: Array, taps: Sequence[Taps], lanes: int
-) -> list[object]:
-    """The words of a `Phase`."""
-    singles = [chunk_taps(axis, 1) for axis in taps]
-    starts = list(product(*(axis.starts for axis in singles)))
-    sizes, columns = chunk_weights(sizes, singles)[:, 0, 0, 0], weight.shape[1]
-    order = [tap for tap in np.argsort(-sizes.sum(axis=1), kind="stable") if present.flat[tap]]
-    return Phase.words(
-        first=index * columns,
-        stop=(index + 1) * columns,
-        taps=pack_chunks([starts[tap] for tap in order]),
-        tap_count=len(order),
-        sizes=aligned_copy(_in_vectors(sizes[order], lanes), np.float32),
-        weights=aligned_copy(chunk_weights(weight, singles)[order], np.float32),
-    )
+    vector = np.maximum(4 * strengths / (strengths.mean() or 1), 1).astype(np.float32)
+    projected = np.einsum("dpc...,c->dp...", sizes, vector)
+    return np.minimum(projected, _FLOAT32.max), float(np.linalg.norm(vector))
 
 
 def _in_vectors(factors: Array, lanes: int) -> Array:

@@ -83,7 +83,7 @@ class WinogradMethod(Method):
                     depth=one.words,
                     points=one.points,
                     table_bytes=one.table_bytes,
-                    bounds=one.pack_bounds(weights.weight[group]) if one.rounds else 0,
+                    bounds=one.bounds.pack(weights.weight[group], self.tile.lanes) if one.bounds else 0,
                 )
                 for group in range(problem.groups)
             ]
@@ -139,13 +139,13 @@ class WinogradMethod(Method):
         width = min(problem.depth, tile.lanes)
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for (one, _), record in zip(product(self.passes, range(problem.groups)), records(), strict=True):
-            yield Call(Spread(one.lattice, width, tile.arithmetic, one.probes), record)
+            yield Call(Spread(one.lattice, width, tile.arithmetic, one.bounds and one.bounds.watched), record)
             yield Call(Products(tile), record)
             yield Call(
                 Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),
                 record,
             )
-            if one.rounds:
+            if one.bounds:
                 yield Call(Repair(width, min(phase_columns, tile.lanes), finish.formula), record)
 
 

@@ -9,16 +9,16 @@ import numpy as np
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
-from upfold.backends.cpu.codegen.records import Packed, aligned_empty
+from upfold.backends.cpu.codegen.records import aligned_empty
 from upfold.backends.cpu.kernels import repair
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.linear_maps import operation_count
-from upfold.backends.cpu.kernels.range_watch import Probes
 from upfold.backends.cpu.kernels.winograd import doublings, transforms
-from upfold.backends.cpu.lowering.error_bounds import find_probes, pack_bounds
+from upfold.backends.cpu.lowering.error_bounds import ErrorBounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
+from upfold.lazy import cached_property
 from upfold.ops.base import Array
 
 # A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.
@@ -27,6 +27,7 @@ _TRANSFORM_TERMS = 30
 # Half of what upfold promises.
 _MOST_ERROR = 5e-6
 
+_DOUBT_CYCLES = 50  # for `Repair` to clear a pixel
 _FINDING_CYCLES = 18  # for `Products` to find the rows of a register tile
 # Weights are transformed so many at a time. That needs little memory, and keeps NumPy's BLAS from waking its
 # threads, which would spin beside ours.
@@ -68,7 +69,6 @@ class Pass:
         self.points = prod(self.lattice.inputs)
         self.chunk_count = prod(len(axis.starts) for axis in self.chunks)
         self.words = problem.numbers.widened.words(self.chunk_count * problem.depth)  # in each sum
-        self.rounds = not problem.numbers.integer and self.points > 1  # more than the direct method
 
     @property
     def table_bytes(self) -> int:
@@ -77,9 +77,12 @@ class Pass:
         size = max(size, prod(taps.count for taps in self.taps) * repair.ROWS * WORD)
         return -(-size // CACHE_LINE) * CACHE_LINE
 
-    @property
-    def probes(self) -> Probes | None:
-        return find_probes(self.lattice, self.taps) if self.rounds else None
+    @cached_property
+    def bounds(self) -> ErrorBounds | None:
+        """None if it rounds no more than the direct method."""
+        if self._problem.numbers.integer or self.points == 1:
+            return None
+        return ErrorBounds(self.lattice, self.taps, self.chunks, self._rounding)
 
     @property
     def _rounding(self) -> float:
@@ -112,6 +115,10 @@ class Pass:
         collect *= 1.4 if problem.columns % target.lanes else 1
         panels = -(-problem.columns // tile.columns)
         products = points * panels * (_FINDING_CYCLES + tile_cycles(tile, self.words, target)) / tile.rows
+        if self.bounds:
+            spread += target.vectors(problem.depth) * len(self.bounds.watched.probes)
+            doubts = self.bounds.usual_doubts(self.words, problem.columns)
+            collect += doubts * (_DOUBT_CYCLES + 2 * target.vectors(problem.depth))
         return TileCycles(
             self.chunk_count * (spread + 8) + 15, products / problem.columns, collect / problem.columns
         )
@@ -126,11 +133,6 @@ class Pass:
         whole = (np.kron(down.kernel, across.kernel) * 2 ** doublings(self.lattice)).astype(np.int16)
         points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
         return tile.pack(tile.arithmetic.as_words(points))
-
-    def pack_bounds(self, weight: Array) -> Packed:
-        """For one group's weights."""
-        lanes = self._problem.target.lanes
-        return pack_bounds(weight, self.taps, self.chunks, self.lattice, self._rounding, lanes)
 
 
 def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
