@@ -28,7 +28,10 @@ def report_production(model: str, threads: int, duration: float) -> None:
     small = np.random.default_rng(1).standard_normal((1, 64, 56, 56), np.float32)
     rows: list[_Row] = []
     for name, function, array in ((model, network, x), ("a 3x3 layer", layer, small)):
-        rows += _slowdowns(name, function, array, threads, duration)
+        rows += _slowdowns(name, function, array, _odd_pictures(array), threads, duration)
+    filters = upfold.Conv(np.random.default_rng(2).standard_normal((64, 64, 7)), padding=[(6, 0)])
+    sound = np.random.default_rng(3).standard_normal((1, 64, 8000), np.float32)
+    rows += _slowdowns("a causal 1-D layer", filters, sound, _odd_sounds(sound), threads, duration)
     rows += [
         ("two processes at once, against one after the other", _sharing(model, threads)),
         ("workers' spinning after a run, ms each", _spinning(lambda: layer(small), threads)),
@@ -39,7 +42,32 @@ def report_production(model: str, threads: int, duration: float) -> None:
     print_table(["Case", "Figure"], rows)
 
 
-def _slowdowns(name: str, function: Callable, x: np.ndarray, threads: int, duration: float) -> list[_Row]:
+def _odd_pictures(x: np.ndarray) -> dict[str, np.ndarray]:
+    height, width = x.shape[-2:]
+    middle = np.zeros((height, width), bool)
+    middle[height // 3 : 2 * height // 3, width // 3 : 2 * width // 3] = True
+    return {
+        "zeros after ReLU": np.maximum(x, 0),
+        "blank paper": np.full_like(x, x.max()),
+        "all zeros": np.zeros_like(x),
+        "a hole of zeros in the middle ninth": np.where(middle, 0, x),
+        "a no-data marker in the middle ninth": np.where(middle, np.float32(-3e38), x),
+        "one pixel in 20, and zeros between": x * (np.random.default_rng(4).random((height, width)) < 0.05),
+    }
+
+
+def _odd_sounds(x: np.ndarray) -> dict[str, np.ndarray]:
+    position = np.arange(x.shape[-1])
+    return {
+        "silence": np.zeros_like(x),
+        "pauses of 500 samples": x * (position // 500 % 2 == 0),
+        "a click every 500 samples": np.where(position % 500 == 0, x, x * 1e-6),
+    }
+
+
+def _slowdowns(
+    name: str, function: Callable, x: np.ndarray, others: dict[str, np.ndarray], threads: int, duration: float
+) -> list[_Row]:
     with_nan = x.copy()
     with_nan.flat[x.size // 2] = np.nan
     cases = {
@@ -48,6 +76,7 @@ def _slowdowns(name: str, function: Callable, x: np.ndarray, threads: int, durat
         "eight times as many": (x, 8 * threads),
         "subnormal input": (x * np.float32(1e-39), threads),
         "a NaN in the input": (with_nan, threads),
+        **{case: (array, threads) for case, array in others.items()},
     }
     best = dict.fromkeys(cases, np.inf)
     for _ in range(_ROUNDS):

@@ -17,6 +17,7 @@ from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
+from upfold.backends.cpu.kernels.long_sums import LongSums
 
 # NumPy aligns its arrays to this many bytes.
 ARRAY_ALIGNMENT = 16
@@ -60,6 +61,7 @@ class Depthwise(Kernel):
     arithmetic: Arithmetic  # with `PAIRS`, each word holds one weight and a zero
     maximum: bool = False
     crowded: bool = False  # whether all pixels of the output fall into the same sets of the cache
+    long_sums: bool = False
 
     def workspace(self, channels: int, chunks: int) -> int:
         return self.lattice.table_bytes(chunks, 1 + len(self.formula.per_pixel)) + channels * WORD
@@ -96,12 +98,17 @@ class Depthwise(Kernel):
                 if self.crowded and k.lanes * output.item >= CACHE_LINE:
                     tile.prefetch_outputs(channel * output.item)
                 state: Carry = [*[k.load(weights[0])] * pixels, weights[0] + vector_bytes]
-                with k.loop(0, chunks_end, lattice.chunk_bytes, state) as chunk:
+                long_sums, step = LongSums(k, pixels, self.long_sums), lattice.chunk_bytes
+                with (
+                    long_sums.blocks(k.integer(0), chunks_end, step, state, prod(lattice.taps)) as block,
+                    k.loop(*block, step, state) as chunk,
+                ):
                     self._add_chunk(
                         k, state, partial(read, tile, tile.first_chunk + chunk, channel), state[-1]
                     )
                     state[-1] += chunk_weights
                 weights[0] = state.pop()
+                long_sums.finish(state)
                 epilogue.store([[total] for total in state], self.width, channel, tile.outputs)
 
     def _add_chunk(

@@ -18,6 +18,7 @@ from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
+from upfold.backends.cpu.kernels.long_sums import LongSums
 
 # Address lists are written a vector at a time and read a tile at a time; both may pass the end.
 _LIST_SLACK = 16
@@ -83,6 +84,7 @@ class Direct(Kernel):
     has_absent: bool = False  # whether some weights are `ABSENT`
     prefetches: bool = False  # the next panel: for weights that do not stay in cache
     skips_padding: bool = False
+    long_sums: bool = False
 
     def workspace(self, pixels: int, chunks: int) -> int:
         return chunks * Term.size + (2 + len(self.formula.per_pixel)) * (pixels + _LIST_SLACK) * WORD
@@ -154,11 +156,14 @@ class Direct(Kernel):
         panel: Pointer,
         terms: tuple[Pointer, Int],
     ) -> list[Float]:
-        sums = self.tile.first_sums(k, panel)
+        tile, step = self.tile, self.tile.fold * FLOAT
+        sums, long_sums = tile.first_sums(k, panel), LongSums(k, tile.sum_count, self.long_sums)
         with k.loop(0, terms[1], Term.size, sums) as at:
             term = Term(k, terms[0] + at)
-            start = term.inputs
-            accumulate(k, sums, rows, (start, start + record.depth * FLOAT), panel + term.weights)
+            start, weights = term.inputs, panel + term.weights
+            with long_sums.blocks(start, start + record.depth * FLOAT, step, sums) as span:
+                accumulate(k, sums, rows, span, weights + (span[0] - start) * (tile.step_bytes // step))
+        long_sums.finish(sums)
         return sums
 
     def _list_terms(self, k: Builder, record: DirectRecord, source: View, grid: _Grid, terms: Pointer) -> Int:

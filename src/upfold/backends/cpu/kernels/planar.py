@@ -14,6 +14,7 @@ from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
+from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.kernels.shuffles import transpose_flat
 
 
@@ -32,6 +33,7 @@ class Planar(Kernel):
     vectors: int
     formula: Formula
     lacking: int = 0  # how many of the last phases lack the first tap along X
+    long_sums: bool = False
 
     def workspace(self, vector_count: int, terms: int) -> int:
         return (terms + 2 * (vector_count + self.vectors)) * WORD
@@ -66,12 +68,17 @@ class Planar(Kernel):
                 ]
                 biases = [k.broadcast(weights + row * FLOAT) for row in range(self.channels * self.phases)]
                 state: Carry = [*(bias for bias in biases for _ in sources), weights + step_bytes]
-                parts = [(0, partial, self.phases - self.lacking)] if self.lacking else []
-                for first, stop, phases in [*parts, (partial if parts else 0, terms, self.phases)]:
-                    with k.loop(first * WORD, stop * WORD, WORD, state) as term:
+                long_sums = LongSums(k, len(state) - 1, self.long_sums)
+                parts = [(k.integer(0), partial, self.phases - self.lacking), (partial, terms, self.phases)]
+                for first, stop, phases in parts if self.lacking else [(k.integer(0), terms, self.phases)]:
+                    with (
+                        long_sums.blocks(first * WORD, stop * WORD, WORD, state) as block,
+                        k.loop(*block, WORD, state) as term,
+                    ):
                         offset = k.load_int(offsets + term)
                         self._add(k, state, [source.load(address + offset) for address in sources], phases)
                         state[-1] += step_bytes
+                long_sums.finish(state)
                 self._store(k, epilogue, state[:-1], pairs + at + WORD, channel, output.stride[C])
 
     def _add(self, k: Builder, state: Carry, inputs: list[Float], phases: int) -> None:

@@ -17,6 +17,7 @@ from upfold.backends.cpu.kernels.correlation import Chunk
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
+from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.kernels.range_watch import Bounds
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.kernels.winograd_space import Workspace
@@ -173,13 +174,20 @@ class Repair(Kernel):
         ) as column:
             state: Carry = [k.broadcast(starts + row * FLOAT) for row in range(ROWS)]
             state.append(phase.weights + (column - phase.first) * FLOAT)
+            long_sums = LongSums(k, ROWS, long=True)
             with k.loop(0, taps * (ROWS * WORD), ROWS * WORD, state) as entry:
                 rows = [k.load_pointer(space.tables + entry + row * WORD) for row in range(ROWS)]
-                with k.repeat(0, record.channels * source.item, source.item, state) as offset:
+                with (
+                    long_sums.blocks(
+                        k.integer(0), record.channels * source.item, source.item, state
+                    ) as block,
+                    k.repeat(*block, source.item, state) as offset,
+                ):
                     weights = k.load(state[-1], width)
                     for i, inputs in enumerate(rows):
                         state[i] = state[i].plus_product(broadcast(inputs + offset), weights)
                     state[-1] += row_bytes
+            long_sums.finish(state)
             for i, total in enumerate(state[:-1]):
                 k.store(results + i * vector_bytes, total)
             channel = record.out_channel + column

@@ -21,6 +21,7 @@ from upfold.backends.cpu.kernels.depthwise import (
     keeps_weights,
 )
 from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles
 from upfold.backends.cpu.stage import SAME, Call, Input, Stage, edges_of
@@ -112,9 +113,16 @@ class DepthwiseMethod(Method):
             source = replace(repeated, edges=edges_of(source))
         width, phases = min(channels, target.lanes), problem.phases
         crowded = channels * FLOAT % SET_PERIOD == 0
+        long = problem.longest_sum > LONGEST_PLAIN_SUM and not (self.maximum or problem.numbers.integer)
         kernels = [
             Depthwise(
-                self.lattice(phase), width, finish.formula, problem.numbers.widened, self.maximum, crowded
+                self.lattice(phase),
+                width,
+                finish.formula,
+                problem.numbers.widened,
+                self.maximum,
+                crowded,
+                long,
             )
             for phase in phases
         ]

@@ -14,6 +14,7 @@ from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import ABSENT, DotTile
+from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
@@ -108,7 +109,9 @@ class DirectMethod(Method):
 
     def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
         """And the workspace that it takes for copies of its inputs."""
-        return Direct(self.tile, finish.formula, self._has_absent, prefetches, self.inside < 1), 0
+        problem = self.problem
+        long = not problem.numbers.integer and problem.longest_sum > LONGEST_PLAIN_SUM * self.tile.fold
+        return Direct(self.tile, finish.formula, self._has_absent, prefetches, self.inside < 1, long), 0
 
     def _whole_steps(self, words: Array) -> Array:
         return words

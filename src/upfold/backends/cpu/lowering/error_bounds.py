@@ -45,7 +45,7 @@ class ErrorBounds:
         self.watched = _watched(lattice, self._skipped)
 
     def usual_doubts(self, terms: int, columns: int) -> float:
-        """How many of a tile's pixels the probes leave in doubt, with random weights and inputs after ReLU."""
+        """How many of a tile's pixels stay in doubt, with random weights and inputs after ReLU."""
         phases, taps = prod(axis.stacked or 1 for axis in self._taps), prod(self._lattice.taps)
         noise = 1 / sqrt(columns / phases)
         # A probe counts with the least of its weights, and an input with the largest of its errors.
@@ -58,7 +58,8 @@ class ErrorBounds:
         present = taps_present(self._taps)
         # From here on as (depth, phase, column, z, y, x).
         weight = weight.reshape(len(weight), len(present), -1, *weight.shape[2:])
-        strengths = np.einsum("dpczyx->dc", absolute := np.abs(weight), dtype=np.float64)
+        absolute = np.abs(weight)
+        strengths = np.einsum("dpczyx->dc", absolute, dtype=np.float64)
         sizes, length = _projected(absolute, strengths.sum(axis=0))
         energies, points = self._energies(weight)
         energies *= _margins(weight, strengths) ** 2
@@ -128,7 +129,7 @@ class ErrorBounds:
 
 @cache
 def _watched(lattice: Lattice, skipped: tuple[int, int]) -> Watched:
-    """Its probes are the fewest inputs of which each output reads one, through a tap that is not `skipped`."""
+    """The probes are the fewest inputs of which each output reads one, by a tap that is not `skipped`."""
     rows, columns = (
         [min(first + length - 1, outputs - 1 + skip) for first in range(0, outputs, length - skip)]
         for outputs, length, skip in zip(lattice.outputs, lattice.taps, skipped, strict=True)
@@ -145,7 +146,7 @@ def _kernel(lattice: Lattice) -> Array:
 
 
 def _variances(lattice: Lattice, points: Array) -> Array:
-    """What each input adds to the variance of each pixel's error, given the weights' squares at the points."""
+    """What each input adds to the variance of each pixel's error, given the weights' squares by point."""
     down, across = transforms(lattice)
     result: Array = (np.kron(down.inverse, across.inverse) ** 2 * points) @ np.kron(
         down.data, across.data
@@ -167,7 +168,7 @@ def _heavy(lattice: Lattice) -> Array:
 
 
 def _gains(lattice: Lattice, points: Array) -> tuple[Array, float]:
-    """From the root of a tile's energy to each pixel's error, and what a light input's square counts in it."""
+    """From the root of a tile's energy to each pixel's error, and what a light input's square counts."""
     variances, heavy = _variances(lattice, points), _heavy(lattice)
     light = 1.0 if heavy.all() else min(variances[:, ~heavy].max() / variances[:, heavy].max(), 1)
     return np.sqrt((variances / np.where(heavy, 1, light)).max(axis=1)).reshape(lattice.outputs), light
@@ -183,13 +184,13 @@ def _even_gains(lattice: Lattice) -> Array:
 def _margin(noise: Any) -> Any:
     """By how much an error may pass its estimate. `noise` is 1 over the root of the columns that share it.
 
-    On inputs made to provoke it, the worst error was about half of this.
+    On inputs made to provoke it, errors reached 0.8 of this.
     """
-    return 1.6 + 2.6 * noise
+    return 2 + 2.3 * noise
 
 
 def _margins(weight: Array, strengths: Array) -> Array:
-    """For each channel. Equal columns round alike, and equal channels' errors add up instead of cancelling."""
+    """For each channel. Equal columns round alike, and the errors of equal channels add up."""
     totals = np.einsum("dpczyx->dc", weight, dtype=np.float64)
     _, kinds, copies = np.unique(totals.sum(axis=0), return_inverse=True, return_counts=True)
     shares = strengths**2 / np.maximum((strengths**2).sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)

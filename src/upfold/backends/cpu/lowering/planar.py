@@ -13,6 +13,7 @@ from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.correlation import correlation_fields
+from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
@@ -73,7 +74,10 @@ class PlanarMethod(Method):
 
     def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
         problem, target, stride = self.problem, self.problem.target, self.problem.out_steps[-1]
-        kernel = Planar(self.channels, stride, self.vectors, finish.formula, problem.axes[-1][0].lacking)
+        long = problem.longest_sum > LONGEST_PLAIN_SUM
+        kernel = Planar(
+            self.channels, stride, self.vectors, finish.formula, problem.axes[-1][0].lacking, long
+        )
         if problem.bordered or self.crop is not None:
             source = replace(
                 shift_stage(Input(source, SAME_BOX), PLANAR, target), description="pad", dtype="float32"

@@ -66,6 +66,10 @@ class Problem:
         """Over all phases."""
         return prod(sum(taps.count for taps in axis) for axis in self.axes)
 
+    @cached_property
+    def longest_sum(self) -> int:
+        return self.depth * prod(max(taps.count for taps in axis) for axis in self.axes)
+
     def reach(
         self, channels: Reach, tiles: Sequence[int] = (1, 1, 1), lengths: Sequence[int] = (1, 1, 1)
     ) -> tuple[Reach, ...]:
