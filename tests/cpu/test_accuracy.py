@@ -76,7 +76,7 @@ def test_redone_pixels_go_through_the_whole_epilogue():
     x = np.random.default_rng(0).standard_normal((1, 32, 48, 48), np.float32)
     x[..., 20, 20] = 1e12
     fast = upfold.load(model)
-    assert "winograd" in fast.explain(x.shape)
+    assert "winograd" in fast.explain({"x0": x.shape})
     difference = fast(x) - upfold.load(model, method="direct")(x)
     difference[..., 19:22, 19:22] = 0
     assert abs(difference).max() < 1e-3

@@ -139,7 +139,10 @@ class WinogradMethod(Method):
         width = min(problem.depth, tile.lanes)
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for (one, _), record in zip(product(self.passes, range(problem.groups)), records(), strict=True):
-            yield Call(Spread(one.lattice, width, tile.arithmetic, one.bounds and one.bounds.watched), record)
+            yield Call(
+                Spread(one.lattice, width, tile.arithmetic, one.bounds.watched if one.bounds else None),
+                record,
+            )
             yield Call(Products(tile), record)
             yield Call(
                 Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),
