@@ -31,7 +31,7 @@ class Bounds(Record):
     scale = Single()  # from the root of a tile's energy to its error
     pixels = Address()  # a `TilePixel` for each of a tile's, from the largest error to the smallest
     pixel_count = Number()
-    phases = Address()  # a `Phase` for each pixel that a position's columns hold
+    phases = Address()  # see `Phase`
     phase_count = Number()
 
 
@@ -89,7 +89,7 @@ class RangeWatch:
                 for axis, index in tile.corner().items():
                     entry.corner[axis] = index
                 entry.error = k.select(bounded, error, k.constant(float("inf")).lane(0))
-                entry.least = least
+                entry.least, entry.failed = least, 0
 
     def _any_nonzero(self, points: Pointer, width: int) -> Int:
         k, space = self._k, self._space

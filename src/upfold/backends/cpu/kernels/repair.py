@@ -20,7 +20,7 @@ from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_betwee
 from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.kernels.range_watch import Bounds
 from upfold.backends.cpu.kernels.shuffles import across_lanes
-from upfold.backends.cpu.kernels.winograd_space import Workspace
+from upfold.backends.cpu.kernels.winograd_space import Suspect, Workspace
 
 # So many pixels share each load of weights. Each takes a general register.
 ROWS = 8
@@ -34,7 +34,11 @@ class TilePixel(Record):
 
 
 class Phase(Record):
-    """The columns of one output pixel, and the taps that it has, the strongest first."""
+    """The columns of one output pixel, and the taps that it has, the strongest first.
+
+    Stacked phases come after one without columns, which has the least of their sizes. A tile that passes
+    that one needs no more tests.
+    """
 
     first = Number()
     stop = Number()
@@ -64,18 +68,17 @@ class Repair(Kernel):
             front = space.products() + space.first * FLOAT
             size = space.header.tile_count * space.product_row
             ends = [k.integer(0), size]
-            with self._doubtful_pixels(k, arguments, space, ends) as (position, error):
-                total = self._window_size(k, arguments, space, phase, position, error)
-                with k.when(~(error < total), ends):
-                    # A window of zeros, or one with a NaN, needs no products.
-                    multiplies = k.constant(0).lane(0) < total
-                    entry = _Pixel(k, front + k.select(multiplies, ends[0], ends[1] - _Pixel.size))
-                    for axis, at in position.items():
-                        entry.position[axis] = at
-                    entry.start = k.select(multiplies, k.constant(0).lane(0), total)
-                    step = multiplies.resized("i64") * _Pixel.size
-                    ends[:] = [ends[0] + step, ends[1] + step - _Pixel.size]
-            with k.repeat(0, 2) as turn:
+            with k.repeat(0, space.header.suspect_count, 1, ends) as number:
+                tile = space.suspect(number)
+                with (
+                    k.when(index.equals(0) | (tile.failed > 0), ends),
+                    self._doubtful_pixels(k, arguments, space, tile, ends) as (position, error),
+                ):
+                    total = self._window_size(k, arguments, space, phase, position, error)
+                    with k.when(~(error < total), ends):
+                        tile.failed = 1
+                        _list_pixel(k, front, ends, position, total)
+            with k.when(phase.first < phase.stop), k.repeat(0, 2) as turn:
                 first, stop, taps = (
                     k.select(turn.equals(0), *pair)
                     for pair in ((k.integer(0), ends[1]), (ends[0], size), (phase.tap_count, k.integer(0)))
@@ -86,28 +89,25 @@ class Repair(Kernel):
 
     @contextmanager
     def _doubtful_pixels(
-        self, k: Builder, arguments: Arguments, space: Workspace, carry: Carry
+        self, k: Builder, arguments: Arguments, space: Workspace, tile: Suspect, carry: Carry
     ) -> Iterator[tuple[dict[int, Int], Float]]:
         """Loops over the box's pixels that their tile's probes do not vouch for, with the error of each."""
         record, bounds = space.record, Bounds(k, space.record.bounds)
-        with k.repeat(0, space.header.suspect_count, 1, carry) as index:
-            tile = space.suspect(index)
-            carry.append(k.integer(0))
-            with k.until_done(carry) as again:
-                number = carry.pop()
-                pixel = TilePixel.at(k, bounds.pixels, number)
-                error = tile.error * pixel.share
-                doubtful = ~(error < tile.least)
-                position = {N: tile.corner[N], Z: tile.corner[Z]}
-                wanted = doubtful
-                for axis, place in ((Y, pixel.row), (X, pixel.column)):
-                    position[axis] = tile.corner[axis] + place * record.spacing[axis]
-                    wanted &= arguments.output.holds(axis, record.output_index(axis, position[axis]))
-                with k.when(wanted, carry):
-                    yield position, error
-                carry.append(number + 1)
-                again.append(doubtful & (carry[-1] < bounds.pixel_count))
-            carry.pop()
+        carry.append(k.integer(0))
+        with k.until_done(carry) as again:
+            number = carry.pop()
+            pixel = TilePixel.at(k, bounds.pixels, number)
+            error = tile.error * pixel.share
+            doubtful = wanted = ~(error < tile.least)
+            position = {N: tile.corner[N], Z: tile.corner[Z]}
+            for axis, place in ((Y, pixel.row), (X, pixel.column)):
+                position[axis] = tile.corner[axis] + place * record.spacing[axis]
+                wanted &= arguments.output.holds(axis, record.output_index(axis, position[axis]))
+            with k.when(wanted, carry):
+                yield position, error
+            carry.append(number + 1)
+            again.append(doubtful & (carry[-1] < bounds.pixel_count))
+        carry.pop()
 
     def _window_size(
         self,
@@ -196,6 +196,18 @@ class Repair(Kernel):
                 addresses = [k.load_pointer(targets + (row + i * ROWS) * WORD) for i in range(len(views))]
                 total = k.load(results + row * vector_bytes) + bias
                 epilogue.store([[total]], width, channel, lambda _: addresses)
+
+
+def _list_pixel(k: Builder, lists: Pointer, ends: list[Int], position: dict[int, Int], total: Float) -> None:
+    """A window of zeros, or one with a NaN, needs no products. It goes to the back."""
+    zero = k.constant(0).lane(0)
+    multiplies = zero < total
+    entry = _Pixel(k, lists + k.select(multiplies, ends[0], ends[1] - _Pixel.size))
+    for axis, at in position.items():
+        entry.position[axis] = at
+    entry.start = k.select(multiplies, zero, total)
+    step = multiplies.resized("i64") * _Pixel.size
+    ends[:] = [ends[0] + step, ends[1] + step - _Pixel.size]
 
 
 def _input(

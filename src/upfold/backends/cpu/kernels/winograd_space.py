@@ -29,6 +29,7 @@ class Suspect(Record):
     # See `RangeWatch`.
     error = Single()
     least = Single()
+    failed = Number()  # whether `Repair` has found a pixel that it could not clear
 
 
 class _Header(Record):

@@ -49,9 +49,9 @@ class ErrorBounds:
         phases, taps = prod(axis.stacked or 1 for axis in self._taps), prod(self._lattice.taps)
         noise = 1 / sqrt(columns / phases)
         # A probe counts with the least of its weights, and an input with the largest of its errors.
-        least = 0.32 * terms * (taps * phases) ** (-0.75 * noise) * max(1 - 3 / sqrt(terms), 0.2)
+        least = 0.32 * terms * (taps * phases) ** (-0.75 * noise) * max(1 - 2.5 / sqrt(terms), 0.2)
         error = 0.71 * sqrt(terms * taps) * (1 + 1.5 * noise) * _margin(noise) * self._rounding / _TOLERANCE
-        return phases * int(np.count_nonzero(_even_gains(self._lattice) * error > least))
+        return int(np.count_nonzero(_even_gains(self._lattice) * error > least))
 
     def pack(self, weight: Array, lanes: int) -> Packed:
         """The `Bounds` for one group's weights, which are (depth, columns, z, y, x)."""
@@ -70,13 +70,21 @@ class ErrorBounds:
             np.where(energies > 0, np.maximum(energies / largest * share, _FLOAT32.tiny), 0)
             for share in (1, light)
         ]
-        factors = [_in_vectors(row, lanes) for row in (*on_squares, self._on_probes(sizes))]
+        # A phase without weights has no error either.
+        least = sizes[:, sizes.any(axis=(0, 2, 3, 4))].min(axis=1, initial=_FLOAT32.max)
+        on_probes = chunk_weights(least, self._chunks)[:, 0, self._skipped[0] :, self._skipped[1] :].min(
+            axis=(1, 2)
+        )
+        factors = [_in_vectors(row, lanes) for row in (*on_squares, on_probes)]
         scale = self._rounding * sqrt(largest) * gains.max() * length / _TOLERANCE
         pixels = [
             TilePixel.words(row=row, column=column, share=Single.word(gains[row, column] / gains.max()))
             for row, column in sorted(np.ndindex(gains.shape), key=lambda pixel: -gains[pixel])
         ]
         phases = [self._phase(i, weight[:, i], sizes[:, i], present[i], lanes) for i in range(len(present))]
+        if len(phases) > 1:
+            # A little less, so that whatever passes it would pass each phase, however the sums round.
+            phases.insert(0, self._phase(0, weight[:, 0, :0], 0.99 * least, present.any(axis=0), lanes))
         return Bounds.pack(
             factors=aligned_copy(np.stack(factors, axis=-2), np.float32),
             scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
@@ -102,14 +110,6 @@ class ErrorBounds:
         # No point counts as nearly free of error, for one odd channel would then have a huge factor.
         points = points / ((points / even).max() or 1) + 0.01 * even
         return (squares / points).max(axis=-1), points
-
-    def _on_probes(self, sizes: Array) -> Array:
-        """For each chunk and channel, the least of the sizes by which an output may read a probe."""
-        # A phase without weights has no error either.
-        live = sizes[:, sizes.any(axis=(0, 2, 3, 4))]
-        least = chunk_weights(live.min(axis=1, initial=_FLOAT32.max), self._chunks)
-        result: Array = least[:, 0, self._skipped[0] :, self._skipped[1] :].min(axis=(1, 2))
-        return result
 
     def _phase(self, index: int, weight: Array, sizes: Array, present: Array, lanes: int) -> list[Any]:
         """The words of a `Phase`."""
