@@ -84,7 +84,7 @@ class ErrorBounds:
         phases = [self._phase(i, weight[:, i], sizes[:, i], present[i], lanes) for i in range(len(present))]
         if len(phases) > 1:
             # A little less, so that whatever passes it would pass each phase, however the sums round.
-            phases.insert(0, self._phase(0, weight[:, 0, :0], 0.99 * least, present.any(axis=0), lanes))
+            phases.insert(0, self._phase(0, weight[:, 0, :0], 0.99 * least, present.max(axis=0), lanes))
         return Bounds.pack(
             factors=aligned_copy(np.stack(factors, axis=-2), np.float32),
             scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
