@@ -47,7 +47,7 @@ def in_numpy(expr):
 
 
 def in_a_kernel(expr):
-    """Simplified, with fused products, and with subnormals flushed."""
+    """With fused products, and with subnormals flushed."""
     graph = Graph(("x",), ("y",), (Node(Elementwise(expr), ("x",), "y"),))
     x, y = (TensorInfo(name, POINTS.shape, POINTS.dtype) for name in "xy")
     return Model(Imported(graph, [x], [y]))(POINTS)

@@ -32,7 +32,7 @@ def check(s, outputs, expected_steps, *inputs):
 
 
 def primitives(expr):
-    return [node.primitive for node in nodes(expr) if isinstance(node, Apply)]
+    return [node.primitive for node in nodes(expr) if isinstance(node, Apply) and node.primitive != "settled"]
 
 
 def with_epilogues(graph, shape=SHAPE):
@@ -42,10 +42,10 @@ def with_epilogues(graph, shape=SHAPE):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_scales_fold_into_the_convolution_before(s, x, kind):
     y = s.batch_norm(s.conv(x, 4, 8, (3, 2), pads=[1, 0, 1, 1], strides=[2, 1], **kind), 8)
-    y = s.node("Sub", s.normal(8, 1, 1), s.node("Div", y, 3.0))
+    y = s.node("Sub", s.normal(8, 1, 1), s.node("Div", s.node("Mul", y, 3.0), 4.0))
     graph = check(s, [y], [CONV])
     assert not graph.constants
-    assert len(graph.nodes[0].labels) == 4
+    assert len(graph.nodes[0].labels) == 5
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -55,21 +55,10 @@ def test_scales_fold_into_the_convolution_after(s, x, kind):
     assert primitives(graph.nodes[1].op.expr) == ["where_less"]
 
 
-@pytest.mark.parametrize(
-    ("attributes", "folds"),
-    [
-        ({}, True),
-        ({"group": 2}, True),
-        ({"pads": [0, 0, 0, 1]}, False),
-        ({"auto_pad": "SAME_UPPER"}, False),
-        ({"transposed": True}, False),
-    ],
-    ids=str,
-)
-def test_a_shift_folds_forward_only_where_no_padding_is_read(s, x, attributes, folds):
-    y = s.batch_norm(s.node("Relu", s.conv(x, 4, 8)), 8)
-    graph = check(s, [s.conv(y, 8, 4, (3, 3), **attributes)], [CONV, EACH, CONV])
-    assert ("add" not in primitives(graph.nodes[1].op.expr)) == folds
+def test_only_the_scale_after_a_shift_folds_forward(s, x):
+    y = s.node("Mul", s.node("Sub", s.node("Relu", s.conv(x, 4, 8)), 0.5), s.normal(8, 1, 1))
+    graph = check(s, [s.conv(y, 8, 4, (3, 3))], [CONV, EACH, CONV])
+    assert primitives(graph.nodes[1].op.expr) == ["where_less", "sub"]
 
 
 def test_a_pruned_channel_folds(s, x):
@@ -101,16 +90,11 @@ def test_an_overflow_between_two_scales_is_kept(s, x):
     check(s, [y], [EACH], s.normal(*SHAPE) * np.float32(1e9))
 
 
-def test_scales_away_from_convolutions_become_one(s, x):
+def test_scales_away_from_convolutions_stay_as_written(s, x):
     y = s.node("MaxPool", s.conv(x, 4, 8), kernel_shape=[2, 2])
     y = s.node("Div", s.batch_norm(y, 8), s.rng.uniform(1, 2, (8, 1, 1)))
     graph = check(s, [y], [CONV, "Pool", EACH])
-    assert primitives(graph.nodes[2].op.expr) == ["mul", "add"]
-
-
-def test_expressions_are_simplified(s, x):
-    y = s.node("Sub", 1.0, s.node("Div", s.node("Add", s.node("Mul", x, 3.0), 2.0), 7.0))
-    assert primitives(check(s, [y], [EACH]).nodes[0].op.expr) == ["mul", "add"]
+    assert primitives(graph.nodes[2].op.expr) == ["sub", "mul", "add", "div"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +139,13 @@ def test_a_gate_is_applied_in_the_store_of_the_convolution_that_it_gates(s, x):
     ("pool", "attributes"), [("GlobalMaxPool", {}), ("GlobalAveragePool", {"pads": [1] * 4})], ids=str
 )
 def test_other_reductions_stay_after_the_convolution(s, x, pool, attributes):
-    check(s, [s.node(pool, s.conv(x, 4, 8, **attributes))], [CONV, "Reduce"])
+    y = s.conv(x, 4, 8, **attributes)
+    check(s, [y, s.conv(s.node(pool, y), 8, 2)], [CONV, "Reduce", CONV])
+
+
+def test_a_mean_that_is_no_gate_stays_after_the_convolution(s, x):
+    y = s.conv(x, 4, 8)
+    check(s, [s.node("Sub", y, s.node("GlobalAveragePool", y))], [CONV, "Reduce", EACH])
 
 
 def test_diamonds_fuse(s, x):
@@ -163,7 +153,7 @@ def test_diamonds_fuse(s, x):
     y = s.node("Mul", s.node("Mul", y, s.node("Add", s.node("Erf", s.node("Div", y, 2**0.5)), 1.0)), 0.5)
     graph = check(s, [y], [EACH])
     assert graph.nodes[0].inputs == (x,)
-    assert primitives(graph.nodes[0].op.expr).count("div") == 1  # erf's own
+    assert primitives(graph.nodes[0].op.expr).count("div") == 3  # the file's two, and erf's own
 
 
 def test_a_tensor_read_elsewhere_is_not_computed_twice(s, x):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from upfold.expr.core import Expr, Primitive
+from upfold.expr.core import Primitive
+from upfold.expr.division import has_exact_reciprocal
 
 Constant = float | NDArray[np.float64]
 
@@ -30,21 +31,11 @@ class Affine(NamedTuple):
                 scale, shift = (-scale, constant - shift) if constant_first else (scale, shift - constant)
             case "mul":
                 scale, shift = scale * constant, shift * constant
-            case "div" if not constant_first and np.all(constant):
+            case "div" if not constant_first and has_exact_reciprocal(constant):
                 scale, shift = scale / constant, shift / constant
             case _:
                 return None
         return Affine(scale, shift) if _is_moderate(scale) and _is_moderate(shift) else None
-
-    def keeps_precision(self) -> bool:
-        """Whether the scale survives as a float32 in kernels, which flush subnormals."""
-        scales = self.scale.tolist() if isinstance(self.scale, np.ndarray) else [self.scale]
-        return not any(0 < abs(scale) < 2.0**-126 for scale in scales)
-
-
-def multiply_add(x: Expr, scale: Expr | None, shift: Expr | None) -> Expr:
-    x = x if scale is None else x * scale
-    return x if shift is None else x + shift
 
 
 def _is_moderate(values: Constant) -> bool:

@@ -18,6 +18,7 @@ SELU_GAMMA = 1.0507009873554805
 
 _SMALLEST_NORMAL = 2.0**-126
 _LARGEST = (2 - 2.0**-23) * 2.0**127
+_LARGEST_FLOAT16 = 65504.0
 _LOWEST_EXP_ARGUMENT = -87.3365  # just above the logarithm of the smallest normal
 # The high part is so short that its product with an exponent is exact, fused or not.
 _LN2_HIGH = 355 / 512
@@ -62,6 +63,13 @@ def ceil(x: Expr) -> Expr:
     return -floor(-x)
 
 
+def nearest_float16(x: Expr) -> Expr:
+    """What a conversion to float16 and back gives: 11 bits, and fewer below 2^-14."""
+    unit = apply("pow2", apply("exponent", clamp(absolute(x), 2.0**-14, 2.0**15)) - 10.0)
+    nearest = apply("round", x / unit) * unit
+    return where_less(_LARGEST_FLOAT16, absolute(nearest), x * math.inf, nearest)
+
+
 def sign(x: Expr) -> Expr:
     return where_less(x, 0.0, -1.0, where_less(0.0, x, 1.0, x))
 
@@ -82,6 +90,11 @@ def clamp(x: Expr, low: Term | None, high: Term | None) -> Expr:
     """None leaves a side open. If the bounds cross, `high` wins."""
     x = x if low is None else at_least(x, low)
     return x if high is None else at_most(x, high)
+
+
+def normalize(x: Expr, mean: Expr, scale: Expr, offset: Expr) -> Expr:
+    """The mean is taken off first: if it is large, that step is exact."""
+    return (x - mean) * scale + offset
 
 
 def relu(x: Expr) -> Expr:

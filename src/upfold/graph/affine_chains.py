@@ -16,10 +16,9 @@ class Chain:
     source: str
     affine: Affine  # of numbers, or of vectors with a value for each channel of the source
     labels: tuple[str, ...] = ()
-    rank: int = 0  # of the tensors, if the chain has vectors
 
 
-def affine_chains(graph: Graph) -> dict[str, Chain]:
+def affine_chains(graph: Graph, shifts: bool) -> dict[str, Chain]:
     """The longest chains, by their last tensor. No tensor within a chain has another reader."""
     uses = graph.use_counts()
     sizes = known_sizes(graph)
@@ -37,9 +36,8 @@ def affine_chains(graph: Graph) -> dict[str, Chain]:
         continues = source in chains and uses[source] == 1
         start = chains[source] if continues else Chain(source, Affine())
         affine = _extended(start.affine, node.op.expr, constants)
-        if affine is not None:
-            rank = max([start.rank, *(graph.constants[node.inputs[index]].ndim for index in constants)])
-            chains[node.output] = Chain(start.source, affine, joined_labels(start.labels, node.labels), rank)
+        if affine is not None and (shifts or not np.any(affine.shift)):
+            chains[node.output] = Chain(start.source, affine, joined_labels(start.labels, node.labels))
             if continues:
                 del chains[source]
     return chains

@@ -1,6 +1,9 @@
 """Convolutions that take over a neighbouring linear step.
 
 Weights are worked out in float64 and rounded once. Each function returns None if float32 cannot hold them.
+
+New weights err as much as the rounding of the products would have. So a layer that may round nothing, such
+as one that subtracts a mean or counts pixels, keeps its own.
 """
 
 from dataclasses import replace
@@ -10,7 +13,6 @@ from math import prod
 import numpy as np
 
 from upfold.expr.affine import Affine, Constant
-from upfold.graph.known_sizes import reads_padding
 from upfold.ops.base import Array
 from upfold.ops.convolution import Convolution
 from upfold.ops.window import TransposedWindow
@@ -22,6 +24,15 @@ _SMALLEST_SAFE = 2.0**-102
 _DEAD_RATIO = 2.0**-60
 # Of a pixel along an axis, and of the weight's size. Beyond it, a small file could ask for any memory.
 _MOST_REPEATS = 64
+# Hand-made filters have weights such as 1, 6 or 1/4, of four significant bits at most. These are the others.
+_LOW_BITS = 2**20 - 1
+
+
+def may_be_exact(op: Convolution) -> bool:
+    """Whether some output channel is no mix of arbitrary weights: it has just one, or only simple ones."""
+    weight = _by_output(op, op.weight.astype(np.float32, copy=False))
+    arbitrary = np.count_nonzero(weight.view(np.uint32) & _LOW_BITS, axis=1)
+    return bool(weight[arbitrary < 2].any())
 
 
 def scale_outputs(op: Convolution, affine: Affine) -> Convolution | None:
@@ -30,21 +41,14 @@ def scale_outputs(op: Convolution, affine: Affine) -> Convolution | None:
     return _scaled(op, _along_channels(op, affine.scale, outputs=True), bias)
 
 
-def scale_inputs(op: Convolution, affine: Affine) -> Convolution | None:
-    """`affine`, then `op`."""
-    bias = _bias(op)
-    if np.any(affine.shift):
-        if reads_padding(op):
-            return None
-        shifts = np.broadcast_to(affine.shift, op.in_channels).reshape(op.groups, -1)
-        weight = op.weight.reshape(op.groups, op.out_channels // op.groups, shifts.shape[1], -1)
-        bias = bias + np.einsum("goit,gi->go", weight, shifts).ravel()
-    return _scaled(op, _along_channels(op, affine.scale, outputs=False), bias)
+def scale_inputs(op: Convolution, scale: Constant) -> Convolution | None:
+    """A product with `scale`, then `op`."""
+    return _scaled(op, _along_channels(op, scale, outputs=False), _bias(op))
 
 
 def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | None:
     """`first`, then `second`. Both are pointwise and have one group."""
-    if not (first.finite and second.finite):
+    if not (first.finite and second.finite) or may_be_exact(first):
         return None
     inner, outer = (op.weight.reshape(op.out_channels, -1).astype(np.float64) for op in (first, second))
     # Not `@`: it would wake the threads of NumPy's BLAS, which then spin beside ours through the first run.
@@ -82,6 +86,8 @@ def absorb_repeats(op: Convolution, factors: tuple[int, ...]) -> Convolution | N
 
 
 def _scaled(op: Convolution, factors: Constant, bias: Array) -> Convolution | None:
+    if may_be_exact(op):
+        return None
     if not isinstance(factors, np.ndarray) and factors == 1:
         return _rebuilt(op, op.weight, bias)
     grouped = op.weight.reshape(op.groups, op.weight.shape[0] // op.groups, op.weight.shape[1], -1)
@@ -101,11 +107,15 @@ def _along_channels(op: Convolution, values: Constant, outputs: bool) -> Constan
     return values.reshape((op.groups, 1, -1, 1) if outputs == op.transposed else (op.groups, -1, 1, 1))
 
 
-def _peaks(op: Convolution, weight: Array) -> Array:
-    """The largest magnitude in each output channel of a weight that is laid out like `op`'s."""
+def _by_output(op: Convolution, weight: Array) -> Array:
+    """A row for each output channel of a weight that is laid out like `op`'s."""
     if op.transposed:
         weight = weight.reshape(op.groups, op.in_channels // op.groups, op.weight.shape[1], -1).swapaxes(1, 2)
-    return np.asarray(np.abs(weight).reshape(op.out_channels, -1).max(axis=1), np.float64)
+    return weight.reshape(op.out_channels, -1)
+
+
+def _peaks(op: Convolution, weight: Array) -> Array:
+    return np.asarray(np.abs(_by_output(op, weight)).max(axis=1), np.float64)
 
 
 def _fits(before: Array, after: Array) -> bool:

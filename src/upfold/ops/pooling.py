@@ -8,6 +8,8 @@ from upfold.ops.base import Shape
 from upfold.ops.window import Window, output_sizes
 
 Statistic = Literal["max", "mean"]
+# Up to this many terms, a plain float32 sum errs by a few roundings. Longer ones get more precision.
+MOST_PLAIN_TERMS = 64
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from upfold.backends.shapes import infer_shapes, with_own_operators
 from upfold.errors import Error, OutOfMemory
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
+from upfold.graph.passes.widen_float16 import widen_float16
 from upfold.ops.base import Array, Layout, Shape, from_channels_first
 from upfold.ops.base import Method as MethodName
 
@@ -73,7 +74,7 @@ class Program:
         self._arguments = (graph, layout, method, varied_sizes, choose, threads, typical)
         self._threads = threads
         self._graph, self._layout, self._exact = (
-            with_own_operators(split_by_axis(graph)),
+            with_own_operators(split_by_axis(widen_float16(graph, narrow_products=False))),
             layout,
             method == "direct",
         )

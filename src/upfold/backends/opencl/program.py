@@ -29,6 +29,7 @@ from upfold.backends.shapes import infer_shapes, with_own_operators
 from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
+from upfold.graph.passes.widen_float16 import widen_float16
 from upfold.ops.base import Layout, Shape, from_channels_first
 from upfold.ops.base import Method as MethodName
 
@@ -75,7 +76,10 @@ class Program:
         choose: Callable[[Problem], Method] | None = None,
     ) -> None:
         self._arguments = (graph, layout, method, index, choose)
-        self._graph, self._layout = with_own_operators(split_by_axis(graph)), layout
+        self._graph, self._layout = (
+            with_own_operators(split_by_axis(widen_float16(graph, narrow_products=True))),
+            layout,
+        )
         self._device, self._where = find_device(index), f"opencl:{index}"
         self._lowering = Lowering(self._graph, layout, method == "direct", choose or best_methods())
         self._dtypes = [np.dtype(graph.dtype(name)) for name in graph.outputs]

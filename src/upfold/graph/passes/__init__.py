@@ -6,21 +6,20 @@ from upfold.graph.graph import Graph
 from upfold.graph.passes.drop_dead import drop_dead
 from upfold.graph.passes.fold_pads import fold_pads
 from upfold.graph.passes.fold_resizes import fold_resizes
-from upfold.graph.passes.fold_scales import fold_scales
+from upfold.graph.passes.fold_scales import fold_into_producers, fold_into_readers
 from upfold.graph.passes.fuse_elementwise import fuse_elementwise
 from upfold.graph.passes.hoist_means import hoist_means
 from upfold.graph.passes.merge_pointwise import merge_pointwise
-from upfold.graph.passes.simplify_expressions import simplify_expressions
 
 # A rewrite may leave dead nodes behind, which would count as readers in the next. Folding resizes comes
 # last because it makes epilogues, which the others do not expect.
 _REWRITES = (
     fold_pads,
-    fold_scales,
+    fold_into_producers,
+    fold_into_readers,
     hoist_means,
     merge_pointwise,
     fuse_elementwise,
-    simplify_expressions,
     fold_resizes,
 )
 

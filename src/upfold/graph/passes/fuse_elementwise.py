@@ -7,6 +7,7 @@ from upfold.expr.core import Apply, Expr, Operand, nodes, substitute
 from upfold.graph.graph import Graph, Node
 from upfold.graph.known_sizes import Sizes, known_sizes
 from upfold.ops.elementwise import Elementwise
+from upfold.ops.quantization import settled
 
 # Each input takes a pointer and a stream in the cache, and the expression is inlined for every register of
 # a tile. Neither bound is finely tuned: they leave room for two costly activations and a few residuals.
@@ -67,6 +68,11 @@ def _fused(group: _Group) -> Node:
     inputs = tuple(dict.fromkeys(name for node, _ in members for name in node.inputs if name in group.inputs))
     values: dict[str, Expr] = {name: Operand(index) for index, name in enumerate(inputs)}
     for node, expr in members:
-        values[node.output] = substitute(expr, [values[name] for name in node.inputs])
+        values[node.output] = substitute(expr, [_as_stored(values[name]) for name in node.inputs])
     labels = tuple(dict.fromkeys(label for node, _ in members for label in node.labels))
     return Node(Elementwise(values[last.output]), inputs, last.output, labels)
+
+
+def _as_stored(value: Expr) -> Expr:
+    """A node's product is rounded before the next node adds to it, or `a * a - a * a` would not be zero."""
+    return settled(value) if isinstance(value, Apply) and value.primitive == "mul" else value

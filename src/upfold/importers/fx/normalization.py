@@ -4,6 +4,8 @@
 calls do not match.
 """
 
+import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +40,7 @@ def batch_norm(
     gain, offset = _gain_and_offset(builder, input, weight, bias)
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + builder.number(eps))
-        return builder.elementwise(lambda x, a, b: x * a + b, x, scale, offset - average * scale)
+        return builder.elementwise(functions.normalize, x, average, scale, offset)
 
 
 def instance_norm(
@@ -80,13 +82,17 @@ def group_norm(
         if groups == channels:
             return means
         shares = np.full((channels, channels // groups, *[1] * (rank - 2)), groups / channels, np.float32)
-        return builder.append(Convolution(shares, None, (Window(1),) * (rank - 2), groups), [means])
+        over_group = partial(Convolution, shares, None, (Window(1),) * (rank - 2), groups)
+        rough = builder.append(over_group(), [means])
+        # A large mean comes out several roundings off. What is left of the channels' means says by how much.
+        rest = builder.append(over_group(), [builder.elementwise(operator.sub, means, rough)])
+        return builder.elementwise(operator.add, rough, rest)
 
     average = mean(x)
     variance = mean(builder.elementwise(lambda x, m: (distance := x - m) * distance, x, average))
     gain, offset = _gain_and_offset(builder, input, weight, bias)
     scale = builder.elementwise(lambda v, g: g / functions.sqrt(v + floor), variance, gain)
-    return builder.elementwise(lambda x, m, a, b: (x - m) * a + b, x, average, scale, offset)
+    return builder.elementwise(functions.normalize, x, average, scale, offset)
 
 
 def _gain_and_offset(

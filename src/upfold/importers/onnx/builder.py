@@ -68,6 +68,7 @@ class Builder(Draft):
         self._aliases: dict[str, str] = {}
         self._signed: set[str] = set()
         self.packed: dict[str, Packed] = {}  # the constants that came from DequantizeLinear
+        self.cast_to_float16: set[str] = set()
 
     def add_input(self, info: TensorInfo) -> None:
         dtype = _tensor_type(info.dtype)

@@ -91,9 +91,9 @@ def batch_normalization(builder: Builder, node: SourceNode) -> None:
     shape = (len(gain), *[1] * (builder.rank(x) - 2))
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.number("epsilon", 1e-5))
-        terms = [term.astype(np.float32).reshape(shape) for term in (scale, offset - average * scale)]
+        terms = [term.astype(np.float32).reshape(shape) for term in (average, scale, offset)]
     names = [builder.new_constant(node.output, term) for term in terms]
-    builder.emit_elementwise(node, [x, *names], lambda x, scale, shift: x * scale + shift)
+    builder.emit_elementwise(node, [x, *names], functions.normalize)
 
 
 def _pairwise(function: Callable[[Expr, Expr], Expr], builder: Builder, node: SourceNode) -> str:

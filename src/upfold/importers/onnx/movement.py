@@ -3,6 +3,7 @@
 from typing import Literal
 
 from upfold.expr.core import Operand
+from upfold.expr.functions import nearest_float16
 from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import FLOATS, SIGNED_OFFSET, Builder
 from upfold.importers.onnx.file import TENSOR_TYPES
@@ -37,6 +38,10 @@ def cast(builder: Builder, node: SourceNode) -> None:
         identity(builder, node)
     else:
         value = Operand(0) - SIGNED_OFFSET if builder.type_of(x) == "int8" else Operand(0)
+        if builder.tensor(x) in builder.cast_to_float16:  # there and back: the rounding is the purpose
+            value = nearest_float16(value)
+        elif to == "float16":
+            builder.cast_to_float16.add(node.output)
         builder.regions.append(Elementwise(value), [builder.tensor(x)], to, node.output)
 
 

@@ -229,6 +229,13 @@ class Float(Value):
         integers = Int(self.code, element, self.lanes, _cast("fptosi", self, element))
         return integers.derive(f"freeze {integers}")
 
+    def widened(self) -> Float:
+        """In float64, which only the arithmetic operators take."""
+        return Float(self.code, "double", self.lanes, _cast("fpext", self, "double"))
+
+    def narrowed(self) -> Float:
+        return Float(self.code, "float", self.lanes, _cast("fptrunc", self, "float"))
+
     def bits(self) -> Int:
         return Int(self.code, "i32", self.lanes, _cast("bitcast", self, "i32"))
 

@@ -39,6 +39,7 @@ class Arm(Isa):
 
 @dataclass(frozen=True)
 class Neon(Arm, NativeFloats):
+    fuses_products: ClassVar[bool] = True
     by_lane: bool = True
     widening: bool = True
     narrows_together: bool = True

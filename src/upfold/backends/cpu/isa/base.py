@@ -19,6 +19,7 @@ class Isa:
     vector_constraint: ClassVar[str] = ""
     # The instructions of a function that touches each page of a large frame in turn, as Windows requires.
     stack_probe: ClassVar[str] = ""
+    fuses_products: ClassVar[bool] = False  # whether `plus_product` rounds only once
 
     name: str
     cpu: str = ""  # LLVM's name for the least processor that has the set

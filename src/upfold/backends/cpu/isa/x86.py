@@ -47,6 +47,7 @@ class X86(Isa):
 
 @dataclass(frozen=True)
 class Avx(X86, NativeFloats):
+    fuses_products: ClassVar[bool] = True
     masked_loads: bool = True
 
     def permute(self, vector: Float, indices: Int) -> Float:

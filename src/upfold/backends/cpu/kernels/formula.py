@@ -11,6 +11,7 @@ from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.shuffles import joined
 from upfold.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
+from upfold.expr.division import has_exact_reciprocal, split_reciprocal
 
 # With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
 OperandKind = Literal["full", "repeated", "channel"]
@@ -74,9 +75,13 @@ class Formula:
 
 
 def compile_formula(
-    expr: Expr, kinds: tuple[OperandKind, ...], to_bytes: bool = False
+    expr: Expr, kinds: tuple[OperandKind, ...], to_bytes: bool = False, after_sums: bool = False
 ) -> tuple[Formula, list[float]]:
-    """The formula, and the numbers that its scalars stand for."""
+    """The formula, and the numbers that its scalars stand for.
+
+    `after_sums`, a division by a constant is two products, because the divider would hold the next sums up.
+    They give the same quotient, but for a term that is flushed below 2^-126, as those of the sums are.
+    """
     shortcut = _rounded_into_low_byte(expr) if to_bytes else None
     ordered = nodes(shortcut or expr)
     uses = Counter(a for node in ordered if isinstance(node, Apply) for a in node.arguments)
@@ -92,16 +97,24 @@ def compile_formula(
     steps: list[tuple[str, tuple[int, ...]]] = []
     scalars: list[float] = []
     places: dict[Expr, int] = {}
+
+    def scalar(value: float) -> int:
+        steps.append(("scalar", (len(scalars),)))
+        scalars.append(value)
+        return len(steps) - 1
+
     for node in ordered:
         if node in fused:
             continue
-        places[node] = len(steps)
         match node:
             case Operand(index):
                 steps.append(("operand", (index,)))
             case Scalar(value):
-                steps.append(("scalar", (len(scalars),)))
-                scalars.append(value)
+                scalar(value)
+            case Apply("div", (x, Scalar(value))) if has_exact_reciprocal(value):
+                steps.append(("mul", (places[x], scalar(1 / value))))
+            case Apply("div", (x, Scalar(value) as y)) if after_sums and (parts := split_reciprocal(value)):
+                steps.append(("div_by_parts", (places[x], places[y], *map(scalar, parts))))
             case Apply(name, (left, right)) if node in products:
                 product = products[node]
                 other = right if product is left else left
@@ -119,6 +132,7 @@ def compile_formula(
                 steps.append(("at_most", (places[x], places[bound])))
             case Apply(name, arguments):
                 steps.append((name, tuple(places[a] for a in arguments)))
+        places[node] = len(steps) - 1
     return Formula(tuple(steps), kinds, shortcut is not None), scalars
 
 
@@ -157,6 +171,8 @@ def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:
             return x * y
         case "div", (y,):
             return x / y
+        case "div_by_parts", (y, high, low):
+            return (x * low).plus_product(x, high) if k.isa.fuses_products else x / y
         case "add_product", (a, b):
             return x.plus_product(a, b)
         case "less_product", (a, b):

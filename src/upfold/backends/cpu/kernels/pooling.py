@@ -9,9 +9,6 @@ from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
 from upfold.ops.pooling import Statistic
 
-# A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.
-_PIECE = 256
-
 
 class PoolRecord(Record):
     kernel = Numbers(4)
@@ -39,6 +36,7 @@ class Pooling(Kernel):
     width: int  # channels in a vector
     vectors: int  # at a time
     dilated: bool
+    in_float64: bool = False  # whether a mean's sum is
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = PoolRecord(k, arguments.record), arguments.output, arguments.source
@@ -50,13 +48,14 @@ class Pooling(Kernel):
             )
             with k.repeat(output.lo[X], output.hi[X]) as index:
                 x = self._window(record, source, X, index)
-                divisor = (z.counted * y.counted * x.counted).to_float().splat(k.lanes)
+                divisor = self._summand((z.counted * y.counted * x.counted).to_float().splat(k.lanes))
                 with k.repeat(output.lo[C], output.hi[C], self.width * self.vectors) as channel:
                     last = output.hi[C] - self.width
                     offsets = [(channel + i * self.width).at_most(last) for i in range(self.vectors)]
                     totals = self._reduce(source, origin + x.start, offsets, z, y, x)
                     for offset, total in zip(offsets, totals, strict=True):
                         result = total if self.statistic == "max" else total / divisor
+                        result = result.narrowed() if self.in_float64 else result
                         output.store(
                             target + (index * output.stride[X] + offset * output.item), result, self.width
                         )
@@ -79,25 +78,19 @@ class Pooling(Kernel):
         self, source: View, origin: Pointer, offsets: list[Int], z: _Window, y: _Window, x: _Window
     ) -> list[Float]:
         k = source.k
-        neutral = [k.constant(float("-inf") if self.statistic == "max" else 0)] * self.vectors
-        totals = list(neutral)
-        with (
-            k.loop(0, z.taps, 1, totals) as plane,
-            k.loop(0, y.taps, 1, totals) as row,
-            k.loop(0, x.taps, _PIECE, totals) as piece,
-        ):
+        totals = [self._summand(k.constant(float("-inf") if self.statistic == "max" else 0))] * self.vectors
+        with k.loop(0, z.taps, 1, totals) as plane, k.loop(0, y.taps, 1, totals) as row:
             start = origin + (plane * z.step + row * y.step)
-            parts = list(totals if self.statistic == "max" else neutral)
-            with k.repeat(piece, (piece + _PIECE).at_most(x.taps), 1, parts) as column:
+            with k.loop(0, x.taps, 1, totals) as column:
                 values = [
                     source.load(start + column * x.step + offset * source.item, self.width)
                     for offset in offsets
                 ]
-                parts[:] = [self._combine(k, a, b) for a, b in zip(parts, values, strict=True)]
-            totals[:] = (
-                parts if self.statistic == "max" else [a + b for a, b in zip(totals, parts, strict=True)]
-            )
+                totals[:] = [self._combine(k, a, b) for a, b in zip(totals, values, strict=True)]
         return totals
 
+    def _summand(self, value: Float) -> Float:
+        return value.widened() if self.in_float64 else value
+
     def _combine(self, k: Builder, total: Float, value: Float) -> Float:
-        return total + value if self.statistic == "mean" else k.isa.larger(k, total, value)
+        return total + self._summand(value) if self.statistic == "mean" else k.isa.larger(k, total, value)

@@ -171,5 +171,5 @@ def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], layouts: Layout
 
     (first, *rest), kinds = zip(*map(operand, count(), node.inputs), strict=True)
     dtype = layouts.dtypes[node.output]
-    formula, scalars = compile_formula(expr, kinds, to_bytes=dtype in ("uint8", "int8"))
+    formula, scalars = compile_formula(expr, kinds, to_bytes=dtype in ("uint8", "int8"), after_sums=convolves)
     return first, Finish(dtype, formula, tuple(scalars), tuple(rest))

@@ -15,7 +15,7 @@ from upfold.backends.cpu.lowering.problem import Numbers, Problem, Weights
 from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage
 from upfold.backends.cpu.target import Target
 from upfold.ops.base import DType, Shape
-from upfold.ops.pooling import Pool, Reduce
+from upfold.ops.pooling import MOST_PLAIN_TERMS, Pool, Reduce
 from upfold.ops.window import LONGEST_SPAN, Window
 
 _MOST_VECTORS = 4
@@ -82,7 +82,8 @@ def _stage(
         counted_before=[0, *(before for before, _ in counted)],
         counted_after=[0, *(after for _, after in counted)],
     )
-    kernel = Pooling(op.statistic, width, at_once, any(w.dilation > 1 for w in windows))
+    in_float64 = op.statistic == "mean" and prod(w.kernel for w in windows) > MOST_PLAIN_TERMS
+    kernel = Pooling(op.statistic, width, at_once, any(w.dilation > 1 for w in windows), in_float64)
     return Stage(
         f"{op.statistic} pooling" if isinstance(op, Pool) else f"{op.statistic} over axes {list(op.axes)}",
         (given,),

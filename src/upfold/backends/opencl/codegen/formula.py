@@ -19,11 +19,19 @@ def compute(k: Builder, expr: Expr, operands: Sequence[Value]) -> Value:
 
     def primitive(name: Primitive, arguments: list[Value]) -> Value:
         result = k.variable(_operate(name, arguments, products))
+        if name == "sqrt" and not k.target.exact_division:
+            return _mended_root(k, arguments[0], result)
         if name == "mul":
             products[result] = arguments
         return result
 
     return interpret(expr, [operand.to("float") for operand in operands], number, primitive)
+
+
+def _mended_root(k: Builder, x: Value, root: Value) -> Value:
+    """Plain OpenCL allows an error of 3 units. One of Newton's steps, on the exact remainder, removes it."""
+    mended = k.variable(root + call("divide", "float", call("fma", "float", -root, root, x), root + root))
+    return k.variable(select(call("isfinite", "bool", mended), mended, root))
 
 
 def _operate(name: Primitive, arguments: list[Value], products: dict[Value, Sequence[Value]]) -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from math import gcd, inf
+from math import gcd, inf, prod
 
 import numpy as np
 
@@ -21,30 +21,50 @@ from upfold.backends.opencl.codegen.values import (
 )
 from upfold.backends.opencl.kernels.elements import each_element
 from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor, moved
-from upfold.ops.pooling import Pool, Statistic
+from upfold.ops.pooling import MOST_PLAIN_TERMS, Pool, Statistic
 
-# A long row is summed in pieces of this many pixels, so that rounding errors do not pile up.
-_PIECE = 256
 _UNROLL = 4
 _ROW_THREADS, _ROW_CHANNEL_THREADS = 128, 8
 
 
 class _Totals:
-    def __init__(self, source: Tensor, statistic: Statistic, count: int) -> None:
+    """A `long` sum keeps what each addition rounds away (Knuth's TwoSum): not every device has float64."""
+
+    def __init__(self, source: Tensor, statistic: Statistic, count: int, long: bool = True) -> None:
         self._k, self._mean = source.k, statistic == "mean"
         least = -inf if source.dtype.startswith("float") else np.iinfo(source.dtype).min
         self.neutral = 0 if self._mean else least
         self.values = [self._k.variable(number(self.neutral)) for _ in range(count)]
+        self.errors = [self._k.variable(number(0)) for _ in range(count)] if long and self._mean else []
 
     def add(self, values: Sequence[Value]) -> None:
-        for total, value in zip(self.values, values, strict=True):
-            value = value.to("float")
-            wins = (total < value) | call("isnan", "bool", value)
-            self._k.set(total, total + value if self._mean else select(wins, value, total))
+        k = self._k
+        for index, (total, value) in enumerate(zip(self.values, values, strict=True)):
+            value = k.let(value.to("float"))
+            if not self._mean:
+                k.set(total, select((total < value) | call("isnan", "bool", value), value, total))
+                continue
+            new = k.variable(total + value)
+            if self.errors:
+                taken, error = k.variable(new - total), self.errors[index]
+                lost = error + ((total - (new - taken)) + (value - taken))
+                lost = k.variable(select(call("isfinite", "bool", new), lost, number(0)))
+                # The total takes back what it can, or the error would become a long sum itself.
+                rough, new = new, k.variable(new + lost)
+                k.set(error, lost - (new - rough))
+            k.set(total, new)
 
     def result(self, count: Term) -> list[Value]:
-        divisor = as_value(count).to("float")
-        return [self._k.let(call("divide", "float", v, divisor)) if self._mean else v for v in self.values]
+        if not self._mean:
+            return self.values
+        k, divisor = self._k, as_value(count).to("float")
+        means = [k.let(call("divide", "float", total, divisor)) for total in self.values]
+        for index, error in enumerate(self.errors):
+            rough = means[index]
+            rest = call("fma", "float", -rough, divisor, self.values[index]) + error
+            mended = k.let(rough + call("divide", "float", rest, divisor))
+            means[index] = k.let(select(call("isfinite", "bool", mended), mended, rough))
+        return means
 
 
 def pool(op: Pool, source: Tensor, finish: Finish) -> None:
@@ -55,7 +75,8 @@ def pool(op: Pool, source: Tensor, finish: Finish) -> None:
     )
 
     def make(position: Position, count: int) -> list[Value]:
-        totals, counted = _Totals(source, op.statistic, count), k.variable(0)
+        long = prod(window.kernel for window in op.windows) > MOST_PLAIN_TERMS
+        totals, counted = _Totals(source, op.statistic, count, long), k.variable(0)
         with ExitStack() as loops:
             origin, padded = list(position), []
             for axis, window, before, after in zip(axes, op.windows, pads[::2], pads[1::2], strict=True):
@@ -71,7 +92,7 @@ def pool(op: Pool, source: Tensor, finish: Finish) -> None:
 
 
 def reduce_in_order(statistic: Statistic, axes: Sequence[int], source: Tensor, finish: Finish) -> None:
-    """Adds in the order that the CPU does, because the terms of a second mean are already rounded."""
+    """One work-item takes all the terms of an output."""
     k = source.k
 
     def make(position: Position, count: int) -> list[Value]:
@@ -97,15 +118,18 @@ def reduce_rows(statistic: Statistic, source: Tensor, finish: Finish) -> None:
     vector = k.let(block * width + column)
     position = [*row, 0, k.let(at_most(vector, vectors - 1) * lanes)]
     totals = _Totals(source, statistic, lanes)
-    with k.loop(share, length, shares * _PIECE) as piece:
-        part = _Totals(source, statistic, lanes)
-        with k.loop(piece, k.let(at_most(piece + shares * _PIECE, length)), shares, _UNROLL) as x:
-            part.add(source.read(moved(position, {X: x}), lanes))
-        totals.add(part.values)
-    parts = Memory(k, k.local_words(width * shares * lanes), "float32")
-    parts.store(thread * lanes, totals.values)
+    with k.loop(share, length, shares, _UNROLL) as x:
+        totals.add(source.read(moved(position, {X: x}), lanes))
+    values, errors = (Memory(k, k.local_words(width * shares * lanes), "float32") for _ in range(2))
+    values.store(thread * lanes, totals.values)
+    if totals.errors:
+        errors.store(thread * lanes, totals.errors)
     k.barrier()
     with k.when(all_hold(thread < width, vector < vectors)):
         with k.loop(1, shares, unroll=_UNROLL) as other:
-            totals.add(parts.load((other * width + thread) * lanes, lanes))
+            at = k.let((other * width + thread) * lanes)
+            totals.add(values.load(at, lanes))
+            if totals.errors:
+                for own, theirs in zip(totals.errors, errors.load(at, lanes), strict=True):
+                    k.set(own, own + theirs)
         finish.store(position, totals.result(length))
