@@ -13,8 +13,9 @@ from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error
 from upfold.explain import describe_steps
 from upfold.graph.passes import optimize
+from upfold.graph.passes.drop_dead import drop_dead
 from upfold.hardware import make_program, tune_program
-from upfold.importers.imported import Imported, TensorInfo
+from upfold.importers.imported import EXACT_INTEGERS, Imported, TensorInfo
 from upfold.ops.base import Array, Layout, Method, Shape
 from upfold.pieces.network import Network
 from upfold.pieces.splitter import Splitter
@@ -34,7 +35,8 @@ class Model:
         varied = imported.varies
         if imported.graph_for is None:
             imported = replace(imported, graph=optimize(imported.graph))
-        self._splitter = Splitter(Network(imported, method, device))
+        self._watched = imported.watched
+        self._splitter = Splitter(Network(_unwatched(imported), method, device))
         self._program = (
             make_program(imported.graph, self._layout, method, device, varied)
             if imported.graph_for is None
@@ -106,7 +108,13 @@ class Model:
         return self._splitter.map_tiles(inputs, tile, out, progress)
 
     def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-        return self._program.run(arrays)
+        results = self._program.run(arrays)
+        if not self._watched:
+            return results
+        count = len(self._outputs)
+        for name, values in zip(self._watched, results[count:], strict=True):
+            _check_exact(name, values)
+        return results[:count]
 
     def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         return self._program.profile(arrays, repeats)
@@ -133,3 +141,16 @@ class Model:
     def _shape(self, info: TensorInfo, value: object) -> Shape:
         check_shape(info, shape := shape_of("an input's shape", value))
         return shape
+
+
+def _unwatched(imported: Imported) -> Imported:
+    if not imported.watched:
+        return imported
+    graph = replace(imported.graph, outputs=imported.graph.outputs[: len(imported.outputs)])
+    return replace(imported, graph=drop_dead(graph), watched=())
+
+
+def _check_exact(name: str, values: Any) -> None:
+    values = values if isinstance(values, np.ndarray) else values.get()  # from a device
+    if not -EXACT_INTEGERS < values.min() <= values.max() < EXACT_INTEGERS:
+        raise Error(f"the tensor {name!r} holds an integer at or past 2^24, which upfold cannot keep exact")

@@ -10,6 +10,8 @@ from upfold.graph.graph import Graph
 from upfold.ops.base import Layout, Shape
 from upfold.ops.quantization import Quantization
 
+EXACT_INTEGERS = 2**24  # a float32 below this cannot have been rounded from another integer
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -46,6 +48,8 @@ class Imported:
     layout: Layout = "channels_first"
     # Set if the file computes with its inputs' free sizes. `graph` is then only an outline, and cannot run.
     graph_for: Callable[[tuple[Shape, ...]], Graph] | None = None
+    # Integer tensors that go through float32, by name. The graph has them after `outputs`, to be checked.
+    watched: tuple[str, ...] = ()
 
     @property
     def varies(self) -> bool:

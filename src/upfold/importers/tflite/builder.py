@@ -36,6 +36,8 @@ class Builder:
         self.draft = Draft(FreshNames(()))
         # They follow from run-time shapes, so they cannot be counted ahead as other constants are.
         self.gather_positions = Tally("or more positions to store for its gathers", 2**27)
+        self.nearest_lines = Tally("or more rows and columns that nearest resizes make", 2**24)
+        self.spliced_lines = Tally("or more rows and columns whose position float32 changes", 2**14)
         self._tensors = tensors
         self._inputs: list[str] = []
         self._declared: dict[str, Value] = {}

@@ -11,6 +11,7 @@ from upfold.importers.source import Source, read_source
 from upfold.importers.tflite.builder import Builder
 from upfold.importers.tflite.file import ModelFile, SourceOperator, read_model
 from upfold.importers.tflite.footprint import constant_bytes
+from upfold.importers.tflite.integers import tensors_to_watch
 from upfold.importers.tflite.operators import OPERATORS
 
 
@@ -24,6 +25,7 @@ def import_tflite(
         "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_EXPANDED_BYTES
     )
     builder, refusals = Builder(file.tensors), Refusals()
+    watched: dict[str, None] = {}
     for name in cut.inputs:
         try:
             builder.add_input(name)
@@ -32,6 +34,7 @@ def import_tflite(
     for operator in cut.nodes:
         try:
             _convert(builder, operator)
+            watched.update(dict.fromkeys(tensors_to_watch(builder, operator)))
         except Unsupported as reason:
             refusals.add_operator(operator.name, reason)
         except OverLimit:
@@ -42,10 +45,11 @@ def import_tflite(
     refusals.raise_if_any()
 
     try:
-        graph = builder.finish(cut.outputs)
+        graph = builder.finish([*cut.outputs, *watched])
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
-    return Imported(graph, _describe(builder, cut.inputs), _describe(builder, cut.outputs), "channels_last")
+    infos = _describe(builder, cut.inputs), _describe(builder, cut.outputs)
+    return Imported(graph, *infos, "channels_last", watched=tuple(watched))
 
 
 def _constants(file: ModelFile) -> list[str]:

@@ -19,7 +19,6 @@ from upfold.ops.quantization import to_steps
 _FUSED_ACTIVATIONS: dict[int, Bounds] = {0: UNBOUNDED, 1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 # On 8-bit tensors, LiteRT's kernels for these work on the stored integers and ignore the scales.
 _NOT_FOR_8_BITS = ("FLOOR_DIV", "NEG")
-_EXACT = 2**24  # integer arithmetic goes through float32
 
 
 def fused_bounds(operator: SourceOperator, field: int) -> Bounds:
@@ -103,7 +102,7 @@ def binary(function: Callable[[Expr, Expr], Expr], builder: Builder, operator: S
     if operator.name in ("MAXIMUM", "MINIMUM"):
         check_same_scale(like, *inputs)
     elif like.dtype in (np.int32, np.int64):
-        _check_integer_operands(operator, inputs)
+        _check_divisor(operator, inputs)
     if not like.eight_bit:
         return builder.apply(lambda a, b: _as(functions.clamp(function(a, b), *bounds), like), inputs, like)
     _check_takes_8_bits(operator, like)
@@ -153,9 +152,7 @@ def _check_takes_8_bits(operator: SourceOperator, x: Value) -> None:
         raise Unsupported(f"type {x.dtype}")
 
 
-def _check_integer_operands(operator: SourceOperator, inputs: list[Value]) -> None:
-    if any(x.array is not None and ((x.array < -_EXACT) | (x.array > _EXACT)).any() for x in inputs):
-        raise Unsupported("an integer constant past 2^24")
+def _check_divisor(operator: SourceOperator, inputs: list[Value]) -> None:
     if operator.name in ("DIV", "FLOOR_DIV") and inputs[1].array is not None and not inputs[1].array.all():
         raise Error("it divides integers by zero")
 

@@ -1,10 +1,12 @@
 """Converters for pools, reductions, softmax and resizing."""
 
+from dataclasses import replace
 from fractions import Fraction
 from math import inf, prod
 
 import numpy as np
 
+from upfold.algorithms.resize_taps import resize_taps
 from upfold.errors import Error
 from upfold.expr import functions
 from upfold.graph import quantized
@@ -20,8 +22,9 @@ from upfold.importers.tflite.elementwise import (
     same_type,
 )
 from upfold.importers.tflite.file import SourceOperator
-from upfold.importers.tflite.value import Value
+from upfold.importers.tflite.value import Value, graph_shape
 from upfold.importers.tflite.windows import picture, sliding_windows
+from upfold.ops.base import Array
 from upfold.ops.pooling import Pool, Reduce, Statistic
 from upfold.ops.resize import Coordinates, Mode, Resize, ResizeAxis
 
@@ -83,7 +86,52 @@ def resize(mode: Mode, builder: Builder, operator: SourceOperator) -> Value:
     )
     if tuple(sizes) == x.shape[1:3] and x.quantization == builder.output_type(operator).quantization:
         return x
-    return _sample(builder, operator, op, x, mode == "linear")
+    if mode == "linear":
+        return _sample(builder, operator, op, x, True)
+    builder.nearest_lines.add(sum(sizes))
+    picks = [_litert_picks(op, source, size) for source, size in zip(x.shape[1:3], sizes, strict=True)]
+    if not any(_differing(op, x, axis, picks[axis - 1]) for axis in (1, 2)):
+        return _sample(builder, operator, op, x, False)
+    check_same_scale(same_type(builder, operator, x), x)
+    for axis in (1, 2):
+        x = _picked(builder, op, x, axis, picks[axis - 1])
+    return x
+
+
+def _litert_picks(op: Resize, source: int, size: int) -> Array:
+    """The inputs of a nearest resize along one axis, from positions that are rounded to float32."""
+    corners = op.coordinates == "align_corners"
+    ends = int(corners and size > 1)
+    offset = np.float32(0.5 if op.coordinates == "half_pixel" else 0)
+    positions = (np.arange(size, dtype=np.float32) + offset) * (
+        np.float32(source - ends) / np.float32(size - ends)
+    )
+    return np.minimum((positions.astype(np.float64) + 0.5 * corners).astype(np.int64), source - 1)
+
+
+def _differing(op: Resize, x: Value, axis: int, picks: Array) -> list[int]:
+    """The outputs that lie on a border between two inputs, and for which LiteRT takes the other."""
+    exact = resize_taps(op, graph_shape(x.shape), axis + 1).first
+    return list(np.flatnonzero(exact != picks).tolist())
+
+
+def _picked(builder: Builder, op: Resize, x: Value, axis: int, picks: Array) -> Value:
+    """The exact resize along one axis, with LiteRT's choice spliced in where that differs."""
+
+    def part(y: Value, start: int, stop: int) -> Value:
+        return builder.crop(y, [range(start, stop) if a == axis else range(n) for a, n in enumerate(y.shape)])
+
+    differing = _differing(op, x, axis, picks)
+    builder.spliced_lines.add(len(differing))
+    alone = replace(op, axes=tuple(wanted if a == axis + 1 else None for a, wanted in enumerate(op.axes)))
+    exact, parts, done = builder.emit(alone, [x], x), [], 0
+    for index in [*differing, len(picks)]:
+        if done < index:
+            parts.append(part(exact, done, index))
+        if index < len(picks):
+            parts.append(part(x, int(picks[index]), int(picks[index]) + 1))
+        done = index + 1
+    return builder.concatenate(parts, axis) if differing else exact
 
 
 def _sample(

@@ -1,0 +1,70 @@
+"""Where a last bit decides a whole result: positions of a resize, and large integers."""
+
+import numpy as np
+import pytest
+from tflite_sketch import Sketch
+
+import upfold
+
+
+@pytest.mark.also_on_opencl(every=7)
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("options", [{}, {"alignCorners": True}, {"halfPixelCenters": True}], ids=str)
+@pytest.mark.parametrize(
+    ("before", "after"), [((14, 26), (46, 22)), ((2, 14), (82, 23)), ((27, 2), (45, 83))]
+)
+def test_a_nearest_resize_takes_litert_s_neighbours(dtype, options, before, after):
+    s = Sketch(dtype)
+    inputs = [s.input(1, *before, 3), list(after)]
+    s.apply("RESIZE_NEAREST_NEIGHBOR", inputs, (1, *after, 3), ("ResizeNearestNeighbor", options))
+    s.check(steps=0)
+
+
+def product_less(a, b, dtype):
+    s = Sketch(dtype)
+    x, y = (s.input(values=np.array(values, dtype)) for values in (a, b))
+    s.apply("SUB", [s.apply("MUL", [x, x], (2,)), s.apply("MUL", [y, y], (2,))], (2,))
+    return s
+
+
+@pytest.mark.also_on_opencl(every=1)
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_are_exact_or_the_run_says_so(dtype):
+    product_less([4095, 3], [4094, 7], dtype).check()
+    s = product_less([5001, 3], [5000, 7], dtype)
+    with pytest.raises(upfold.Error, match=r"'t2' holds an integer .* 2\^24"):
+        upfold.load(s.bytes())(*s.inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "shape"),
+    [
+        ("RESHAPE", [[2, 2]], (2, 2)),
+        ("GATHER", [[1, 0]], (2,)),
+        ("PAD", [[[1, 1]]], (6,)),
+        ("ADD", [-5], (4,)),
+    ],
+)
+def test_a_large_integer_input_is_never_rounded(name, arguments, shape):
+    s = Sketch("int32")
+    s.apply(name, [s.input(values=np.int32([2**24 + 1, 1, 2, 3])), *arguments], shape)
+    with pytest.raises(upfold.Error, match=r"2\^24"):
+        upfold.load(s.bytes())(*s.inputs)
+
+
+def test_a_large_integer_can_become_a_float():
+    s = Sketch("int32")
+    s.apply("CAST", [s.input(values=np.int32([2**30 + 1, 1]))], s.tensor([2], "float32"))
+    s.check()
+
+
+@pytest.mark.parametrize("name", ["MUL", "GATHER"])
+def test_large_integer_constants_are_refused(name):
+    s = Sketch("int32")
+    s.apply(
+        name,
+        [[5001, 3], [5001, 3]] if name == "MUL" else [[2**24 + 1, 3], s.input(values=np.int32([0, 1]))],
+        (2,),
+    )
+    with pytest.raises(upfold.Error, match=r"past 2\^24"):
+        upfold.load(s.bytes())
