@@ -23,6 +23,7 @@ from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula, compile_formula
 from upfold.backends.cpu.kernels.kernel import TypedKernel
 from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.pooling import Pooling
 from upfold.backends.cpu.kernels.winograd import Collect, Products
 from upfold.backends.cpu.lowering.tiles import best_tile
 from upfold.backends.cpu.runtime.executor import Executor, WorkerLoop
@@ -184,6 +185,12 @@ def test_neon_rounds_in_one_instruction(primitive, instruction):
     formula, _ = compile_formula(apply(primitive, Operand(0)), ("full",))
     [loop] = loops_with(instruction, NEON, TypedKernel(Map(PLANAR, formula), "float32", ("float32",)))
     assert count(r"\.4s", loop) == 1
+
+
+@every_set
+def test_long_means_call_no_library(isa):
+    kernel = TypedKernel(Pooling("mean", isa.lanes, 4, False, in_float64=True), "float32", ("float32",))
+    assert not undefined_symbols(compile_object(isa, kernel, LINUX))
 
 
 @every_set
