@@ -81,12 +81,20 @@ class Pooling(Kernel):
         totals = [self._summand(k.constant(float("-inf") if self.statistic == "max" else 0))] * self.vectors
         with k.loop(0, z.taps, 1, totals) as plane, k.loop(0, y.taps, 1, totals) as row:
             start = origin + (plane * z.step + row * y.step)
-            with k.loop(0, x.taps, 1, totals) as column:
-                values = [
-                    source.load(start + column * x.step + offset * source.item, self.width)
-                    for offset in offsets
-                ]
-                totals[:] = [self._combine(k, a, b) for a, b in zip(totals, values, strict=True)]
+
+            def load(column: Int, offset: Int) -> Float:
+                return source.load(start + column * x.step + offset * source.item, self.width)
+
+            # Widening costs more than adding, so four terms go together. If equal, they still add up exactly.
+            in_fours = x.taps // 4 * 4 if self.in_float64 else 0
+            if self.in_float64:
+                with k.loop(0, in_fours, 4, totals) as column:
+                    for i, offset in enumerate(offsets):
+                        a, b, c, d = (load(column + ahead, offset) for ahead in range(4))
+                        totals[i] = self._combine(k, totals[i], (a + b) + (c + d))
+            with k.loop(in_fours, x.taps, 1, totals) as column:
+                for i, offset in enumerate(offsets):
+                    totals[i] = self._combine(k, totals[i], load(column, offset))
         return totals
 
     def _summand(self, value: Float) -> Float:
