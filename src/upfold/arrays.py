@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, TypeGuard, get_args
 
 import numpy as np
@@ -37,6 +38,20 @@ def is_tensor(value: object) -> bool:
 def tensor_to_numpy(tensor: Any) -> Array:
     """A view of a CPU tensor. Its own `numpy()` would stop it from ever being resized."""
     return np.from_dlpack(tensor.detach().resolve_neg())
+
+
+def writable_view(name: str, tensor: Any) -> Array:
+    """A view through which a CPU tensor can be filled in."""
+    view = _tensor_view(name, tensor)
+    if tensor.is_neg():
+        raise Error(f"{name} must hold its own values, got a lazily negated view: use its resolve_neg()")
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise Error(f"{name} must have memory for each element, got an expanded tensor: use its clone()")
+    if view.flags.writeable:
+        return view
+    # Older releases of NumPy mark all that comes through DLPack as read-only.
+    interface = view.__array_interface__ | {"data": (view.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
 
 
 def numpy_to_tensor(array: Array) -> Any:

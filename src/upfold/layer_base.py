@@ -18,6 +18,7 @@ from upfold.arrays import (
     numpy_to_tensor,
     refuse_gradients,
     to_numpy,
+    writable_view,
 )
 from upfold.backends.report import Runnable
 from upfold.errors import Error
@@ -81,7 +82,7 @@ class Layer:
             program.run((x,), out)
         elif is_tensor(out):
             refuse_gradients("out", out)
-            self(x, to_numpy("out", out))
+            self(x, writable_view("out", out))
             mark_written(out)
         else:
             check_out(out, self.output_shape(x.shape), dtype)

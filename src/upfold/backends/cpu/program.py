@@ -24,7 +24,7 @@ from upfold.backends.shapes import infer_shapes, with_own_operators
 from upfold.errors import Error, OutOfMemory
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
-from upfold.ops.base import Array, Layout, Shape, from_channels_first
+from upfold.ops.base import Array, DType, Layout, Shape, from_channels_first
 from upfold.ops.base import Method as MethodName
 
 _MOST_PLANS = 64
@@ -57,6 +57,7 @@ class Program:
     them. `choose` stands in for the cost model, so that tests and benchmarks can force any method.
     `threads` overrules the process's setting.
     `typical` are input shapes whose methods and schedule serve all others, as far as they can.
+    `outputs` supplies the memory of each result.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Program:
         threads: int | None = None,
         typical: Sequence[Shape] | None = None,
         pool: Pool | None = None,
+        outputs: Callable[[DType], Outputs] = Outputs,
     ) -> None:
         self._arguments = (graph, layout, method, varied_sizes, choose, threads, typical)
         self._threads = threads
@@ -90,7 +92,7 @@ class Program:
         self._tolerance = 3.0 if varied_sizes else 1.25
         self._schedules: list[tuple[object, Schedule]] = []
         self._plans: list[dict[Hashable, _Ready]] = [{}, {}]  # by `exact`
-        self._arenas, self._outputs = Arenas(), [Outputs(graph.dtype(name)) for name in graph.outputs]
+        self._arenas, self._outputs = Arenas(), [outputs(graph.dtype(name)) for name in graph.outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments

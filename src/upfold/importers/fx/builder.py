@@ -47,7 +47,7 @@ class Builder(Draft):
 
     def constant(self, node: Any) -> Array:
         if not isinstance(node, Node) or node not in self._weights:
-            raise Unsupported("weights that are computed from the input")
+            raise Unsupported("weights that are computed from the input, or whose sizes are free")
         self.built_in[node] = None
         if self._evaluate is None:
             return np.broadcast_to(np.float32(1), traced_shape(node))

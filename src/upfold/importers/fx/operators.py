@@ -7,7 +7,7 @@ from inspect import signature
 
 from torch.fx import Node
 
-from upfold.errors import Error
+from upfold.errors import Error, OutOfMemory
 from upfold.expr import functions
 from upfold.expr.core import Expr
 from upfold.importers.fx import elementwise, movement, normalization, resize, windowed
@@ -107,5 +107,7 @@ def convert(builder: Builder, node: Node) -> None:
     builder.labels = (node.name,)
     try:
         builder.define(node, converter(*call.args, **call.kwargs))
-    except Error as error:
+    except OutOfMemory:
+        raise
+    except Error as error:  # an operator's own check of its arguments and shapes
         raise Unsupported(str(error)) from None

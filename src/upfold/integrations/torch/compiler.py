@@ -1,17 +1,19 @@
 """Rewrites a trace so that it calls upfold for the stretches that gain from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import is_constant_source
 from torch.fx import Graph, GraphModule, Node
 
 from upfold.arguments import check_target
 from upfold.errors import Error
 from upfold.integrations.torch.effects import changes_metadata
 from upfold.integrations.torch.gain import gains, may_gain
-from upfold.integrations.torch.partition import Stretch, log, partition
+from upfold.integrations.torch.partition import Stretch, log, log_refusal, partition
 from upfold.integrations.torch.region import Region
 from upfold.integrations.torch.tidy import tidy
 from upfold.integrations.torch.weights import find_weights
@@ -27,7 +29,8 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` may hold `method`. A `mode` tunes only PyTorch's own compiler."""
     method = _method(options or {})
-    if not _can_gain(module.graph, example_inputs):
+    if reason := _why_untouched(module, example_inputs):
+        log.info("upfold runs no node of this trace: it %s", reason)
         return module.forward
     traced = Graph()
     traced.output(traced.graph_copy(module.graph, {}))
@@ -36,13 +39,18 @@ def backend(
     for part in partition(traced, weights):
         if isinstance(part, Node):
             host.keep(part)
-        elif gains(part) and (outputs := _outputs(part)):
+        elif gains(part) and (outputs := part.outputs()):
             host.call(part, Region(part, outputs, weights, method))
         else:
             host.keep(*part.nodes)
+            for node in part.converted:
+                log_refusal(node, "too little work around it to pay for a hand-over")
     calls = sum(node.op.startswith("call") for node in traced.nodes)
     log.info("upfold runs %d of %d nodes, in %d regions", host.converted, calls, host.regions)
-    return GraphModule(module, host.finish()).forward if host.regions else module.forward
+    if not host.regions:
+        return module.forward
+    _guard_attributes(module)
+    return GraphModule(module, host.finish()).forward
 
 
 class _Host:
@@ -63,7 +71,7 @@ class _Host:
         results = self._graph.call_function(region.run, tuple(self._copies[n] for n in region.arguments))
         for index, node in enumerate(region.outputs):
             self._copies[node] = self._graph.call_function(getitem, (results, index))
-        self._keep_if_read(_followers_read_later(stretch))
+        self._keep_if_read(stretch.followers_read_later())
         self.regions += 1
         self.converted += len(stretch.converted)
 
@@ -86,31 +94,25 @@ def _method(options: Mapping[str, Any]) -> Method:
     return method
 
 
-def _can_gain(graph: Graph, inputs: Sequence[Any]) -> bool:
-    """A subclass of tensor may give any operator another meaning."""
-    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    return (
-        any(map(may_gain, graph.nodes))
-        and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
-        and not any(map(changes_metadata, graph.nodes))
-    )
+def _why_untouched(module: GraphModule, inputs: Sequence[Any]) -> str | None:
+    nodes = module.graph.nodes
+    if not any(map(may_gain, nodes)):
+        return "has no convolution and no resize"
+    for value in (*inputs, *_attributes(module).values()):
+        if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return f"takes a {type(value).__name__}, which may give any operator another meaning"
+    if node := next(filter(changes_metadata, nodes), None):
+        return f"changes a tensor's shape or memory in place, at {node.name}"
+    return None
 
 
-def _followers_read_later(stretch: Stretch) -> list[Node]:
-    needed: dict[Node, None] = {}
-    for node in reversed(stretch.nodes):
-        if node in stretch.followers and any(
-            user in needed or not stretch.holds(user) for user in node.users
-        ):
-            needed[node] = None
-    return list(reversed(needed))
+def _attributes(module: GraphModule) -> dict[str, Any]:
+    return {node.target: attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
 
 
-def _outputs(stretch: Stretch) -> list[Node]:
-    followers = set(_followers_read_later(stretch))
-    return [
-        node
-        for node in stretch.converted
-        if node not in stretch.followers
-        and any(user in followers or not stretch.holds(user) for user in node.users)
-    ]
+def _guard_attributes(module: GraphModule) -> None:
+    """PyTorch guards only a frozen tensor's identity, but `.data` can change its type, sizes and strides."""
+    sources: Any = module._param_name_to_source
+    for name, value in _attributes(module).items():
+        if isinstance(value, torch.Tensor) and name in sources and not is_constant_source(sources[name]):
+            install_guard(sources[name].make_guard(GuardBuilder.TENSOR_MATCH))

@@ -1,11 +1,22 @@
 """Which nodes of a trace share memory, and which write to it."""
 
+from math import prod
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from upfold.importers.fx.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES, signature_of
-from upfold.importers.fx.traced import example, is_tensor, operator_name, spelling
+from upfold.importers.fx.traced import (
+    example,
+    formula,
+    is_tensor,
+    operator_name,
+    spelling,
+    traced_shape,
+    traced_value,
+)
 
 # Whether these copy depends on strides, or is traced differently from how it runs.
 _MAYBE_VIEWS = (
@@ -15,7 +26,8 @@ _MAYBE_VIEWS = (
 
 def changes_metadata(node: Node) -> bool:
     """After `x.unsqueeze_(0)`, the trace no longer shows the shape that `x` had before."""
-    name = spelling(node)
+    # Assigning to `x.data` is traced as a call of `Tensor.set_`, which has no module to be known by.
+    name = spelling(node) or getattr(node.target, "__name__", "").partition(".")[0]
     packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
     return packet is not None and any(
         torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
@@ -43,13 +55,17 @@ class Effects:
     def __init__(self, graph: Graph) -> None:
         self._position = position = {node: index for index, node in enumerate(graph.nodes)}
         self._sharing: dict[Node, list[Node]] = {}  # the nodes that may have the same memory, in order
+        self._origins: dict[Node, Node] = {}  # the first tensor in the same storage
         by_storage: dict[int, list[Node]] = {}
+        first_tensors: dict[int, Node] = {}
         for node in graph.nodes:
             if target := overwritten(node):
                 for reader in [reader for reader in target.users if position[reader] > position[node]]:
                     reader.replace_input_with(target, node)
             source = target or (first_input(node) if operator_name(node) in _MAYBE_VIEWS else None)
             storages = _storages(node)
+            if is_tensor(node) and storages:
+                self._origins[node] = first_tensors.setdefault(storages[0], node)
             group = self._sharing[source] if source else next(filter(None, map(by_storage.get, storages)), [])
             group.append(node)
             self._sharing[node] = group
@@ -57,6 +73,16 @@ class Effects:
 
     def is_view(self, node: Node) -> bool:
         return self._sharing[node][0] is not node and not overwritten(node)
+
+    def writes_through_view(self, node: Node) -> bool:
+        """Whether its result has the strides or the offset of a view, which a new tensor would lack."""
+        if not overwritten(node):
+            return False
+        tensor = example(node)
+        has_gaps = prod(traced_shape(node)) * tensor.itemsize != traced_value(
+            tensor.untyped_storage().nbytes()
+        )
+        return has_gaps or _placement(node) != _placement(self._origins[node])
 
     def writes_visibly(self, node: Node) -> bool:
         """Whether anyone could tell if the node made a new tensor instead of overwriting its input."""
@@ -68,6 +94,11 @@ class Effects:
             for other in self._sharing[node]
             if self._position[other] < here
         )
+
+
+def _placement(node: Node) -> list[Any]:
+    tensor = example(node)
+    return list(map(formula, (*tensor.shape, *tensor.stride(), tensor.storage_offset())))
 
 
 def _storages(node: Node) -> list[int]:

@@ -4,8 +4,9 @@ A stretch ends at the first node that upfold lacks, so nothing moves past an ope
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
@@ -14,7 +15,7 @@ from upfold.importers.fx import Builder, convert
 from upfold.importers.fx.traced import SYMBOLS, example, is_tensor, spelling
 from upfold.importers.refusals import Unsupported
 from upfold.integrations.torch.effects import Effects, overwritten
-from upfold.integrations.torch.weights import is_setting
+from upfold.integrations.torch.weights import is_given, is_setting
 
 log = logging.getLogger("upfold.torch")
 
@@ -30,20 +31,61 @@ class Stretch:
         """False also for the weights, numbers and views among `nodes` that can be made beforehand."""
         return node in self.converted or node in self.followers
 
+    def followers_read_later(self) -> list[Node]:
+        needed: dict[Node, None] = {}
+        for node in reversed(self.nodes):
+            if node in self.followers and any(user in needed or not self.holds(user) for user in node.users):
+                needed[node] = None
+        return list(reversed(needed))
 
-def partition(graph: Graph, weights: set[Node]) -> Iterator[Stretch | Node]:
-    effects, stretch = Effects(graph), Stretch()
+    def outputs(self) -> list[Node]:
+        followers = set(self.followers_read_later())
+        return [
+            node
+            for node in self.converted
+            if node not in self.followers
+            and any(user in followers or not self.holds(user) for user in node.users)
+        ]
+
+
+def log_refusal(node: Node, reason: object) -> None:
+    log.debug("%s stays in PyTorch: %s", node.name, reason)
+
+
+def partition(graph: Graph, weights: set[Node]) -> list[Stretch | Node]:
+    effects, kept = Effects(graph), set[Node]()
+
+    @cache
+    def trial(node: Node) -> Builder | None:
+        return _trial(node, weights, effects)
+
+    # A write through a view is harmless inside a stretch, and only the split shows which results leave one.
+    while True:
+        parts = list(_split(graph, weights, effects, lambda node: None if node in kept else trial(node)))
+        outputs = [node for part in parts if isinstance(part, Stretch) for node in part.outputs()]
+        views = list(filter(effects.writes_through_view, outputs))
+        if not views:
+            return parts
+        for node in views:
+            log_refusal(node, "a write through a view, whose strides its result must keep")
+        kept.update(views)
+
+
+def _split(
+    graph: Graph, weights: set[Node], effects: Effects, trial_of: Callable[[Node], Builder | None]
+) -> Iterator[Stretch | Node]:
+    stretch = Stretch()
     for node in graph.nodes:
         follows = any(map(stretch.holds, node.all_input_nodes))
-        if node.op == "placeholder":
+        if is_given(node):
             yield node
             continue
         if _is_number(node):
             if follows:
                 stretch.followers.add(node)
-        elif not follows and (node in weights or (effects.is_view(node) and _trial(node, weights))):
+        elif not follows and (node in weights or (effects.is_view(node) and trial_of(node))):
             pass
-        elif not effects.writes_visibly(node) and (trial := _trial(node, weights)):
+        elif trial := trial_of(node):
             if any(stretch.holds(read) and not is_tensor(read) for read in (*trial.inputs, *trial.built_in)):
                 yield stretch
                 stretch = Stretch()
@@ -66,14 +108,17 @@ def _is_number(node: Node) -> bool:
     return not tensors or name in ("size", "numel") or is_setting(node)
 
 
-def _trial(node: Node, weights: set[Node]) -> Builder | None:
+def _trial(node: Node, weights: set[Node], effects: Effects) -> Builder | None:
     """The node converted by itself, or None if it cannot be."""
-    if not node.op.startswith("call") or overwritten(node) in weights:
+    if not node.op.startswith("call"):
+        return None
+    if overwritten(node) in weights or effects.writes_visibly(node):
+        log_refusal(node, "a write that shows through another name")
         return None
     builder = Builder(weights)
     try:
         convert(builder, node)
     except Unsupported as reason:
-        log.debug("%s stays in PyTorch: %s", node.name, reason)
+        log_refusal(node, reason)
         return None
     return builder

@@ -1,6 +1,7 @@
 """A stretch of a trace as one call, which runs it in upfold with the weights as they are now."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,20 @@ from torch.fx.node import map_arg
 from upfold.arrays import tensor_to_numpy
 from upfold.backends.cpu import Program
 from upfold.backends.cpu.runtime.fingerprint import Fingerprint
+from upfold.backends.shapes import infer_shapes
 from upfold.errors import Error
 from upfold.graph.passes import optimize
 from upfold.importers.fx import Builder, convert
-from upfold.importers.fx.traced import example, is_tensor, sizes, traced_shape, traced_value
+from upfold.importers.fx.traced import example, is_tensor, sizes, traced_shape
 from upfold.importers.refusals import Unsupported
 from upfold.integrations.torch.partition import Stretch, log
-from upfold.integrations.torch.prepared import PreparedPrograms
-from upfold.integrations.torch.tensors import Input, Output, cheaper_layout
+from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
+from upfold.integrations.torch.storages import StorageOutputs
+from upfold.integrations.torch.tensors import Input, Output, cheaper_layout, is_dense
 from upfold.integrations.torch.threads import Team, current_team
-from upfold.integrations.torch.weights import is_module_state
+from upfold.integrations.torch.weights import is_given, is_module_state
 from upfold.lazy import cached_property
-from upfold.ops.base import Method
+from upfold.ops.base import Array, Layout, Method
 
 _address_of = torch.Tensor.data_ptr
 
@@ -39,57 +42,70 @@ class Region:
         sources = _sources(trial.built_in, derived)
         watched = [node for node in sources if is_tensor(node)]
         settings = [node for node in sources if not is_tensor(node)]
+        given = _sources(watched, {node for node in weights if not is_given(node)})
+        owners = [node for node in given if node in weights]
         self._steps = [node for node in stretch.nodes if stretch.holds(node)]
         read = [
             source for node in self._steps for source in node.all_input_nodes if not stretch.holds(source)
         ]
         # An input comes once as such, and again if it is watched too.
         self.arguments = [*trial.inputs, *watched, *settings]
-        self.arguments += [node for node in _sources(read, derived) if node not in self.arguments]
+        self.arguments += [node for node in _sources([*read, *owners], derived) if node not in self.arguments]
         self._watched = slice(len(trial.inputs), len(trial.inputs) + len(watched))
         self._settings = slice(self._watched.stop, self._watched.stop + len(settings))
-        self._state = [is_module_state(node) for node in watched]
-        # Guards fix the strides of what a trace is given. Those of a computed tensor are only predicted.
-        self._computed = [index for index, node in enumerate(watched) if node.op != "placeholder"]
-        self._watched_bytes = [_watched_bytes(node) for node in watched]
+        self._owners = [self.arguments.index(node) for node in owners]
+        # Only a tensor that is given has its strides guarded, and they may be free even if its sizes are not.
+        self._gathered = [
+            index for index, node in enumerate(watched) if not (is_given(node) and is_dense(node))
+        ]
+        self._watched_bytes = [prod(traced_shape(node)) * example(node).itemsize for node in watched]
         self._layout = cheaper_layout([*trial.inputs, *outputs])
         self._inputs = [Input(node, self._layout) for node in trial.inputs]
         self._results = [Output(node, self._layout) for node in outputs]
         spatial = [size for node in trial.inputs if is_tensor(node) for size in sizes(node)[2:]]
         self._varied = not all(isinstance(size, int) for size in spatial)
-        self._prepared = PreparedPrograms()
+        self._prepared = PreparedPrograms([is_module_state(node) for node in owners])
 
     def run(self, *values: Any) -> Sequence[torch.Tensor]:
-        program = self._program(values) if forward_ad._current_level < 0 else None
-        if program is not None:
-            arrays = tuple([to_array(value) for to_array, value in zip(self._inputs, values, strict=False)])
-            try:
-                results = program.run(arrays)
-            except Error as error:
-                log.debug("this call stays in PyTorch: %s", error)
-            else:
-                return [to_tensor(array) for to_tensor, array in zip(self._results, results, strict=True)]
+        if forward_ad._current_level >= 0:
+            return self._refuse("forward-mode gradients", values)
+        prepared = self._prepare(values)
+        if prepared is None:
+            return self._refuse("weights that were refused, or are not packed yet", values)
+        arrays = tuple([to_array(value) for to_array, value in zip(self._inputs, values, strict=False)])
+        try:
+            results = prepared.program.run(arrays)
+        except Error:
+            # With free sizes, PyTorch has the last word on which ones fit. Any other error is upfold's own.
+            if reason := _misfit(prepared, arrays, self._layout):
+                return self._refuse(reason, values)
+            raise
+        return [to_tensor(array) for to_tensor, array in zip(self._results, results, strict=True)]
+
+    def _refuse(self, reason: str, values: Sequence[Any]) -> Sequence[torch.Tensor]:
+        log.debug("this call of the region up to %s stays in PyTorch: %s", self.outputs[-1].name, reason)
         return self._in_pytorch(*values)  # type: ignore[no-any-return]
 
-    def _program(self, values: Sequence[Any]) -> Program | None:
-        team, tensors = current_team(), list(values[self._watched])
-        for index in self._computed:
-            tensors[index] = tensors[index].contiguous()
-        addresses = list(map(_address_of, tensors))
-        contents = self._fingerprint(addresses, team.pool)
-        key = (contents, values[self._settings], team.threads)
-        owners = (
-            tensor.untyped_storage() for tensor, lasts in zip(tensors, self._state, strict=True) if lasts
+    def _prepare(self, values: Sequence[Any]) -> Prepared | None:
+        team = current_team()
+        contents = self._contents(values, team)
+        entry = self._prepared.use(
+            (contents, values[self._settings], team.threads), map(values.__getitem__, self._owners)
         )
-        entry = self._prepared.use(key, addresses, owners)
         if entry.is_due():
-            program = self._build(values, team)
-            if self._fingerprint(addresses, team.pool) != contents:  # another thread is changing them
-                return program
-            entry.program, entry.refused = program, program is None
-        return entry.program
+            prepared = self._build(values, team)
+            if self._contents(values, team) != contents:  # another thread is changing them
+                return prepared
+            entry.prepared, entry.refused = prepared, prepared is None
+        return entry.prepared
 
-    def _build(self, values: Sequence[Any], team: Team) -> Program | None:
+    def _contents(self, values: Sequence[Any], team: Team) -> bytes:
+        tensors = list(values[self._watched])
+        for index in self._gathered:
+            tensors[index] = tensors[index].contiguous()
+        return self._fingerprint(list(map(_address_of, tensors)), team.pool)
+
+    def _build(self, values: Sequence[Any], team: Team) -> Prepared | None:
         known = dict(zip(self.arguments, values, strict=True))
 
         def value_of(node: Node) -> Any:
@@ -101,11 +117,21 @@ class Region:
             return np.array(tensor_to_numpy(value_of(node)), order="C") if is_tensor(node) else value_of(node)
 
         try:
-            graph = optimize(self._converted(Builder(self._weights, copy_of)).finish(self.outputs))
+            builder = self._converted(Builder(self._weights, copy_of))
         except Unsupported as reason:
             log.debug("these weights stay in PyTorch: %s", reason)
             return None
-        return Program(graph, self._layout, self._method, self._varied, threads=team.threads, pool=team.pool)
+        graph = optimize(builder.finish(self.outputs))
+        program = Program(
+            graph,
+            self._layout,
+            self._method,
+            self._varied,
+            threads=team.threads,
+            pool=team.pool,
+            outputs=StorageOutputs,
+        )
+        return Prepared(graph, program)
 
     def _converted(self, builder: Builder) -> Builder:
         for node in self._stretch.converted:
@@ -146,10 +172,10 @@ def _call(node: Node, arguments: Any, keywords: Any) -> Any:
     return node.target(*arguments, **keywords)
 
 
-def _watched_bytes(node: Node) -> int:
-    """From the first element to the last."""
-    tensor, shape = example(node), traced_shape(node)
-    if node.op != "placeholder":
-        return int(np.prod(shape)) * int(tensor.itemsize)
-    last = sum((size - 1) * traced_value(stride) for size, stride in zip(shape, tensor.stride(), strict=True))
-    return int((last + 1) * tensor.itemsize)
+def _misfit(prepared: Prepared, arrays: Sequence[Array], layout: Layout) -> str | None:
+    """Why the graph does not take arrays of these shapes, if it does not."""
+    try:
+        infer_shapes(prepared.graph, [array.shape for array in arrays], layout)
+    except Error as error:
+        return str(error)
+    return None

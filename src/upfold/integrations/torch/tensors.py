@@ -1,6 +1,7 @@
 """Passes tensors to a program and back, without a copy where their strides allow it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 from torch.fx import Node
 
 from upfold.arrays import tensor_to_numpy
-from upfold.importers.fx.traced import example, is_tensor, traced_shape, traced_value
-from upfold.ops.base import Array, Layout, from_channels_first
+from upfold.importers.fx.traced import example, formula, is_tensor, sizes, traced_shape, traced_value
+from upfold.integrations.torch.storages import StorageArray
+from upfold.ops.base import Array, Layout, Shape, from_channels_first
 
 Order = tuple[int, ...]  # of axes in memory, outermost first
 
+_CPU = torch.device("cpu")
 _LAYOUTS: tuple[Layout, ...] = ("channels_first", "channels_last")
 
 
@@ -48,20 +51,35 @@ class Output:
     """Gives a result the strides that it has in eager mode, on which a later `view` may rely."""
 
     def __init__(self, node: Node, layout: Layout) -> None:
-        self._wanted, stored = _traced_order(node), _order(example(node).ndim, layout)
-        self._copies = not _same_memory(traced_shape(node), self._wanted, stored)
-        self._renamed = self._wanted != stored
-        self._from_stored, self._from_wanted = _inverse(stored), _inverse(self._wanted)
+        self._wanted, self._stored = _traced_order(node), _order(example(node).ndim, layout)
 
     def __call__(self, stored: Array) -> torch.Tensor:
-        array = stored.transpose(self._from_stored)
-        if self._copies:
-            result = torch.empty_permuted(array.shape, self._wanted, dtype=torch.float32, device="cpu")
-            return result.copy_(torch.from_numpy(array))
-        if self._renamed:  # only the strides of axes of size 1 differ
-            shape = [array.shape[axis] for axis in self._wanted]
-            array = stored.reshape(-1).reshape(shape).transpose(self._from_wanted)
-        return torch.from_numpy(array)
+        assert isinstance(stored, StorageArray)
+        shape, strides, copies = _geometry(stored.shape, self._stored, self._wanted)
+        tensor = torch.empty(0, dtype=torch.float32, device=_CPU).set_(stored.storage, 0, shape, strides)
+        if copies:
+            return torch.empty_permuted(shape, self._wanted, dtype=torch.float32, device=_CPU).copy_(tensor)
+        return tensor
+
+
+@lru_cache(1024)
+def _geometry(stored_shape: Shape, stored: Order, wanted: Order) -> tuple[Shape, Shape, bool]:
+    """The shape and strides with which PyTorch reads an array, and whether `wanted` takes a copy."""
+    shape = tuple(stored_shape[place] for place in _inverse(stored))
+    copies = not _same_memory(shape, stored, wanted)
+    order = stored if copies else wanted
+    strides = tuple(prod(shape[axis] for axis in order[place + 1 :]) for place in _inverse(order))
+    return shape, strides, copies
+
+
+def is_dense(node: Node) -> bool:
+    """Whether, at every call, its elements fill a block of memory in one and the same order."""
+    shape, strides, step = sizes(node), list(map(formula, example(node).stride())), 1
+    for axis in reversed(_traced_order(node)):
+        if shape[axis] != 1 and strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return True
 
 
 def _order(rank: int, layout: Layout) -> Order:

@@ -20,9 +20,14 @@ _PURE = {
 }
 
 
+def is_given(node: Node) -> bool:
+    """Whether the trace takes it from outside. With freezing, parameters are attributes, not arguments."""
+    return node.op in ("placeholder", "get_attr")
+
+
 def is_module_state(node: Node) -> bool:
     """Whether it is a parameter or a buffer."""
-    return node.op == "placeholder" and (
+    return is_given(node) and (
         isinstance(example(node), torch.nn.Parameter)
         or "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
     )
@@ -36,7 +41,7 @@ def is_setting(node: Node) -> bool:
 def find_weights(graph: Graph) -> set[Node]:
     weights: set[Node] = set()
     for node in graph.nodes:
-        if node.op == "placeholder":
+        if is_given(node):
             found = is_module_state(node) or any(_is_weight_of(node, user) for user in node.users)
         else:
             sources = [source for source in node.all_input_nodes if not is_setting(source)]

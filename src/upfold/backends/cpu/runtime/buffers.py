@@ -15,7 +15,7 @@ from upfold.ops.base import Array, DType, Shape
 # Smaller outputs come straight from NumPy.
 _LEAST_KEPT_BYTES = 1 << 15
 # Larger ones are given back to the system as soon as the caller drops them.
-_MOST_KEPT_BYTES = 1 << 28
+MOST_KEPT_BYTES = 1 << 28
 
 
 def check_room(size: int) -> None:
@@ -23,7 +23,7 @@ def check_room(size: int) -> None:
 
     Linux grants each of several pieces that it cannot back together, and then ends the process.
     """
-    if size > _MOST_KEPT_BYTES:
+    if size > MOST_KEPT_BYTES:
         np.empty(size, np.uint8)
 
 
@@ -53,7 +53,7 @@ class Arenas:
                 return arena
             del arena
         # Pages that are never touched cost nothing, and the room spares a larger input from starting afresh.
-        return aligned_empty(size + min(size, _MOST_KEPT_BYTES), np.uint8)
+        return aligned_empty(size + min(size, MOST_KEPT_BYTES), np.uint8)
 
     def give_back(self, arena: Array) -> None:
         self._idle.append(arena)
@@ -77,7 +77,7 @@ class Outputs:
 
     def _new(self, shape: Shape) -> Array:
         size = self.bytes_for(shape) + CACHE_LINE
-        if size > _MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
+        if size > MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
             return aligned_empty(prod(shape), self._dtype).reshape(shape)
         try:
             for entry in self._blocks:
