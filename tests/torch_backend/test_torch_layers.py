@@ -58,3 +58,28 @@ def test_out_may_be_a_tensor_and_autograd_learns_of_the_write():
 def test_refusals(x, message):
     with torch.enable_grad(), pytest.raises(upfold.Error, match=message):
         upfold.upsample(x, 2)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_out_is_filled_where_numpy_takes_tensors_as_read_only(step):
+    def read_only(tensor, from_dlpack=np.from_dlpack):  # as NumPy 2.0 does
+        view = from_dlpack(tensor)
+        view.flags.writeable = False
+        return view
+
+    x, out = torch.randn(1, 2, 3, 4), torch.zeros(1, 3, 6, 8 * step)[:, 1:, :, ::step]
+    with mock.patch.object(np, "from_dlpack", read_only):
+        upfold.upsample(x, 2, out=out)
+    assert torch.equal(out, F.interpolate(x, scale_factor=2))
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (torch.zeros(1, 2, 6, dtype=torch.complex64).conj().imag, "lazily negated"),
+        (torch.zeros(1, 1, 6).expand(1, 2, 6), "expanded"),
+    ],
+)
+def test_an_out_that_could_not_hold_the_result_is_refused(out, message):
+    with pytest.raises(upfold.Error, match=message):
+        upfold.upsample(torch.ones(1, 2, 3), 2, out=out)

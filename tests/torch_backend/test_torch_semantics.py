@@ -3,10 +3,13 @@
 import subprocess
 import sys
 import tomllib
+import weakref
 from copy import deepcopy
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,6 +23,9 @@ from torch_compiled import (
     fresh_inference,  # noqa: F401
 )
 
+import upfold
+from upfold.backends.cpu import Program
+from upfold.errors import OutOfMemory
 from upfold.integrations.torch import backend
 
 
@@ -177,3 +183,103 @@ def test_the_entry_point_leads_to_the_back_end():
 def test_upfold_does_not_import_pytorch():
     code = "import sys, upfold; upfold.upsample([[[1.0]]], 2); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+VIEW_WRITES = {
+    "channels": lambda y: y[:, 4:].relu_(),
+    "twice": lambda y: F.relu(y[..., 1:-1, 1:-1].mul_(2), inplace=True),
+    "part of a chunk": lambda y: y.chunk(2, 1)[1].sigmoid_()[:, 1:],
+    "first sample": lambda y: y[:1].add_(1),
+    "detached": lambda y: y.narrow(3, 1, 4).detach().tanh_(),
+    "new axis": lambda y: y[:, :, None].neg_(),
+    "read by another operator": lambda y: y[:, 4:].relu_().transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", VIEW_WRITES)
+def test_a_write_through_a_view_returns_the_view(name, dynamic):
+    model, x = Net(lambda net, x: VIEW_WRITES[name](net.a(x)), a=conv()), picture()
+    result = check(model, x, compiled=compile_with_upfold(model, dynamic=dynamic))
+    assert result.storage_offset() == model(x).storage_offset()
+
+
+def test_a_write_through_a_view_does_not_end_a_region_that_alone_reads_it():
+    check(Net(lambda net, x: net.b(net.a(x)[..., :-2].relu_()), a=conv(), b=conv()), picture())
+
+
+def test_strides_are_those_of_eager_mode_where_the_trace_predicts_others():
+    model = nn.Sequential(nn.ConvTranspose3d(1, 4, 3), nn.ReplicationPad3d(1))
+    check(model.to(memory_format=torch.channels_last_3d), torch.randn(2, 1, 6, 3, 5))
+
+
+def test_an_axis_of_size_one_keeps_the_stride_of_eager_mode():
+    check(Net(lambda net, x: net.a(x)[:, 1:].clone(), a=conv()), picture()[:1])
+
+
+def test_a_weight_may_get_other_memory_in_the_trace():
+    def function(x, weight, other):
+        first = F.conv2d(x, weight)
+        weight.data = other
+        return first + F.conv2d(x, weight)
+
+    other = torch.randn(8, 8, 3, 3).to(memory_format=torch.channels_last)
+    check(function, picture(), torch.randn(8, 8, 3, 3), other, regions=0)
+
+
+def test_results_can_grow():
+    model, x = conv(), picture()
+    compiled = compile_with_upfold(model)
+    for use in (torch.Tensor.numpy, torch.Tensor.share_memory_, lambda y: y.resize_(9999)):
+        use(compiled(x))
+        result = compiled(x)
+        assert result.untyped_storage().nbytes() == result.nbytes
+        assert_same(result.resize_(4, 8, 9, 7)[:2], model(x))
+
+
+@pytest.mark.parametrize("hold", [lambda y: y[0], torch.Tensor.untyped_storage, np.from_dlpack])
+def test_memory_is_used_again_only_once_it_is_free(hold):
+    compiled, x = compile_with_upfold(conv()), picture()
+    first = weakref.ref(compiled(x).untyped_storage())
+    result = compiled(x)
+    assert result.untyped_storage() is first()
+    held = hold(result)
+    del result
+    second = compiled(x)
+    assert second.untyped_storage() is not first()
+    del held
+    assert compiled(x).untyped_storage() is first()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda net, x: net.a(x).cumsum(1), "cumsum stays in PyTorch: no converter"),
+        (overwrites_input, "a write that shows through another name"),
+        (lambda net, x: net.a(x)[:, 1:].relu_(), "a write through a view"),
+        (lambda net, x: F.interpolate(x, scale_factor=2), "too little work"),
+        (changes_shape, "changes a tensor's shape"),
+        (lambda net, x: x + 1, "has no convolution"),
+    ],
+)
+def test_refusals_are_logged_with_their_reason(function, reason, caplog):
+    with caplog.at_level("DEBUG", "upfold.torch"):
+        compile_with_upfold(Net(function, a=conv()))(picture())
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("error", [upfold.Error, OutOfMemory, TypeError])
+@pytest.mark.parametrize("method", ["__init__", "run"])
+def test_unplanned_errors_are_raised(method, error):
+    with (
+        mock.patch.object(Program, method, side_effect=error("broken")),
+        pytest.raises(error, match="broken"),
+    ):
+        compile_with_upfold(conv())(picture())
+
+
+def test_sizes_that_do_not_fit_get_an_error_of_pytorch():
+    compiled = compile_with_upfold(nn.Sequential(conv(), nn.Conv2d(8, 8, 5)), dynamic=True)
+    compiled(picture())
+    with pytest.raises(RuntimeError, match=r"(?i)kernel size"):
+        compiled(torch.randn(2, 8, 9, 3))

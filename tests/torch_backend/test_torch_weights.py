@@ -9,10 +9,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch_compiled import (
+    Net,
     assert_same,
     check,
     compile_with_upfold,
@@ -24,6 +26,7 @@ from torch_compiled import (
 from upfold.backends.cpu import Program
 from upfold.backends.cpu.runtime.fingerprint import Fingerprint
 from upfold.integrations.torch import region, threads
+from upfold.integrations.torch.prepared import PreparedPrograms
 
 
 def small_model():
@@ -155,3 +158,101 @@ def test_a_fingerprint_covers_exactly_its_blocks(words):
             memory[place] ^= bit
             assert taken() != first
             memory[place] ^= bit
+
+
+def convolve(x, weight, bias=None):
+    return F.conv2d(x, weight, bias).relu()
+
+
+def last_taps(width):
+    return torch.randn(8, width, 3, 3)[:, -8:]
+
+
+CHANGING_ARGUMENTS = {
+    "strides of the weight": lambda n: (last_taps(n), torch.randn(8)),
+    "strides of the bias": lambda n: (torch.randn(8, 8, 3, 3), torch.randn(8, n)[:, -1]),
+    "expanded": lambda n: (last_taps(n)[:1].expand(8, -1, -1, -1), torch.randn(1).expand(8)),
+    "offset": lambda n: (torch.randn(n, 8, 3, 3)[-8:], torch.randn(n)[-8:]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING_ARGUMENTS)
+def test_arguments_are_read_with_the_strides_of_each_call(name):
+    x = picture()
+    for widths in ((9, 10, 4000), (4000, 3000, 9)):
+        torch.compiler.reset()
+        compiled = compile_with_upfold(convolve)
+        for width in widths:
+            weight, bias = CHANGING_ARGUMENTS[name](width)
+            for last in (weight[-1, -1, -1, -1], bias[-1]):
+                for _ in range(20):
+                    compiled(x, weight, bias)
+                last += 5
+                result, runs = counting_runs(compiled, x, weight, bias)
+                assert_same(result, convolve(x, weight, bias))
+                assert runs == 1
+
+
+def test_arguments_may_change_their_sizes():
+    compiled, x = compile_with_upfold(convolve), picture()
+    for outputs, taps in ((8, 3), (4, 3), (16, 2), (8, 3)):
+        arguments = x, torch.randn(outputs, 8, taps, taps), torch.randn(outputs)
+        assert_same(compiled(*arguments), convolve(*arguments))
+
+
+def weights_made_before_the_region(net, x):
+    weight = net.conv.weight * 2
+    return F.conv2d(x.cumsum(1), weight)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Conv2d(8, 8, 3), lambda: Net(weights_made_before_the_region, conv=nn.Conv2d(8, 8, 3))]
+)
+def test_many_instances_are_each_packed_once(make):
+    models, x = [make() for _ in range(40)], picture()
+    with mock.patch.object(region, "Program", side_effect=Program) as made:
+        for model, compiled in [(model, compile_with_upfold(model)) for model in models] * 2:
+            check(model, x, compiled=compiled)
+    assert made.call_count == len(models)
+
+
+def test_many_arguments_are_each_packed_once():
+    compiled, x, bank = compile_with_upfold(convolve), picture(), torch.randn(40, 8, 8, 3, 3)
+    with mock.patch.object(region, "Program", side_effect=Program) as made:
+        for index in [*range(len(bank))] * 3:
+            assert_same(compiled(x, bank[index]), convolve(x, bank[index]))
+    assert made.call_count == len(bank)
+
+
+def test_entries_stay_in_proportion_to_the_weights_that_are_alive():
+    programs, signal = PreparedPrograms([False]), torch.randn(1000)
+    for start in range(500):
+        programs.use(start, [signal[start : start + 500]])
+    assert programs.use(499, [signal[499:999]]).calls == 2
+    assert programs.use(400, [signal[400:900]]).calls == 1
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: torch._inductor.config.patch(freezing=True),
+        lambda: torch._dynamo.config.patch(prepare_freezing=True),
+    ],
+)
+def test_frozen_parameters_are_taken_and_still_watched(setting):
+    model, x = small_model(), picture()
+    first = model[0]
+    changes = [
+        lambda: None,
+        lambda: first.weight.data.neg_(),
+        lambda: setattr(first.weight, "data", last_taps(4000)),
+        lambda: setattr(first.weight, "data", torch.randn(8, 8, 2, 2)),
+    ]
+    with setting():
+        compiled = compile_with_upfold(model)
+        for change in changes:
+            change()
+            check(model, x, compiled=compiled)
+        first.bias.data = first.bias.data.half()
+        with pytest.raises(RuntimeError, match="type"):
+            compiled(x)

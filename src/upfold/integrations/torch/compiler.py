@@ -112,7 +112,7 @@ def _attributes(module: GraphModule) -> dict[str, Any]:
 
 def _guard_attributes(module: GraphModule) -> None:
     """PyTorch guards only a frozen tensor's identity, but `.data` can change its type, sizes and strides."""
-    sources: Any = module._param_name_to_source
+    sources = getattr(module, "_param_name_to_source", {})
     for name, value in _attributes(module).items():
         if isinstance(value, torch.Tensor) and name in sources and not is_constant_source(sources[name]):
             install_guard(sources[name].make_guard(GuardBuilder.TENSOR_MATCH))

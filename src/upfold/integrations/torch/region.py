@@ -22,7 +22,7 @@ from upfold.importers.refusals import Unsupported
 from upfold.integrations.torch.partition import Stretch, log
 from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
 from upfold.integrations.torch.storages import StorageOutputs
-from upfold.integrations.torch.tensors import Input, Output, cheaper_layout, is_dense
+from upfold.integrations.torch.tensors import Input, Output, cheaper_layout, has_default_strides, is_dense
 from upfold.integrations.torch.threads import Team, current_team
 from upfold.integrations.torch.weights import is_given, is_module_state
 from upfold.lazy import cached_property
@@ -61,7 +61,7 @@ class Region:
         self._watched_bytes = [prod(traced_shape(node)) * example(node).itemsize for node in watched]
         self._layout = cheaper_layout([*trial.inputs, *outputs])
         self._inputs = [Input(node, self._layout) for node in trial.inputs]
-        self._results = [Output(node, self._layout) for node in outputs]
+        self._results: list[Output] = []
         spatial = [size for node in trial.inputs if is_tensor(node) for size in sizes(node)[2:]]
         self._varied = not all(isinstance(size, int) for size in spatial)
         self._prepared = PreparedPrograms([is_module_state(node) for node in owners])
@@ -80,7 +80,15 @@ class Region:
             if reason := _misfit(prepared, arrays, self._layout):
                 return self._refuse(reason, values)
             raise
+        if not self._results:
+            self._results = [Output(like, self._layout) for like in self._eager_results(values)]
         return [to_tensor(array) for to_tensor, array in zip(self._results, results, strict=True)]
+
+    def _eager_results(self, values: Sequence[Any]) -> Sequence[torch.Tensor]:
+        """Tensors with eager mode's strides. A trace predicts them reliably only for the default format."""
+        if all(has_default_strides(value) for value in values if isinstance(value, torch.Tensor)):
+            return [example(node) for node in self.outputs]
+        return self._in_pytorch(*values)  # type: ignore[no-any-return]
 
     def _refuse(self, reason: str, values: Sequence[Any]) -> Sequence[torch.Tensor]:
         log.debug("this call of the region up to %s stays in PyTorch: %s", self.outputs[-1].name, reason)

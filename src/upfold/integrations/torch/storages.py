@@ -39,13 +39,18 @@ class StorageOutputs(Outputs):
     def _storage(self, size: int) -> torch.UntypedStorage:
         # The size is exact, because `torch.save` writes all of a storage.
         for storage, references in map(_with_references, self._storages):
-            if references == _UNUSED and storage.nbytes() == size and storage.resizable():
+            if references == _UNUSED and storage.nbytes() == size and _is_private(storage):
                 return storage
         storage = torch.UntypedStorage(size, device="cpu")  # type: ignore[no-untyped-call]
         if size <= MOST_KEPT_BYTES:
             # Two, because in `y = model(x)` the last result lives until the call returns.
             self._storages = [storage, *self._storages[:1]]
         return storage
+
+
+def _is_private(storage: torch.UntypedStorage) -> bool:
+    """Another process may still read a shared one, and `Tensor.numpy` fixes a storage's size for good."""
+    return storage.resizable() and not storage.is_shared()
 
 
 def _with_references(storage: torch.UntypedStorage) -> tuple[torch.UntypedStorage, tuple[int, int]]:

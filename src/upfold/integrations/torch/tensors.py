@@ -15,6 +15,7 @@ from upfold.ops.base import Array, Layout, Shape, from_channels_first
 
 Order = tuple[int, ...]  # of axes in memory, outermost first
 
+_MOST_SHAPES = 64  # as many as a program keeps plans for
 _CPU = torch.device("cpu")
 _LAYOUTS: tuple[Layout, ...] = ("channels_first", "channels_last")
 
@@ -27,7 +28,7 @@ def cheaper_layout(boundary: Sequence[Node]) -> Layout:
         return sum(
             prod(shape)
             for node, shape in shapes.items()
-            if not _same_memory(shape, _traced_order(node), _order(len(shape), layout))
+            if not _same_memory(shape, _order_of(example(node)), _order(len(shape), layout))
         )
 
     return min(_LAYOUTS, key=copied)
@@ -50,32 +51,43 @@ class Input:
 class Output:
     """Gives a result the strides that it has in eager mode, on which a later `view` may rely."""
 
-    def __init__(self, node: Node, layout: Layout) -> None:
-        self._wanted, self._stored = _traced_order(node), _order(example(node).ndim, layout)
+    def __init__(self, like: torch.Tensor, layout: Layout) -> None:
+        self._wanted, self._stored = _order_of(like), _order(like.ndim, layout)
+        self._like = tuple(map(traced_value, like.shape)), tuple(map(traced_value, like.stride()))
+        self._geometry = lru_cache(_MOST_SHAPES)(self._work_out_geometry)
 
     def __call__(self, stored: Array) -> torch.Tensor:
         assert isinstance(stored, StorageArray)
-        shape, strides, copies = _geometry(stored.shape, self._stored, self._wanted)
+        shape, strides, copy_strides = self._geometry(stored.shape)
         tensor = torch.empty(0, dtype=torch.float32, device=_CPU).set_(stored.storage, 0, shape, strides)
-        if copies:
-            return torch.empty_permuted(shape, self._wanted, dtype=torch.float32, device=_CPU).copy_(tensor)
-        return tensor
+        return tensor.new_empty_strided(shape, copy_strides).copy_(tensor) if copy_strides else tensor
+
+    def _work_out_geometry(self, stored_shape: Shape) -> tuple[Shape, Shape, Shape | None]:
+        """The shape and strides with which PyTorch reads an array, and those of a copy if one is needed."""
+        shape = tuple(stored_shape[place] for place in _inverse(self._stored))
+        wanted = _strides(shape, self._wanted)
+        like_shape, like_strides = self._like
+        if shape == like_shape:  # an axis of size 1 may have any stride, such as one left by a slice
+            axes = zip(shape, wanted, like_strides, strict=True)
+            wanted = tuple(given if size == 1 else dense for size, dense, given in axes)
+        if _same_memory(shape, self._stored, self._wanted):
+            return shape, wanted, None
+        return shape, _strides(shape, self._stored), wanted
 
 
-@lru_cache(1024)
-def _geometry(stored_shape: Shape, stored: Order, wanted: Order) -> tuple[Shape, Shape, bool]:
-    """The shape and strides with which PyTorch reads an array, and whether `wanted` takes a copy."""
-    shape = tuple(stored_shape[place] for place in _inverse(stored))
-    copies = not _same_memory(shape, stored, wanted)
-    order = stored if copies else wanted
-    strides = tuple(prod(shape[axis] for axis in order[place + 1 :]) for place in _inverse(order))
-    return shape, strides, copies
+def _strides(shape: Sequence[int], order: Order) -> Shape:
+    return tuple(prod(shape[axis] for axis in order[place + 1 :]) for place in _inverse(order))
+
+
+def has_default_strides(tensor: torch.Tensor) -> bool:
+    """Unlike `is_contiguous`, this minds axes of size 1, by which PyTorch also picks a result's format."""
+    return tensor.stride() == _strides(tensor.shape, tuple(range(tensor.ndim)))
 
 
 def is_dense(node: Node) -> bool:
     """Whether, at every call, its elements fill a block of memory in one and the same order."""
     shape, strides, step = sizes(node), list(map(formula, example(node).stride())), 1
-    for axis in reversed(_traced_order(node)):
+    for axis in reversed(_order_of(example(node))):
         if shape[axis] != 1 and strides[axis] != step:
             return False
         step *= shape[axis]
@@ -90,9 +102,10 @@ def _inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 
 
-def _traced_order(node: Node) -> Order:
+def _order_of(tensor: torch.Tensor) -> Order:
     """Of two axes with one stride, the inner has size 1."""
-    shape, strides = traced_shape(node), [traced_value(stride) or 0 for stride in example(node).stride()]
+    shape = [traced_value(size) for size in tensor.shape]
+    strides = [traced_value(stride) or 0 for stride in tensor.stride()]
     return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
 
 
