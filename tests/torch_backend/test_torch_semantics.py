@@ -227,6 +227,18 @@ def test_a_weight_may_get_other_memory_in_the_trace():
     check(function, picture(), torch.randn(8, 8, 3, 3), other, regions=0)
 
 
+def test_results_are_inference_tensors_only_in_inference_mode():
+    compiled, x = compile_with_upfold(conv()), picture()
+    for mode in (torch.inference_mode, torch.no_grad) * 2:
+        with mode():
+            assert compiled(x).is_inference() == (mode is torch.inference_mode)
+
+
+def test_an_input_may_be_unaligned():
+    model, x = conv(), torch.frombuffer(bytearray(4033), dtype=torch.float32, offset=1).view(2, 8, 9, 7)
+    assert_same(compile_with_upfold(model)(x.normal_()), model(x))
+
+
 def test_results_can_grow():
     model, x = conv(), picture()
     compiled = compile_with_upfold(model)

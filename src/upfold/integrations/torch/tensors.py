@@ -1,14 +1,16 @@
 """Passes tensors to a program and back, without a copy where their strides allow it."""
 
+import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import Node
 
-from upfold.arrays import tensor_to_numpy
+from upfold.arrays import FLOAT32
 from upfold.importers.fx.traced import example, formula, is_tensor, sizes, traced_shape, traced_value
 from upfold.integrations.torch.storages import StorageArray
 from upfold.ops.base import Array, Layout, Shape, from_channels_first
@@ -16,7 +18,7 @@ from upfold.ops.base import Array, Layout, Shape, from_channels_first
 Order = tuple[int, ...]  # of axes in memory, outermost first
 
 _MOST_SHAPES = 64  # as many as a program keeps plans for
-_CPU = torch.device("cpu")
+_EMPTY = torch.empty(0, dtype=torch.float32, device="cpu")  # its `new` is the quickest way to a tensor
 _LAYOUTS: tuple[Layout, ...] = ("channels_first", "channels_last")
 
 
@@ -35,17 +37,27 @@ def cheaper_layout(boundary: Sequence[Node]) -> Layout:
 
 
 class Input:
+    """The array may refer to the tensor's memory without keeping it alive."""
+
     def __init__(self, node: Node, layout: Layout) -> None:
         self._order = _order(example(node).ndim, layout) if is_tensor(node) else ()
+        self._geometry = lru_cache(_MOST_SHAPES)(self._work_out_geometry)
 
     def __call__(self, value: torch.Tensor | float) -> Array:
         if not isinstance(value, torch.Tensor):
             return np.array(value, np.float32)
-        array = tensor_to_numpy(value).transpose(self._order)
-        flags = array.flags
-        if flags.c_contiguous and flags.aligned:
-            return array
+        geometry, address = self._geometry(value.shape, value.stride()), value.data_ptr()
+        if geometry and address and not address % FLOAT32.itemsize and not value.is_neg():
+            shape, buffer_type = geometry  # DLPack would take a tenth of a tiny model's call
+            return np.ndarray(shape, FLOAT32, buffer_type.from_address(address))
         return value.detach().permute(self._order).clone(memory_format=torch.contiguous_format).numpy()
+
+    def _work_out_geometry(self, shape: Shape, strides: Shape) -> tuple[Shape, Any] | None:
+        """The array's shape and the type of its buffer, if such a tensor can be read where it lies."""
+        axes = zip(shape, strides, _strides(shape, self._order), strict=True)
+        if any(size != 1 and stride != dense for size, stride, dense in axes):
+            return None
+        return tuple(shape[axis] for axis in self._order), ctypes.c_float * prod(shape)
 
 
 class Output:
@@ -59,7 +71,7 @@ class Output:
     def __call__(self, stored: Array) -> torch.Tensor:
         assert isinstance(stored, StorageArray)
         shape, strides, copy_strides = self._geometry(stored.shape)
-        tensor = torch.empty(0, dtype=torch.float32, device=_CPU).set_(stored.storage, 0, shape, strides)
+        tensor = _EMPTY.new().set_(stored.storage, 0, shape, strides)
         return tensor.new_empty_strided(shape, copy_strides).copy_(tensor) if copy_strides else tensor
 
     def _work_out_geometry(self, stored_shape: Shape) -> tuple[Shape, Shape, Shape | None]:
