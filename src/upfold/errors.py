@@ -5,6 +5,10 @@ class Error(ValueError):
     """A refusal. The message names the argument, what came and what was expected."""
 
 
+class FallbackWarning(RuntimeWarning):
+    """upfold failed where it should not have, and another runtime did the work instead."""
+
+
 class OutOfMemory(Error, MemoryError):
     """The system would not grant what the work takes."""
 

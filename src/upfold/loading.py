@@ -53,13 +53,16 @@ def _load(
     del contents  # protobuf has its own copy
     cut = cut_graph(file.model.graph, inputs, outputs)
     try:
-        return Model(import_cut(file, cut), method, device)
+        imported = import_cut(file, cut)
     except Error as error:
         # A node may only seem malformed, where an input's rank had to be guessed.
         malformed = isinstance(error, Malformed) and declares_ranks(file.model, cut)
         if not fallback or malformed or isinstance(error, OverLimit):
             raise
         refusal = str(error)
+    else:
+        del file, cut  # the graph holds the weights now
+        return Model(imported, method, device)
     if not find_spec("onnxruntime"):
         raise Error(f"{refusal}. With upfold's onnxruntime extra, ONNX Runtime runs what upfold cannot")
     from upfold.mixed.model import MixedModel

@@ -16,7 +16,7 @@ from text_detectors import installed_file
 import upfold
 from upfold.importers.onnx.submodel import tensor_type
 from upfold.mixed.host import HostPart
-from upfold.mixed.reports import run_stepwise
+from upfold.mixed.reports import trace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXEC = ["-m", "upfold", "exec"]
@@ -26,6 +26,7 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 def python(*arguments, text=None):
     done = subprocess.run([sys.executable, *arguments], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "FallbackWarning" not in done.stderr
     return done.stdout
 
 
@@ -83,10 +84,11 @@ def test_kokoro_runs():
     assert np.isfinite(got).all()
     # Its phases wrap, so a change of 1e-7 gives another wave in ONNX Runtime too. Regions can be compared.
     mixed, errors = model._mixed, []
-    for part, step, values in run_stepwise(mixed, feed):
+    steps, values, _ = trace(mixed, feed)
+    for part, step in steps:
         if part.is_upfolds:
             types = dict.fromkeys(step.inputs, tensor_type(TensorProto.FLOAT))
-            theirs = HostPart(mixed.file, part.cut, types, mixed.settings.host).run(values)
+            theirs = HostPart.alone(mixed.file, part.cut, types, mixed.settings.host).run(values)
             errors += [
                 np.linalg.norm(values[name] - y) / np.linalg.norm(y)
                 for name, y in zip(step.outputs, theirs, strict=True)

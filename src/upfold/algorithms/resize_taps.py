@@ -26,13 +26,42 @@ class Taps(NamedTuple):
 def resize_taps(op: Resize, shape: Shape, axis: int, outputs: slice = slice(None)) -> Taps:
     """Positions are worked out in integers, so ties are exact and long axes lose nothing."""
     size, step, start, denominator = op.sampling(shape, axis)
+    if op.float32_positions:
+        positions = _float32_positions(op, shape[axis], size, axis, np.arange(*outputs.indices(size)))
+        # Their fractions are then exact, or too small to matter.
+        denominator = 1 << 40
+        return _taps(
+            op, np.ceil(positions * np.float32(denominator)).astype(np.int64), denominator, shape[axis]
+        )
     if max(size * step + abs(start), shape[axis] * denominator) >= 2**63:
         raise Error(f"resizing {shape[axis]} inputs to {size} takes positions that are past 64 bits")
     numerators = np.arange(*outputs.indices(size), dtype=np.int64)
     numerators *= step
     numerators += start
+    return _taps(op, numerators, denominator, shape[axis])
+
+
+def _float32_positions(
+    op: Resize, source: int, size: int, axis: int, outputs: NDArray[np.int64]
+) -> NDArray[np.float32]:
+    """The specification's formulas, step by step. Symmetric half pixels must need no offset."""
+    wanted, index = op.axes[axis], outputs.astype(np.float32)
+    scale = np.float32(float(wanted.scale) if wanted and wanted.scale else size / source)
+    match op.coordinates:
+        case "align_corners" | "pytorch_half_pixel" if size == 1:
+            return np.zeros_like(index)
+        case "align_corners":
+            return index * np.float32(source - 1) / np.float32(size - 1)
+        case "asymmetric":
+            return index / scale
+        case "tf_half_pixel_for_nn":
+            return (index + np.float32(0.5)) / scale
+    return (index + np.float32(0.5)) / scale - np.float32(0.5)
+
+
+def _taps(op: Resize, numerators: NDArray[np.int64], denominator: int, source: int) -> Taps:
     np.maximum(numerators, 0, out=numerators)
-    np.minimum(numerators, (shape[axis] - 1) * denominator, out=numerators)
+    np.minimum(numerators, (source - 1) * denominator, out=numerators)
     if op.mode == "linear":
         first, remainder = np.divmod(numerators, denominator)
         weight = np.where(remainder, remainder / denominator, 0.5).astype(np.float32)

@@ -9,6 +9,10 @@ class Unsupported(Exception):
     """Something valid that upfold does not run. The message says which part, and may be empty."""
 
 
+class FreeSize(Unsupported):
+    """A size is needed that is not known. That of a refused node's result is not known either."""
+
+
 class Malformed(Error):
     """What the format does not allow, so that no other runtime is asked to try."""
 
@@ -23,11 +27,13 @@ class Refusals:
     def add_input(self, name: str, reason: Unsupported) -> None:
         self._counts[f"input {name!r} with {reason}"] += 1
 
-    def add_operator(self, operator: str, reason: Unsupported) -> None:
+    def add_operator(self, operator: str, reason: Unsupported | str) -> None:
         name = repr(operator)[1:-1]
-        self._counts[f"{name} with {reason}" if reason.args else name] += 1
+        self._counts[f"{name} with {reason}" if str(reason) else name] += 1
+
+    def __str__(self) -> str:
+        return "; ".join(what if n == 1 else f"{what} ({n} nodes)" for what, n in self._counts.items())
 
     def raise_if_any(self) -> None:
         if self:
-            listed = (what if n == 1 else f"{what} ({n} nodes)" for what, n in self._counts.items())
-            raise Error(f"the model uses what upfold does not support: {'; '.join(listed)}")
+            raise Error(f"the model uses what upfold does not support: {self}")

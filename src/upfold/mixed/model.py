@@ -10,15 +10,15 @@ from upfold.arrays import as_array, to_numpy
 from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
 from upfold.errors import Error, OutOfMemory
-from upfold.explain import describe_steps, printable
+from upfold.explain import printable
 from upfold.hardware import tune_program
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.signature import declared_types, describe_value
 from upfold.mixed.host import HostSettings
-from upfold.mixed.program import MixedProgram, Region, Settings
-from upfold.mixed.reports import HOST, explain_parts, profile_parts, run_stepwise
+from upfold.mixed.program import Declined, MixedProgram, Region, Settings
+from upfold.mixed.reports import HOST, explain_parts, profile_parts, trace
 from upfold.model import Model
 from upfold.ops.base import Array, Method
 
@@ -47,14 +47,7 @@ class MixedModel(Model):
         Sizes may depend on the data, so the model is run once: on ones, or on arrays given instead of shapes.
         """
         arrays = tuple(map(self._sample, self._inputs, in_order(self._inputs, shapes)))
-        parts = explain_parts(self._mixed, self._by_name(arrays))
-        total, lines, number = sum(work for _, _, work in parts) or 1, [], 1
-        for ours, steps, work in parts:
-            lines.append(f"{'upfold' if ours else HOST}, {work / total:.1%} of the arithmetic:")
-            lines.append(describe_steps(steps, self._layout, number))
-            number += len(steps)
-        share = sum(work for ours, _, work in parts if ours) / total
-        return "\n".join([*lines, f"upfold runs {share:.1%} of the arithmetic."])
+        return explain_parts(self._mixed, self._by_name(arrays))
 
     def stream(self, *arguments: Any, **keywords: Any) -> NoReturn:
         self._refuse_pieces()
@@ -63,24 +56,36 @@ class MixedModel(Model):
         self._refuse_pieces()
 
     def _refuse_pieces(self) -> NoReturn:
-        node = self._mixed.first_foreign_node()
-        cause = f"{HOST} runs node {node.label!r} ({printable(node.op_type)})" if node else self._refusal
+        node = next(iter(self._mixed.survey.refused), None)
+        cause, ends = self._refusal, "the names of tensors"
+        if node:
+            cause = f"{HOST} runs node {node.label!r} ({printable(node.op_type)})"
+            stored = {*self._mixed.survey.constant_shapes, *(t.name for t in self._mixed.cut.initializers)}
+            before = [name for name in node.inputs if name and name not in stored]
+            after = [name for name in node.outputs if name in self._mixed.cut.used]
+            ends += f", such as outputs={before} to end before that node, or inputs={after} to start after it"
         raise Error(
-            f"only a model that upfold runs by itself can be split, and {cause}: "
-            "cut out the convolutional part with load(..., inputs=, outputs=)"
+            f"only a model that upfold runs by itself can be split, and {cause}. "
+            f"Cut out the convolutional part by giving load {ends}"
         )
 
     def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-        results = self._mixed.run(self._by_name(arrays))
+        inputs = self._by_name(arrays)
+        try:
+            results = self._mixed.run(inputs)
+        except Declined as refusal:
+            whole = self._mixed.whole_instead(refusal)
+            results = dict(zip(whole.outputs, whole.run(inputs), strict=True))
         return tuple([results[info.name] for info in self._outputs])
 
     def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         return list(profile_parts(self._mixed, self._by_name(arrays), repeats))
 
     def _tune(self, arrays: tuple[Array, ...], tries: int) -> Tuned:
+        steps, values, _ = trace(self._mixed, self._by_name(arrays))
         tuned = [
             tune_program(step.program, self._device, step.arrays(values), tries)
-            for _, step, values in run_stepwise(self._mixed, self._by_name(arrays))
+            for _, step in steps
             if isinstance(step, Region)
         ]
         default, best = sum(t.default_seconds for t in tuned), sum(t.best_seconds for t in tuned)

@@ -24,6 +24,9 @@ Coordinates = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 
+# Up to here a position is off by less than half a pixel, which kernels leave room for.
+_LONGEST_IN_FLOAT32 = 1 << 21
+
 
 class Sampling(NamedTuple):
     """Output `o` of `size` lies at input position `(o * step + start) / denominator`, exactly."""
@@ -69,6 +72,7 @@ class Resize:
     rounding: Rounding = "round_prefer_floor"
     aspect_policy: AspectPolicy = "stretch"  # binds only the axes that are given a size
     copy_same_size: bool = False  # leave an axis alone if its scale is too near 1 to change its size
+    float32_positions: bool = False  # round each step towards a position to float32, as ONNX Runtime does
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -106,7 +110,10 @@ class Resize:
         shape = shapes[0]
         if len(shape) != len(self.axes):
             raise Error(f"the input must have {len(self.axes)} axes, got {len(shape)}")
-        return tuple([self._output_size(shape, axis) for axis in range(len(shape))])
+        result = tuple([self._output_size(shape, axis) for axis in range(len(shape))])
+        if self.float32_positions and max(*shape, *result) > _LONGEST_IN_FLOAT32:
+            raise Error(f"float32 cannot hold the positions of a resize from {shape} to {result}")
+        return result
 
     @property
     def spatial_only(self) -> bool:

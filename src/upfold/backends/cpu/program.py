@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from upfold.backends.axes import Box, C, as_box
+from upfold.backends.checkpoints import checkpoint
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.lowering.methods import Geometry, best_method
 from upfold.backends.cpu.lowering.nodes import Lowering
@@ -127,12 +128,19 @@ class Program:
             raise OutOfMemory.on([array.shape for array in arrays], error) from None
 
         for header in plan.slices:
+            if len(plan.slices) > 1:
+                checkpoint()
             if not_finite := plan.execute((header, scratch, arena) + arrays + results):  # noqa: RUF005
                 break
         if arena is not None:
             self._arenas.give_back(arena)
         # A fast method may have spread such a value too far.
         return self.run(arrays, out, exact=True) if not_finite else results
+
+    def release_memory(self) -> None:
+        self._arenas = Arenas()
+        for outputs in self._outputs:
+            outputs.release()
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
         all_shapes = infer_shapes(self._graph, shapes, self._layout)

@@ -10,12 +10,13 @@ from upfold.importers.limits import Budget
 from upfold.importers.onnx.builder import Blocked, Builder, Deferred
 from upfold.importers.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling, is_uniform
 from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.departures import LIKE_ONNXRUNTIME
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
 from upfold.importers.onnx.opsets import check_form, check_version
 from upfold.importers.onnx.signature import describe_inputs, describe_outputs
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.refusals import Refusals, Unsupported
+from upfold.importers.refusals import FreeSize, Refusals, Unsupported
 from upfold.ops.base import Array, Shape
 
 # Exporters work out these operators' parameters from the sizes of tensors.
@@ -50,6 +51,7 @@ def _build(
     builder.constants.update(stored)
 
     refusals = Refusals()
+    has_free_sizes = any(not isinstance(size, int) for info in input_infos for size in info.shape)
     for info in input_infos:
         try:
             builder.add_input(info)
@@ -61,7 +63,9 @@ def _build(
         except Blocked:
             pass
         except Unsupported as reason:
-            refusals.add_operator(node.op_type, reason)
+            # With fixed inputs, a size is unknown only behind a node that is already listed.
+            if has_free_sizes or not refusals or not isinstance(reason, FreeSize):
+                refusals.add_operator(node.op_type, reason)
         except Error as error:
             raise type(error)(f"at node {node.label!r}: {error}") from None
     refusals.raise_if_any()
@@ -95,7 +99,7 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
     if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
         raise Unsupported("more than one output")
     if not builder.deferred.isdisjoint(node.inputs[:1] if node.op_type in _RESIZING else node.inputs):
-        raise Unsupported(_FROM_SIZES)
+        raise FreeSize(_FROM_SIZES)
     if operator is None:
         builder.constants[node.output] = constant_value(file, builder, node)
     elif unknown := [name for name in node.attributes if name not in operator.attributes]:
@@ -107,6 +111,7 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
             waits = is_uniform(constant) and "Conv" not in node.op_type
             (builder.budget.expand if waits else builder.budget.compute)(constant.nbytes)
         try:
-            operator.convert(builder, node)
+            own = LIKE_ONNXRUNTIME.get(node.op_type) if file.like_onnxruntime else None
+            (own or operator.convert)(builder, node)
         except Deferred:
             builder.stand_in(node)

@@ -1,8 +1,8 @@
 """Reading a model file and the tensors in it."""
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,10 @@ class ModelFile:
     model: ModelProto
     opset: int  # 0 if the model names none for the standard operators
     path: Path | None
+    like_onnxruntime: bool = False  # whether nodes mean what that makes of them, not what is specified
+    # External data is looked for and read once: its files may be replaced while the model is in use.
+    _places: dict[tuple[object, ...], Stretch] = field(default_factory=dict, repr=False)
+    _data: dict[Stretch, bytes] = field(default_factory=dict, repr=False)
 
     @cached_property
     def folders(self) -> list[Path]:
@@ -60,7 +64,19 @@ class ModelFile:
         return data_folders(self.path) if self.path else []
 
     def locate(self, tensor: TensorProto) -> Stretch:
-        return locate(tensor, self.folders, byte_count(tensor))
+        size = byte_count(tensor)
+        key = (size, *((entry.key, entry.value) for entry in tensor.external_data))
+        if key not in self._places:
+            self._places[key] = locate(tensor, self.folders, size)
+        return self._places[key]
+
+    def external_data(self, tensor: TensorProto) -> bytes:
+        if (place := self.locate(tensor)) not in self._data:
+            try:
+                self._data[place] = place.read()
+            except OSError as error:
+                raise _unreadable(tensor, str(error)) from None
+        return self._data[place]
 
     def arrays(self, tensors: Collection[TensorProto], budget: Budget) -> list[Array]:
         """Their values, which keep no part of the model alive. Other files are counted before any is read."""
@@ -69,7 +85,7 @@ class ModelFile:
             budget.store(place.length)
         arrays = []
         for index, tensor in enumerate(tensors):
-            arrays.append(_array(tensor, external.get(index)))
+            arrays.append(_array(tensor, self.external_data(tensor) if index in external else None))
             if index not in external:
                 budget.store(arrays[-1].nbytes)
         return arrays
@@ -98,31 +114,31 @@ def _checked_shape(tensor: TensorProto, shape: Sequence[int]) -> Sequence[int]:
     return shape
 
 
-def _array(tensor: TensorProto, place: Stretch | None) -> Array:
+def _array(tensor: TensorProto, external: bytes | None) -> Array:
     shape = _checked_shape(tensor, tensor.dims[:])
     if tensor.data_type not in _USUAL_TYPES:
-        return _unusual_array(tensor, place)
-    dtype, field = _USUAL_TYPES[tensor.data_type]
+        return _unusual_array(tensor, external)
+    dtype, listing = _USUAL_TYPES[tensor.data_type]
     try:
-        if raw := place.read() if place else tensor.raw_data:
+        if raw := tensor.raw_data if external is None else external:
             return np.frombuffer(raw, dtype).reshape(shape)
         listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
-        return np.array(getattr(tensor, field), listed).view(dtype).reshape(shape)
-    except (ValueError, OSError, OverflowError) as error:
+        return np.array(getattr(tensor, listing), listed).view(dtype).reshape(shape)
+    except (ValueError, OverflowError) as error:
         raise _unreadable(tensor, str(error)) from None
 
 
-def _unusual_array(tensor: TensorProto, place: Stretch | None) -> Array:
+def _unusual_array(tensor: TensorProto, external: bytes | None) -> Array:
     import onnx
 
     whole = onnx.TensorProto.FromString(tensor.SerializeToString())
-    if not place:
+    if external is None:
         check_filled(tensor)  # some versions of onnx make up what is missing
     try:
-        if place:
-            whole.raw_data, whole.data_location = place.read(), TensorProto.DEFAULT
+        if external is not None:
+            whole.raw_data, whole.data_location = external, TensorProto.DEFAULT
         return onnx.numpy_helper.to_array(whole)
-    except (ValueError, TypeError, KeyError, OSError, OverflowError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise _unreadable(tensor, str(error)) from None
 
 
@@ -132,6 +148,14 @@ def _unreadable(tensor: TensorProto, reason: str) -> Malformed:
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for a in node.attribute for graph in (*a.graphs, *[a.g] * a.HasField("g"))]
+
+
+def with_inner_nodes(nodes: Iterable[NodeProto]) -> list[NodeProto]:
+    found = list(nodes)
+    for node in found:
+        if node.op_type in WITH_BODIES:
+            found += [inner for graph in subgraphs(node) for inner in graph.node]
+    return found
 
 
 def read_model(source: Source) -> ModelFile:

@@ -63,14 +63,16 @@ def seconds_saved(
         elif node.inputs[0] in shapes:
             weight, source = weights[node.inputs[CONVOLUTIONS[node.op_type]]], shapes[node.inputs[0]]
             seconds += (
-                multiply_adds(node, source, weight, output) * _PRODUCT_SECONDS * _share_saved(node, weight)
+                multiply_adds(node.op_type, source, weight, output)
+                * _PRODUCT_SECONDS
+                * _share_saved(node, weight)
             )
     return seconds / min(threads, _MOST_HELPFUL_THREADS)
 
 
-def multiply_adds(node: SourceNode, source: Shape, weight: Shape, output: Shape) -> int:
+def multiply_adds(op_type: str, source: Shape, weight: Shape, output: Shape) -> int:
     """Of a convolution."""
-    batch, _, *size = source if node.op_type == "ConvTranspose" else output
+    batch, _, *size = source if op_type == "ConvTranspose" else output
     return batch * prod(size) * prod(weight)
 
 

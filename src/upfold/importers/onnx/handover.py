@@ -1,12 +1,18 @@
 """What is checked before ONNX's or ONNX Runtime's native code sees a model: they trust its sizes."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from upfold.importers.limits import MOST_FILE_BYTES, MOST_NESTING, MOST_NODES, Budget, check_limit
-from upfold.importers.onnx.external import Stretch, is_external
-from upfold.importers.onnx.file import WITH_BODIES, ModelFile, byte_count, check_filled, subgraphs
+from upfold.importers.onnx.external import is_external
+from upfold.importers.onnx.file import (
+    TENSOR_TYPES,
+    WITH_BODIES,
+    ModelFile,
+    byte_count,
+    check_filled,
+    subgraphs,
+)
 from upfold.importers.onnx.schema import (
     AttributeProto,
     FunctionProto,
@@ -17,10 +23,12 @@ from upfold.importers.onnx.schema import (
     TensorProto,
 )
 from upfold.importers.refusals import Malformed
+from upfold.ops.base import Array
 
 _PLAIN_TYPES = {
     AttributeProto.AttributeType.Value(name) for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING")
 }
+_MOST_MOVED_BYTES = MOST_FILE_BYTES // 4  # a model in the making is held several times over
 
 
 def check_expanded_size(model: ModelProto) -> None:
@@ -72,43 +80,40 @@ def _key(domain: str, name: str) -> tuple[str, str]:
     return "" if domain == "ai.onnx" else domain, name
 
 
-def settle_tensors(file: ModelFile, model: ModelProto) -> str | None:
-    """Checks the tensors of `model`, a part of `file`, and returns the folder of their external data.
+def settle_tensors(file: ModelFile, model: ModelProto) -> dict[str, Array]:
+    """Checks the tensors of `model`, a part of `file`, and leaves none that refers to a file on disk.
 
-    Their locations then hold no links. Those that are not a graph's weights are moved into the model, since
-    ONNX Runtime may look for them in the working folder.
+    External data moves into the model. If it is too much for that, the main graph's weights stay
+    external, and their values are returned.
     """
     budget = Budget()
-    weights: list[tuple[TensorProto, Stretch]] = []
-    others: list[tuple[TensorProto, Stretch]] = []
+    weights: list[TensorProto] = []
+    others: list[TensorProto] = []
     for tensor, is_weight in _tensors(model):
         if isinstance(tensor, SparseTensorProto):
             budget.compute(byte_count(tensor.values, tensor.dims))
         elif is_external(tensor):
-            place = file.locate(tensor)
-            budget.store(place.length)
-            (weights if is_weight else others).append((tensor, place))
+            budget.store(file.locate(tensor).length)
+            (weights if is_weight and tensor.data_type in TENSOR_TYPES else others).append(tensor)
         else:
             check_filled(tensor)
-    check_limit("bytes", sum(place.length for _, place in others), MOST_FILE_BYTES)
-    for tensor, place in others:
-        tensor.raw_data, tensor.data_location = place.read(), TensorProto.DEFAULT
+    if fit_in_a_model(weights):
+        weights, others = [], weights + others
+    check_limit("bytes", sum(map(byte_count, others)), MOST_FILE_BYTES)
+    for tensor in others:
+        tensor.raw_data, tensor.data_location = file.external_data(tensor), TensorProto.DEFAULT
         tensor.ClearField("external_data")
-    if not weights:
-        return None
-    folder = os.path.commonpath([place.path.parent for _, place in weights])
-    for tensor, place in weights:
-        tensor.ClearField("external_data")
-        # With the dot, no location can be the one that ONNX Runtime takes for an address in memory.
-        location = os.path.join(os.curdir, place.path.relative_to(folder))
-        for key, value in (("location", location), ("offset", place.offset), ("length", place.length)):
-            tensor.external_data.add(key=key, value=str(value))
-    return folder
+    return dict(zip([tensor.name for tensor in weights], file.arrays(weights, Budget()), strict=True))
+
+
+def fit_in_a_model(tensors: Iterable[TensorProto]) -> bool:
+    return sum(map(byte_count, tensors)) <= _MOST_MOVED_BYTES
 
 
 def _tensors(model: ModelProto) -> Iterator[tuple[TensorProto | SparseTensorProto, bool]]:
-    """Each tensor, and whether it is a graph's weight."""
-    graphs: list[GraphProto] = [model.graph]
+    """Each tensor, and whether it is a weight of the main graph."""
+    main = model.graph
+    graphs: list[GraphProto] = [main]
     attributes: list[AttributeProto] = []
     for function in model.functions:
         attributes += [*function.attribute_proto, *(a for node in function.node for a in node.attribute)]
@@ -123,7 +128,7 @@ def _tensors(model: ModelProto) -> Iterator[tuple[TensorProto | SparseTensorProt
         else:
             graph = graphs.pop()
             attributes += [attribute for node in graph.node for attribute in node.attribute]
-            yield from ((tensor, True) for tensor in graph.initializer)
+            yield from ((tensor, graph is main) for tensor in graph.initializer)
             sparse = graph.sparse_initializer[:]
         yield from ((part, False) for whole in sparse for part in (whole, whole.values, whole.indices))
 

@@ -58,7 +58,7 @@ OPERATORS: dict[str, Operator] = {
     "ReduceMean": Operator(partial(windowed.reduction, "mean"), _REDUCTION, most_inputs=2),
     "ReduceMax": Operator(partial(windowed.reduction, "max"), _REDUCTION, most_inputs=2),
     "Resize": Operator(resize.resize, _RESIZE, most_inputs=4),
-    "Upsample": Operator(resize.upsample, ("mode", "scales"), most_inputs=2),
+    "Upsample": Operator(resize.resize, ("mode", "scales"), most_inputs=2),
     "Cast": Operator(movement.cast, ("to", "saturate", "round_mode")),
     "Concat": Operator(movement.concat, ("axis",), most_inputs=None),
     "DepthToSpace": Operator(movement.depth_to_space, ("blocksize", "mode")),

@@ -7,14 +7,12 @@ from math import prod
 
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
-from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.gain import CONVOLUTIONS, HAND_OVER_SECONDS, seconds_saved, usual_shapes
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.onnx.submodel import Types
-from upfold.importers.onnx.survey import survey
+from upfold.importers.onnx.survey import Survey
 
-# Each part of ONNX Runtime's has threads of its own.
-_MOST_THREADS = 512
+# Each hand-over takes about a microsecond more for every part of ONNX Runtime's.
+_MOST_REGIONS = 256
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,15 @@ def has_convolutions(cut: Cut) -> bool:
     return any(node.op_type in CONVOLUTIONS for node in cut.nodes)
 
 
-def partition(file: ModelFile, cut: Cut, types: Types, threads: int) -> list[Part]:
+def partition(cut: Cut, survey: Survey, threads: int) -> list[Part]:
     """In running order."""
-    network = _Network(file, cut, types, threads)
+    network = _Network(cut, survey, threads)
     ours = network.near_convolutions()
     # Giving a region up can join two others, or leave one without its other half.
     while True:
         regions = sorted(network.regions(ours), key=network.saving, reverse=True)
         worthwhile = [region for region in regions if network.saving(region) > HAND_OVER_SECONDS]
-        kept = {node for region in worthwhile[: max(_MOST_THREADS // threads, 1)] for node in region}
+        kept = {node for region in worthwhile[:_MOST_REGIONS] for node in region}
         if kept == ours:
             return network.parts(ours)
         ours = kept
@@ -51,8 +49,8 @@ def partition(file: ModelFile, cut: Cut, types: Types, threads: int) -> list[Par
 class _Network:
     """The nodes that take time, connected through those that do not."""
 
-    def __init__(self, file: ModelFile, cut: Cut, types: Types, threads: int) -> None:
-        self._threads, self._survey = threads, survey(file, cut, types)
+    def __init__(self, cut: Cut, survey: Survey, threads: int) -> None:
+        self._threads, self._survey = threads, survey
         self._shapes = usual_shapes(cut.nodes, self._survey.tensors)
         self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
         self._stored = {tensor.name: tensor for tensor in cut.initializers}

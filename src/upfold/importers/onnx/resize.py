@@ -15,9 +15,12 @@ T = TypeVar("T")
 
 
 def resize(builder: Builder, node: SourceNode) -> None:
-    if builder.opset < 11:
-        upsample(builder, node)
-        return
+    builder.emit(node, resize_op(builder, node), [node.input(0)])
+
+
+def resize_op(builder: Builder, node: SourceNode) -> Resize:
+    if node.op_type == "Upsample" or builder.opset < 11:
+        return _upsample_op(builder, node)
     mode: Mode = node.choice("mode", "nearest", get_args(Mode))
     coordinates: Coordinates = node.choice(
         "coordinate_transformation_mode", "half_pixel", get_args(Coordinates)
@@ -40,10 +43,10 @@ def resize(builder: Builder, node: SourceNode) -> None:
             None if size is None or (shape and shape[axis] == size) else ResizeAxis(size=size)
             for axis, size in enumerate(wanted)
         )
-    builder.emit(node, Resize(mode, axes, coordinates, rounding, policy), [node.input(0)])
+    return Resize(mode, axes, coordinates, rounding, policy)
 
 
-def upsample(builder: Builder, node: SourceNode) -> None:
+def _upsample_op(builder: Builder, node: SourceNode) -> Resize:
     mode: Mode = node.choice("mode", "nearest", get_args(Mode))
     if "scales" in node.attributes:
         scales = node.numbers("scales")
@@ -52,7 +55,7 @@ def upsample(builder: Builder, node: SourceNode) -> None:
     if mode == "nearest" and any(scale < 1 for scale in scales):
         raise Unsupported("a scale below 1 before opset 11")  # its rounding was never specified
     axes = tuple(map(_scaled, _by_axis(builder, node, scales)))
-    builder.emit(node, Resize(mode, axes, "asymmetric", "floor"), [node.input(0)])
+    return Resize(mode, axes, "asymmetric", "floor")
 
 
 def _by_axis(builder: Builder, node: SourceNode, wanted: list[T]) -> tuple[T | None, ...]:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from upfold.importers.axes import positive_axes
 from upfold.importers.onnx.builder import Builder
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.refusals import Malformed, Unsupported
+from upfold.importers.refusals import FreeSize, Malformed, Unsupported
 from upfold.ops.movement import Pad
 
 # Exporters write "to the end" as the largest integer of either width.
@@ -28,7 +28,7 @@ def slice_(builder: Builder, node: SourceNode) -> None:
         elif start >= 0 and (end < 0 or end >= _ENDLESS):
             crops[axis] = (-start, min(end, 0))
         else:
-            raise Unsupported("bounds that depend on a free size")
+            raise FreeSize("bounds that depend on a free size")
     _crop(builder, node, crops, node.output)
 
 
@@ -36,7 +36,7 @@ def split(builder: Builder, node: SourceNode) -> None:
     x, count, lengths = node.input(0), len(node.outputs), builder.integers(node, 1, "split")
     (axis,) = positive_axes([node.integer("axis", 0)], builder.rank(x))
     if (size := builder.known_size(x, axis)) is None:
-        raise Unsupported("an axis of free size")
+        raise FreeSize("an axis of free size")
     if node.integer("num_outputs", count) != count or (lengths and "num_outputs" in node.attributes):
         raise Malformed(f"num_outputs must be its count of outputs, {count}, and cannot go with lengths")
     if not lengths:

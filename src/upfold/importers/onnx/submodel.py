@@ -6,7 +6,7 @@ from math import prod
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import MOST_AXES, ModelFile
 from upfold.importers.onnx.inference import with_inferred_types
-from upfold.importers.onnx.schema import ModelProto, TypeProto
+from upfold.importers.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
 from upfold.importers.onnx.signature import declared_types
 
 Types = Mapping[str, TypeProto]
@@ -17,17 +17,40 @@ _WEIGHTS_APART = 4
 _MOST_SHAPING_ELEMENTS = 64
 
 
-def submodel(file: ModelFile, cut: Cut, types: Types, weights: bool = True) -> ModelProto:
-    """Without `weights`, the large ones become inputs."""
+def empty_model(file: ModelFile) -> ModelProto:
     whole = file.model
     model = ModelProto(
         ir_version=max(whole.ir_version, _WEIGHTS_APART),
         opset_import=whole.opset_import,
         functions=whole.functions,
     )
+    model.graph.name = "part"
+    return model
+
+
+def add_nodes(graph: GraphProto, cut: Cut, places: Mapping[str, int]) -> None:
+    """A node whose output is in `places` gets that number, not counting Constants: idle nodes go before."""
+    if places.keys().isdisjoint(cut.used):
+        graph.node.extend(node.proto for node in cut.nodes)
+        return
+    fresh, count = cut.fresh_names(), len(graph.node)
+    idle = fresh("upfold's filler")
+    graph.initializer.add(name=idle, data_type=TensorProto.FLOAT, float_data=[0])
+    for node in cut.nodes:
+        while count < places.get(node.output, 0):
+            graph.node.add(op_type="Identity", input=[idle], output=[fresh(f"{idle} {count}")])
+            count += 1
+        graph.node.append(node.proto)
+        count += node.op_type != "Constant"
+
+
+def submodel(
+    file: ModelFile, cut: Cut, types: Types, weights: bool = True, places: Mapping[str, int] | None = None
+) -> ModelProto:
+    """Without `weights`, the large ones become inputs. `places` are those of `add_nodes`."""
+    model = empty_model(file)
     graph = model.graph
-    graph.name = "part"
-    graph.node.extend(node.proto for node in cut.nodes)
+    add_nodes(graph, cut, places or {})
     for values, names in ((graph.input, cut.inputs), (graph.output, dict.fromkeys(cut.outputs))):
         for name in names:
             values.add(name=name, type=types.get(name))

@@ -23,6 +23,7 @@ from upfold.ops.base import Shape
 @dataclass
 class Survey:
     supported: set[SourceNode] = field(default_factory=set)
+    refused: dict[SourceNode, str] = field(default_factory=dict)  # and for what, if not for the operator
     # Constants and shapes. They cost nothing, so whoever needs one works it out.
     free: set[SourceNode] = field(default_factory=set)
     # The run-time tensors of supported nodes. A type or rank that ONNX cannot tell is a guess.
@@ -39,10 +40,10 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
         computed = [name for name in names if name not in stored]
         if node.op_type not in OPERATORS and not is_filling(builder, node):
             if node.op_type != "Constant" and (computed or node.op_type not in FOLDABLE):
-                return
+                raise Unsupported
         # A region that computes with its sizes would be prepared anew for each.
         elif not builder.deferred.isdisjoint(names) and not is_filling(builder, node):
-            return
+            raise Unsupported("values worked out from sizes that only a run tells")
         unread = {name: stored[name] for name in names if name in stored}
         builder.constants.update(zip(unread, file.arrays(unread.values(), builder.budget), strict=True))
         for name in computed:
@@ -61,10 +62,14 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
     for node in cut.nodes:
         try:
             try_node(node)
-        except OverLimit:
+        except (OverLimit, MemoryError):
             raise
-        except (Blocked, Unsupported, Error):  # even a malformed node may only seem so, by a guessed rank
-            continue
+        except Blocked:
+            found.refused[node] = "an input of unknown type"
+        except Unsupported as reason:
+            found.refused[node] = str(reason)
+        except Error as error:  # even a malformed node may only seem so, by a guessed rank
+            found.refused[node] = f"a form that upfold cannot read ({error})"
     found.constant_shapes = {name: array.shape for name, array in builder.constants.items()}
     return found
 

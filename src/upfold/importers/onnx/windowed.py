@@ -25,10 +25,14 @@ def check_input_rank(builder: Builder, node: SourceNode, windows: tuple[Window, 
 
 
 def pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
+    builder.emit(node, pool_op(statistic, builder, node), [node.input(0)])
+
+
+def pool_op(statistic: Statistic, builder: Builder, node: SourceNode) -> Pool:
     windows = _windows(node, node.integers("kernel_shape"))
     op = Pool(statistic, windows, node.flag("count_include_pad"))
     check_input_rank(builder, node, windows)
-    builder.emit(node, op, [node.input(0)])
+    return op
 
 
 def global_pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:

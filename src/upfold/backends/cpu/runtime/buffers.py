@@ -70,6 +70,9 @@ class Outputs:
     def bytes_for(self, shape: Shape) -> int:
         return prod(shape) * self._dtype.itemsize
 
+    def release(self) -> None:
+        self._blocks = []
+
     def maker(self, shape: Shape) -> Callable[[], Array]:
         if self.bytes_for(shape) < _LEAST_KEPT_BYTES:
             return partial(np.empty, shape, self._dtype)
