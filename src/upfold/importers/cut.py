@@ -50,8 +50,8 @@ def cut_nodes(
             defined.add(name)
             producers[name] = node
 
-    starts = file_inputs if inputs is None else _checked_names("inputs", inputs, defined)
-    ends = file_outputs if outputs is None else _checked_names("outputs", outputs, defined)
+    starts = file_inputs if inputs is None else _checked_names("inputs", inputs, defined, nodes)
+    ends = file_outputs if outputs is None else _checked_names("outputs", outputs, defined, nodes)
     if len(set(starts)) < len(starts):
         raise Error(f"inputs must be distinct, got {starts}")
     for name in starts:
@@ -68,11 +68,19 @@ def cut_nodes(
     return Cut(starts, ends, ordered, used)
 
 
-def _checked_names(argument: str, names: Sequence[str], defined: set[str]) -> list[str]:
+def _checked_names(argument: str, names: Sequence[str], defined: set[str], nodes: list[N]) -> list[str]:
     if isinstance(names, str) or not isinstance(names, Sequence) or not names:
         raise Error(f"{argument} must be a list of tensor names, got {names!r}")
     if unknown := [name for name in names if not isinstance(name, str) or name not in defined]:
-        raise Error(f"{argument} must name tensors of the model, which has none called {unknown}")
+        hints = [
+            f". {node.label!r} is a node, which reads {list(filter(None, node.inputs))} "
+            f"and makes {list(filter(None, node.outputs))}"
+            for node in nodes
+            if node.label in [name for name in unknown if isinstance(name, str)]
+        ]
+        raise Error(
+            f"{argument} must name tensors of the model, which has none called {unknown}{''.join(hints)}"
+        )
     return list(names)
 
 

@@ -17,7 +17,7 @@ from upfold.hardware import make_program
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.convert import import_cut
 from upfold.importers.onnx.cut import Cut
-from upfold.importers.onnx.departures import departs_at, departs_at_some_sizes
+from upfold.importers.onnx.departures import MAY_DEPART, departs_at, departs_at_some_sizes
 from upfold.importers.onnx.file import ModelFile, element_code
 from upfold.importers.onnx.gain import HAND_OVER_SECONDS
 from upfold.importers.onnx.partition import Part, has_convolutions, partition
@@ -113,16 +113,18 @@ class MixedProgram:
     def __init__(self, file: ModelFile, cut: Cut, settings: Settings) -> None:
         self.file, self.cut, self.settings = file, cut, settings
         self.part_types: dict[str, TypeProto] = {}  # with what the parts know of their ends
-        self.steps = self._prepare() if has_convolutions(cut) else []
+        self.steps = self._prepare() if any(node.op_type in MAY_DEPART for node in cut.nodes) else []
         last_use = {name: index for index, (_, step) in enumerate(self.steps) for name in step.inputs}
         returned = set(cut.outputs)
         self._spent = [
             [name for name in step.inputs if last_use[name] == index and name not in returned]
             for index, (_, step) in enumerate(self.steps)
         ]
-        # Work that was asked of another device stays there. The whole model would repeat the parts' noise.
-        self._takes_any_size = (
-            settings.device != "cpu" or settings.repeatable or bool(random_nodes(file, cut))
+        self._takes_any_size = bool(self.steps) and (
+            settings.device != "cpu"
+            or settings.repeatable
+            or bool(self.survey.reserved)
+            or bool(random_nodes(file, cut))  # the whole model would repeat the parts' noise
         )
         self._too_few_elements, self._last_reason = -1, ""
         if log.isEnabledFor(logging.INFO):

@@ -84,7 +84,10 @@ class Schedule:
             stages = step.stage.in_running_order()
             labels = tuple(dict.fromkeys(label for stage in stages for label in stage.labels))
             methods = tuple(stage.description for stage in stages)
-            reports.append(StepReport(labels, methods, shapes[step.output], f"cpu {self._target.isa.name}"))
+            # Without the matrix unit, AMX's kernels are those of the set that it extends.
+            is_plain = self._target.isa.name == "amx" and not any("matrix unit" in text for text in methods)
+            where = f"cpu {'avx512vnni' if is_plain else self._target.isa.name}"
+            reports.append(StepReport(labels, methods, shapes[step.output], where))
         return reports
 
     @cached_property

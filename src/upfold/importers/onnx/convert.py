@@ -10,7 +10,7 @@ from upfold.importers.limits import Budget
 from upfold.importers.onnx.builder import Blocked, Builder, Deferred
 from upfold.importers.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling, is_uniform
 from upfold.importers.onnx.cut import Cut
-from upfold.importers.onnx.departures import LIKE_ONNXRUNTIME
+from upfold.importers.onnx.departures import convert_like_onnxruntime
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
 from upfold.importers.onnx.opsets import check_form, check_version
@@ -111,7 +111,6 @@ def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[
             waits = is_uniform(constant) and "Conv" not in node.op_type
             (builder.budget.expand if waits else builder.budget.compute)(constant.nbytes)
         try:
-            own = LIKE_ONNXRUNTIME.get(node.op_type) if file.like_onnxruntime else None
-            (own or operator.convert)(builder, node)
+            (convert_like_onnxruntime if file.like_onnxruntime else operator.convert)(builder, node)
         except Deferred:
             builder.stand_in(node)

@@ -19,13 +19,10 @@ _MOST_REGIONS = 256
 class Part:
     cut: Cut
     own: list[SourceNode]  # without the constants and shapes, which several parts may hold
+    is_upfolds: bool = False
     # Only a part of upfold's has these: its inputs, and the seconds that it saves for each of their elements.
     inputs: list[TensorInfo] = field(default_factory=list)
     saving_per_element: float = 0
-
-    @property
-    def is_upfolds(self) -> bool:
-        return self.saving_per_element > 0
 
 
 def has_convolutions(cut: Cut) -> bool:
@@ -35,12 +32,13 @@ def has_convolutions(cut: Cut) -> bool:
 def partition(cut: Cut, survey: Survey, threads: int) -> list[Part]:
     """In running order."""
     network = _Network(cut, survey, threads)
-    ours = network.near_convolutions()
+    ours = network.near_convolutions() | survey.reserved
     # Giving a region up can join two others, or leave one without its other half.
     while True:
         regions = sorted(network.regions(ours), key=network.saving, reverse=True)
         worthwhile = [region for region in regions if network.saving(region) > HAND_OVER_SECONDS]
-        kept = {node for region in worthwhile[:_MOST_REGIONS] for node in region}
+        reserved = [region for region in regions if not survey.reserved.isdisjoint(region)]
+        kept = {node for region in (*worthwhile[:_MOST_REGIONS], *reserved) for node in region}
         if kept == ours:
             return network.parts(ours)
         ours = kept
@@ -93,10 +91,10 @@ class _Network:
         return near
 
     def regions(self, ours: Collection[SourceNode]) -> Iterator[list[SourceNode]]:
-        """The connected groups of `ours` that can run in one go, and hold a convolution."""
+        """The connected groups of `ours` that can run in one go, and hold a convolution or a reserved node."""
         turns, unseen = self._turns(ours), set(ours)
         for first in self._nodes:
-            if first in unseen and first.op_type in CONVOLUTIONS:
+            if first in unseen and (first.op_type in CONVOLUTIONS or first in self._survey.reserved):
                 unseen.remove(first)
                 region = [first]
                 for node in region:
@@ -143,7 +141,8 @@ class _Network:
         if not ours:
             return Part(cut, own)
         elements = max(sum(prod(self._shapes[name]) for name in inputs), 1)
-        return Part(cut, own, [self._survey.tensors[name] for name in inputs], self.saving(own) / elements)
+        infos = [self._survey.tensors[name] for name in inputs]
+        return Part(cut, own, True, infos, self.saving(own) / elements)
 
     def _behind(self, names: Iterable[str]) -> tuple[list[str], set[SourceNode]]:
         """The run-time tensors that `names` are or come from, and the free nodes on the way."""

@@ -11,6 +11,7 @@ from upfold.importers.onnx.builder import Blocked, Builder
 from upfold.importers.onnx.constants import FOLDABLE, is_filling
 from upfold.importers.onnx.convert import convert_node
 from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.departures import may_depart
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
 from upfold.importers.onnx.signature import describe_tensor, describe_value
@@ -24,6 +25,8 @@ from upfold.ops.base import Shape
 class Survey:
     supported: set[SourceNode] = field(default_factory=set)
     refused: dict[SourceNode, str] = field(default_factory=dict)  # and for what, if not for the operator
+    # Supported nodes that must follow the specification, and in ONNX Runtime might not.
+    reserved: set[SourceNode] = field(default_factory=set)
     # Constants and shapes. They cost nothing, so whoever needs one works it out.
     free: set[SourceNode] = field(default_factory=set)
     # The run-time tensors of supported nodes. A type or rank that ONNX cannot tell is a guess.
@@ -58,6 +61,8 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
             return
         found.tensors |= {name: _described(builder, name, types) for name in outputs}
         found.supported.add(node)
+        if not file.like_onnxruntime and may_depart(builder, node):
+            found.reserved.add(node)
 
     for node in cut.nodes:
         try:
