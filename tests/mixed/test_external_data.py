@@ -1,12 +1,14 @@
 """Tensors in other files are held to the same rules whoever reads them."""
 
 import os
+import pickle
 
 import numpy as np
 import onnx
 import pytest
+from mixed_models import WIDTH, block, picture
 from onnx import TensorProto, helper, numpy_helper
-from onnx_sketch import Sketch
+from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
 from upfold.importers.limits import OverLimit
@@ -109,3 +111,22 @@ def test_a_hugging_face_cache(tmp_path, holder, shared):
     (snapshot / "m.onnx").symlink_to("../../../blobs/1")
     (snapshot / "m.data").symlink_to("../../../blobs/2")
     np.testing.assert_array_equal(upfold.load(snapshot / "m.onnx")([0.0] * 4), VALUES)
+
+
+@pytest.mark.parametrize("most_moved", [0, 1 << 29])
+def test_data_is_read_at_load(tmp_path, monkeypatch, most_moved):
+    monkeypatch.setattr("upfold.importers.onnx.handover._MOST_MOVED_BYTES", most_moved)
+    s = Sketch()
+    x = s.node("MatMul", s.input(1, WIDTH, "h", 48), s.normal(48, 48) / 7)
+    source = s.model(s.node("Add", s.node("Sin", block(s, x)), s.normal(WIDTH, 1, 48)))
+    onnx.save(
+        onnx.load_from_string(source), tmp_path / "m.onnx", save_as_external_data=True, location="m.data"
+    )
+    model = upfold.load(tmp_path / "m.onnx")
+    with (tmp_path / "m.data").open("r+b") as data:
+        data.write(bytes(os.path.getsize(data.name)))
+    (tmp_path / "m.data").unlink()
+    for loaded in (model, pickle.loads(pickle.dumps(model))):
+        for x, place in ((picture(), "upfold"), (picture(1), "too small")):
+            assert_close(loaded(x), run_onnxruntime(source, x)[0])
+            assert place in loaded.explain({"x0": x})

@@ -12,7 +12,7 @@ from upfold.errors import Error
 from upfold.explain import printable
 from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.file import ModelFile
-from upfold.importers.onnx.handover import settle_tensors
+from upfold.importers.onnx.handover import guard_ranks, settle_tensors
 from upfold.importers.onnx.randomness import seeding_places
 from upfold.importers.onnx.schema import ModelProto, TensorProto, TypeProto
 from upfold.importers.onnx.submodel import Types, submodel, tensor_type
@@ -58,6 +58,8 @@ class HostSession:
         self, file: ModelFile, model: ModelProto, options: Any, disabled_optimizers: Any = None
     ) -> None:
         weights = settle_tensors(file, model)
+        if not file.like_onnxruntime:  # a stand-in's whole session would abort all the same
+            guard_ranks(model)
         try:
             # It may read these for as long as it lives.
             self._weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values()))

@@ -6,6 +6,7 @@ from typing import Any
 from upfold.importers.limits import MOST_FILE_BYTES, MOST_NESTING, MOST_NODES, Budget, check_limit
 from upfold.importers.onnx.external import is_external
 from upfold.importers.onnx.file import (
+    STANDARD_DOMAINS,
     TENSOR_TYPES,
     WITH_BODIES,
     ModelFile,
@@ -28,6 +29,7 @@ from upfold.ops.base import Array
 _PLAIN_TYPES = {
     AttributeProto.AttributeType.Value(name) for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING")
 }
+_NEEDING_TWO_AXES = ("DFT", "GridSample", "ReverseSequence", "STFT")
 _MOST_MOVED_BYTES = MOST_FILE_BYTES // 4  # a model in the making is held several times over
 
 
@@ -78,6 +80,25 @@ def check_expanded_size(model: ModelProto) -> None:
 
 def _key(domain: str, name: str) -> tuple[str, str]:
     return "" if domain == "ai.onnx" else domain, name
+
+
+def guard_ranks(model: ModelProto) -> None:
+    """Some of ONNX Runtime's kernels abort the process on an input with too few axes, if only a run tells.
+
+    A Concat along axis 1 before them raises an error instead.
+    """
+    bodies: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
+    count = 0
+    for body in bodies:
+        for place, node in reversed(list(enumerate(body.node))):
+            if node.op_type in WITH_BODIES:
+                bodies += subgraphs(node)
+            elif node.op_type in _NEEDING_TWO_AXES and node.domain in STANDARD_DOMAINS and node.input:
+                name = f"check {(count := count + 1)} that {node.op_type} gets two axes or more"
+                guard = NodeProto(op_type="Concat", name=name, input=node.input[:1], output=[name])
+                guard.attribute.add(name="axis", type=AttributeProto.INT, i=1)
+                node.input[0] = name
+                body.node.insert(place, guard)
 
 
 def settle_tensors(file: ModelFile, model: ModelProto) -> dict[str, Array]:

@@ -91,7 +91,7 @@ class _Network:
         return near
 
     def regions(self, ours: Collection[SourceNode]) -> Iterator[list[SourceNode]]:
-        """The connected groups of `ours` that can run in one go, and hold a convolution or a reserved node."""
+        """The connected groups of `ours` that can run in one go, around a convolution or a reserved node."""
         turns, unseen = self._turns(ours), set(ours)
         for first in self._nodes:
             if first in unseen and (first.op_type in CONVOLUTIONS or first in self._survey.reserved):
