@@ -75,6 +75,6 @@ def in_turns(file: ModelFile, cuts: Sequence[Cut], types: Types, places: Mapping
 
 
 def _branch(node: NodeProto, name: str) -> GraphProto:
-    graph = node.attribute.add(name=name, type=AttributeProto.GRAPH).g
+    graph: GraphProto = node.attribute.add(name=name, type=AttributeProto.GRAPH).g
     graph.name = name
     return graph
