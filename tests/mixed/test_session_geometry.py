@@ -103,3 +103,10 @@ def test_values_that_are_not_finite(op_type, given):
     got, expected = session.run(None, feed)[0], onnxruntime.InferenceSession(model).run(None, feed)[0]
     np.testing.assert_array_equal(got[..., :3, :3], expected[..., :3, :3])
     assert "ONNX Runtime" not in session.explain(feed)
+
+
+@pytest.mark.parametrize(("name", "size"), [("size", (234, 236)), ("ceil", (89, 90))])
+def test_load_keeps_its_sizes_where_onnx_infers_others(name, size):
+    s = Sketch()
+    y = s.node("Sin", DEPARTING[name](s, s.input(1, WIDTH, 180, 182)))
+    assert upfold.load(s.model(s.node("Cos", block(s, y))))(picture(180, 182)).shape[2:] == size

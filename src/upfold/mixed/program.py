@@ -26,7 +26,7 @@ from upfold.importers.onnx.schema import TypeProto
 from upfold.importers.onnx.signature import describe_value
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.onnx.submodel import infer_types, tensor_type
-from upfold.importers.onnx.survey import Survey, survey
+from upfold.importers.onnx.survey import Survey, survey, without_doubtful_sizes
 from upfold.importers.refusals import Refusals
 from upfold.lazy import cached_property
 from upfold.mixed.host import HostError, HostPart, HostSettings, host_parts
@@ -221,6 +221,9 @@ class MixedProgram:
             raise
 
     def _prepare(self) -> list[tuple[Part, Region | HostPart]]:
+        if reserved := self.survey.reserved:
+            self.types = without_doubtful_sizes(self.cut, self.types, reserved)
+            self.survey = survey(self.file, self.cut, self.types)
         parts = partition(self.cut, self.survey, self.settings.host.threads)
         regions = [Region(self.file, part, self.settings) for part in parts if part.is_upfolds]
         if not regions:

@@ -14,9 +14,10 @@ from upfold.importers.onnx.cut import Cut
 from upfold.importers.onnx.departures import may_depart
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
+from upfold.importers.onnx.schema import TypeProto
 from upfold.importers.onnx.signature import describe_tensor, describe_value
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.onnx.submodel import Types
+from upfold.importers.onnx.submodel import Types, tensor_type
 from upfold.importers.refusals import Unsupported
 from upfold.ops.base import Shape
 
@@ -77,6 +78,19 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
             found.refused[node] = f"a form that upfold cannot read ({error})"
     found.constant_shapes = {name: array.shape for name, array in builder.constants.items()}
     return found
+
+
+def without_doubtful_sizes(cut: Cut, types: Types, reserved: set[SourceNode]) -> dict[str, TypeProto]:
+    """ONNX's inference may side with ONNX Runtime on a reserved node, and so misjudge all that follows."""
+    behind: set[str] = set()
+    for node in cut.nodes:
+        if node in reserved or not behind.isdisjoint(node.inputs):
+            behind.update(filter(None, node.outputs))
+    result = dict(types)
+    for name in behind.intersection(types):
+        if (tensor := types[name].tensor_type).HasField("shape"):
+            result[name] = tensor_type(tensor.elem_type, (None,) * len(tensor.shape.dim))
+    return result
 
 
 def _described(builder: Builder, name: str, types: Types) -> TensorInfo:
