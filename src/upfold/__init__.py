@@ -9,6 +9,7 @@ from upfold.expr.activations import Clamp, LeakyRelu
 from upfold.functions import conv, conv_transpose, depthwise_conv, upsample
 from upfold.hardware import Device, devices
 from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
+from upfold.lazy import importing
 from upfold.loading import load
 from upfold.model import Model
 from upfold.ops.quantization import Quantization
@@ -23,7 +24,8 @@ else:
         """These two import ONNX Runtime, which is optional and slow to import."""
         if name not in ("InferenceSession", "patch_onnxruntime"):
             raise AttributeError(f"module 'upfold' has no attribute {name!r}")
-        from upfold.integrations import onnxruntime
+        with importing("onnxruntime"):
+            from upfold.integrations import onnxruntime
 
         return getattr(onnxruntime, name)
 

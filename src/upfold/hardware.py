@@ -9,6 +9,8 @@ from upfold.backends import cpu
 from upfold.backends.report import Runnable, Tuned
 from upfold.errors import Error
 from upfold.graph.graph import Graph
+from upfold.lazy import importing
+from upfold.memory_limit import reserve_for_numpy
 from upfold.ops.base import Array, Layout, Method, Shape
 
 
@@ -22,16 +24,19 @@ def devices() -> list[Device]:
     """Every device that layers and models can run on. OpenCL's need the `opencl` extra and a driver."""
     found = [Device("cpu", cpu.describe_device())]
     if find_spec("pyopencl"):
-        from upfold.backends.opencl.devices import all_devices, describe
+        with importing("pyopencl"):
+            from upfold.backends.opencl.devices import all_devices, describe
 
         found += [Device(f"opencl:{index}", describe(device)) for index, device in enumerate(all_devices())]
     return found
 
 
 def check_device(device: str) -> None:
-    """Refuses a device that is not there."""
+    """Refuses a device that is not there, or a process without the memory to begin."""
+    reserve_for_numpy()
     if (index := _opencl_index(device)) is not None:
-        from upfold.backends.opencl.devices import find_device
+        with importing("pyopencl"):
+            from upfold.backends.opencl.devices import find_device
 
         find_device(index)
 
@@ -51,7 +56,8 @@ def make_program(
     """
     if (index := _opencl_index(device)) is None:
         return cpu.Program(graph, layout, method, varied_sizes, threads=threads, typical=typical)
-    from upfold.backends.opencl.program import Program
+    with importing("pyopencl"):
+        from upfold.backends.opencl.program import Program
 
     return Program(graph, layout, method, index)
 
@@ -59,8 +65,9 @@ def make_program(
 def tune_program(program: Runnable, device: str, arrays: tuple[Array, ...], tries: int) -> Tuned:
     if _opencl_index(device) is None:
         raise Error("only OpenCL devices can be tuned: pass device 'opencl'")
-    from upfold.backends.opencl.program import Program
-    from upfold.backends.opencl.tuning import tune
+    with importing("pyopencl"):
+        from upfold.backends.opencl.program import Program
+        from upfold.backends.opencl.tuning import tune
 
     assert isinstance(program, Program)
     return tune(program, arrays, tries)

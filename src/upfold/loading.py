@@ -8,6 +8,7 @@ from upfold.errors import Error, OutOfMemory
 from upfold.importers.limits import OverLimit
 from upfold.importers.refusals import Malformed
 from upfold.importers.source import Source, is_tflite, read_source
+from upfold.lazy import importing
 from upfold.model import Model
 from upfold.ops.base import Method
 
@@ -29,6 +30,8 @@ def load(
     check_target("channels_first", method, device)
     try:
         return _load(source, inputs, outputs, method, device, fallback)
+    except OutOfMemory:
+        raise
     except MemoryError:
         raise OutOfMemory("there is not enough memory to load the model") from None
 
@@ -44,10 +47,12 @@ def _load(
     contents = read_source(source)
     # Layers do without the importers, and TFLite models without protobuf.
     if is_tflite(contents):
-        from upfold.importers.tflite import import_tflite
+        with importing("upfold.importers.tflite"):
+            from upfold.importers.tflite import import_tflite
 
         return Model(import_tflite(contents, inputs, outputs), method, device)
-    from upfold.importers.onnx import cut_graph, declares_ranks, import_cut, read_model
+    with importing("upfold.importers.onnx"):
+        from upfold.importers.onnx import cut_graph, declares_ranks, import_cut, read_model
 
     file = read_model(contents)
     del contents  # protobuf has its own copy
@@ -57,11 +62,12 @@ def _load(
     except Error as error:
         # A node may only seem malformed, where an input's rank had to be guessed.
         malformed = isinstance(error, Malformed) and declares_ranks(file.model, cut)
-        if not fallback or malformed or isinstance(error, OverLimit):
+        if not fallback or malformed or isinstance(error, OverLimit | OutOfMemory):
             raise
         refusal = str(error)
     if not find_spec("onnxruntime"):
         raise Error(f"{refusal}. With upfold's onnxruntime extra, ONNX Runtime runs what upfold cannot")
-    from upfold.mixed.model import MixedModel
+    with importing("onnxruntime"):
+        from upfold.mixed.model import MixedModel
 
     return MixedModel(file, cut, method, device, refusal)

@@ -1,16 +1,14 @@
 """Whatever is wrong with the cache of compiled code, it is rebuilt or bypassed."""
 
 import os
+import shutil
 import stat
 import subprocess
-from dataclasses import dataclass
-from typing import ClassVar
 
 import pytest
 from processes import environment_with, python_command, run_python
 
-from upfold.backends.cpu.codegen import jit
-from upfold.backends.cpu.isa import available_sets
+import upfold
 from upfold.backends.object_cache import ObjectCache
 
 PROGRAM = """
@@ -59,22 +57,51 @@ def test_a_file_that_is_not_what_was_written_is_ignored(folder, spoil):
     assert [ObjectCache().read(key) for key in "ab"] == [None, b"code"]
 
 
-@dataclass(frozen=True)
-class Nothing:
-    argument_count: ClassVar[int] = 0
+KEY = """
+import upfold
+from upfold.backends.cpu.codegen.jit import symbol
+from upfold.backends.cpu.isa import select_isa
+from upfold.backends.cpu.runtime.task import TaskRunner
+{}
+print(symbol(select_isa(), TaskRunner()))
+"""
 
 
-@pytest.mark.parametrize("changed", ["llvmlite", "source"])
-def test_another_version_has_other_keys(monkeypatch, changed):
-    isa, before = available_sets()["portable"], jit.symbol(available_sets()["portable"], Nothing())
-    monkeypatch.setattr(jit, "_generator_version", jit._generator_version.__wrapped__)
-    assert jit.symbol(isa, Nothing()) == before
-    if changed == "llvmlite":
-        monkeypatch.setattr(jit.llvmlite, "__version__", "0.1")
-    else:
-        read = jit.Path.read_bytes
-        monkeypatch.setattr(jit.Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "dot.py"))
-    assert jit.symbol(isa, Nothing()) != before
+def key(before="", after="", **variables):
+    return run_python(before + KEY.format(after), **variables)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "sys.version += 't'",
+        "numpy.__version__ = '9.0'",
+        "llvmlite.__version__ = '0.1'",
+        "llvmlite.binding.llvm_version_info = (99, 0, 0)",
+    ],
+)
+def test_another_version_has_other_keys(change):
+    assert key(f"import sys, numpy, llvmlite.binding; {change}") != key()
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(upfold.__path__[0], tmp_path / "upfold", ignore=shutil.ignore_patterns("*.pyc"))
+
+
+def test_any_source_is_in_the_key_as_it_was_at_import(copy):
+    path, source = str(copy.parent), copy / "expr" / "core.py"
+    upgrade = f"open({str(source)!r}, 'a').write('#')"
+    assert key() == key(after=upgrade, PYTHONPATH=path) != key(PYTHONPATH=path)
+
+
+def test_a_zipped_package_has_other_keys_when_it_changes(copy):
+    def zipped_key():
+        return key(PYTHONPATH=shutil.make_archive(copy.parent / "app", "zip", copy.parent, "upfold"))
+
+    before = zipped_key()
+    (copy / "more.py").touch()
+    assert zipped_key() != before
 
 
 def test_processes_may_race_for_an_empty_cache(tmp_path):

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from mixed_sample import mixed_model
 from processes import run_python
 from small_networks import encoder_decoder, page
 
@@ -68,6 +69,29 @@ def test_fork_during_another_thread_s_first_layer():
             assert os.waitpid(parent, 0)[1] == 0
     """
     run_python(program)
+
+
+@pytest.mark.parametrize("module", ["upfold.importers.onnx.file", "onnx.helper", "onnxruntime.capi"])
+def test_fork_while_another_thread_s_first_load_imports(module):
+    program = """
+        import os, signal, sys, threading, time, upfold
+        inside = threading.Event()
+        def dawdle(event, arguments):
+            if event == "import" and arguments[0] == sys.argv[2] and not inside.is_set():
+                inside.set()
+                time.sleep(0.3)
+        sys.addaudithook(dawdle)
+        file = bytes.fromhex(sys.argv[1])
+        (loader := threading.Thread(target=upfold.load, args=[file])).start()
+        assert inside.wait(100)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            upfold.load(file)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        loader.join()
+    """
+    run_python(program, mixed_model().hex(), module)
 
 
 def test_a_program_s_small_stacks_are_not_upfold_s(tmp_path):

@@ -16,6 +16,7 @@ from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.handover import settle_tensors
 from upfold.importers.onnx.schema import TensorProto, TypeProto
 from upfold.importers.onnx.submodel import Types, submodel, tensor_type
+from upfold.native_threads import affordable_threads
 
 _ONLY_FATAL = 4
 
@@ -33,7 +34,9 @@ class HostPart:
         self.inputs, self.outputs = cut.inputs, list(dict.fromkeys(cut.outputs))
         self.types = {name: types[name] for name in cut.inputs if name in types}
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = settings.threads, _ONLY_FATAL
+        # It hangs if the system refuses it a thread.
+        options.intra_op_num_threads = 1 + affordable_threads(settings.threads - 1)
+        options.log_severity_level = _ONLY_FATAL
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(settings.optimization)
         # Its threads may spin between its own nodes, but not while upfold's work.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -1,7 +1,6 @@
 """What streams and tiles need of a model, and what they prepare once for it."""
 
 import os
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -12,6 +11,7 @@ from upfold.graph.graph import Graph
 from upfold.graph.passes import optimize
 from upfold.hardware import make_program
 from upfold.importers.imported import Imported
+from upfold.native_threads import RLock
 from upfold.ops.base import Array, Method, Shape, from_channels_first, to_channels_first
 from upfold.ops.movement import Part
 from upfold.pieces.any_size import for_any_size
@@ -25,14 +25,14 @@ class Recent(Generic[T]):
     def __init__(self, most: int) -> None:
         self._most = most
         # By process, because a fork may catch another thread holding it.
-        self._locks: dict[int, threading.RLock] = {}
+        self._locks: dict[int, RLock] = {}
         self._values: dict[Hashable, T] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self._most,)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
+        with self._locks.setdefault(os.getpid(), RLock()):
             value = self._values[key] = self._values.pop(key) if key in self._values else make()
             if len(self._values) > self._most:
                 del self._values[next(iter(self._values))]

@@ -11,6 +11,7 @@ from upfold.arrays import as_array, is_on_device, to_numpy
 from upfold.backends.report import Runnable
 from upfold.errors import Error
 from upfold.importers.imported import TensorInfo
+from upfold.lazy import importing
 from upfold.pieces.network import Network, Recent
 from upfold.pieces.stream import Stream
 from upfold.pieces.stream_plan import StreamPlan
@@ -45,7 +46,8 @@ class Splitter:
         if any(map(_is_lazy, inputs)):
             if out is not None:
                 raise Error("a Dask array gives a lazy result, so out= cannot be used: call its store()")
-            from upfold.pieces.lazy_tiles import lazy_tiles
+            with importing("upfold.pieces.lazy_tiles"):
+                from upfold.pieces.lazy_tiles import lazy_tiles
 
             results = lazy_tiles(tiling, inputs)
         elif any(map(_is_lazy, out if isinstance(out, list | tuple) else [out])):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from upfold.errors import Error
+from upfold.native_threads import affordable_threads
 from upfold.ops.base import Array
 from upfold.pieces.overlap import overlap, place_in_file
 from upfold.pieces.progress import TileProgress
@@ -36,8 +37,9 @@ def run_tiles(tiling: Tiling, inputs: Sequence[Any], out: Any, progress: Progres
 
     # Files make their reader wait, if only for page faults, so a thread moves the tiles meanwhile.
     in_memory = all(isinstance(x, np.ndarray) and place_in_file(x)[0] is None for x in (*inputs, *outputs))
+    apart = not in_memory and affordable_threads(1)
     indices = list(tiling.indices())
-    with closing(TileProgress()) as display, _AtOnce() if in_memory else ThreadPoolExecutor(1) as mover:
+    with closing(TileProgress()) as display, ThreadPoolExecutor(1) if apart else _AtOnce() as mover:
         reading, writing = mover.submit(read, indices[0]), mover.submit(lambda: None)
         for done, index in enumerate(indices, 1):
             pieces = reading.result()

@@ -1,7 +1,5 @@
 """A graph made runnable on the CPU, at any input size."""
 
-import os
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from statistics import median
@@ -24,6 +22,7 @@ from upfold.backends.shapes import infer_shapes, with_own_operators
 from upfold.errors import Error, OutOfMemory
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
+from upfold.native_threads import awaited_by_forks
 from upfold.ops.base import Array, Layout, Shape, from_channels_first
 from upfold.ops.base import Method as MethodName
 
@@ -32,12 +31,7 @@ _MOST_PLAN_BYTES = 16 << 20
 _MOST_SCHEDULES = 8
 
 _scratch = Scratch()
-_planning = threading.RLock()
-
-if os.name == "posix":
-    os.register_at_fork(
-        before=_planning.acquire, after_in_parent=_planning.release, after_in_child=_planning.release
-    )
+_planning = awaited_by_forks()
 
 
 class _Ready:

@@ -11,6 +11,7 @@ from upfold.importers.onnx.fold_costs import broadcast_elements, listed_sizes, r
 from upfold.importers.onnx.schema import TensorProto
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Malformed, Unsupported
+from upfold.lazy import importing
 from upfold.ops.base import Array
 
 # What exporters put on constants. Convolutions and the like are left to upfold's own kernels.
@@ -121,8 +122,9 @@ def _evaluate(file: ModelFile, builder: Builder, node: SourceNode, arrays: list[
 
 
 def _by_reference(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Array]:
-    import onnx
-    from onnx.reference import ReferenceEvaluator
+    with importing("onnx"), importing("onnx.reference"):
+        import onnx.reference.ops  # or the evaluator would, later
+        from onnx.reference import ReferenceEvaluator
 
     proto = onnx.NodeProto.FromString(node.proto.SerializeToString())
     proto.domain = ""

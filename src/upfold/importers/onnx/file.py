@@ -16,7 +16,7 @@ from upfold.importers.onnx.schema import GraphProto, ModelProto, NodeProto, Tens
 from upfold.importers.onnx.wire import check_entry_counts
 from upfold.importers.refusals import Malformed
 from upfold.importers.source import Source, read_source
-from upfold.lazy import cached_property
+from upfold.lazy import cached_property, importing
 from upfold.ops.base import Array, DType
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -113,7 +113,8 @@ def _array(tensor: TensorProto, place: Stretch | None) -> Array:
 
 
 def _unusual_array(tensor: TensorProto, place: Stretch | None) -> Array:
-    import onnx
+    with importing("onnx"):
+        import onnx
 
     whole = onnx.TensorProto.FromString(tensor.SerializeToString())
     if not place:

@@ -3,6 +3,7 @@
 from upfold.importers.onnx.file import WITH_BODIES, subgraphs
 from upfold.importers.onnx.handover import check_expanded_size
 from upfold.importers.onnx.schema import GraphProto, ModelProto
+from upfold.lazy import importing
 
 _MOST_JOINED = 1000
 _PASSING_VALUES = frozenset(
@@ -12,7 +13,8 @@ _PASSING_VALUES = frozenset(
 
 def with_inferred_types(model: ModelProto, follow_values: bool = False) -> ModelProto:
     """The model as it came if ONNX finds a fault, which is then left for whoever needs that part."""
-    import onnx
+    with importing("onnx"):
+        import onnx
 
     check_expanded_size(model)
     follow_values = follow_values and not model.functions and _values_stay_short(model.graph, {})

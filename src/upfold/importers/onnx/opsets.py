@@ -4,6 +4,7 @@ from functools import cache
 
 from upfold.importers.onnx.source_node import SourceNode
 from upfold.importers.refusals import Malformed, Unsupported
+from upfold.lazy import importing
 
 OLDEST_OPSET = 7  # broadcasting had other rules before
 NEWEST_OPSET = 29  # the last that the converters were compared with
@@ -54,7 +55,8 @@ def check_form(node: SourceNode, opset: int, most_inputs: int | None) -> None:
 @cache
 def _is_unchanged(op_type: str, opset: int) -> bool:
     """Whether the installed onnx package knows the opset, and the operator has no new version in it."""
-    from onnx import defs
+    with importing("onnx"):
+        from onnx import defs
 
     return (
         opset <= defs.onnx_opset_version() and defs.get_schema(op_type, opset).since_version <= NEWEST_OPSET

@@ -11,6 +11,7 @@ from upfold.importers.onnx.file import TENSOR_TYPES
 from upfold.importers.onnx.inference import with_inferred_types
 from upfold.importers.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
 from upfold.importers.refusals import Malformed
+from upfold.lazy import importing
 from upfold.ops.base import DType
 
 Dimensions = tuple[int | str | None, ...]
@@ -67,7 +68,8 @@ def describe_tensor(name: str, declared: TypeProto | None, cut: Cut) -> TensorIn
 def _dtype(name: str, code: int) -> np.dtype[Any]:
     if code == TensorProto.UNDEFINED or code in TENSOR_TYPES:
         return np.dtype(TENSOR_TYPES.get(code, "float32"))
-    import onnx
+    with importing("onnx"):
+        import onnx
 
     try:
         return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))

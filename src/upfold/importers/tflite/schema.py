@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from upfold.lazy import importing
+
 TYPES: dict[int, np.dtype[Any]] = {
     code: np.dtype(name)
     for code, name in {0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 9: "int8"}.items()
@@ -99,6 +101,7 @@ def type_name(code: int) -> str:
 
 
 def _name_in_schema(enumeration: str, code: int) -> str:
-    import tflite  # slow to import, and needed only to word a refusal
+    with importing("tflite"):
+        import tflite  # slow to import, and needed only to word a refusal
 
     return next((name for name, value in vars(getattr(tflite, enumeration)).items() if value == code), "")

@@ -1,22 +1,27 @@
 """Compiles generated functions, at most once each, and loads them into the process for good."""
 
 import ctypes
-import hashlib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from upfold.backends.cpu.codegen.builder import Builder, assembly_function
 from upfold.backends.cpu.codegen.llvm_thread import undisturbed
+from upfold.backends.cpu.codegen.toolchain import TOOLCHAIN
 from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
-from upfold.backends.cpu.isa.features import HOST
+from upfold.backends.cpu.isa.features import HOST, matrix_unit_is_refused
 from upfold.backends.object_cache import ObjectCache, object_key
 from upfold.backends.progress import report_progress
+from upfold.errors import Error
+from upfold.memory_limit import MIB, require_room
+
+# Twice what LLVM was seen to take: for any kernel, and for each character of its text.
+_COMPILING_BYTES, _BYTES_PER_CHARACTER = 40 * MIB, 256
+_LOADING_BYTES = 8 * MIB  # far more than any kernel's code, with the loader's start
 
 
 class Generator(Protocol):
@@ -34,6 +39,8 @@ def load_functions(isa: Isa, generators: Iterable[Generator]) -> dict[Generator,
     """The address of each generator's function."""
     wanted = dict.fromkeys(generators)
     if missing := [generator for generator in wanted if (isa, generator) not in _addresses]:
+        if any(getattr(each, "uses_matrices", False) for each in missing) and matrix_unit_is_refused():
+            raise Error("Linux refuses this process the use of AMX: set UPFOLD_ISA=avx512vnni")
         # A dataclass whose `repr` is interrupted can give "..." from then on.
         names = undisturbed(lambda: {generator: symbol(isa, generator) for generator in missing})
         disk = ObjectCache()
@@ -65,16 +72,18 @@ def assembly(isa: Isa, generator: Generator, triple: str = HOST) -> str:
 
 def symbol(isa: Isa, generator: Generator, triple: str = HOST) -> str:
     """The function's name, which is also its key on disk."""
-    identity = f"{_generator_version()} {_object_triple(isa, triple)} {isa!r} {generator!r}"
+    identity = f"{TOOLCHAIN} {_object_triple(isa, triple)} {isa!r} {generator!r}"
     return object_key(identity)
 
 
 def _emit(isa: Isa, generator: Generator, triple: str, form: Callable[..., Any]) -> Any:
-    k, machine = Builder(isa, generator.argument_count), _machine(isa, triple)
+    k = Builder(isa, generator.argument_count)
     text = k.finish(symbol(isa, generator, triple), generator.generate(k))
     if "windows" in triple:
         # Large frames call this. The system's own may lie further off than a call reaches.
         text += "\n" + assembly_function("__chkstk", isa.stack_probe)
+    require_room(_COMPILING_BYTES + _BYTES_PER_CHARACTER * len(text), "compile a kernel")
+    machine = _machine(isa, triple)
     # LLVM frees constants only with their context.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = _object_triple(isa, triple)
@@ -86,21 +95,24 @@ def _emit(isa: Isa, generator: Generator, triple: str, form: Callable[..., Any])
 def _load(isa: Isa, objects: Mapping[Generator, bytes], names: Mapping[Generator, str]) -> None:
     for generator, code in objects.items():
         if (isa, generator) not in _addresses:
+            require_room(_LOADING_BYTES, "load a kernel")
+            _check_executable_memory()
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             # The engine adds the underscore that Mach-O puts before names.
             _addresses[isa, generator] = _engine().get_function_address(names[generator])
 
 
-@cache
-def _generator_version() -> str:
-    """Changes with any source that generated code depends on."""
-    cpu = Path(__file__).parents[1]
-    folders = [cpu / "codegen", cpu / "isa", cpu / "kernels", cpu / "runtime", cpu.parents[1] / "algorithms"]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in [cpu.parent / "axes.py", *sorted(path for folder in folders for path in folder.glob("*.py"))]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _check_executable_memory() -> None:
+    """LLVM's loader passes over a refusal, and the process would die at the first call."""
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise Error(
+            f"upfold generates machine code, but this process may not make memory executable "
+            f"({os.strerror(error.errno or 0)}). Allow that: under systemd with MemoryDenyWriteExecute=no, "
+            "under SELinux with the execmem permission"
+        ) from None
 
 
 def _object_triple(isa: Isa, triple: str) -> str:

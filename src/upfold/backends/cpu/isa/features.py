@@ -2,11 +2,15 @@
 
 import ctypes
 import sys
+from functools import cache
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from upfold.backends.cpu.codegen.llvm_thread import undisturbed
+from upfold.lazy import importing
+
+# The first import of LLVM. Without room, llvmlite would report that its library is missing.
+with importing("llvmlite"):
+    import llvmlite.binding as llvm
 
 HOST: str = llvm.get_process_triple()
 HOST_PROCESSOR: str = llvm.get_host_cpu_name()
@@ -40,13 +44,18 @@ def host_features() -> set[str]:
     features = {
         name for name, present in undisturbed(lambda: dict(llvm.get_host_cpu_features())).items() if present
     }
-    return features if "amx-tile" not in features or _may_use_amx() else features - {"amx-tile"}
+    return features if sys.platform == "linux" else features - {"amx-tile"}
 
 
-def _may_use_amx() -> bool:
-    """Linux ends a process that uses those registers without having asked."""
+@cache
+def matrix_unit_is_refused() -> bool:
+    """Asks for leave to use AMX, without which Linux ends the process. Call it only with a use at hand.
+
+    Leave enlarges every signal frame of the process for good. So it is refused if some thread has a small
+    stack for signals, and once it is given, such stacks are refused.
+    """
     arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE))
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
+    return "amx-tile" in host_features() and bool(ctypes.CDLL(None).syscall(*arguments))
 
 
 def arm_features(system: str) -> set[str]:

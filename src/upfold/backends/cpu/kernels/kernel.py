@@ -90,6 +90,8 @@ class Arguments:
 class Kernel:
     """Subclasses' fields, and the types of their tensors, are all that their code depends on."""
 
+    uses_matrices: ClassVar[bool] = False
+
     def emit(self, k: Builder, arguments: Arguments) -> Int | None:
         raise NotImplementedError
 
@@ -100,6 +102,10 @@ class TypedKernel:
     output: DType
     inputs: tuple[DType, ...]
     argument_count: ClassVar[int] = 5
+
+    @property
+    def uses_matrices(self) -> bool:
+        return self.kernel.uses_matrices
 
     def generate(self, k: Builder) -> Int | None:
         return self.kernel.emit(k, Arguments(k, self.output, self.inputs))

@@ -1,6 +1,7 @@
 """Direct convolution on a matrix unit, which reads rows only at even steps: so they are gathered first."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
 from upfold.backends.cpu.codegen.values import Int, Pointer
@@ -14,6 +15,8 @@ _STORED_ROWS = 4
 @dataclass(frozen=True)
 class MatrixDirect(Direct):
     """A panel's depth must be padded with zeros to whole vectors of words."""
+
+    uses_matrices: ClassVar[bool] = True
 
     def rows_bytes(self, words: int) -> int:
         """The workspace beyond `workspace`, for sums of so many words."""

@@ -8,6 +8,7 @@ from math import prod
 from upfold.algorithms.phases import split_phases, stacked_taps
 from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, N, Z
 from upfold.backends.cpu.boxes import best_cut, cold_cycles, whole_cycles
+from upfold.backends.cpu.isa.features import matrix_unit_is_refused
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.direct import propose_direct, propose_skipping
@@ -91,7 +92,10 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
 
     # Direct methods have the smallest weights and units, which may be what many threads need.
     finalists = [method for index, method in enumerate(methods) if index < _FINALISTS or method.exact]
-    return min(finalists, key=price)
+    best = min(finalists, key=price)
+    if best.name.endswith("matrix unit") and matrix_unit_is_refused():
+        return best_method(geometry, size, replace(target, isa=replace(target.isa, matrix_unit=False)), exact)
+    return best
 
 
 def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:

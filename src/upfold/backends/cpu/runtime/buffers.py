@@ -1,7 +1,6 @@
 """Memory for runs. It is reused, because touching fresh pages costs more than many layers do."""
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -10,6 +9,7 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import address_of, aligned_empty
+from upfold.native_threads import Local, Lock
 from upfold.ops.base import Array, DType, Shape
 
 # Smaller outputs come straight from NumPy.
@@ -27,7 +27,7 @@ def check_room(size: int) -> None:
         np.empty(size, np.uint8)
 
 
-class Scratch(threading.local):
+class Scratch(Local):
     """The tasks' memory. Each calling thread has one, for all its runs, so it stays warm in the caches."""
 
     memory = aligned_empty(0, np.uint8)
@@ -65,7 +65,7 @@ class Outputs:
     def __init__(self, dtype: DType) -> None:
         self._dtype = np.dtype(dtype)
         self._blocks: list[tuple[Array, int]] = []
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def bytes_for(self, shape: Shape) -> int:
         return prod(shape) * self._dtype.itemsize

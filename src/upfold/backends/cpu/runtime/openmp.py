@@ -5,7 +5,6 @@ them, so upfold borrows them instead.
 """
 
 import ctypes
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,6 +17,7 @@ from upfold.backends.cpu.runtime.executor import Executor, PoolState, help_until
 from upfold.backends.cpu.runtime.tables import HEADER, PlanHeader
 from upfold.backends.cpu.runtime.task import array_data
 from upfold.backends.cpu.runtime.threads import Pool, function_address
+from upfold.native_threads import Lock
 from upfold.ops.base import Array
 
 
@@ -86,7 +86,7 @@ class OpenMpPool(Pool):
         )
         self._with_team = native_function(self._isa, TeamExecutor(), ctypes.py_object, pointer)
         self._alone: Callable[..., int] = self.execute
-        self._helped = threading.Lock()
+        self._helped = Lock()
         self.execute = self._execute
 
     @staticmethod

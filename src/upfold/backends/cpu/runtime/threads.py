@@ -4,7 +4,6 @@ import ctypes
 import operator
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,6 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
-from upfold.backends.cpu.codegen.llvm_thread import usual_stack_size
 from upfold.backends.cpu.codegen.records import Record, address_of, aligned_empty
 from upfold.backends.cpu.isa import available_sets
 from upfold.backends.cpu.runtime.cores import usable_cores
@@ -20,6 +18,7 @@ from upfold.backends.cpu.runtime.executor import Executor, PoolState, WorkerLoop
 from upfold.backends.cpu.runtime.system import yield_function
 from upfold.backends.cpu.runtime.task import TaskRunner
 from upfold.errors import Error
+from upfold.native_threads import RLock, affordable_threads, usual_stack_size
 from upfold.ops.base import Array
 
 MAX_THREADS = 1024
@@ -76,11 +75,11 @@ class Pool:
         loop = load_functions(self._isa, [WorkerLoop()])[WorkerLoop()]
         pointer = ctypes.c_void_p
         with _lock, usual_stack_size():
-            for index in range(self._threads, threads):
+            # The others take the share of a thread that has no room, or that the system refuses.
+            for index in range(self._threads, self._threads + affordable_threads(threads - self._threads)):
                 lock = _python_function("PyThread_allocate_lock", pointer)()
                 _python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
                 _set_fields(self._workers[index], WorkerState, lock=lock, pool=self.address, index=index)
-                # If the system refuses a thread, the others take its share of every step.
                 start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)
                 start(loop, address_of(self._workers[index]))
                 self._threads = index + 1
@@ -94,7 +93,7 @@ class Settings:
     epoch = 0
 
 
-_lock = threading.RLock()
+_lock = RLock()
 _pools: list[Pool] = []
 
 
@@ -137,7 +136,7 @@ def get_num_threads() -> int:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = RLock()
     for pool in _pools:
         pool.forget_workers()
     # A server's workers often pin themselves to cores.

@@ -1,0 +1,45 @@
+"""Names all that shapes generated code, but for the generator and its target."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import __version__ as llvmlite_version
+
+
+def _sources(package: Path) -> list[bytes]:
+    """Every module of the package, so that no list of those that matter can go stale."""
+    paths = []
+    for folder, inner, names in os.walk(package, followlinks=True):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        paths += [os.path.join(folder, name) for name in sorted(names) if _is_module(name)]
+    if not paths:
+        # An application that is zipped or frozen has them all in one file.
+        status = os.stat(next(filter(Path.is_file, package.parents), sys.executable))
+        return [f"{status.st_size} {status.st_mtime_ns}".encode()]
+    return list(map(_read, paths))
+
+
+def _is_module(name: str) -> bool:
+    stem, suffix = os.path.splitext(name)
+    return suffix in (".py", ".pyc") and stem.isidentifier()
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _digest() -> str:
+    # Generated code reads Python's objects, whose layout depends on the version and the build.
+    python = (sys.version, tuple.__basicsize__, object.__basicsize__)
+    versions = (python, np.__version__, llvmlite_version, llvm.llvm_version_info)
+    package = Path(sys.modules["upfold"].__path__[0])
+    return hashlib.sha256(b"\0".join([repr(versions).encode(), *_sources(package)])).hexdigest()
+
+
+# Taken at import: after an upgrade, the files no longer say what a running process generates.
+TOOLCHAIN = _digest()
