@@ -160,7 +160,7 @@ def test_threads_and_copies_share_a_layer(layer):
 
 def test_refusals(layer, queue):
     x = device_array.to_device(queue, X)
-    elsewhere = device_array.to_device(cl.CommandQueue(cl.Context([queue.device])), X)
+    elsewhere = device_array.to_device(new_queue(), X)
 
     def over(flags, size, **view):
         return device_array.Array(queue, X.shape, X.dtype, data=cl.Buffer(queue.context, flags, size), **view)

@@ -1,6 +1,7 @@
 """The shared problems on the first OpenCL device. On a GPU, where kernels build faster, there are more."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from problems import BYTES, LAYOUTS, OPERATORS, Problem, problems
 
 import upfold
 from upfold.backends.opencl import building, plan, schedule
+from upfold.backends.opencl.codegen.dialects import PORTABLE
 
 DTYPES = ["float32", "float16", *BYTES]
 DEVICES = {"as it is": {}, "large": LARGE_GPU, "small": SMALL_GPU}
@@ -93,12 +95,21 @@ def test_a_resize_places_positions_past_float32_s_whole_numbers():
     assert np.array_equal(upfold.upsample(x, 2, device="opencl"), x.repeat(2, axis=2))
 
 
+# As Mesa's compiler does, whatever the other factor is.
+FOLDING_ZEROS = replace(
+    PORTABLE,
+    functions=PORTABLE.functions
+    + "#undef mad\n#define mad(a, b, c) (__builtin_constant_p(b) && (b) == 0 ? (c) : (a) * (b) + (c))",
+)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_taps_of_zero_turn_no_infinity_into_nan(layout):
+@pytest.mark.parametrize("compiler", [{}, {"dialect": FOLDING_ZEROS}], ids=["as it is", "folding zeros"])
+def test_taps_of_zero_turn_no_infinity_into_nan(layout, compiler):
     problem = replace(DOUBLING, layout=layout)
     x = problem.x.copy()
     x.flat[[0, 1000, 3000, -1]] = np.inf, np.nan, -np.inf, np.inf
-    with posing_as(**LARGE_GPU):
+    with posing_as(**LARGE_GPU, **compiler):
         y, exact = problem.layer(device="opencl")(x), problem.expected(x)
     np.testing.assert_array_equal(*(np.where(np.isfinite(each), 0, each) for each in (y, exact)))
 
@@ -143,3 +154,36 @@ def test_a_depthwise_kernel_larger_than_its_input(operator, dtype):
     geometry = {"stride": 2, "padding": [(13, 11), (12, 14)], "groups": 4}
     problem = Problem(operator, (2, 4, 7, 9), (4, 1, 27, 25), geometry, dtype=dtype)
     problem.check(problem.layer(device="opencl")(problem.x))
+
+
+def check_each_position(x, weight, operator="conv", **geometry):
+    """Where the definition is finite, the error is small beside the same sum of absolute values."""
+    y = getattr(upfold, operator)(x, weight, device="opencl", **geometry)
+    reference = partial(getattr(upfold.reference, operator), **geometry)
+    exact, scale = reference(x, weight), reference(np.abs(x), np.abs(weight))
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(y[~finite], exact[~finite])
+    assert (np.abs(y[finite] - exact[finite]) <= 1e-4 * scale[finite]).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 1024, 16), (1, 1, 16000)], ids=["product", "depthwise"])
+@pytest.mark.parametrize("first", [0.1, 2.0**21, np.inf])
+def test_long_sums_keep_their_accuracy_at_each_position(shape, first):
+    x = np.full((1, shape[1], shape[2] + 3), 0.1, np.float32)
+    x[0, 0, 0] = first
+    check_each_position(x, np.ones(shape, np.float32))
+
+
+def test_long_sums_keep_their_accuracy_where_an_infinity_has_them_redone():
+    x = np.full((1, 2048, 80), 0.1, np.float32)
+    x[0, 0], x[0, 1, ::8] = 2.0**21, np.inf
+    check_each_position(x, np.ones((2048, 2, 3), np.float32), "conv_transpose", stride=2)
+
+
+@pytest.mark.parametrize("marker", [1e20, 3.4e38, -np.inf])
+@pytest.mark.parametrize(("operator", "stride"), [("conv", 1), ("conv_transpose", 2)])
+def test_markers_and_holes_stay_local(operator, stride, marker):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((1, 16, 20, 20), np.float32)
+    x[:, 0, 3, 3], x[:, :, 9:16, 9:16] = marker, 0
+    check_each_position(x, random.uniform(-1, 1, (16, 16, 3, 3)).astype(np.float32), operator, stride=stride)

@@ -135,3 +135,21 @@ def test_a_device_without_an_optional_ability_is_refused(lack, message):
         pytest.raises(upfold.Error, match=message),
     ):
         swapping_layer()
+
+
+def test_the_context_of_upfold_s_own_queue_is_held():
+    """Not every driver does that for a queue."""
+    program = """
+        import gc, weakref, pyopencl as cl
+        from upfold.backends.opencl.devices import find_device, own_queue
+        made = []
+        class Context(cl.Context):
+            def __init__(self, devices):
+                super().__init__(devices)
+                made.append(weakref.ref(self))
+        cl.Context = Context
+        own_queue(find_device(0))
+        gc.collect()
+        print([each() is not None for each in made])
+    """
+    assert run_python(program) == "[True]\n"

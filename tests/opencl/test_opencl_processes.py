@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
 import numpy as np
+import pytest
 from onnx import parser
 from opencl_samples import X, Y, new_queue, swapping_layer
 from processes import run_python
@@ -78,6 +79,26 @@ def test_a_forked_child_is_refused_uses_the_cpu_and_exits():
         print(np.array_equal(layer(X), Y))
     """)
     assert lines == ["True"] * 16
+
+
+@pytest.mark.parametrize("used", [True, False])
+def test_a_child_of_a_program_that_uses_opencl_by_itself_does_not_hang(used):
+    program = """
+        if sys.argv[1] == "True":
+            context = cl.create_some_context(interactive=False)
+            cl.array.to_device(cl.CommandQueue(context), X).get()
+            upfold.backends.opencl.process._LONGEST_PROBE_SECONDS = 1
+        if not os.fork():
+            signal.alarm(60)
+            try:
+                print(np.array_equal(swapping_layer()(X), Y))
+            except upfold.Error:
+                print("refused")
+            sys.stdout.flush()
+            os._exit(0)  # as multiprocessing's children end, which leaves the parent's context alone
+        print(os.wait()[1])
+    """
+    assert run(program, used) == ["refused" if used else "True", "0"]
 
 
 def test_used_layers_and_models_go_to_a_new_process(tmp_path):

@@ -1,5 +1,6 @@
 """A small layer and queues for tests of the OpenCL host code. Sharing one kernel keeps them quick."""
 
+from collections import deque
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,6 +14,9 @@ X = np.arange(2 * 4 * 6, dtype=np.float32).reshape(2, 4, 6)
 SWAP = np.eye(4, dtype=np.float32)[[1, 0, 3, 2], :, None]
 Y = X[:, [1, 0, 3, 2]]
 
+# On Intel's runtime a queue does not keep its context alive.
+_contexts = deque(maxlen=4)
+
 
 def swapping_layer(device="opencl"):
     return upfold.Conv(SWAP, device=device)
@@ -20,7 +24,8 @@ def swapping_layer(device="opencl"):
 
 def new_queue(context=None, ordered=True):
     properties = 0 if ordered else cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
-    return cl.CommandQueue(context or cl.Context([find_device(0)]), properties=properties)
+    _contexts.append(context or cl.Context([find_device(0)]))
+    return cl.CommandQueue(_contexts[-1], properties=properties)
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from upfold.backends.opencl.codegen.builder import Builder, Kernel
 from upfold.backends.opencl.codegen.memory import Memory
 from upfold.backends.opencl.codegen.values import Term
 from upfold.backends.opencl.devices import target_of
-from upfold.backends.opencl.queues import Queue, gets_signals
+from upfold.backends.opencl.queues import Queue
 from upfold.backends.opencl.target import Target
+from upfold.native_threads import gets_signals
 from upfold.ops.base import MAX_RANK, Shape
 
 

@@ -1,23 +1,53 @@
 """Builds each source once for a context."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable
-from concurrent import futures
-from functools import cache, lru_cache, partial
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache, partial
 
 import pyopencl as cl
 
 from upfold.backends.opencl.binaries import cached_program
 from upfold.backends.opencl.codegen.builder import KERNEL_NAME, Kernel
 from upfold.backends.opencl.devices import MOST_CONTEXTS, is_nvidia, target_of
-from upfold.backends.opencl.process import check_process, keep_in_forks
+from upfold.backends.opencl.process import await_at_exit, check_process, keep_in_forks
 from upfold.backends.opencl.pyopencl_caches import keep_invokers_in_memory
 from upfold.backends.progress import report_progress
+from upfold.memory_limit import MIB, require_room
+from upfold.native_threads import Lock, Task, affordable_threads, start_thread
 
 _MOST_PROGRAMS = 1024
+_BUILDING_BYTES = 256 * MIB  # drivers compile with Clang, which ends the process if it gets no memory
 
-_lock = threading.Lock()
+_lock = Lock()
+
+
+class _Builders:
+    """Threads that take tasks while there are any. A build goes on after Ctrl-C, and the next one waits."""
+
+    def __init__(self, count: int) -> None:
+        self.waiting: deque[Task[cl.Program]] = deque()
+        self._turns = [Lock() for _ in range(count)]
+        await_at_exit(self)
+
+    def start(self, tasks: list[Task[cl.Program]]) -> None:
+        self.waiting.extend(tasks)
+        count = affordable_threads(min(len(tasks), len(self._turns)))
+        if not sum(start_thread(partial(self._work, index)) for index in range(count)):
+            self._work(0)
+
+    def is_busy(self) -> bool:
+        return any(turn.locked() for turn in self._turns)
+
+    def _work(self, index: int) -> None:
+        with self._turns[index], suppress(IndexError):
+            while True:
+                self.waiting.popleft().run()
+
+
+# The specification allows builds in several threads, but not every driver survives them.
+_one_builder, _many_builders = _Builders(1), _Builders(os.cpu_count() or 1)
 
 
 class _Programs:
@@ -40,19 +70,21 @@ class _Programs:
 
     def _build(self, sources: list[str]) -> None:
         """In other threads, so that Ctrl-C need not wait for the driver."""
-        jobs = [partial(cached_program, self._context, self._device, text, self._options) for text in sources]
-        started: list[futures.Future[cl.Program] | None] = []
+        if not sources:
+            return
+        require_room(_BUILDING_BYTES, "build a kernel")
+        build = partial(cached_program, self._context, self._device)
+        tasks = [Task(partial(build, source, self._options)) for source in sources]
+        builders = _many_builders if is_nvidia(self._device) else _one_builder
         try:
-            started.extend(_start(job, self._device) for job in jobs)
-            for done, (source, job, future) in enumerate(zip(sources, jobs, started, strict=True)):
+            builders.start(tasks)
+            for done, (source, task) in enumerate(zip(sources, tasks, strict=True)):
                 report_progress(done, len(sources))
                 check_process()
-                self._built[source] = future.result() if future else job()
+                self._built[source] = task.result()
         finally:
-            for future in filter(None, started):
-                future.cancel()
-        if sources:
-            report_progress(len(sources), len(sources))
+            builders.waiting.clear()
+        report_progress(len(sources), len(sources))
 
 
 _programs = lru_cache(MOST_CONTEXTS)(_Programs)
@@ -72,17 +104,3 @@ def build_kernels(
 def most_threads(kernel: cl.Kernel, device: cl.Device) -> int:
     """A kernel that needs many registers may allow smaller work-groups than its device does."""
     return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
-
-
-def _start(job: Callable[[], cl.Program], device: cl.Device) -> futures.Future[cl.Program] | None:
-    """None once the main thread has ended: executors then refuse work, though other threads may go on."""
-    try:
-        # The specification allows builds in several threads, but not every driver survives them.
-        return _builders(os.cpu_count() if is_nvidia(device) else 1).submit(job)
-    except RuntimeError:
-        return None
-
-
-@cache
-def _builders(count: int | None) -> futures.Executor:
-    return futures.ThreadPoolExecutor(count, "upfold-build")

@@ -1,29 +1,39 @@
 """Finds the OpenCL devices, and says what goes wrong with them."""
 
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from upfold.backends.opencl.codegen.dialects import PORTABLE, PTX
-from upfold.backends.opencl.process import note_driver_started
+from upfold.backends.opencl.process import note_driver_started, probe_if_forked
 from upfold.backends.opencl.target import Target
 from upfold.errors import Error
+from upfold.memory_limit import MIB, require_room
+from upfold.native_threads import sleep
 
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+_DRIVER_BYTES = 512 * MIB  # PoCL maps 450 on two cores
+_POLL_SECONDS = 0.02
 _LONGEST_LOG = 2000
 LESS_MEMORY = "pass a smaller batch or input, free other arrays on the device, or use device='cpu'"
 # Tables keep things for so many contexts. Each that stays alive takes some of the device's memory.
 MOST_CONTEXTS = 8
 
+# On Intel's runtime a queue does not keep its context alive.
+_own_contexts: list[cl.Context] = []
+
 
 @cache
 def all_devices() -> tuple[cl.Device, ...]:
     """GPUs come first, and among them those with memory of their own."""
+    require_room(_DRIVER_BYTES, "start OpenCL")
     note_driver_started()
     found: list[cl.Device] = []
     # Having no driver, and a driver having no device, are both reported as errors.
@@ -44,7 +54,32 @@ def find_device(index: int) -> cl.Device:
     if index >= len(devices):
         choices = ", ".join(f"'opencl:{i}' ({device.name.strip()})" for i, device in enumerate(devices))
         raise Error(f"there is no device 'opencl:{index}': choose {choices} or 'cpu'")
-    return check_abilities(devices[index])
+    return _answering(check_abilities(devices[index]))
+
+
+@cache
+def _answering(device: cl.Device) -> cl.Device:
+    try:
+        probe_if_forked(partial(_fill_a_word, device))
+    except cl.Error as error:
+        raise explained(error, device) from error
+    return device
+
+
+def _fill_a_word(device: cl.Device) -> None:
+    """It polls, because in a wait Intel's runtime does the work itself and seems alive."""
+    queue, word = own_queue(device), np.zeros(1, np.uint32)
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, word.nbytes)
+    event = cl.enqueue_fill_buffer(queue, buffer, word, 0, word.nbytes)
+    queue.flush()
+    while not is_over(event):
+        sleep(_POLL_SECONDS)
+
+
+def is_over(event: cl.Event) -> bool:
+    """Failures are negative. The driver reports them to whatever depends on the event."""
+    status: Any = event.get_info(cl.event_info.COMMAND_EXECUTION_STATUS)
+    return bool(status <= cl.command_execution_status.COMPLETE)
 
 
 def check_abilities(device: cl.Device) -> cl.Device:
@@ -91,7 +126,8 @@ def target_of(device: cl.Device) -> Target:
 @cache
 def own_queue(device: cl.Device) -> cl.CommandQueue:
     """For NumPy arrays."""
-    return cl.CommandQueue(cl.Context([device]))
+    _own_contexts.append(context := cl.Context([device]))
+    return cl.CommandQueue(context)
 
 
 def in_order(queue: cl.CommandQueue) -> bool:

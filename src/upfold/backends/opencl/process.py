@@ -5,15 +5,19 @@ import ctypes
 import os
 import threading
 import time
-from threading import get_ident
+from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol, TypeVar
 from weakref import WeakSet
 
 from upfold.errors import Error
+from upfold.native_threads import Task, sleep, start_thread
 
 # Work that waits for an event of the user's may never end.
 _LONGEST_EXIT_SECONDS = 30
 _EXIT_POLL_SECONDS = 0.005
+_LONGEST_PROBE_SECONDS = 15  # a GPU's first context can take several
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
 
 
 class _Worker(Protocol):
@@ -33,6 +37,26 @@ def note_driver_started() -> None:
     _started = True
 
 
+def probe_if_forked(probe: Callable[[], None]) -> None:
+    """Other code may have started the driver before a fork. That shows only when it never answers."""
+    global _inherited
+    task = Task(probe)
+    if not _inherited and _was_forked() and start_thread(task.run):
+        try:
+            task.result(_LONGEST_PROBE_SECONDS)
+        except TimeoutError:
+            _inherited = True
+            check_process()
+
+
+def _was_forked() -> bool:
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
 def check_process() -> None:
     if _inherited:
         raise Error(
@@ -45,7 +69,7 @@ def check_process() -> None:
 class _DriverUse:
     def __enter__(self) -> None:
         # In this order, a thread is either waited for or turned away.
-        _threads_inside.add(get_ident())
+        _threads_inside.add(threading.get_ident())
         try:
             check_process()
         except BaseException:
@@ -53,7 +77,7 @@ class _DriverUse:
             raise
 
     def __exit__(self, *exception: object) -> None:
-        _threads_inside.discard(get_ident())
+        _threads_inside.discard(threading.get_ident())
 
 
 # Encloses all that calls the driver. It is not to be nested.
@@ -83,9 +107,9 @@ def _let_work_end() -> None:
     if _inherited:
         return
     _exiting, deadline = True, time.monotonic() + _LONGEST_EXIT_SECONDS
-    _threads_inside.discard(get_ident())
+    _threads_inside.discard(threading.get_ident())
     while time.monotonic() < deadline and (_threads_inside or any(w.is_busy() for w in _workers)):
-        time.sleep(_EXIT_POLL_SECONDS)
+        sleep(_EXIT_POLL_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,6 +1,5 @@
 """A graph made runnable on an OpenCL device, at any input size."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from upfold.backends.opencl.lowering.nodes import Lowering
 from upfold.backends.opencl.lowering.problem import Method, Problem
 from upfold.backends.opencl.plan import Plan, Residence
 from upfold.backends.opencl.process import check_process, keep_in_forks, using_driver
-from upfold.backends.opencl.queues import Queue, gets_signals
+from upfold.backends.opencl.queues import Queue
 from upfold.backends.opencl.schedule import Schedule, schedule_key
 from upfold.backends.opencl.target import Target
 from upfold.backends.opencl.tuned import best_methods
@@ -29,6 +28,7 @@ from upfold.backends.shapes import infer_shapes, with_own_operators
 from upfold.errors import Error
 from upfold.graph.graph import Graph
 from upfold.graph.passes.split_by_axis import split_by_axis
+from upfold.native_threads import Lock, gets_signals
 from upfold.ops.base import Layout, Shape, from_channels_first
 from upfold.ops.base import Method as MethodName
 
@@ -82,7 +82,7 @@ class Program:
         self._schedules: dict[Hashable, Schedule] = {}
         self._sites: dict[tuple[cl.Context, cl.Device], _Site] = {}
         # Kernels hold their arguments, and all runs share the intermediate tensors.
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments

@@ -1,16 +1,15 @@
 """Command queues: what upfold keeps for each, and waiting for them in a way that Ctrl-C can end."""
 
-import threading
 import time
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
 import pyopencl as cl
 
 from upfold.backends.opencl.allocation import Pool
-from upfold.backends.opencl.devices import check_abilities, in_order
+from upfold.backends.opencl.devices import check_abilities, in_order, is_over
 from upfold.backends.opencl.process import await_at_exit, keep_in_forks
+from upfold.native_threads import sleep
 
 _MOST_QUEUES = 8
 # A sleep takes tens of microseconds at least. After the spin, a wait ends late by a share of its length.
@@ -28,20 +27,20 @@ class Queue:
         await_at_exit(keep_in_forks(self))
 
     def is_busy(self) -> bool:
-        if self.last is None or _is_over(self.last):
+        if self.last is None or is_over(self.last):
             return False
         self.raw.flush()
         return True
 
     def wait(self, event: cl.Event | None) -> None:
         """For one of this queue's. Unlike the driver's waits, it lets Python handle signals."""
-        if event is None or _is_over(event):
+        if event is None or is_over(event):
             return
         self.raw.flush()
         start = time.perf_counter()
-        while not _is_over(event):
+        while not is_over(event):
             if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
-                time.sleep(min(waited * _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS))
+                sleep(min(waited * _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS))
 
     def finish(self) -> None:
         self.wait(cl.enqueue_marker(self.raw))
@@ -60,17 +59,7 @@ class Queue:
 queue_for = lru_cache(_MOST_QUEUES)(Queue)
 
 
-def gets_signals() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
-
-
 def _hold_back(later: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
     marker = cl.enqueue_marker(earlier)
     earlier.flush()  # or the other queue might wait for ever
     cl.enqueue_barrier(later, wait_for=[marker])
-
-
-def _is_over(event: cl.Event) -> bool:
-    """Failures are negative. The driver reports them to whatever depends on the event."""
-    status: Any = event.get_info(cl.event_info.COMMAND_EXECUTION_STATUS)
-    return bool(status <= cl.command_execution_status.COMPLETE)

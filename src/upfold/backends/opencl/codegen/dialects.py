@@ -97,5 +97,5 @@ EXACT_DIVISION = "float divide(float a, float b) { return a / b; }"
 MENDED_DIVISION = """
 float divide(float a, float b) {
   float quotient = a / b, mended = quotient + fma(-quotient, b, a) / b;
-  return isfinite(mended) ? mended : quotient;
+  return (as_int(mended) & 0x7f800000) < 0x7f800000 ? mended : quotient;
 }"""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_EXPONENT_BITS = 0x7F800000
+
 
 @dataclass(frozen=True)
 class Value:
@@ -132,6 +134,11 @@ def all_hold(*conditions: Condition) -> Condition:
         return False
     unknown = [condition.text for condition in conditions if isinstance(condition, Value)]
     return Value(f"({' & '.join(unknown)})", "bool") if unknown else True
+
+
+def is_finite(value: Value) -> Value:
+    """By a float's bits. Mesa's compiler takes `0 * x` and `x - x` for zero, and `x == x` for true."""
+    return (value.bits_as("int") & _EXPONENT_BITS) < _EXPONENT_BITS
 
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:

@@ -16,8 +16,10 @@ from upfold.backends.opencl.codegen.values import (
     Value,
     all_hold,
     multiply_add,
+    number,
     within,
 )
+from upfold.backends.opencl.kernels.sums import LONGEST_PLAIN_SUM, CompensatedSum
 from upfold.backends.opencl.kernels.tensors import Finish, Tensor
 from upfold.backends.opencl.kernels.windows import shifts, unpadded_phases
 from upfold.ops.base import Array
@@ -128,6 +130,8 @@ def depthwise(
     phase = sum((axis.phase * step for axis, step in zip(axes, steps[:3], strict=True)), channel)
     bias = Memory.constant(k, packed.bias).load_run(channel, lanes)
     sums = {pixel: [k.variable(value) for value in bias] for pixel in product(*map(range, tile.outputs))}
+    is_long = not op.integer and prod(packed.taps.shape[3:6]) > LONGEST_PLAIN_SUM
+    long_sums = {pixel: [CompensatedSum(k, total) for total in sums[pixel]] for pixel in sums if is_long}
     with (
         k.loop(0, z.count) as dz,
         k.loop(0, y.taps.count, y.length) as dy,
@@ -140,7 +144,12 @@ def depthwise(
         # A kernel as large as its input reads mostly padding, which adds nothing to a sum of finite weights.
         reads = [a.reads_input(corner[i], source.extent[i]) for a, i in ((y, Y), (x, X)) if op.finite]
         with k.when(all_hold(*reads)):
-            _add_chunk(op, source, corner, (y, dy), (x, dx), (chunk_weights, steps[4:]), sums)
+            parts = {pixel: [k.variable(number(0)) for _ in bias] for pixel in long_sums}
+            _add_chunk(op, source, corner, (y, dy), (x, dx), (chunk_weights, steps[4:]), parts or sums)
+            for pixel, wholes in long_sums.items():
+                for whole, part in zip(wholes, parts[pixel], strict=True):
+                    whole.add(part)
+    sums |= {pixel: [whole.result() for whole in wholes] for pixel, wholes in long_sums.items()}
     for (row, column), totals in sums.items():
         position = (n, z.output, y.output + row * y.apart, x.output + column * x.apart, channel)
         with k.when(output.holds(position, SPATIAL)):

@@ -13,6 +13,7 @@ import numpy as np
 
 from upfold.algorithms.phases import Taps
 from upfold.backends.opencl.codegen.memory import ACCESS_BYTES
+from upfold.backends.opencl.kernels.sums import LONGEST_PLAIN_SUM
 from upfold.backends.opencl.kernels.windows import unpadded_phases
 from upfold.lazy import cached_property
 from upfold.ops.base import Array
@@ -22,6 +23,8 @@ from upfold.ops.convolution import Convolution
 MOST_UNITS = 8
 # The largest weight of an output channel is scaled to about this power of two, to suit float16.
 _FLOAT16_EXPONENT = 14
+# Tensor cores round toward zero, which makes a sum's error grow with its length. Float16 can bear more.
+_LONGEST_SPLIT_SUM, _LONGEST_FLOAT16_SUM = 192, 16384
 
 
 class Block(NamedTuple):
@@ -124,6 +127,16 @@ class Matrix:
 
     def unit_count(self, block: Block) -> int:
         return prod(map(len, block.starts)) * -(-self.depth // self.unit)
+
+    @property
+    def piece_units(self) -> int:
+        """Longer float sums are taken in pieces, so that rounding errors do not pile up."""
+        plain = _LONGEST_FLOAT16_SUM if self.dtype == "float16" else LONGEST_PLAIN_SUM
+        return max((_LONGEST_SPLIT_SUM if self.split else plain) // (self.unit * self.run), 1)
+
+    @cached_property
+    def sums_in_pieces(self) -> bool:
+        return not self.op.integer and max(map(self.unit_count, self.blocks)) > self.piece_units
 
     @cached_property
     def spreads(self) -> bool:

@@ -18,10 +18,6 @@ from upfold.backends.opencl.kernels.staging import Depth, InputLoader, Landing, 
 from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor
 from upfold.backends.opencl.kernels.windows import shifts
 
-# Longer float sums are taken in pieces, so that rounding errors do not pile up. Tensor cores round toward
-# zero, which makes theirs grow with the length and not with its root.
-_LONGEST_SUM, _LONGEST_SPLIT_SUM = 16384, 192
-
 
 def local_bytes(matrix: Matrix, tiling: Tiling, wide: bool) -> int:
     return _tile_words(matrix, tiling) * WORD + tiling.rows * 4 * (8 if wide else 4)
@@ -119,10 +115,8 @@ def _multiply(
             k.statement(call("await_copy_groups", "void", pending))
         k.barrier()
 
-    piece = max((_LONGEST_SPLIT_SUM if matrix.split else _LONGEST_SUM) // (matrix.unit * matrix.run), 1)
-    in_pieces = not matrix.op.integer and max(map(matrix.unit_count, matrix.blocks)) > piece
-    totals = [k.variable(zero) for zero in engine.sums] if in_pieces else []
-    piece_steps = max(piece // tiling.units, 1)
+    totals = [k.variable(zero) for zero in engine.sums] if matrix.sums_in_pieces else []
+    piece_steps = max(matrix.piece_units // tiling.units, 1)
     with k.loop(0, ahead) as step:
         for land in start(step):
             land()

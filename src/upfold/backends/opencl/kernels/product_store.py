@@ -16,13 +16,14 @@ from upfold.backends.opencl.codegen.values import (
     all_hold,
     as_value,
     at_most,
-    call,
+    is_finite,
     multiply_add,
     number,
     within,
 )
 from upfold.backends.opencl.kernels.engines import Engine, Tiling
 from upfold.backends.opencl.kernels.matrix import Matrix
+from upfold.backends.opencl.kernels.sums import CompensatedSum
 from upfold.backends.opencl.kernels.tensors import Finish, Position, Tensor, moved
 from upfold.backends.opencl.kernels.windows import Shifts, three_windows
 
@@ -85,15 +86,14 @@ class TileStore:
             replace(memory, dtype="int32" if matrix.op.integer else "float32"),
             tiling.sum_pitch(matrix),
         )
-        # Zero times any sum that is not finite is NaN.
-        poison = k.variable(number(0))
+        finite = k.variable(Value("true", "bool"))
 
         def store(row: Term, position: Position, columns: _Columns, exists: Condition) -> None:
             start = sums.at(row * pitch)
             values = self._with_bias(start, start.load_run(columns.first, self._lanes), columns)
             with k.when(exists):
                 if matrix.spreads:
-                    k.set(poison, multiply_add(reduce(Value.__add__, values), number(0), poison))
+                    k.set(finite, finite & is_finite(reduce(Value.__add__, values)))
                 self.finish.store(position, values)
 
         def redo(row: Term, position: Position, columns: _Columns, exists: Condition) -> None:
@@ -110,7 +110,7 @@ class TileStore:
             k.barrier()
             self._each_output(first, store, _UNROLL)
         if matrix.spreads:
-            with k.when(call("isnan", "bool", poison)), k.loop(0, tiling.rows, self._rows) as first_row:
+            with k.when(~finite), k.loop(0, tiling.rows, self._rows) as first_row:
                 self._each_output(first_row, redo, 1)
 
     def _each_output(self, first_row: Term, visit: _Visitor, unroll: int) -> None:
@@ -166,7 +166,7 @@ class TileStore:
     def _sums_directly(self, position: Position, columns: _Columns) -> list[Value]:
         """Sums by the definition, for where the product may have spread a value that is not finite."""
         k, matrix, source = self.source.k, self.matrix, self.source
-        totals = [k.variable(number(0)) for _ in columns.bias]
+        sums = [CompensatedSum(k, k.variable(number(0))) for _ in columns.bias]
         with ExitStack() as loops:
             offset, origin = position[C], list(position)
             for axis, window, *before in zip(SPATIAL, three_windows(matrix.op), *self.shift, strict=True):
@@ -183,10 +183,10 @@ class TileStore:
             weights = Memory.constant(k, matrix.weight).at(offset * matrix.depth)
             with k.loop(as_value(0), matrix.depth) as c:
                 # Nothing changes a NaN, so a picture full of them costs little.
-                with k.when(all_hold(*(~total.equals(total) for total in totals))):
+                with k.when(all_hold(*(~each.total.equals(each.total) for each in sums))):
                     k.statement("break")
                 (value,) = source.read(moved(origin, {C: self.group * matrix.depth + c}))
-                for lane, total in enumerate(totals):
+                for lane, each in enumerate(sums):
                     (weight,) = weights.load(c + lane * matrix.weight[0, 0].size)
-                    k.set(total, multiply_add(value, weight, total))
-        return totals
+                    each.add(as_value(value * weight))
+        return [each.result() for each in sums]

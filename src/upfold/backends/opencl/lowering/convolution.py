@@ -7,7 +7,7 @@ from upfold.backends.opencl.lowering.problem import Method, Problem
 from upfold.backends.opencl.lowering.products import propose_products
 from upfold.errors import Error
 
-# The depthwise kernel adds its taps in one long sum.
+# The depthwise kernel walks all taps in one work-item.
 _MOST_DEPTHWISE_TAPS = 16384
 
 

@@ -38,6 +38,7 @@ _FOR_MANY_REGISTERS: _Shapes = {
     (2, 12): [(256, 12)],
     (2, 4): [(256, 4)],
 }
+_THREADS_FOR_MANY_REGISTERS = 128  # the work-group of the narrowest tile above
 _FOR_FEW_REGISTERS: _Shapes = {
     (4, 8): [(64, 64), (64, 32)],
     (4, 4): [(64, 32), (128, 16), (16, 16), (16, 4)],
@@ -116,7 +117,8 @@ def _product_dtype(problem: Problem) -> str:
 def _shapes(problem: Problem, tensor_cores: bool) -> _Shapes:
     if tensor_cores:
         return _FOR_TENSOR_CORES
-    return _FOR_MANY_REGISTERS if problem.target.many_registers else _FOR_FEW_REGISTERS
+    roomy = problem.target.many_registers and problem.target.most_threads >= _THREADS_FOR_MANY_REGISTERS
+    return _FOR_MANY_REGISTERS if roomy else _FOR_FEW_REGISTERS
 
 
 def _runs(problem: Problem) -> Iterator[int]:
@@ -185,7 +187,7 @@ def _cost(matrix: Matrix, tiling: Tiling) -> float:
         registers = (down * across / WARP + across / 2) * operands + down / 2
         products = area * (matrix.lines * (0.0049 + 0.048 / down) + 0.048 * matrix.run / across)
     else:
-        registers = down * across + 4 * down + across
+        registers = down * across * (1 + matrix.sums_in_pieces) + 4 * down + across
         products = rows * min(columns, matrix.columns) * matrix.run * (0.04 + 0.048 * (1 / down + 1 / across))
     registers += 0.8 * _staged(matrix, tiling) + 24
     # Work-groups that share a compute unit fill each other's waits.
