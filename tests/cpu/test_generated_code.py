@@ -23,6 +23,7 @@ from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula, compile_formula
 from upfold.backends.cpu.kernels.kernel import TypedKernel
 from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.pooling import Pooling
 from upfold.backends.cpu.kernels.winograd import Collect, Products
 from upfold.backends.cpu.lowering.tiles import best_tile
 from upfold.backends.cpu.runtime.executor import Executor, WorkerLoop
@@ -94,7 +95,7 @@ def depthwise(size, stride, dtype):
 def test_inner_loop_keeps_its_tile_in_registers(isa, columns):
     for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
         tile, wanted = best_tile(64, 1, columns, 64, arithmetic, host_target(isa)), product(isa, arithmetic)
-        loops = loops_with(wanted, isa, typed(Direct(tile, Formula(), False), arithmetic))
+        loops = loops_with(wanted, isa, typed(Direct(tile, Formula()), arithmetic))
         per_step = tile.sum_count * (2 if arithmetic.widens(isa) else 1)
         steps = sorted({tile.steps_per_load, 1}, reverse=True)
         assert [count(wanted, loop) for loop in loops] == [per_step * n for n in steps]
@@ -142,7 +143,7 @@ def test_neon_multiplies_by_lane_or_in_blocks(isa):
             best_tile(64, 1, 64, 256, arithmetic, host_target(isa)),
             wanted.get(arithmetic, bytes_),
         )
-        loop, _ = loops_with(pattern, isa, typed(Direct(tile, Formula(), False), arithmetic))
+        loop, _ = loops_with(pattern, isa, typed(Direct(tile, Formula()), arithmetic))
         assert count(pattern, loop) == count(product(isa, arithmetic), loop)
         assert not count(r"^(dup|ld1r|mov v)", loop)
 
@@ -151,7 +152,7 @@ def test_neon_multiplies_by_lane_or_in_blocks(isa):
 def test_an_odd_number_of_words_takes_dot_products(isa):
     for arithmetic, instruction in [(Arithmetic.QUADS, "sudot"), (Arithmetic.SIGNED_QUADS, "sdot")]:
         tile = best_tile(9, 1, 64, 256, arithmetic, host_target(isa))
-        loop, _ = loops_with(f"^{instruction}{LANE}", isa, typed(Direct(tile, Formula(), False), arithmetic))
+        loop, _ = loops_with(f"^{instruction}{LANE}", isa, typed(Direct(tile, Formula()), arithmetic))
         assert not count(SPILL, loop)
 
 
@@ -184,6 +185,12 @@ def test_neon_rounds_in_one_instruction(primitive, instruction):
     formula, _ = compile_formula(apply(primitive, Operand(0)), ("full",))
     [loop] = loops_with(instruction, NEON, TypedKernel(Map(PLANAR, formula), "float32", ("float32",)))
     assert count(r"\.4s", loop) == 1
+
+
+@every_set
+def test_long_means_call_no_library(isa):
+    kernel = TypedKernel(Pooling("mean", isa.lanes, 4, False, in_float64=True), "float32", ("float32",))
+    assert not undefined_symbols(compile_object(isa, kernel, LINUX))
 
 
 @every_set

@@ -38,11 +38,10 @@ class Schedule:
         lowering: Lowering,
         target: Target,
         threads: int,
-        exact: bool,
     ) -> None:
         self.graph, self.threads, self._target = graph, threads, target
         self.input_shapes = [shapes[name] for name in graph.inputs]
-        required = partial(lowering.required_order, shapes, exact)
+        required = partial(lowering.required_order, shapes)
         self.layouts = layouts = lay_out(attach_epilogues(graph, shapes), shapes, layout, required)
         shapes = self.layouts.with_twins(shapes)
         tensors = {
@@ -50,9 +49,7 @@ class Schedule:
             for name, order in layouts.orders.items()
         }
         stages = [
-            lowering.stage(node, shapes, layouts, exact)
-            for node in layouts.nodes
-            if as_box(shapes[node.output])[C]
+            lowering.stage(node, shapes, layouts) for node in layouts.nodes if as_box(shapes[node.output])[C]
         ]
         self.steps = form_steps(stages, graph.outputs, layouts.inside, tensors, target, threads)
         self.extents = [tensors[step.output].extent for step in self.steps]
@@ -84,7 +81,10 @@ class Schedule:
             stages = step.stage.in_running_order()
             labels = tuple(dict.fromkeys(label for stage in stages for label in stage.labels))
             methods = tuple(stage.description for stage in stages)
-            reports.append(StepReport(labels, methods, shapes[step.output], f"cpu {self._target.isa.name}"))
+            # Without the matrix unit, AMX's kernels are those of the set that it extends.
+            is_plain = self._target.isa.name == "amx" and not any("matrix unit" in text for text in methods)
+            where = f"cpu {'avx512vnni' if is_plain else self._target.isa.name}"
+            reports.append(StepReport(labels, methods, shapes[step.output], where))
         return reports
 
     @cached_property

@@ -7,42 +7,38 @@ from math import prod
 
 from upfold.importers.imported import TensorInfo
 from upfold.importers.onnx.cut import Cut
-from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.gain import CONVOLUTIONS, HAND_OVER_SECONDS, seconds_saved, usual_shapes
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.onnx.submodel import Types
-from upfold.importers.onnx.survey import survey
+from upfold.importers.onnx.survey import Survey
 
-# Each part of ONNX Runtime's has threads of its own.
-_MOST_THREADS = 512
+# Each hand-over takes about a microsecond more for every part of ONNX Runtime's.
+_MOST_REGIONS = 256
 
 
 @dataclass(frozen=True)
 class Part:
     cut: Cut
     own: list[SourceNode]  # without the constants and shapes, which several parts may hold
+    is_upfolds: bool = False
     # Only a part of upfold's has these: its inputs, and the seconds that it saves for each of their elements.
     inputs: list[TensorInfo] = field(default_factory=list)
     saving_per_element: float = 0
-
-    @property
-    def is_upfolds(self) -> bool:
-        return self.saving_per_element > 0
 
 
 def has_convolutions(cut: Cut) -> bool:
     return any(node.op_type in CONVOLUTIONS for node in cut.nodes)
 
 
-def partition(file: ModelFile, cut: Cut, types: Types, threads: int) -> list[Part]:
+def partition(cut: Cut, survey: Survey, threads: int) -> list[Part]:
     """In running order."""
-    network = _Network(file, cut, types, threads)
-    ours = network.near_convolutions()
+    network = _Network(cut, survey, threads)
+    ours = network.near_convolutions() | survey.reserved
     # Giving a region up can join two others, or leave one without its other half.
     while True:
         regions = sorted(network.regions(ours), key=network.saving, reverse=True)
         worthwhile = [region for region in regions if network.saving(region) > HAND_OVER_SECONDS]
-        kept = {node for region in worthwhile[: max(_MOST_THREADS // threads, 1)] for node in region}
+        reserved = [region for region in regions if not survey.reserved.isdisjoint(region)]
+        kept = {node for region in (*worthwhile[:_MOST_REGIONS], *reserved) for node in region}
         if kept == ours:
             return network.parts(ours)
         ours = kept
@@ -51,8 +47,8 @@ def partition(file: ModelFile, cut: Cut, types: Types, threads: int) -> list[Par
 class _Network:
     """The nodes that take time, connected through those that do not."""
 
-    def __init__(self, file: ModelFile, cut: Cut, types: Types, threads: int) -> None:
-        self._threads, self._survey = threads, survey(file, cut, types)
+    def __init__(self, cut: Cut, survey: Survey, threads: int) -> None:
+        self._threads, self._survey = threads, survey
         self._shapes = usual_shapes(cut.nodes, self._survey.tensors)
         self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
         self._stored = {tensor.name: tensor for tensor in cut.initializers}
@@ -95,10 +91,10 @@ class _Network:
         return near
 
     def regions(self, ours: Collection[SourceNode]) -> Iterator[list[SourceNode]]:
-        """The connected groups of `ours` that can run in one go, and hold a convolution."""
+        """The connected groups of `ours` that can run in one go, around a convolution or a reserved node."""
         turns, unseen = self._turns(ours), set(ours)
         for first in self._nodes:
-            if first in unseen and first.op_type in CONVOLUTIONS:
+            if first in unseen and (first.op_type in CONVOLUTIONS or first in self._survey.reserved):
                 unseen.remove(first)
                 region = [first]
                 for node in region:
@@ -145,7 +141,8 @@ class _Network:
         if not ours:
             return Part(cut, own)
         elements = max(sum(prod(self._shapes[name]) for name in inputs), 1)
-        return Part(cut, own, [self._survey.tensors[name] for name in inputs], self.saving(own) / elements)
+        infos = [self._survey.tensors[name] for name in inputs]
+        return Part(cut, own, True, infos, self.saving(own) / elements)
 
     def _behind(self, names: Iterable[str]) -> tuple[list[str], set[SourceNode]]:
         """The run-time tensors that `names` are or come from, and the free nodes on the way."""

@@ -11,11 +11,13 @@ from upfold.importers.onnx.builder import Blocked, Builder
 from upfold.importers.onnx.constants import FOLDABLE, is_filling
 from upfold.importers.onnx.convert import convert_node
 from upfold.importers.onnx.cut import Cut
+from upfold.importers.onnx.departures import may_depart
 from upfold.importers.onnx.file import ModelFile
 from upfold.importers.onnx.operators import OPERATORS
+from upfold.importers.onnx.schema import TypeProto
 from upfold.importers.onnx.signature import describe_tensor, describe_value
 from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.onnx.submodel import Types
+from upfold.importers.onnx.submodel import Types, tensor_type
 from upfold.importers.refusals import Unsupported
 from upfold.ops.base import Shape
 
@@ -23,6 +25,9 @@ from upfold.ops.base import Shape
 @dataclass
 class Survey:
     supported: set[SourceNode] = field(default_factory=set)
+    refused: dict[SourceNode, str] = field(default_factory=dict)  # and for what, if not for the operator
+    # Supported nodes that must follow the specification, and in ONNX Runtime might not.
+    reserved: set[SourceNode] = field(default_factory=set)
     # Constants and shapes. They cost nothing, so whoever needs one works it out.
     free: set[SourceNode] = field(default_factory=set)
     # The run-time tensors of supported nodes. A type or rank that ONNX cannot tell is a guess.
@@ -39,10 +44,10 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
         computed = [name for name in names if name not in stored]
         if node.op_type not in OPERATORS and not is_filling(builder, node):
             if node.op_type != "Constant" and (computed or node.op_type not in FOLDABLE):
-                return
+                raise Unsupported
         # A region that computes with its sizes would be prepared anew for each.
         elif not builder.deferred.isdisjoint(names) and not is_filling(builder, node):
-            return
+            raise Unsupported("values worked out from sizes that only a run tells")
         unread = {name: stored[name] for name in names if name in stored}
         builder.constants.update(zip(unread, file.arrays(unread.values(), builder.budget), strict=True))
         for name in computed:
@@ -57,16 +62,35 @@ def survey(file: ModelFile, cut: Cut, types: Types) -> Survey:
             return
         found.tensors |= {name: _described(builder, name, types) for name in outputs}
         found.supported.add(node)
+        if not file.like_onnxruntime and may_depart(builder, node):
+            found.reserved.add(node)
 
     for node in cut.nodes:
         try:
             try_node(node)
-        except OverLimit:
+        except (OverLimit, MemoryError):
             raise
-        except (Blocked, Unsupported, Error):  # even a malformed node may only seem so, by a guessed rank
-            continue
+        except Blocked:
+            found.refused[node] = "an input of unknown type"
+        except Unsupported as reason:
+            found.refused[node] = str(reason)
+        except Error as error:  # even a malformed node may only seem so, by a guessed rank
+            found.refused[node] = f"a form that upfold cannot read ({error})"
     found.constant_shapes = {name: array.shape for name, array in builder.constants.items()}
     return found
+
+
+def without_doubtful_sizes(cut: Cut, types: Types, reserved: set[SourceNode]) -> dict[str, TypeProto]:
+    """ONNX's inference may side with ONNX Runtime on a reserved node, and so misjudge all that follows."""
+    behind: set[str] = set()
+    for node in cut.nodes:
+        if node in reserved or not behind.isdisjoint(node.inputs):
+            behind.update(filter(None, node.outputs))
+    result = dict(types)
+    for name in behind.intersection(types):
+        if (tensor := types[name].tensor_type).HasField("shape"):
+            result[name] = tensor_type(tensor.elem_type, (None,) * len(tensor.shape.dim))
+    return result
 
 
 def _described(builder: Builder, name: str, types: Types) -> TensorInfo:

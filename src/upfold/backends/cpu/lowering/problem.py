@@ -66,6 +66,10 @@ class Problem:
         """Over all phases."""
         return prod(sum(taps.count for taps in axis) for axis in self.axes)
 
+    @cached_property
+    def longest_sum(self) -> int:
+        return self.depth * prod(max(taps.count for taps in axis) for axis in self.axes)
+
     def reach(
         self, channels: Reach, tiles: Sequence[int] = (1, 1, 1), lengths: Sequence[int] = (1, 1, 1)
     ) -> tuple[Reach, ...]:
@@ -126,7 +130,7 @@ class Method:
 
     @property
     def exact(self) -> bool:
-        """Whether it multiplies just what the definition does. If not, it watches for non-finite sums."""
+        """Whether it multiplies just what the definition does."""
         return True
 
     @property

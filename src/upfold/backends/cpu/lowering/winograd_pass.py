@@ -10,12 +10,15 @@ from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
 from upfold.backends.cpu.codegen.records import aligned_empty
+from upfold.backends.cpu.kernels import repair
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.linear_maps import operation_count
 from upfold.backends.cpu.kernels.winograd import doublings, transforms
+from upfold.backends.cpu.lowering.error_bounds import ErrorBounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
+from upfold.lazy import cached_property
 from upfold.ops.base import Array
 
 # A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.
@@ -24,6 +27,7 @@ _TRANSFORM_TERMS = 30
 # Half of what upfold promises.
 _MOST_ERROR = 5e-6
 
+_DOUBT_CYCLES = 50  # for `Repair` to clear a pixel
 _FINDING_CYCLES = 18  # for `Products` to find the rows of a register tile
 # Weights are transformed so many at a time. That needs little memory, and keeps NumPy's BLAS from waking its
 # threads, which would spin beside ours.
@@ -36,6 +40,7 @@ class Split(NamedTuple):
     outputs: int
     length: int
     chunks: Chunks
+    taps: Taps
 
 
 @cache
@@ -43,8 +48,8 @@ def split_axis(taps: Taps, outputs: int, longest: int) -> Split:
     length = min(longest, -(-taps.count // taps.advance))
     if length == 1:
         # Single taps have nothing to gain from a larger tile.
-        return Split(1, 1, chunk_taps(taps, 1))
-    return Split(outputs, length, chunk_taps(taps, length, taps.advance))
+        return Split(1, 1, chunk_taps(taps, 1), taps)
+    return Split(outputs, length, chunk_taps(taps, length, taps.advance), taps)
 
 
 class TileCycles(NamedTuple):
@@ -60,6 +65,7 @@ class Pass:
         self.chunks = [chunk_taps(depth_taps, 1), y.chunks, x.chunks]
         advance = (y.chunks.taps.advance, x.chunks.taps.advance)
         self.lattice = Lattice((y.outputs, x.outputs), (y.length, x.length), advance, anchored=True)
+        self.taps = (depth_taps, y.taps, x.taps)
         self.points = prod(self.lattice.inputs)
         self.chunk_count = prod(len(axis.starts) for axis in self.chunks)
         self.words = problem.numbers.widened.words(self.chunk_count * problem.depth)  # in each sum
@@ -68,15 +74,26 @@ class Pass:
     def table_bytes(self) -> int:
         dump = self._problem.groups * self._problem.columns * WORD
         size = self.lattice.table_bytes(self.chunk_count, 1 + MOST_FUSED_OPERANDS) + dump
+        size = max(size, prod(taps.count for taps in self.taps) * repair.ROWS * WORD)
         return -(-size // CACHE_LINE) * CACHE_LINE
+
+    @cached_property
+    def bounds(self) -> ErrorBounds | None:
+        """None if it rounds no more than the direct method."""
+        if self._problem.numbers.integer or self.points == 1:
+            return None
+        return ErrorBounds(self.lattice, self.taps, self.chunks, self._rounding)
+
+    @property
+    def _rounding(self) -> float:
+        return _ROUNDING * sqrt(self.words + _TRANSFORM_TERMS)
 
     def is_accurate(self) -> bool:
         numbers = self._problem.numbers
         if numbers.integer:
             return doublings(self.lattice) <= numbers.spare_bits
         amplification = prod(transform.amplification for transform in transforms(self.lattice))
-        error = _ROUNDING * sqrt(self.words + _TRANSFORM_TERMS) * amplification
-        return error * numbers.sensitivity <= _MOST_ERROR
+        return self._rounding * amplification * numbers.sensitivity <= _MOST_ERROR
 
     def tile_count(self, box: Box, aligned: bool) -> int:
         """A box that is not aligned may touch one more block of tiles along each axis."""
@@ -98,6 +115,10 @@ class Pass:
         collect *= 1.4 if problem.columns % target.lanes else 1
         panels = -(-problem.columns // tile.columns)
         products = points * panels * (_FINDING_CYCLES + tile_cycles(tile, self.words, target)) / tile.rows
+        if self.bounds:
+            spread += target.vectors(problem.depth) * len(self.bounds.watched.probes)
+            doubts = self.bounds.usual_doubts(self.words, problem.columns)
+            collect += doubts * (_DOUBT_CYCLES + 2 * target.vectors(problem.depth))
         return TileCycles(
             self.chunk_count * (spread + 8) + 15, products / problem.columns, collect / problem.columns
         )
@@ -119,7 +140,7 @@ def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
     flat = taps.reshape(*taps.shape[:2], -1)
     shape = (len(down), len(across), flat.shape[2])
     points = aligned_empty(prod(shape), np.float32).reshape(shape)
-    # Weights that overflow here make sums that are not finite, and those are redone directly.
+    # If weights overflow here, their bounds have every pixel redone.
     with np.errstate(over="ignore"):
         for start in range(0, flat.shape[2], _SLICE):
             rows = across @ flat[:, :, start : start + _SLICE].astype(np.float64)

@@ -1,7 +1,6 @@
 """Memory for runs. It is reused, because touching fresh pages costs more than many layers do."""
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -10,12 +9,13 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import address_of, aligned_empty
+from upfold.native_threads import Local, Lock
 from upfold.ops.base import Array, DType, Shape
 
 # Smaller outputs come straight from NumPy.
 _LEAST_KEPT_BYTES = 1 << 15
 # Larger ones are given back to the system as soon as the caller drops them.
-_MOST_KEPT_BYTES = 1 << 28
+MOST_KEPT_BYTES = 1 << 28
 
 
 def check_room(size: int) -> None:
@@ -23,11 +23,11 @@ def check_room(size: int) -> None:
 
     Linux grants each of several pieces that it cannot back together, and then ends the process.
     """
-    if size > _MOST_KEPT_BYTES:
+    if size > MOST_KEPT_BYTES:
         np.empty(size, np.uint8)
 
 
-class Scratch(threading.local):
+class Scratch(Local):
     """The tasks' memory. Each calling thread has one, for all its runs, so it stays warm in the caches."""
 
     memory = aligned_empty(0, np.uint8)
@@ -53,7 +53,7 @@ class Arenas:
                 return arena
             del arena
         # Pages that are never touched cost nothing, and the room spares a larger input from starting afresh.
-        return aligned_empty(size + min(size, _MOST_KEPT_BYTES), np.uint8)
+        return aligned_empty(size + min(size, MOST_KEPT_BYTES), np.uint8)
 
     def give_back(self, arena: Array) -> None:
         self._idle.append(arena)
@@ -65,10 +65,13 @@ class Outputs:
     def __init__(self, dtype: DType) -> None:
         self._dtype = np.dtype(dtype)
         self._blocks: list[tuple[Array, int]] = []
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def bytes_for(self, shape: Shape) -> int:
         return prod(shape) * self._dtype.itemsize
+
+    def release(self) -> None:
+        self._blocks = []
 
     def maker(self, shape: Shape) -> Callable[[], Array]:
         if self.bytes_for(shape) < _LEAST_KEPT_BYTES:
@@ -77,7 +80,7 @@ class Outputs:
 
     def _new(self, shape: Shape) -> Array:
         size = self.bytes_for(shape) + CACHE_LINE
-        if size > _MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
+        if size > MOST_KEPT_BYTES or not self._lock.acquire(blocking=False):
             return aligned_empty(prod(shape), self._dtype).reshape(shape)
         try:
             for entry in self._blocks:
