@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from benchmarks.problems import Array, ModelProblem, relative_error
-from upfold.importers.source import is_tflite
+from upfold.frontends.source import is_tflite
 
 # The package in which each text detector's makers publish it, and its place there.
 _DETECTORS = {
@@ -67,7 +67,7 @@ def _tflite_problem(path: Path) -> ModelProblem:
 
 def _photograph(shape: Array, dtype: type) -> Array:
     from upfold.cli.pictures import read_picture, to_input
-    from upfold.importers.imported import TensorInfo
+    from upfold.runtime.signature import TensorInfo
 
     picture = read_picture(packaged_file("skimage", "data/astronaut.png"))
     sizes = tuple(shape.tolist())

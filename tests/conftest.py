@@ -69,5 +69,5 @@ def restore_thread_count():
 def default_device(request):
     """Where layers and models run that ask for no device."""
     on_opencl = getattr(request, "param", "cpu") == "opencl"
-    with mock.patch("upfold.hardware._opencl_index", lambda device: 0) if on_opencl else nullcontext():
+    with mock.patch("upfold.runtime.devices._opencl_index", lambda device: 0) if on_opencl else nullcontext():
         yield

@@ -3,17 +3,17 @@
 from typing import TYPE_CHECKING
 
 from upfold import reference
+from upfold.api.functions import conv, conv_transpose, depthwise_conv, upsample
+from upfold.api.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
+from upfold.api.loading import load
+from upfold.api.model import Model
 from upfold.backends.cpu import get_num_threads, set_num_threads
-from upfold.errors import Error
-from upfold.expr.activations import Clamp, LeakyRelu
-from upfold.functions import conv, conv_transpose, depthwise_conv, upsample
-from upfold.hardware import Device, devices
-from upfold.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
-from upfold.lazy import importing
-from upfold.loading import load
-from upfold.model import Model
-from upfold.ops.quantization import Quantization
+from upfold.ir.expr.activations import Clamp, LeakyRelu
+from upfold.ir.quantization import Quantization
 from upfold.pieces.stream import Stream
+from upfold.runtime.devices import Device, devices
+from upfold.support.errors import Error
+from upfold.support.lazy import importing
 
 if TYPE_CHECKING:
     from upfold.integrations.onnxruntime import InferenceSession as InferenceSession

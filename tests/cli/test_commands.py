@@ -16,7 +16,7 @@ from processes import python_command
 from small_models import blur, double, sum_and_difference
 
 from upfold import __version__, load
-from upfold.backends.opencl.lowering.convolution import candidates
+from upfold.backends.gpu.lowering.convolution import candidates
 from upfold.cli import main, progress
 
 X = np.arange(24, dtype=np.float32).reshape(1, 3, 2, 4)

@@ -8,9 +8,9 @@ from onnx_sketch import Sketch
 import upfold
 from upfold import reference
 from upfold.backends.cpu import Program
-from upfold.graph.graph import Graph, Node
-from upfold.ops.convolution import Convolution
-from upfold.ops.window import Window
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.window import Window
 
 
 def relative_error(y, exact):

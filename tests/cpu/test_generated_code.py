@@ -15,6 +15,10 @@ from problems import Problem, with_dtype
 from upfold.backends.axes import PLANAR
 from upfold.backends.cpu.codegen.jit import assembly, compile_object
 from upfold.backends.cpu.codegen.listing import inner_loops
+from upfold.backends.cpu.execution.executor import Executor, WorkerLoop
+from upfold.backends.cpu.execution.fingerprint import Hasher
+from upfold.backends.cpu.execution.openmp import TeamExecutor, TeamMember
+from upfold.backends.cpu.execution.task import TaskRunner
 from upfold.backends.cpu.isa import ALL_SETS, arm
 from upfold.backends.cpu.isa.features import host_architecture
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
@@ -26,13 +30,9 @@ from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.pooling import Pooling
 from upfold.backends.cpu.kernels.winograd import Collect, Products
 from upfold.backends.cpu.lowering.tiles import best_tile
-from upfold.backends.cpu.runtime.executor import Executor, WorkerLoop
-from upfold.backends.cpu.runtime.fingerprint import Hasher
-from upfold.backends.cpu.runtime.openmp import TeamExecutor, TeamMember
-from upfold.backends.cpu.runtime.task import TaskRunner
 from upfold.backends.cpu.target import host_target
-from upfold.expr import functions
-from upfold.expr.core import Operand, apply
+from upfold.ir.expr import functions
+from upfold.ir.expr.core import Operand, apply
 
 NEON = next(isa for isa in ALL_SETS if isa.name == "neon")
 RUNTIME = (Executor(), WorkerLoop(), TaskRunner(), TeamExecutor(), TeamMember(), Hasher())

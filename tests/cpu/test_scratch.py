@@ -14,8 +14,8 @@ from problems import Problem, problems
 import upfold
 from upfold.backends.cpu import program, schedule
 from upfold.backends.cpu.codegen.records import aligned_copy
+from upfold.backends.cpu.execution.tables import FIRST_INPUT, HEADER, PlanHeader
 from upfold.backends.cpu.plan import Plan
-from upfold.backends.cpu.runtime.tables import FIRST_INPUT, HEADER, PlanHeader
 
 NAN_BYTE = 0xFF
 MARGIN = 1 << 16

@@ -15,9 +15,9 @@ from object_files import ELF, MACH_O, symbols
 import upfold
 from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.jit import assembly, compile_object, load_functions, symbol
+from upfold.backends.cpu.execution.system import yield_function
 from upfold.backends.cpu.isa import ALL_SETS, available_sets, select_isa
 from upfold.backends.cpu.isa.features import arm_features
-from upfold.backends.cpu.runtime.system import yield_function
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from upfold.expr.division import split_reciprocal
+from upfold.ir.expr.division import split_reciprocal
 
 SIGNIFICANDS = np.arange(2**23, 2**24, dtype=np.float32)
 

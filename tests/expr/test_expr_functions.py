@@ -5,15 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from upfold.errors import Error
-from upfold.expr import functions
-from upfold.expr.activations import Clamp, LeakyRelu, activation_expr
-from upfold.expr.core import Operand, Scalar
-from upfold.expr.evaluate import evaluate
-from upfold.graph.graph import Graph, Node
-from upfold.importers.imported import Imported, TensorInfo
-from upfold.model import Model
-from upfold.ops.elementwise import Elementwise
+from upfold.api.model import Model
+from upfold.ir.expr import functions
+from upfold.ir.expr.activations import Clamp, LeakyRelu, activation_expr
+from upfold.ir.expr.core import Operand, Scalar
+from upfold.ir.expr.evaluate import evaluate
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.elementwise import Elementwise
+from upfold.runtime.signature import Imported, TensorInfo
+from upfold.support.errors import Error
 
 # Name: the exact function, and the share of |x| that is added to |exact| in the error's divisor.
 # That share is 1 only where the definition itself subtracts nearly equal terms.

@@ -6,7 +6,7 @@ from onnx_sketch import Sketch, assert_matches_onnxruntime, optimized, steps
 
 import upfold
 from upfold.algorithms.resize_taps import resize_taps
-from upfold.ops.resize import Coordinates, Resize, ResizeAxis, Rounding
+from upfold.ir.ops.resize import Coordinates, Resize, ResizeAxis, Rounding
 
 
 def enlarge(sketch, x, *scales, mode="nearest"):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from onnx_sketch import Sketch, assert_matches_onnxruntime, optimized, steps
 
-from upfold.expr.core import Apply, nodes
-from upfold.graph.passes.attach_epilogues import attach_epilogues
-from upfold.graph.passes.fuse_elementwise import MAX_INPUTS, MAX_PRIMITIVES
+from upfold.ir.expr.core import Apply, nodes
+from upfold.ir.passes.attach_epilogues import attach_epilogues
+from upfold.ir.passes.fuse_elementwise import MAX_INPUTS, MAX_PRIMITIVES
 
 SHAPE = (2, 4, 7, 9)
 CONV, EACH = "Convolution", "Elementwise"

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from upfold.algorithms.resize_taps import resize_taps
-from upfold.errors import Error
-from upfold.ops.resize import Resize, ResizeAxis
+from upfold.ir.ops.resize import Resize, ResizeAxis
+from upfold.support.errors import Error
 
 
 @pytest.mark.parametrize(("mode", "align"), [("nearest", False), ("linear", False), ("linear", True)])

@@ -3,7 +3,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from upfold.graph.memory import share_buffers
+from upfold.backends.memory import share_buffers
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 5), st.integers(1, 9)), max_size=30))

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 from upfold.backends.cpu import Program
-from upfold.graph import quantized
-from upfold.graph.draft import Draft
-from upfold.graph.encoding import Encoding, Quantized
-from upfold.graph.names import FreshNames
-from upfold.graph.passes import optimize
-from upfold.graph.passes.attach_epilogues import attach_epilogues
-from upfold.graph.passes.split_by_axis import split_by_axis
-from upfold.ops.movement import Pad
-from upfold.ops.pooling import Reduce
-from upfold.ops.resize import Resize
-from upfold.ops.window import Window
+from upfold.ir import quantized
+from upfold.ir.draft import Draft
+from upfold.ir.encoding import Encoding, Quantized
+from upfold.ir.names import FreshNames
+from upfold.ir.ops.movement import Pad
+from upfold.ir.ops.pooling import Reduce
+from upfold.ir.ops.resize import Resize
+from upfold.ir.ops.window import Window
+from upfold.ir.passes import optimize
+from upfold.ir.passes.attach_epilogues import attach_epilogues
+from upfold.ir.passes.split_by_axis import split_by_axis
 
 CONV, EACH = "Convolution", "Elementwise"
 SHAPE = (1, 8, 6, 10)

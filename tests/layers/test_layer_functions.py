@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from problems import OPERATORS, Problem, problems
 
 import upfold
-from upfold.layer_cache import LayerCache
+from upfold.api.layer_cache import LayerCache
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

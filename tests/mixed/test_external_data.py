@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
-from upfold.importers.limits import OverLimit
+from upfold.support.limits import OverLimit
 
 VALUES = np.float32([1, 2, 3, 4])
 HOLDERS = ["own weight", "own constant", "weight", "constant", "subgraph", "function", "sparse"]
@@ -115,7 +115,7 @@ def test_a_hugging_face_cache(tmp_path, holder, shared):
 
 @pytest.mark.parametrize("most_moved", [0, 1 << 29])
 def test_data_is_read_at_load(tmp_path, monkeypatch, most_moved):
-    monkeypatch.setattr("upfold.importers.onnx.handover._MOST_MOVED_BYTES", most_moved)
+    monkeypatch.setattr("upfold.frontends.onnx.handover._MOST_MOVED_BYTES", most_moved)
     s = Sketch()
     x = s.node("MatMul", s.input(1, WIDTH, "h", 48), s.normal(48, 48) / 7)
     source = s.model(s.node("Add", s.node("Sin", block(s, x)), s.normal(WIDTH, 1, 48)))

@@ -12,16 +12,16 @@ from onnx import helper
 from onnx_sketch import Sketch, assert_close
 
 import upfold
-from upfold.errors import FallbackWarning
-from upfold.mixed.host import HostError
+from upfold.frontends.onnx.mixed.host import HostError
+from upfold.support.errors import FallbackWarning
 
 FEED = {"x0": picture()}
 FAULTS = [
-    ("upfold.mixed.program.make_program", upfold.Error),
-    ("upfold.mixed.program.optimize", KeyError),
+    ("upfold.frontends.onnx.mixed.program.make_program", upfold.Error),
+    ("upfold.frontends.onnx.mixed.program.optimize", KeyError),
     ("upfold.backends.cpu.Program.run", upfold.Error),
     ("upfold.backends.cpu.Program.run", MemoryError),
-    ("upfold.mixed.host.HostSession.run", HostError),
+    ("upfold.frontends.onnx.mixed.host.HostSession.run", HostError),
 ]
 
 
@@ -34,7 +34,7 @@ def test_load_raises(place, kind):
 def test_a_fault_of_a_back_end_is_no_reason_to_hand_over():
     s = Sketch()
     with (
-        mock.patch("upfold.model.make_program", side_effect=upfold.Error("a fault")),
+        mock.patch("upfold.api.model.make_program", side_effect=upfold.Error("a fault")),
         pytest.raises(upfold.Error, match=r"^a fault$"),
     ):
         upfold.load(s.model(block(s, s.input(1, WIDTH, 40, 48))))

@@ -6,8 +6,8 @@ import os
 from onnx_fuzzing import SEEDS
 from processes import run_python
 
-from upfold.importers.onnx.constants import FOLDABLE
-from upfold.importers.onnx.operators import OPERATORS
+from upfold.frontends.onnx.constants import FOLDABLE
+from upfold.frontends.onnx.operators import OPERATORS
 
 COUNT = int(os.environ.get("UPFOLD_TEST_MUTANTS", "900"))
 

@@ -11,7 +11,8 @@ from onnx_sketch import Sketch, assert_close, run_onnxruntime
 from processes import run_python
 
 import upfold
-from upfold.importers import limits, source
+from upfold.frontends import source
+from upfold.support import limits
 
 ONE_THREAD = {"UPFOLD_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 

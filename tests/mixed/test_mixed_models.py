@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
-from upfold.mixed.host import HostPart
+from upfold.frontends.onnx.mixed.host import HostPart
 
 
 def check(model, source, *arrays):
@@ -25,7 +25,7 @@ def check(model, source, *arrays):
 @pytest.fixture
 def only_in_parts():
     """A part that fails must not hide behind a run of the whole in ONNX Runtime."""
-    with mock.patch("upfold.mixed.program.MixedProgram.whole_part", None):
+    with mock.patch("upfold.frontends.onnx.mixed.program.MixedProgram.whole_part", None):
         yield
 
 
@@ -90,7 +90,7 @@ def test_refusals_list_the_operators():
     with pytest.raises(upfold.Error, match=r"does not support: Sin; Softmax; Cos$"):
         upfold.load(sandwich(), fallback=False)
     with (
-        mock.patch("upfold.loading.find_spec", return_value=None),
+        mock.patch("upfold.api.loading.find_spec", return_value=None),
         pytest.raises(upfold.Error, match=r"Sin; Softmax; Cos.*onnxruntime extra"),
     ):
         upfold.load(sandwich())

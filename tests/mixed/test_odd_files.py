@@ -10,7 +10,7 @@ from onnx_hostile import calling
 from onnx_sketch import Sketch
 
 import upfold
-from upfold.importers.refusals import Malformed
+from upfold.frontends.refusals import Malformed
 
 HOSTILE = "\x1b[2J\x9b\u202e"
 
@@ -46,7 +46,7 @@ def ceil_mode(graph):
 )
 def test_a_malformed_file_is_not_handed_over(damage, message):
     damage((model := pooling()).graph)
-    with mock.patch("upfold.mixed.model.MixedModel", None), pytest.raises(Malformed, match=message):
+    with mock.patch("upfold.api.mixed_model.MixedModel", None), pytest.raises(Malformed, match=message):
         upfold.load(model.SerializeToString())
 
 

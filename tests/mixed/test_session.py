@@ -10,7 +10,7 @@ from mixed_models import picture, sandwich
 from onnx_sketch import Sketch, assert_close
 
 import upfold
-from upfold.mixed.program import Region
+from upfold.frontends.onnx.mixed.program import Region
 
 Original = onnxruntime.InferenceSession
 FEED = {"x0": picture()}
@@ -76,7 +76,7 @@ def test_thread_count_is_honoured_for_the_session_alone(regions):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 3
     upfold.set_num_threads(1)
-    with mock.patch("upfold.hardware.cpu.Program", wraps=upfold.backends.cpu.Program) as program:
+    with mock.patch("upfold.runtime.devices.cpu.Program", wraps=upfold.backends.cpu.Program) as program:
         session = upfold.InferenceSession(sandwich(), options)
     assert {call.kwargs["threads"] for call in program.call_args_list} == {3}
     assert_all_close(session.run(None, FEED), Original(sandwich()).run(None, FEED))

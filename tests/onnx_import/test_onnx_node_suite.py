@@ -10,8 +10,8 @@ from onnx_cases import all_cases
 from onnx_sketch import run_onnxruntime
 
 import upfold
-from upfold.importers.onnx.file import TENSOR_TYPES
-from upfold.importers.onnx.operators import OPERATORS
+from upfold.frontends.onnx.file import TENSOR_TYPES
+from upfold.frontends.onnx.operators import OPERATORS
 
 # Of all other operators, only the first input is given at run time.
 ALL_INPUTS_VARY = {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Concat", "Clip", "PRelu"}

@@ -10,11 +10,11 @@ from onnx_sketch import Sketch, assert_matches_onnxruntime, run_onnxruntime
 from quantized_sketch import TypedSketch
 
 import upfold
-from upfold.importers.onnx import opsets
-from upfold.importers.onnx.operators import OPERATORS
-from upfold.importers.onnx.schema import NodeProto
-from upfold.importers.onnx.source_node import SourceNode
-from upfold.importers.refusals import Malformed
+from upfold.frontends.onnx import opsets
+from upfold.frontends.onnx.operators import OPERATORS
+from upfold.frontends.onnx.schema import NodeProto
+from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.refusals import Malformed
 
 f32, u8 = np.float32, np.uint8
 KNOWN = range(opsets.OLDEST_OPSET, min(opsets.NEWEST_OPSET, defs.onnx_opset_version()) + 1)

@@ -200,4 +200,6 @@ def test_without_a_driver_or_the_package_nothing_falls_back(before, message, tmp
     environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path)}
     environment.pop("OCL_ICD_FILENAMES", None)
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert result.stdout == "1\n" and "upfold.errors.Error" in result.stderr and message in result.stderr
+    assert (
+        result.stdout == "1\n" and "upfold.support.errors.Error" in result.stderr and message in result.stderr
+    )

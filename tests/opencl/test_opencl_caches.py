@@ -15,10 +15,10 @@ from pyopencl import array as device_array
 from small_models import HEADER
 
 import upfold
+from upfold.backends.gpu import binaries, tuned
+from upfold.backends.gpu.devices import find_device, target_of
+from upfold.backends.gpu.lowering.convolution import candidates
 from upfold.backends.object_cache import ObjectCache, clear_objects
-from upfold.backends.opencl import binaries, tuned
-from upfold.backends.opencl.devices import find_device, target_of
-from upfold.backends.opencl.lowering.convolution import candidates
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from opencl_forcing import LARGE_GPU, SMALL_GPU, forcing_method, has_gpu, posing
 from problems import BYTES, LAYOUTS, OPERATORS, Problem, problems
 
 import upfold
-from upfold.backends.opencl import building, plan, schedule
-from upfold.backends.opencl.codegen.dialects import PORTABLE
+from upfold.backends.gpu import building, plan, schedule
+from upfold.backends.gpu.codegen.dialects import PORTABLE
 
 DTYPES = ["float32", "float16", *BYTES]
 DEVICES = {"as it is": {}, "large": LARGE_GPU, "small": SMALL_GPU}

@@ -11,8 +11,8 @@ from small_models import HEADER
 from text_detectors import DETECTORS, installed_file, scanned_page
 
 import upfold
-from upfold.importers.source import read_source
-from upfold.importers.tflite.file import read_model
+from upfold.frontends.source import read_source
+from upfold.frontends.tflite.file import read_model
 
 FOLDER = os.environ.get("UPFOLD_TEST_MODELS")
 

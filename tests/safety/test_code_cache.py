@@ -61,7 +61,7 @@ KEY = """
 import upfold
 from upfold.backends.cpu.codegen.jit import symbol
 from upfold.backends.cpu.isa import select_isa
-from upfold.backends.cpu.runtime.task import TaskRunner
+from upfold.backends.cpu.execution.task import TaskRunner
 {}
 print(symbol(select_isa(), TaskRunner()))
 """

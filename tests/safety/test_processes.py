@@ -12,7 +12,7 @@ from processes import run_python
 from small_networks import encoder_decoder, page
 
 import upfold
-from upfold.backends.cpu.runtime.cores import usable_cores
+from upfold.backends.cpu.execution.cores import usable_cores
 
 FORKING = """
 import os, signal, threading, numpy as np, upfold
@@ -71,7 +71,7 @@ def test_fork_during_another_thread_s_first_layer():
     run_python(program)
 
 
-@pytest.mark.parametrize("module", ["upfold.importers.onnx.file", "onnx.helper", "onnxruntime.capi"])
+@pytest.mark.parametrize("module", ["upfold.frontends.onnx.file", "onnx.helper", "onnxruntime.capi"])
 def test_fork_while_another_thread_s_first_load_imports(module):
     program = """
         import os, signal, sys, threading, time, upfold

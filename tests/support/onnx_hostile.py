@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx_sketch import Sketch
 
-from upfold.importers.limits import MOST_CONNECTIONS, MOST_NODES
+from upfold.support.limits import MOST_CONNECTIONS, MOST_NODES
 
 SIDE = 2**17
 

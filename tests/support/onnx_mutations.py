@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from upfold.importers.onnx.constants import FOLDABLE
-from upfold.importers.onnx.operators import OPERATORS
+from upfold.frontends.onnx.constants import FOLDABLE
+from upfold.frontends.onnx.operators import OPERATORS
 
 KINDS = sorted({*OPERATORS, *FOLDABLE, "Constant"})
 SMALL = [-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7]

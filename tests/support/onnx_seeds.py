@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from onnx_sketch import Sketch
 
-from upfold.importers.onnx.operators import OPERATORS
+from upfold.frontends.onnx.operators import OPERATORS
 
 PICTURE = (1, 4, 5, 6)
 f32, u8, i8 = np.float32, np.uint8, np.int8

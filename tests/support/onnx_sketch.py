@@ -5,8 +5,8 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import upfold
-from upfold.graph.passes import optimize
-from upfold.importers.onnx import cut_graph, import_cut, read_model
+from upfold.frontends.onnx import cut_graph, import_cut, read_model
+from upfold.ir.passes import optimize
 
 
 class Sketch:

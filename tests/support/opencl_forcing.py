@@ -8,10 +8,10 @@ from unittest import mock
 
 import pyopencl as cl
 
-from upfold.backends.opencl import program
-from upfold.backends.opencl.codegen.dialects import PORTABLE
-from upfold.backends.opencl.devices import all_devices, target_of
-from upfold.backends.opencl.lowering.convolution import candidates
+from upfold.backends.gpu import program
+from upfold.backends.gpu.codegen.dialects import PORTABLE
+from upfold.backends.gpu.devices import all_devices, target_of
+from upfold.backends.gpu.lowering.convolution import candidates
 
 # A desktop GPU, so that its tiles get tested on any device, and the least that OpenCL 1.2 phones have.
 LARGE_GPU = {"compute_units": 100, "local_bytes": 32 << 10, "many_registers": True}

@@ -9,8 +9,8 @@ from unittest import mock
 
 from opencl_forcing import LARGE_GPU, posing_as
 
-from upfold.backends.opencl.codegen.builder import Builder
-from upfold.backends.opencl.codegen.dialects import PORTABLE
+from upfold.backends.gpu.codegen.builder import Builder
+from upfold.backends.gpu.codegen.dialects import PORTABLE
 
 FUNCTIONS = """
 #define LANE (get_local_id(0) % 32)

@@ -7,7 +7,7 @@ from pathlib import Path
 from processes import run_python
 from tflite_samples import SAMPLE_COUNT, operator_names, sample
 
-from upfold.importers.tflite.operators import OPERATORS
+from upfold.frontends.tflite.operators import OPERATORS
 
 
 def test_the_samples_hold_every_operator():

@@ -4,7 +4,7 @@ import numpy as np
 from processes import run_python
 from tflite_sketch import Sketch, schema, sparse_level
 
-from upfold.importers.limits import MOST_NODES
+from upfold.support.limits import MOST_NODES
 
 
 def outputs_of_all_operators(s):

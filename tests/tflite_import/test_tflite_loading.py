@@ -58,7 +58,7 @@ def test_no_other_runtime_is_imported(tmp_path):
     (tmp_path / "model").write_bytes(two_layers().bytes())
     script = "import sys, upfold; upfold.load('model'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
-    assert "upfold.importers.tflite" in modules
+    assert "upfold.frontends.tflite" in modules
     assert not {"ai_edge_litert", "tensorflow", "onnx"}.intersection(modules)
 
 

@@ -5,7 +5,7 @@ import pytest
 from tflite_samples import sample_of
 
 import upfold
-from upfold.importers.tflite import import_tflite
+from upfold.frontends.tflite import import_tflite
 
 HOSTILE = '\x1b[2J\x9b\u202e"\n) { call void @abort() } */ hostile'
 

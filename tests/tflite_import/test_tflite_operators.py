@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tflite_sketch import RELU, Sketch, schema
 
-from upfold.importers.tflite.operators import OPERATORS
-from upfold.importers.tflite.schema import SIGNATURES, TYPES
+from upfold.frontends.tflite.operators import OPERATORS
+from upfold.frontends.tflite.schema import SIGNATURES, TYPES
 
 float_and_int8 = pytest.mark.parametrize("dtype", ["float32", "int8"])
 SHAPE = (2, 4, 6, 8)

@@ -8,7 +8,7 @@ from tflite_samples import operator_names, sample_of
 from tflite_sketch import RELU, VALID, Sketch, run_litert, schema, sparse_level
 
 import upfold
-from upfold.importers.tflite.schema import SIGNATURES
+from upfold.frontends.tflite.schema import SIGNATURES
 
 
 def assert_refused(s, message):

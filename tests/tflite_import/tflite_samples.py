@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 from tflite_sketch import RELU, RELU6, VALID, Sketch, schema
 
-from upfold.importers.tflite.schema import operator_name
+from upfold.frontends.tflite.schema import operator_name
 
 SHAPE = (2, 4, 6, 8)
 PADS = [[0, 0], [1, 2], [3, 0], [0, 2]]

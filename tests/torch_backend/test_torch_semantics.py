@@ -25,8 +25,8 @@ from torch_compiled import (
 
 import upfold
 from upfold.backends.cpu import Program
-from upfold.errors import OutOfMemory
 from upfold.integrations.torch import backend
+from upfold.support.errors import OutOfMemory
 
 
 def conv():

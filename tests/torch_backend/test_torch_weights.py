@@ -24,7 +24,7 @@ from torch_compiled import (
 )
 
 from upfold.backends.cpu import Program
-from upfold.backends.cpu.runtime.fingerprint import Fingerprint
+from upfold.backends.cpu.execution.fingerprint import Fingerprint
 from upfold.integrations.torch import region, threads
 from upfold.integrations.torch.prepared import PreparedPrograms
 

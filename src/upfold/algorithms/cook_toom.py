@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 # For a number of pairs, the positive points. All are exact in float32, and were picked from the multiples of
 # 1/16 to keep `amplification` low.

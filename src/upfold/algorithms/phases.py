@@ -10,8 +10,8 @@ from math import gcd
 
 import numpy as np
 
-from upfold.ops.base import Array
-from upfold.ops.window import TransposedWindow, Window
+from upfold.ir.ops.window import TransposedWindow, Window
+from upfold.support.types import Array
 
 
 @dataclass(frozen=True)

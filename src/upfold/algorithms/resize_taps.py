@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from upfold.errors import Error
-from upfold.ops.base import Shape
-from upfold.ops.movement import Pad
-from upfold.ops.resize import Resize, Rounding
+from upfold.ir.ops.movement import Pad
+from upfold.ir.ops.resize import Resize, Rounding
+from upfold.support.errors import Error
+from upfold.support.types import Shape
 
 
 class Taps(NamedTuple):

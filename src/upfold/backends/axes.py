@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from upfold.ops.base import Shape
+from upfold.support.types import Shape
 
 # Missing spatial axes have size 1.
 N, Z, Y, X, C = AXES = range(5)

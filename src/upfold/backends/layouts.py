@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from upfold.backends.axes import INTERLEAVED, PLANAR, Order
 from upfold.backends.placement import Inside, Layouts
-from upfold.graph.graph import Graph, Node
-from upfold.graph.names import FreshNames
-from upfold.ops.base import DType, Layout, Shape
-from upfold.ops.movement import Concat, Copy, Embed, Part, Reshape, UnitAxes
+from upfold.ir.graph import Graph, Node
+from upfold.ir.names import FreshNames
+from upfold.ir.ops.movement import Concat, Copy, Embed, Part, Reshape, UnitAxes
+from upfold.support.types import DType, Layout, Shape
 
 # The order that a node must work in, or None if it takes either.
 Required = Callable[[Node], Order | None]

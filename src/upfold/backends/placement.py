@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.backends.axes import INTERLEAVED, Order, as_box, dense_strides, tensor_axes
-from upfold.graph.graph import Node
-from upfold.graph.memory import share_buffers
-from upfold.ops.base import Array, DType, Shape
-from upfold.ops.movement import Part
+from upfold.backends.memory import share_buffers
+from upfold.ir.graph import Node
+from upfold.ir.ops.movement import Part
+from upfold.support.types import Array, DType, Shape
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from upfold.ops.base import Array, Shape
+from upfold.support.types import Array, Shape
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from upfold.expr.core import Expr
-from upfold.expr.evaluate import evaluate
-from upfold.ops.convolution import Convolution
+from upfold.ir.expr.core import Expr
+from upfold.ir.expr.evaluate import evaluate
+from upfold.ir.ops.convolution import Convolution
 
 
 def sensitivity(activation: Expr, op: Convolution) -> int:

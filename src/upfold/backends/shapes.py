@@ -5,11 +5,11 @@ from copy import copy
 from dataclasses import replace
 
 from upfold.backends.axes import INTERLEAVED, PLANAR, Order
-from upfold.errors import Error
-from upfold.graph.graph import Graph, Node
-from upfold.ops.base import MAX_RANK, Layout, Op, Shape, to_channels_first
-from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Reshape, UnitAxes
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.movement import Reshape, UnitAxes
+from upfold.support.errors import Error
+from upfold.support.types import MAX_RANK, Layout, Op, Shape, to_channels_first
 
 
 def infer_shapes(graph: Graph, array_shapes: Sequence[Shape], layout: Layout) -> dict[str, Shape]:

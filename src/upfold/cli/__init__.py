@@ -13,8 +13,8 @@ from upfold.cli import commands
 from upfold.cli.demo import demo
 from upfold.cli.execute import execute
 from upfold.cli.progress import show_compile_progress
-from upfold.errors import Error
-from upfold.explain import printable
+from upfold.runtime.explain import printable
+from upfold.support.errors import Error
 
 app = typer.Typer(
     add_completion=False,

@@ -12,19 +12,19 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from upfold import hardware
-from upfold.arguments import in_order
+from upfold.api.loading import load
+from upfold.api.model import Model
 from upfold.backends.cache_folder import cache_folder
 from upfold.backends.cpu import clear_objects, get_num_threads, set_num_threads
 from upfold.cli.files import new_array_file, next_input, read_inputs, replacing, split_name, write_arrays
 from upfold.cli.timing import median_seconds
-from upfold.errors import Error
-from upfold.explain import describe_methods, describe_shape, printable
-from upfold.importers.imported import TensorInfo
-from upfold.loading import load
-from upfold.model import Model
-from upfold.ops.base import Array, Shape, from_channels_first
 from upfold.pieces.tiling import Tile
+from upfold.runtime import devices as hardware
+from upfold.runtime.arguments import in_order
+from upfold.runtime.explain import describe_methods, describe_shape, printable
+from upfold.runtime.signature import TensorInfo
+from upfold.support.errors import Error
+from upfold.support.types import Array, Shape, from_channels_first
 
 _SIZES = r"[0-9]{1,9}([x,][0-9]{1,9})*"
 

@@ -6,13 +6,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from upfold.api.loading import load
 from upfold.backends.cpu import describe_device, get_num_threads
 from upfold.cli.commands import Threads, use_threads
 from upfold.cli.extras import require
 from upfold.cli.files import replacing
 from upfold.cli.timing import median_seconds
-from upfold.explain import printable
-from upfold.loading import load
+from upfold.runtime.explain import printable
 
 
 def demo(

@@ -4,7 +4,7 @@ import errno
 import os
 from typing import IO
 
-from upfold.errors import Error
+from upfold.support.errors import Error
 
 
 def reserve(file: IO[bytes]) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from upfold.errors import Error
+from upfold.support.errors import Error
 
 
 def execute(

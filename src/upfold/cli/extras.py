@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from upfold.errors import Error
+from upfold.support.errors import Error
 
 
 def require(module: str) -> Path:

@@ -12,9 +12,9 @@ import numpy as np
 
 from upfold.cli.disk import reserve
 from upfold.cli.extras import require
-from upfold.errors import Error
-from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Array, Layout, Shape
+from upfold.runtime.signature import TensorInfo
+from upfold.support.errors import Error
+from upfold.support.types import Array, Layout, Shape
 
 _LONGEST_NAME = 0xFFFF - len(".npy")  # in a zip archive
 

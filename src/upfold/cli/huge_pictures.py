@@ -9,8 +9,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from upfold.cli.disk import reserve
 from upfold.cli.pictures import opened, picture_sizes, to_rgb, to_tensor
-from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Array, Layout, from_channels_first
+from upfold.runtime.signature import TensorInfo
+from upfold.support.types import Array, Layout, from_channels_first
 
 _MOST_PIXEL_BYTES = 4  # in Pillow's memory
 

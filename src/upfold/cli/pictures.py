@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from upfold.errors import Error
-from upfold.explain import describe_shape
-from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Array, Layout, to_channels_first
+from upfold.runtime.explain import describe_shape
+from upfold.runtime.signature import TensorInfo
+from upfold.support.errors import Error
+from upfold.support.types import Array, Layout, to_channels_first
 
 _MOST_STRETCHED_PIXELS = 1 << 27  # the size comes from the model's file
 

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 
 from upfold.cli.pictures import to_tensor
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 SIZE_STEP = 32  # the detector halves its input five times
 SHORT_SIDE = 736  # RapidOCR enlarges smaller pictures to this

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from upfold.graph.graph import Graph, Node
-from upfold.ops.base import Op, Shape, from_channels_first
-from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Reshape, UnitAxes
-from upfold.ops.resize import Resize, ResizeAxis
-from upfold.ops.window import TransposedWindow, Window
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.movement import Reshape, UnitAxes
+from upfold.ir.ops.resize import Resize, ResizeAxis
+from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.pieces.axis import refusing
+from upfold.support.types import Op, Shape, from_channels_first
 
 
 def for_any_size(graph: Graph, shapes: Mapping[str, Shape], keep_resizes: bool) -> Graph:

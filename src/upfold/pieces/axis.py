@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from fractions import Fraction
 from math import lcm
 
-from upfold.errors import Error
-from upfold.graph.graph import Graph, Node
-from upfold.ops.base import Shape
-from upfold.ops.convolution import Convolution
-from upfold.ops.elementwise import Elementwise
-from upfold.ops.indexing import ArgMax, Take
-from upfold.ops.movement import Concat, Copy, DepthToSpace, Pad, UnitAxes
-from upfold.ops.pooling import Pool, Reduce
-from upfold.ops.resize import Resize
-from upfold.ops.window import TransposedWindow, Window
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.elementwise import Elementwise
+from upfold.ir.ops.indexing import ArgMax, Take
+from upfold.ir.ops.movement import Concat, Copy, DepthToSpace, Pad, UnitAxes
+from upfold.ir.ops.pooling import Pool, Reduce
+from upfold.ir.ops.resize import Resize
+from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.pieces.reach import SAME_PLACE, Reach, padding_reach, resize_reach, window_reach
+from upfold.support.errors import Error
+from upfold.support.types import Shape
 
 # Stands in for an unknown length: more than any kernel spans.
 LONG = 1 << 24

@@ -11,9 +11,9 @@ import dask.array
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from upfold.ops.base import Array
 from upfold.pieces.network import Recent
 from upfold.pieces.tiling import Index, Region, Tiling
+from upfold.support.types import Array
 
 # A process keeps its programs between tasks and between computations.
 _tilings: Recent[Tiling] = Recent(2)

@@ -7,14 +7,14 @@ from typing import Any, Generic, TypeVar
 
 from upfold.backends.report import Runnable
 from upfold.backends.shapes import infer_shapes
-from upfold.graph.graph import Graph
-from upfold.graph.passes import optimize
-from upfold.hardware import make_program
-from upfold.importers.imported import Imported
-from upfold.native_threads import RLock
-from upfold.ops.base import Array, Method, Shape, from_channels_first, to_channels_first
-from upfold.ops.movement import Part
+from upfold.ir.graph import Graph
+from upfold.ir.ops.movement import Part
+from upfold.ir.passes import optimize
 from upfold.pieces.any_size import for_any_size
+from upfold.runtime.devices import make_program
+from upfold.runtime.signature import Imported
+from upfold.support.native_threads import RLock
+from upfold.support.types import Array, Method, Shape, from_channels_first, to_channels_first
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from fractions import Fraction
 from math import ceil
 
 from upfold.algorithms.resize_taps import rounding_offset
-from upfold.ops.base import Shape
-from upfold.ops.movement import Pad
-from upfold.ops.resize import Resize
-from upfold.ops.window import TransposedWindow, Window
+from upfold.ir.ops.movement import Pad
+from upfold.ir.ops.resize import Resize
+from upfold.ir.ops.window import TransposedWindow, Window
+from upfold.support.types import Shape
 
 
 @dataclass(frozen=True)

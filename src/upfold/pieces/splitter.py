@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from upfold.arguments import check_count, integer, sequence
-from upfold.arrays import as_array, is_on_device, to_numpy
 from upfold.backends.report import Runnable
-from upfold.errors import Error
-from upfold.importers.imported import TensorInfo
-from upfold.lazy import importing
 from upfold.pieces.network import Network, Recent
 from upfold.pieces.stream import Stream
 from upfold.pieces.stream_plan import StreamPlan
 from upfold.pieces.tiles import Progress, run_tiles
 from upfold.pieces.tiling import Tile, Tiling
+from upfold.runtime.arguments import check_count, integer, sequence
+from upfold.runtime.arrays import as_array, is_on_device, to_numpy
+from upfold.runtime.signature import TensorInfo
+from upfold.support.errors import Error
+from upfold.support.lazy import importing
 
 
 class Splitter:

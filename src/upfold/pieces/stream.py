@@ -6,15 +6,15 @@ from math import ceil, log2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.arguments import check_count, check_shape
-from upfold.arrays import as_array, to_numpy
 from upfold.backends.report import Runnable
-from upfold.errors import Error
-from upfold.explain import describe_shape
-from upfold.ops.base import Array, Shape
 from upfold.pieces.network import with_size
 from upfold.pieces.stream_plan import StreamPlan
 from upfold.pieces.stream_steps import Lengths, StreamSteps
+from upfold.runtime.arguments import check_count, check_shape
+from upfold.runtime.arrays import as_array, to_numpy
+from upfold.runtime.explain import describe_shape
+from upfold.support.errors import Error
+from upfold.support.types import Array, Shape
 
 # After so many chunks in a row that are far shorter than its program is made for, a stream takes another.
 _PATIENCE = 8

@@ -9,16 +9,16 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from upfold.graph.graph import Graph, Node
-from upfold.graph.names import FreshNames
-from upfold.ops.base import Op
-from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Concat, Copy, Part
-from upfold.ops.pooling import Pool
-from upfold.ops.window import TransposedWindow, Window
+from upfold.ir.graph import Graph, Node
+from upfold.ir.names import FreshNames
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.movement import Concat, Copy, Part
+from upfold.ir.ops.pooling import Pool
+from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.pieces.axis import SplitAxis
 from upfold.pieces.network import with_size
 from upfold.pieces.reach import SAME_PLACE, Reach
+from upfold.support.types import Op
 
 
 class Reader(NamedTuple):

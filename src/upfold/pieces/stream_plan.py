@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from upfold.errors import Error
-from upfold.explain import describe_shape
-from upfold.graph.graph import Graph
-from upfold.importers.imported import TensorInfo
-from upfold.ops.base import Shape
-from upfold.ops.convolution import Convolution
-from upfold.ops.elementwise import Elementwise
-from upfold.ops.movement import Pad
+from upfold.ir.graph import Graph
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.elementwise import Elementwise
+from upfold.ir.ops.movement import Pad
 from upfold.pieces.axis import SplitAxis
 from upfold.pieces.network import Network, Recent, with_size
 from upfold.pieces.stream_steps import StreamSteps, Timeline
+from upfold.runtime.explain import describe_shape
+from upfold.runtime.signature import TensorInfo
+from upfold.support.errors import Error
+from upfold.support.types import Shape
 
 _SOME_SIZE = 1536  # for a free axis that is not streamed: the usual strides divide it
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.backends.report import Runnable
-from upfold.errors import Error
-from upfold.graph.graph import Graph
-from upfold.lazy import cached_property
-from upfold.ops.base import Array, Shape
-from upfold.ops.convolution import Convolution
+from upfold.ir.graph import Graph
+from upfold.ir.ops.convolution import Convolution
 from upfold.pieces.axis import LONG, SplitAxis, refusing
 from upfold.pieces.network import Network, Recent, with_size
 from upfold.pieces.stream_graph import Buffer, Reader, StreamGraph
+from upfold.support.errors import Error
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array, Shape
 
 Lengths = tuple[int, ...]  # one for each input that is streamed
 

@@ -12,13 +12,13 @@ from itertools import accumulate
 from math import lcm, prod
 from typing import NamedTuple
 
-from upfold.graph.graph import Graph, Node
-from upfold.graph.names import FreshNames
-from upfold.ops.base import Shape
-from upfold.ops.convolution import Convolution
-from upfold.ops.movement import Concat, Embed, Part
-from upfold.ops.resize import Piece, Resize, ResizeAxis
+from upfold.ir.graph import Graph, Node
+from upfold.ir.names import FreshNames
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.movement import Concat, Embed, Part
+from upfold.ir.ops.resize import Piece, Resize, ResizeAxis
 from upfold.pieces.axis import LONG, SplitAxis
+from upfold.support.types import Shape
 
 # A new section keeps layers from sharing the cache, so it must leave at most this share of the pixels.
 _WORTH_A_SECTION = 0.95

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from upfold.errors import Error
-from upfold.native_threads import affordable_threads
-from upfold.ops.base import Array
 from upfold.pieces.overlap import overlap, place_in_file
 from upfold.pieces.progress import TileProgress
 from upfold.pieces.tiling import Index, Tiling
+from upfold.support.errors import Error
+from upfold.support.native_threads import affordable_threads
+from upfold.support.types import Array
 
 Progress = bool | Callable[[int, int], None]
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from upfold.arguments import check_shape, integer, per_axis
-from upfold.arrays import as_array
 from upfold.backends.report import Runnable
-from upfold.errors import Error
-from upfold.graph.graph import Graph
-from upfold.ops.base import Array, Shape
-from upfold.ops.movement import Pad
-from upfold.ops.resize import Resize
+from upfold.ir.graph import Graph
+from upfold.ir.ops.movement import Pad
+from upfold.ir.ops.resize import Resize
 from upfold.pieces.axis import SplitAxis
 from upfold.pieces.network import Network, Recent
 from upfold.pieces.tile_graph import Span, TileGraph
+from upfold.runtime.arguments import check_shape, integer, per_axis
+from upfold.runtime.arrays import as_array
+from upfold.support.errors import Error
+from upfold.support.types import Array, Shape
 
 Tile = int | Sequence[int | None] | None
 Index = tuple[int, ...]  # a tile's number along each axis that is split

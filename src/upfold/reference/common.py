@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from upfold.errors import Error
+from upfold.support.errors import Error
 
 Numbers = NDArray[Any]
 

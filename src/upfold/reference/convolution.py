@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.errors import Error
 from upfold.reference.common import Numbers, activate, each_axis, per_channel, read_input, write_output
 from upfold.reference.quantized import Steps, is_8_bit, requantize
+from upfold.support.errors import Error
 
 
 @np.errstate(all="ignore")

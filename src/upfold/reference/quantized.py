@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.errors import Error
 from upfold.reference.common import Numbers, activate, per_channel
+from upfold.support.errors import Error
 
 _CLAMPS = {None: (None, None), "relu": (0, None), "relu6": (0, 6)}
 

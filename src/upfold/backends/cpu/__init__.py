@@ -1,8 +1,8 @@
 """The CPU back end: SIMD kernels generated through LLVM, and a native thread pool to run them."""
 
+from upfold.backends.cpu.execution.threads import get_num_threads, rest_workers, set_num_threads
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.program import Program
-from upfold.backends.cpu.runtime.threads import get_num_threads, rest_workers, set_num_threads
 from upfold.backends.object_cache import clear_objects
 
 __all__ = [

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from upfold.backends.axes import AXES, Box, C, Y
 from upfold.backends.cpu import target as rates
+from upfold.backends.cpu.execution.task import TASK_ORDER
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.backends.cpu.runtime.task import TASK_ORDER
 from upfold.backends.cpu.stage import SAME, Reach, Stage, Tensor, dtype_of
 from upfold.backends.cpu.target import Target
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_strides
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
-from upfold.backends.cpu.runtime.buffers import check_room
-from upfold.backends.cpu.runtime.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
-from upfold.backends.cpu.runtime.threads import Pool
+from upfold.backends.cpu.execution.buffers import check_room
+from upfold.backends.cpu.execution.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
+from upfold.backends.cpu.execution.threads import Pool
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.slices import Work, in_slices
 from upfold.backends.cpu.stage import SizedTable
-from upfold.ops.base import Array, Shape
+from upfold.support.types import Array, Shape
 
 # The first write to a page can cost far more than the step's own work, above all in a virtual machine.
 _FRESH_CYCLES_PER_BYTE = 0.5

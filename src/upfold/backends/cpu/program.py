@@ -9,24 +9,24 @@ import numpy as np
 
 from upfold.backends.axes import Box, C, as_box
 from upfold.backends.checkpoints import checkpoint
+from upfold.backends.cpu.execution.buffers import Arenas, Outputs, Scratch
+from upfold.backends.cpu.execution.threads import Pool, Settings, get_num_threads, get_pool
 from upfold.backends.cpu.isa import select_isa
 from upfold.backends.cpu.lowering.methods import Geometry, best_method
 from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.lowering.problem import Method
 from upfold.backends.cpu.plan import Plan
-from upfold.backends.cpu.runtime.buffers import Arenas, Outputs, Scratch
-from upfold.backends.cpu.runtime.threads import Pool, Settings, get_num_threads, get_pool
 from upfold.backends.cpu.schedule import Schedule
 from upfold.backends.cpu.target import Target, host_target
 from upfold.backends.report import StepReport
 from upfold.backends.shapes import infer_shapes, with_own_operators
-from upfold.errors import Error, OutOfMemory
-from upfold.graph.graph import Graph
-from upfold.graph.passes.split_by_axis import split_by_axis
-from upfold.graph.passes.widen_float16 import widen_float16
-from upfold.native_threads import awaited_by_forks
-from upfold.ops.base import Array, DType, Layout, Shape, from_channels_first
-from upfold.ops.base import Method as MethodName
+from upfold.ir.graph import Graph
+from upfold.ir.passes.split_by_axis import split_by_axis
+from upfold.ir.passes.widen_float16 import widen_float16
+from upfold.support.errors import Error, OutOfMemory
+from upfold.support.native_threads import awaited_by_forks
+from upfold.support.types import Array, DType, Layout, Shape, from_channels_first
+from upfold.support.types import Method as MethodName
 
 _MOST_PLANS = 64
 _MOST_PLAN_BYTES = 16 << 20

@@ -8,11 +8,11 @@ import numpy as np
 from upfold.backends.cpu.chains import Step
 from upfold.backends.cpu.codegen.jit import Generator
 from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.execution.tables import NONE, CallRecipe, StepRecipe, ViewRecipe
 from upfold.backends.cpu.kernels.kernel import TypedKernel
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.backends.cpu.runtime.tables import NONE, CallRecipe, StepRecipe, ViewRecipe
 from upfold.backends.cpu.stage import SAME_BOX, Input, SizedTable, Stage, Tensor, dtype_of
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 TensorNumber = Callable[[str | SizedTable | Array], int]
 TypedCall = tuple[TypedKernel, Packed | None]

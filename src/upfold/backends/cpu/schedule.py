@@ -9,18 +9,18 @@ from upfold.backends.cpu.boxes import scratch_bytes
 from upfold.backends.cpu.chains import Step, form_steps, tensors_read
 from upfold.backends.cpu.codegen.jit import load_functions
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
+from upfold.backends.cpu.execution.task import scratch_for_views
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.lowering.nodes import Lowering
 from upfold.backends.cpu.recipes import typed_calls, view_count, write_recipe
-from upfold.backends.cpu.runtime.task import scratch_for_views
 from upfold.backends.cpu.stage import SizedTable, Tensor
 from upfold.backends.cpu.target import Target
 from upfold.backends.layouts import lay_out
 from upfold.backends.report import StepReport
-from upfold.graph.graph import Graph
-from upfold.graph.passes.attach_epilogues import attach_epilogues
-from upfold.lazy import cached_property
-from upfold.ops.base import Array, Layout, Shape
+from upfold.ir.graph import Graph
+from upfold.ir.passes.attach_epilogues import attach_epilogues
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array, Layout, Shape
 
 _PAGE = 4096
 # A box that spans an axis may grow this much with the input, rather than being cut.

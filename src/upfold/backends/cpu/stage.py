@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 from upfold.backends.axes import AXES, INTERLEAVED, Box, Order
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import Kernel
-from upfold.ops.base import Array, DType, Shape
+from upfold.support.types import Array, DType, Shape
 
 
 @dataclass(frozen=True, eq=False)

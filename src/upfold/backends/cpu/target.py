@@ -13,8 +13,8 @@ from typing import NamedTuple
 from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import HOST_PROCESSOR
-from upfold.graph.graph import Graph
-from upfold.ops.convolution import Convolution
+from upfold.ir.graph import Graph
+from upfold.ir.ops.convolution import Convolution
 
 FMAS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2

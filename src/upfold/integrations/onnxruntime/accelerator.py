@@ -10,23 +10,23 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 
 from upfold.backends.checkpoints import at_checkpoints
 from upfold.backends.cpu import get_num_threads, rest_workers
-from upfold.backends.cpu.runtime.threads import MAX_THREADS
-from upfold.errors import Error
-from upfold.importers.limits import OverLimit
-from upfold.importers.onnx.cut import Cut, cut_graph
-from upfold.importers.onnx.file import ModelFile, read_model
-from upfold.importers.onnx.partition import has_convolutions
-from upfold.importers.onnx.randomness import is_seeded, random_nodes
-from upfold.importers.onnx.signature import describe_value
-from upfold.importers.refusals import Malformed
+from upfold.backends.cpu.execution.threads import MAX_THREADS
+from upfold.frontends.onnx.cut import Cut, cut_graph
+from upfold.frontends.onnx.file import ModelFile, read_model
+from upfold.frontends.onnx.mixed.host import HostError, HostSettings
+from upfold.frontends.onnx.mixed.program import NO_CONVOLUTION, Declined, MixedProgram, Settings
+from upfold.frontends.onnx.partition import has_convolutions
+from upfold.frontends.onnx.randomness import is_seeded, random_nodes
+from upfold.frontends.onnx.signature import describe_value
+from upfold.frontends.refusals import Malformed
 from upfold.integrations.onnxruntime.options import (
     limits_spinning,
     replaces_weights,
     unobeyed_run_setting,
     unobeyed_setting,
 )
-from upfold.mixed.host import HostError, HostSettings
-from upfold.mixed.program import NO_CONVOLUTION, Declined, MixedProgram, Settings
+from upfold.support.errors import Error
+from upfold.support.limits import OverLimit
 
 # Azure's only runs operators of its own, and is among the defaults.
 _PROCESSOR_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}

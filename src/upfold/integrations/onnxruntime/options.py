@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
-from upfold.importers.onnx.cut import Cut
-from upfold.importers.onnx.external import is_external
-from upfold.importers.onnx.schema import ModelProto, TensorProto
-from upfold.mixed.host import config_entry
+from upfold.frontends.onnx.cut import Cut
+from upfold.frontends.onnx.external import is_external
+from upfold.frontends.onnx.mixed.host import config_entry
+from upfold.frontends.onnx.schema import ModelProto, TensorProto
 
 _UNSET = ("", "0")
 # They concern every node, or all threads or memory of a session.

@@ -7,11 +7,11 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
 from upfold.backends.cpu import check_settings
-from upfold.errors import FallbackWarning
-from upfold.explain import printable
+from upfold.frontends.onnx.mixed.program import Declined, log
+from upfold.frontends.onnx.mixed.reports import explain_parts
 from upfold.integrations.onnxruntime.accelerator import Accelerator
-from upfold.mixed.program import Declined, log
-from upfold.mixed.reports import explain_parts
+from upfold.runtime.explain import printable
+from upfold.support.errors import FallbackWarning
 
 
 class _StandIn(type):

@@ -9,15 +9,15 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_constant_source
 from torch.fx import Graph, GraphModule, Node
 
-from upfold.arguments import check_target
-from upfold.errors import Error
 from upfold.integrations.torch.effects import changes_metadata
 from upfold.integrations.torch.gain import gains, may_gain
 from upfold.integrations.torch.partition import Stretch, log, log_refusal, partition
 from upfold.integrations.torch.region import Region
 from upfold.integrations.torch.tidy import tidy
 from upfold.integrations.torch.weights import find_weights
-from upfold.ops.base import Method
+from upfold.runtime.arguments import check_target
+from upfold.support.errors import Error
+from upfold.support.types import Method
 
 
 def backend(

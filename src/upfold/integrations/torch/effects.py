@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from upfold.importers.fx.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES, signature_of
-from upfold.importers.fx.traced import (
+from upfold.frontends.torch.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES, signature_of
+from upfold.frontends.torch.traced import (
     example,
     formula,
     is_tensor,

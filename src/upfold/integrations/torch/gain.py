@@ -4,8 +4,8 @@ from math import prod
 
 from torch.fx import Node
 
-from upfold.importers.fx.operators import CONVOLUTIONS
-from upfold.importers.fx.traced import has_fixed_shape, operator_name, traced_shape
+from upfold.frontends.torch.operators import CONVOLUTIONS
+from upfold.frontends.torch.traced import has_fixed_shape, operator_name, traced_shape
 from upfold.integrations.torch.partition import Stretch
 
 # A hand-over takes some 10 microseconds, in which PyTorch resizes about this much.

@@ -11,9 +11,9 @@ from functools import cache
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from upfold.importers.fx import Builder, convert
-from upfold.importers.fx.traced import SYMBOLS, example, is_tensor, spelling
-from upfold.importers.refusals import Unsupported
+from upfold.frontends.refusals import Unsupported
+from upfold.frontends.torch import Builder, convert
+from upfold.frontends.torch.traced import SYMBOLS, example, is_tensor, spelling
 from upfold.integrations.torch.effects import Effects, overwritten
 from upfold.integrations.torch.weights import is_given, is_setting
 

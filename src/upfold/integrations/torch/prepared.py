@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from upfold.backends.cpu import Program
-from upfold.graph.graph import Graph
+from upfold.ir.graph import Graph
 
 # Beyond one for each set of weights that is alive. These serve weights that are made anew for each call.
 _SPARE_ENTRIES = 32

@@ -10,23 +10,23 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from upfold.arrays import tensor_to_numpy
 from upfold.backends.cpu import Program
-from upfold.backends.cpu.runtime.fingerprint import Fingerprint
+from upfold.backends.cpu.execution.fingerprint import Fingerprint
 from upfold.backends.shapes import infer_shapes
-from upfold.errors import Error
-from upfold.graph.passes import optimize
-from upfold.importers.fx import Builder, convert
-from upfold.importers.fx.traced import example, is_tensor, sizes, traced_shape
-from upfold.importers.refusals import Unsupported
+from upfold.frontends.refusals import Unsupported
+from upfold.frontends.torch import Builder, convert
+from upfold.frontends.torch.traced import example, is_tensor, sizes, traced_shape
 from upfold.integrations.torch.partition import Stretch, log
 from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
 from upfold.integrations.torch.storages import StorageOutputs
 from upfold.integrations.torch.tensors import Input, Output, cheaper_layout, has_default_strides, is_dense
 from upfold.integrations.torch.threads import Team, current_team
 from upfold.integrations.torch.weights import is_given, is_module_state
-from upfold.lazy import cached_property
-from upfold.ops.base import Array, Layout, Method
+from upfold.ir.passes import optimize
+from upfold.runtime.arrays import tensor_to_numpy
+from upfold.support.errors import Error
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array, Layout, Method
 
 _address_of = torch.Tensor.data_ptr
 

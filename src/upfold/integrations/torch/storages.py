@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from upfold.backends.cpu.runtime.buffers import MOST_KEPT_BYTES, Outputs
-from upfold.ops.base import Array, DType, Shape
+from upfold.backends.cpu.execution.buffers import MOST_KEPT_BYTES, Outputs
+from upfold.support.types import Array, DType, Shape
 
 
 class StorageArray(np.ndarray[Any, Any]):

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from upfold.arrays import FLOAT32
-from upfold.importers.fx.traced import example, formula, is_tensor, sizes, traced_shape, traced_value
+from upfold.frontends.torch.traced import example, formula, is_tensor, sizes, traced_shape, traced_value
 from upfold.integrations.torch.storages import StorageArray
-from upfold.ops.base import Array, Layout, Shape, from_channels_first
+from upfold.runtime.arrays import FLOAT32
+from upfold.support.types import Array, Layout, Shape, from_channels_first
 
 Order = tuple[int, ...]  # of axes in memory, outermost first
 

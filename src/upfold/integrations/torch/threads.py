@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from upfold.backends.cpu.runtime.openmp import OpenMpPool
-from upfold.backends.cpu.runtime.threads import Pool, get_num_threads, get_pool
+from upfold.backends.cpu.execution.openmp import OpenMpPool
+from upfold.backends.cpu.execution.threads import Pool, get_num_threads, get_pool
 
 
 class Team(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from upfold.importers.fx.traced import example, formula, is_tensor, operator_name, sizes, spelling
+from upfold.frontends.torch.traced import example, formula, is_tensor, operator_name, sizes, spelling
 
 
 def tidy(graph: Graph) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from upfold.importers.fx.operators import CASTS, CONVOLUTIONS, RESHAPES
-from upfold.importers.fx.traced import example, has_fixed_shape, is_plain_float32, spelling
+from upfold.frontends.torch.operators import CASTS, CONVOLUTIONS, RESHAPES
+from upfold.frontends.torch.traced import example, has_fixed_shape, is_plain_float32, spelling
 
 _TAKE_WEIGHTS = CONVOLUTIONS | {"batch_norm", "prelu"}
 # What weight and spectral normalization, masks and merged branches are made of. None is random or in place.

@@ -16,8 +16,8 @@ from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import HOST, matrix_unit_is_refused
 from upfold.backends.object_cache import ObjectCache, object_key
 from upfold.backends.progress import report_progress
-from upfold.errors import Error
-from upfold.memory_limit import MIB, require_room
+from upfold.support.errors import Error
+from upfold.support.memory_limit import MIB, require_room
 
 # Twice what LLVM was seen to take: for any kernel, and for each character of its text.
 _COMPILING_BYTES, _BYTES_PER_CHARACTER = 40 * MIB, 256

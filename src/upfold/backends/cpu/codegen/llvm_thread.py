@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from upfold.native_threads import Task, awaited_by_forks, gets_signals, start_thread
+from upfold.support.native_threads import Task, awaited_by_forks, gets_signals, start_thread
 
 T = TypeVar("T")
 

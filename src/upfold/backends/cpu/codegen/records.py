@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 
 def address_of(array: Array) -> int:

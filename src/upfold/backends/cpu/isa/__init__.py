@@ -6,7 +6,7 @@ from functools import cache
 from upfold.backends.cpu.isa import arm, x86
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import host_architecture, host_features
-from upfold.errors import Error
+from upfold.support.errors import Error
 
 ALL_SETS: tuple[Isa, ...] = (*x86.SETS, *arm.SETS)
 

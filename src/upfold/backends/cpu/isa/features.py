@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from upfold.backends.cpu.codegen.llvm_thread import undisturbed
-from upfold.lazy import importing
+from upfold.support.lazy import importing
 
 # The first import of LLVM. Without room, llvmlite would report that its library is missing.
 with importing("llvmlite"):

@@ -11,7 +11,7 @@ from upfold.backends.cpu.codegen.builder import FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.ops.base import Array, DType
+from upfold.support.types import Array, DType
 
 
 class Arithmetic(Enum):

@@ -13,8 +13,8 @@ from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather, pair_up
-from upfold.lazy import cached_property
-from upfold.ops.base import Array
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array
 
 # Stands for a tap that does not exist. Unlike a weight of zero, it must not turn an infinity into NaN.
 ABSENT = np.float32(-0.0)

@@ -10,8 +10,8 @@ from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.shuffles import joined
-from upfold.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
-from upfold.expr.division import has_exact_reciprocal, split_reciprocal
+from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
+from upfold.ir.expr.division import has_exact_reciprocal, split_reciprocal
 
 # With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
 OperandKind = Literal["full", "repeated", "channel"]

@@ -10,7 +10,7 @@ from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry, Count
 from upfold.backends.cpu.codegen.records import Address, Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_numbers, store_bits, store_numbers
-from upfold.ops.base import DType
+from upfold.support.types import DType
 
 # From this many vectors on, aligning the stores is worth one more.
 _LONG_RUN = 12

@@ -7,7 +7,7 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.values import Float, Int
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 # Integers can only take matrices of 0, 1 and -1.
 V = TypeVar("V", Float, Int)

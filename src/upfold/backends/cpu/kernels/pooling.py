@@ -7,7 +7,7 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
-from upfold.ops.pooling import Statistic
+from upfold.ir.ops.pooling import Statistic
 
 
 class PoolRecord(Record):

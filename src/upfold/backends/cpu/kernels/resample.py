@@ -11,7 +11,7 @@ from upfold.backends.axes import Order, Y
 from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, copy_run, for_moving, sweep
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 _Origin = Callable[[dict[int, Int]], Pointer]
 _PART = 1 << 15

@@ -6,7 +6,7 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder, Count
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.ops.base import DType
+from upfold.support.types import DType
 
 
 @cache

@@ -20,7 +20,7 @@ from upfold.backends.cpu.kernels.linear_maps import V, multiply
 from upfold.backends.cpu.kernels.range_watch import RangeWatch, Watched
 from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
 from upfold.backends.cpu.kernels.winograd_space import Workspace
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 
 def transforms(lattice: Lattice) -> tuple[Transform, Transform]:

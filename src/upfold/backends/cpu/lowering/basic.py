@@ -27,7 +27,7 @@ from upfold.backends.cpu.stage import (
     reach_along,
 )
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import Array, DType
+from upfold.support.types import Array, DType
 
 Source = str | Stage
 

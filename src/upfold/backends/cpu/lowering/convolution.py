@@ -14,10 +14,10 @@ from upfold.backends.cpu.lowering.methods import Geometry
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Method, Numbers, Weights
 from upfold.backends.cpu.stage import SAME_BOX, Input, Stage
 from upfold.backends.sensitivity import sensitivity
-from upfold.expr.core import Expr
-from upfold.ops.base import DType, Shape
-from upfold.ops.convolution import Convolution
-from upfold.ops.window import Window
+from upfold.ir.expr.core import Expr
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.window import Window
+from upfold.support.types import DType, Shape
 
 # Given the geometry and the output's size.
 Chooser = Callable[[Geometry, Box], Method]

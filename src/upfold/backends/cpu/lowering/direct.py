@@ -20,7 +20,7 @@ from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, along, edges_of
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 _CALL_CYCLES = 150
 _MATRIX_STEP_CYCLES = 22  # for 16 x 16 sums, with loading the weights from the second cache

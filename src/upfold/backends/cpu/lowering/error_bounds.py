@@ -19,7 +19,7 @@ from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.range_watch import Bounds, Watched
 from upfold.backends.cpu.kernels.repair import Phase, TilePixel
 from upfold.backends.cpu.kernels.winograd import transforms
-from upfold.ops.base import Array
+from upfold.support.types import Array
 
 # What upfold promises at each position.
 _TOLERANCE = 1e-4

@@ -5,8 +5,8 @@ from math import prod
 from upfold.backends.axes import C, Order, tensor_axes
 from upfold.backends.cpu.kernels.indexing import FindLargest, LookUp
 from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, reach_along
-from upfold.ops.base import Shape
-from upfold.ops.indexing import ArgMax
+from upfold.ir.ops.indexing import ArgMax
+from upfold.support.types import Shape
 
 
 def arg_max_stage(op: ArgMax, source: str, shape: Shape, order: Order) -> Stage:

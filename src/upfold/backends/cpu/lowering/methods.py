@@ -18,7 +18,7 @@ from upfold.backends.cpu.lowering.stacked import StackedMethod
 from upfold.backends.cpu.lowering.winograd import propose_winograd
 from upfold.backends.cpu.stage import Stage, Tensor
 from upfold.backends.cpu.target import Target
-from upfold.ops.window import TransposedWindow, Window
+from upfold.ir.ops.window import TransposedWindow, Window
 
 # Each yields its best few settings for a problem and an output size, or nothing if it does not apply.
 _PROPOSERS = (propose_direct, propose_skipping, propose_depthwise, propose_winograd)

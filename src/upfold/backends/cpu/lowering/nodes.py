@@ -20,15 +20,15 @@ from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_o
 from upfold.backends.cpu.target import Target
 from upfold.backends.placement import Layouts
 from upfold.backends.shapes import broadcast_axes, reshape_order
-from upfold.expr.core import Expr, Operand
-from upfold.graph.graph import Graph, Node
-from upfold.ops.base import Layout, Shape
-from upfold.ops.convolution import Convolution
-from upfold.ops.elementwise import Elementwise
-from upfold.ops.indexing import ArgMax, Take
-from upfold.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
-from upfold.ops.pooling import Pool, Reduce
-from upfold.ops.resize import Resize
+from upfold.ir.expr.core import Expr, Operand
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.elementwise import Elementwise
+from upfold.ir.ops.indexing import ArgMax, Take
+from upfold.ir.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
+from upfold.ir.ops.pooling import Pool, Reduce
+from upfold.ir.ops.resize import Resize
+from upfold.support.types import Layout, Shape
 
 
 class Lowering:

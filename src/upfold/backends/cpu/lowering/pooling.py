@@ -14,9 +14,9 @@ from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.problem import Numbers, Problem, Weights
 from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import DType, Shape
-from upfold.ops.pooling import MOST_PLAIN_TERMS, Pool, Reduce
-from upfold.ops.window import LONGEST_SPAN, Window
+from upfold.ir.ops.pooling import MOST_PLAIN_TERMS, Pool, Reduce
+from upfold.ir.ops.window import LONGEST_SPAN, Window
+from upfold.support.types import DType, Shape
 
 _MOST_VECTORS = 4
 _MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those that lie in the padding

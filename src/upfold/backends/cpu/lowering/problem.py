@@ -16,8 +16,8 @@ from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.stage import SAME, Reach, Stage
 from upfold.backends.cpu.target import Target
-from upfold.lazy import cached_property
-from upfold.ops.base import Array, DType
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array, DType
 
 # How many tensors, beside the sums, an epilogue may read.
 MOST_FUSED_OPERANDS = 7

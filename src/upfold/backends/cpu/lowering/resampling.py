@@ -10,9 +10,9 @@ from upfold.backends.cpu.kernels.resample import Resample, blending_table, picki
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
 from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of
 from upfold.backends.cpu.target import Target
-from upfold.ops.base import Array, DType, Shape
-from upfold.ops.movement import Pad
-from upfold.ops.resize import Resize
+from upfold.ir.ops.movement import Pad
+from upfold.ir.ops.resize import Resize
+from upfold.support.types import Array, DType, Shape
 
 _RUN = 8
 

@@ -21,7 +21,7 @@ from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weigh
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile
 from upfold.backends.cpu.lowering.winograd_pass import Pass, split_axis
 from upfold.backends.cpu.stage import Call, Input, Reach, Stage, all_of
-from upfold.lazy import cached_property
+from upfold.support.lazy import cached_property
 
 _MOST_POINTS_IN_PLANE = 64
 # With the points 0, 1, -1 and infinity, transformed 8-bit values fit int16, and nothing needs a division.

@@ -18,8 +18,8 @@ from upfold.backends.cpu.kernels.winograd import doublings, transforms
 from upfold.backends.cpu.lowering.error_bounds import ErrorBounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
-from upfold.lazy import cached_property
-from upfold.ops.base import Array
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array
 
 # A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.
 _ROUNDING = 1.9e-8

@@ -1,0 +1,1 @@
+"""What users call: layers, functions and models."""

@@ -1,0 +1,159 @@
+"""What every prepared layer does with its input."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from upfold.api.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization, layer_graph
+from upfold.backends.report import Runnable
+from upfold.ir.expr.activations import Activation
+from upfold.runtime.arguments import check_target, dtype_of, shape_of
+from upfold.runtime.arrays import (
+    as_one_of,
+    check_device_array,
+    check_out,
+    is_on_device,
+    is_tensor,
+    mark_written,
+    numpy_to_tensor,
+    refuse_gradients,
+    to_numpy,
+    writable_view,
+)
+from upfold.runtime.devices import make_program
+from upfold.runtime.explain import describe_steps
+from upfold.support.errors import Error
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array, DType, Layout, Method, Shape, from_channels_first, to_channels_first
+
+_Known = tuple[np.dtype[np.generic], Runnable]
+
+_NDARRAY = np.ndarray
+_MOST_KNOWN_INPUTS = 256
+
+
+class Layer:
+    """One operator and its activation, for inputs of any batch and spatial size."""
+
+    _dtypes_without_quantization = FLOATS
+
+    def __init__(
+        self,
+        activation: Activation,
+        layout: Layout,
+        method: Method,
+        device: str,
+        quantization: LayerQuantization | None,
+    ) -> None:
+        check_target(layout, method, device)
+        self._activation = activation
+        self._layout = layout
+        self._method = method
+        self._device = device
+        self._quantization = quantization
+        self._dtypes = BYTES if quantization else self._dtypes_without_quantization
+        self._usual_dtype: DType = quantization.usual_dtype() if quantization else "float32"
+        self._by_rank: dict[int, LayerOp] = {}
+        self._programs: dict[tuple[LayerOp, DType], Runnable] = {}
+        self._known_inputs: dict[Shape, _Known] = {}  # the last of each shape
+
+    def __call__(self, x: ArrayLike, out: Array | None = None) -> Array:
+        """The result for `x`, in its type: a new array or tensor, or `out` filled in."""
+        # A tiny layer takes less time than a few Python calls, so an input like an earlier one costs none.
+        if (
+            type(x) is not _NDARRAY
+            or (known := self._known_inputs.get(x.shape)) is None
+            or (x.dtype is not known[0] and x.dtype != known[0])
+            or not x.flags.carray
+        ):
+            if is_tensor(x):
+                return self._on_tensor(x, out)  # type: ignore[no-any-return]
+            x, known = self._admit(x)
+        if out is None:
+            return known[1].run((x,))[0]
+        dtype, program = known
+        if type(out) is _NDARRAY and (out.dtype is dtype or out.dtype == dtype) and out.flags.carray:
+            program.run((x,), out)
+        elif is_on_device(out):
+            check_device_array("out", out, [dtype.name], self._device)
+            program.run((x,), out)
+        elif is_tensor(out):
+            refuse_gradients("out", out)
+            self(x, writable_view("out", out))
+            mark_written(out)
+        else:
+            check_out(out, self.output_shape(x.shape), dtype)
+            out[...] = program.run((x,), np.empty(out.shape, dtype))[0]
+        return out
+
+    def output_shape(self, shape: Sequence[int]) -> Shape:
+        """The result's shape for an input of `shape`, or an `Error`. Nothing is compiled."""
+        shape = shape_of("shape", shape)
+        op = self._select(shape)
+        return from_channels_first(op.output_shape(to_channels_first(shape, self._layout)), self._layout)
+
+    def explain(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> str:
+        """The method, tile and instruction set that would run on an input of `shape` and `dtype`.
+
+        The default type is float32; for an 8-bit layer uint8, or int8 if a zero point is negative.
+        """
+        shape = shape_of("shape", shape)
+        chosen = self._usual_dtype if dtype is None else dtype_of("dtype", dtype, self._dtypes)
+        return describe_steps(self._program(self._select(shape), chosen).explain((shape,)), self._layout)
+
+    def _on_tensor(self, x: Any, out: Any) -> Any:
+        refuse_gradients("the input", x)
+        array = to_numpy("the input", x)
+        if out is not None:
+            return self(array, out)
+        if self._layout == "channels_first" and array.ndim > 2 and not array.flags.c_contiguous:
+            # PyTorch's channels_last format changes the strides, and not the order of the axes.
+            stored = np.moveaxis(array, 1, -1)
+            if stored.flags.c_contiguous:
+                return numpy_to_tensor(np.moveaxis(self._channels_last(stored), -1, 1))
+        return numpy_to_tensor(self(array))
+
+    @cached_property
+    def _channels_last(self) -> "Layer":
+        twin = copy(self)
+        twin._layout, twin._programs, twin._known_inputs = "channels_last", {}, {}
+        return twin
+
+    def _add(self, rank: int, op: LayerOp) -> None:
+        """Makes `op` the operator for inputs of `rank` axes. Its program checks the keywords at once."""
+        self._by_rank[rank] = op
+        self._program(op, self._usual_dtype)
+
+    def _select(self, shape: Shape) -> LayerOp:
+        """What to run on an input of `shape`."""
+        try:
+            return self._by_rank[len(shape)]
+        except KeyError:
+            ranks = " or ".join(map(str, self._by_rank))
+            raise Error(
+                f"the input must have {ranks} axes (batch, channels and the spatial ones), got shape {shape}"
+            ) from None
+
+    def _admit(self, x: ArrayLike) -> tuple[Array, _Known]:
+        """`x` as kernels can read it, with its type and the program for that."""
+        if is_on_device(x):
+            dtype = check_device_array("the input", x, self._dtypes, self._device)
+            return x, (x.dtype, self._program(self._select(x.shape), dtype))
+        array, dtype = as_one_of("the input", x, self._dtypes)
+        program = self._program(self._select(array.shape), dtype)
+        if len(self._known_inputs) >= _MOST_KNOWN_INPUTS:
+            self._known_inputs = {}
+        known = self._known_inputs[array.shape] = array.dtype, program
+        return array, known
+
+    def _program(self, op: LayerOp, dtype: DType) -> Runnable:
+        program = self._programs.get((op, dtype))
+        if program is None:
+            graph = layer_graph(op, dtype, self._activation, self._quantization)
+            program = self._programs[op, dtype] = make_program(
+                graph, self._layout, self._method, self._device
+            )
+        return program

@@ -1,0 +1,112 @@
+"""What `upfold.load` returns for a model that needs ONNX Runtime."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from upfold.api.model import Model
+from upfold.backends.cpu import check_settings, get_num_threads
+from upfold.backends.report import StepReport, Tuned
+from upfold.frontends.onnx.cut import Cut
+from upfold.frontends.onnx.file import ModelFile
+from upfold.frontends.onnx.mixed.host import HostSettings
+from upfold.frontends.onnx.mixed.program import Declined, MixedProgram, Region, Settings
+from upfold.frontends.onnx.mixed.reports import HOST, explain_parts, profile_parts, trace
+from upfold.frontends.onnx.signature import declared_types, describe_value
+from upfold.runtime.arguments import check_shape, in_order
+from upfold.runtime.arrays import as_array, to_numpy
+from upfold.runtime.devices import tune_program
+from upfold.runtime.explain import printable
+from upfold.runtime.signature import TensorInfo
+from upfold.support.errors import Error, OutOfMemory
+from upfold.support.types import Array, Method
+
+
+class MixedModel(Model):
+    """`refusal` says why upfold cannot run it alone."""
+
+    def __init__(self, file: ModelFile, cut: Cut, method: Method, device: str, refusal: str) -> None:
+        self._layout, self._device, self._refusal = "channels_first", device, refusal
+        check_settings()
+        try:
+            self._mixed = MixedProgram(file, cut, Settings(HostSettings(get_num_threads()), method, device))
+            if not self._mixed.steps and device != "cpu":
+                raise Error(f"No part of it is worth running on {device}: use device='cpu'")
+            if not self._mixed.steps:
+                self._mixed.whole_part  # noqa: B018 - a file that cannot run is refused now
+        except Error as error:
+            raise type(error)(f"{refusal}. {error}") from None
+        types = self._mixed.types | declared_types(file.model.graph, cut.outputs)
+        self._inputs = tuple(describe_value(name, self._mixed.types.get(name)) for name in cut.inputs)
+        self._outputs = tuple(describe_value(name, types.get(name)) for name in cut.outputs)
+
+    def explain(self, shapes: Mapping[str, Any]) -> str:
+        """What runs where, and its share of the products.
+
+        Sizes may depend on the data, so the model is run once: on ones, or on arrays given instead of shapes.
+        """
+        arrays = tuple(map(self._sample, self._inputs, in_order(self._inputs, shapes)))
+        return explain_parts(self._mixed, self._by_name(arrays))
+
+    def stream(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse_pieces()
+
+    def map_tiles(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse_pieces()
+
+    def _refuse_pieces(self) -> NoReturn:
+        node = next(iter(self._mixed.survey.refused), None)
+        cause, ends = self._refusal, "the names of tensors"
+        if node:
+            cause = f"{HOST} runs node {node.label!r} ({printable(node.op_type)})"
+            stored = {*self._mixed.survey.constant_shapes, *(t.name for t in self._mixed.cut.initializers)}
+            before = [name for name in node.inputs if name and name not in stored]
+            after = [name for name in node.outputs if name in self._mixed.cut.used]
+            ends += f", such as outputs={before} to end before that node, or inputs={after} to start after it"
+        raise Error(
+            f"only a model that upfold runs by itself can be split, and {cause}. "
+            f"Cut out the convolutional part by giving load {ends}"
+        )
+
+    def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        inputs = self._by_name(arrays)
+        try:
+            results = self._mixed.run(inputs)
+        except Declined as refusal:
+            whole = self._mixed.whole_instead(refusal)
+            results = dict(zip(whole.outputs, whole.run(inputs), strict=True))
+        return tuple([results[info.name] for info in self._outputs])
+
+    def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+        return list(profile_parts(self._mixed, self._by_name(arrays), repeats))
+
+    def _tune(self, arrays: tuple[Array, ...], tries: int) -> Tuned:
+        steps, values, _ = trace(self._mixed, self._by_name(arrays))
+        tuned = [
+            tune_program(step.program, self._device, step.arrays(values), tries)
+            for _, step in steps
+            if isinstance(step, Region)
+        ]
+        default, best = sum(t.default_seconds for t in tuned), sum(t.best_seconds for t in tuned)
+        return Tuned(default, best, tuned[0].file if tuned else None)
+
+    def _by_name(self, arrays: tuple[Array, ...]) -> dict[str, Any]:
+        return dict(zip(self._mixed.cut.inputs, arrays, strict=True))
+
+    def _array(self, info: TensorInfo, value: Any) -> Any:
+        name = f"input {info.name!r}"
+        if info.dtype == object and not info.has_shape:
+            return value  # a sequence, map or optional value, which ONNX Runtime checks
+        array = as_array(name, value, info.dtype) if info.dtype.kind in "iuf" else to_numpy(name, value)
+        check_shape(info, array.shape)
+        return array
+
+    def _sample(self, info: TensorInfo, value: Any) -> Any:
+        if isinstance(value, np.ndarray) or info.dtype == object:
+            return self._array(info, value)
+        shape = self._shape(info, value)
+        try:
+            return np.ones(shape, info.dtype)
+        except (MemoryError, ValueError):
+            raise OutOfMemory(f"input {info.name!r} of shape {shape} does not fit in memory") from None

@@ -1,0 +1,156 @@
+"""Whole networks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from upfold.api.sized_programs import SizedPrograms
+from upfold.backends.report import StepReport, Tuned
+from upfold.ir.passes import optimize
+from upfold.ir.passes.drop_dead import drop_dead
+from upfold.pieces.network import Network
+from upfold.pieces.splitter import Splitter
+from upfold.pieces.stream import Stream
+from upfold.pieces.tiles import Progress
+from upfold.pieces.tiling import Tile
+from upfold.runtime.arguments import check_count, check_shape, in_order, integer, shape_of
+from upfold.runtime.arrays import as_array, check_device_array, is_on_device
+from upfold.runtime.devices import make_program, tune_program
+from upfold.runtime.explain import describe_steps
+from upfold.runtime.signature import EXACT_INTEGERS, Imported, TensorInfo
+from upfold.support.errors import Error
+from upfold.support.types import Array, Layout, Method, Shape
+
+
+class Model:
+    """A network, ready for inputs of any size that its file allows. `upfold.load` makes one."""
+
+    def __init__(self, imported: Imported, method: Method = "auto", device: str = "cpu") -> None:
+        self._inputs = tuple(imported.inputs)
+        self._outputs = tuple(imported.outputs)
+        self._layout, self._device = imported.layout, device
+        varied = imported.varies
+        if imported.graph_for is None:
+            imported = replace(imported, graph=optimize(imported.graph))
+        self._watched = imported.watched
+        self._splitter = Splitter(Network(_unwatched(imported), method, device))
+        self._program = (
+            make_program(imported.graph, self._layout, method, device, varied)
+            if imported.graph_for is None
+            else SizedPrograms(imported.graph_for, self._layout, method, device, varied)
+        )
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """Name, shape, dtype and quantization of each input. A free size is a string or None."""
+        return list(self._inputs)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(self._outputs)
+
+    @property
+    def layout(self) -> Layout:
+        """Where pictures have their channels: second in ONNX, last in TFLite."""
+        return self._layout
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Every output by name, in new arrays."""
+        results = self._run(self._arrays(in_order(self._inputs, inputs)))
+        return {info.name: result for info, result in zip(self._outputs, results, strict=True)}
+
+    def __call__(self, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
+        """Takes inputs and gives outputs in order. A single output comes back bare."""
+        check_count(self._inputs, len(inputs))
+        results = self._run(self._arrays(inputs))
+        return results[0] if len(results) == 1 else results
+
+    def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
+        """The steps that would run on inputs of these shapes. Nothing is compiled."""
+        checked = tuple(map(self._shape, self._inputs, in_order(self._inputs, shapes)))
+        return describe_steps(self._program.explain(checked), self._layout)
+
+    def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
+        """Each step, with the seconds that it takes on `inputs`."""
+        if integer("repeats", repeats) < 1:
+            raise Error(f"repeats must be at least 1, got {repeats}")
+        return self._profile(self._arrays(in_order(self._inputs, inputs)), repeats)
+
+    def tune(self, inputs: Mapping[str, ArrayLike], tries: int = 12) -> Tuned:
+        """Times so many tilings of each convolution on an OpenCL device, and stores the fastest.
+
+        Layers and models that are made afterwards use them.
+        """
+        if integer("tries", tries) < 1:
+            raise Error(f"tries must be at least 1, got {tries}")
+        return self._tune(self._arrays(in_order(self._inputs, inputs)), tries)
+
+    def stream(
+        self, *, axis: int | None = None, length: int | None = None, whole: Sequence[str] = ()
+    ) -> Stream:
+        """A stream that takes the inputs in chunks along `axis`, by default the only spatial one.
+
+        `length` is that of the whole input, for a model whose padding depends on it. `whole` names inputs
+        that are not cut into chunks.
+        """
+        return self._splitter.stream(axis, length, whole)
+
+    def map_tiles(self, *inputs: Any, tile: Tile = None, out: Any = None, progress: Progress = True) -> Any:
+        """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
+
+        `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.
+        `out` is an array for each output, or a function that makes one from its shape and type.
+        `progress` may be False, or a function of the tiles that are done and their total.
+        """
+        return self._splitter.map_tiles(inputs, tile, out, progress)
+
+    def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        results = self._program.run(arrays)
+        if not self._watched:
+            return results
+        count = len(self._outputs)
+        for name, values in zip(self._watched, results[count:], strict=True):
+            _check_exact(name, values)
+        return results[:count]
+
+    def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+        return self._program.profile(arrays, repeats)
+
+    def _tune(self, arrays: tuple[Array, ...], tries: int) -> Tuned:
+        program = self._program
+        if isinstance(program, SizedPrograms):
+            program = program.program_for(*(array.shape for array in arrays))
+        return tune_program(program, self._device, arrays, tries)
+
+    def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
+        return tuple(map(self._array, self._inputs, values))
+
+    def _array(self, info: TensorInfo, value: ArrayLike) -> Array:
+        name = f"input {info.name!r}"
+        if type(value) is not np.ndarray and is_on_device(value):
+            check_device_array(name, value, [info.dtype.name], self._device)
+            array = value
+        else:
+            array = as_array(name, value, info.dtype)
+        check_shape(info, array.shape)
+        return array
+
+    def _shape(self, info: TensorInfo, value: object) -> Shape:
+        check_shape(info, shape := shape_of("an input's shape", value))
+        return shape
+
+
+def _unwatched(imported: Imported) -> Imported:
+    if not imported.watched:
+        return imported
+    graph = replace(imported.graph, outputs=imported.graph.outputs[: len(imported.outputs)])
+    return replace(imported, graph=drop_dead(graph), watched=())
+
+
+def _check_exact(name: str, values: Any) -> None:
+    values = values if isinstance(values, np.ndarray) else values.get()  # from a device
+    if not -EXACT_INTEGERS < values.min() <= values.max() < EXACT_INTEGERS:
+        raise Error(f"the tensor {name!r} holds an integer at or past 2^24, which upfold cannot keep exact")

@@ -1,0 +1,241 @@
+"""Builds the source of one kernel, and what must be passed to it at each size."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from upfold.backends.gpu.codegen.dialects import EXACT_DIVISION, MENDED_DIVISION
+from upfold.backends.gpu.codegen.values import Condition, Term, Value, as_value, call
+from upfold.backends.gpu.target import Target
+from upfold.support.errors import Error
+from upfold.support.types import Array, Shape
+
+Shapes = Mapping[str, Shape]
+# What a pointer argument is given: the memory of a named tensor, a constant, or a table for each size.
+Binding = str | Array | Callable[[Shapes], Array]
+# Works out some of a kernel's numbers, from the shapes and the numbers before them.
+_Sizer = Callable[[Shapes, list[int]], Sequence[int]]
+
+KERNEL_NAME = "upfold_step"
+# Numbers are passed in vectors, because each argument takes a call of its own.
+_NUMBERS_IN_ARGUMENT = 16
+_USUAL_THREADS = 256
+
+
+class Sized(NamedTuple):
+    numbers: list[bytes]  # the arguments after the pointers
+    work_items: int
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    description: str
+    source: str
+    bindings: tuple[Binding, ...]
+    sizers: tuple[_Sizer, ...]  # the last number is the count of work-items
+    wide: bool
+    threads: int
+    cooperative: bool  # whether work-groups must have exactly `threads`, and not at most
+
+    def at(self, shapes: Shapes) -> Sized:
+        numbers: list[int] = []
+        for sizer in self.sizers:
+            numbers += sizer(shapes, numbers)
+        work_items = numbers.pop()
+        numbers += [0] * (-len(numbers) % _NUMBERS_IN_ARGUMENT)
+        layout = f"{_NUMBERS_IN_ARGUMENT}{'q' if self.wide else 'i'}"
+        starts = range(0, len(numbers), _NUMBERS_IN_ARGUMENT)
+        try:
+            packed = [struct.pack(layout, *numbers[i : i + _NUMBERS_IN_ARGUMENT]) for i in starts]
+        except struct.error:
+            raise Error(f"a size or offset of {max(map(abs, numbers))} is too large for OpenCL") from None
+        return Sized(packed, work_items)
+
+
+class Builder:
+    """With `wide`, positions and offsets have 64 bits. GPUs take twice as long over those."""
+
+    def __init__(self, target: Target, wide: bool) -> None:
+        self.target, self.wide = target, wide
+        self.index_dtype = "int64" if wide else "int32"
+        self._lines: list[str] = []
+        self._depth, self._names = 1, 0
+        self._pointers: dict[Hashable, tuple[Value, Binding]] = {}
+        self._sizers: list[_Sizer] = []
+        self._numbers: dict[Value, int] = {}
+        self._declarations: list[str] = []
+        self._threads, self._cooperative = min(_USUAL_THREADS, target.most_threads), False
+        self._work: Sequence[Term] = ()
+
+    def finish(self, description: str) -> Kernel:
+        dialect, index = self.target.dialect, "long" if self.wide else "int"
+        vectors = range(-(-len(self._numbers) // _NUMBERS_IN_ARGUMENT))
+        arguments = [f"{pointer.type}restrict {pointer}" for pointer, _ in self._pointers.values()]
+        arguments += [f"{index}16 p{i}" for i in vectors]
+        group = f"__attribute__((reqd_work_group_size({self._threads}, 1, 1)))" if self._cooperative else ""
+        source = [
+            # A fused product would change 8-bit results, so only `mad` may fuse.
+            "#pragma OPENCL FP_CONTRACT OFF",
+            f"typedef {index} index; typedef u{index} uindex; typedef {index}4 index4;",
+            dialect.functions,
+            dialect.tensor_functions if self._cooperative else "",
+            EXACT_DIVISION if self.target.exact_division else MENDED_DIVISION,
+            f"__kernel {group} void {KERNEL_NAME}({', '.join(arguments)}) {{",
+            *self._declarations,
+            *self._lines,
+            "}",
+        ]
+        return Kernel(
+            description,
+            "\n".join(source),
+            tuple(binding for _, binding in self._pointers.values()),
+            (*self._sizers, self._sizer(lambda *counts: prod(counts), self._work)),
+            self.wide,
+            self._threads,
+            self._cooperative,
+        )
+
+    # Arguments
+
+    def pointer(self, binding: Binding, element: str, writes: bool = False) -> Value:
+        key = (binding if isinstance(binding, str) else id(binding), element, writes)
+        kind = f"__global {'' if writes else 'const '}{element} *"
+        return self._pointers.setdefault(key, (Value(f"a{len(self._pointers)}", kind), binding))[0]
+
+    def sizes(self, count: int, function: Callable[[Shapes], Sequence[int]]) -> list[Value]:
+        """Numbers that the host works out for each input size."""
+        return self._add_numbers(count, lambda shapes, _: function(shapes))
+
+    def derived(self, function: Callable[..., int], *sizes: Term) -> Term:
+        """What `function` gives on the host, for integers and the results of `sizes` and of this."""
+        if all(isinstance(size, int) for size in sizes):
+            return function(*sizes)
+        return self._add_numbers(1, self._sizer(function, sizes))[0]
+
+    def blocks(self, size: Term, length: int) -> Term:
+        """How many blocks of `length` cover `size`."""
+        return size if length == 1 else self.derived(lambda n: -(-n // length), size)
+
+    def _sizer(self, function: Callable[..., int], sizes: Sequence[Term]) -> _Sizer:
+        places = [(self._numbers[size], 0) if isinstance(size, Value) else (None, size) for size in sizes]
+        return lambda _, numbers: [function(*[fixed if i is None else numbers[i] for i, fixed in places])]
+
+    def _add_numbers(self, count: int, sizer: _Sizer) -> list[Value]:
+        self._sizers.append(sizer)
+        places = range(len(self._numbers), len(self._numbers) + count)
+        added = {Value("p{}.s{:x}".format(*divmod(place, _NUMBERS_IN_ARGUMENT))): place for place in places}
+        self._numbers.update(added)
+        return list(added)
+
+    # Work-items
+
+    def work_items(self, extents: Sequence[Term], threads: int = _USUAL_THREADS) -> list[Term]:
+        """This work-item's place in a grid of independent ones. The last axis varies fastest."""
+        self._work, self._threads = extents, min(threads, self.target.most_threads)
+        item = self.let(_built_in("get_group_id") * _built_in("get_local_size") + _built_in("get_local_id"))
+        with self.when(~(item < self.derived(lambda *counts: prod(counts), *extents))):
+            self.statement("return")
+        return self.split(item, extents)
+
+    def work_groups(self, extents: Sequence[Term], threads: int) -> tuple[list[Term], Value]:
+        """This work-group's place in a grid, and this work-item's number in the group."""
+        self._work, self._threads, self._cooperative = (*extents, threads), threads, True
+        return self.split(_built_in("get_group_id"), extents), self.let(_built_in("get_local_id"))
+
+    def split(self, number: Term, extents: Sequence[Term]) -> list[Term]:
+        """The place in a grid that has this number. The first axis that is longer than 1 has no end."""
+        place: list[Term] = [0] * len(extents)
+        first, *others = [axis for axis, extent in enumerate(extents) if extent != 1] or [0]
+        rest = self.let(number)
+        for axis in reversed(others):
+            quotient = self.let(rest // extents[axis])
+            place[axis], rest = self.let(rest - quotient * extents[axis]), quotient
+        place[first] = rest
+        return place
+
+    def local_words(self, count: int) -> Value:
+        """Local memory, aligned for any vector access."""
+        name = self._fresh()
+        self._declarations.append(f"  __local uint4 {name}[{-(-count // 4)}];")
+        return Value(f"((__local uint *){name})", "__local uint *")
+
+    def barrier(self) -> None:
+        self.statement("barrier(CLK_LOCAL_MEM_FENCE)")
+
+    # Statements
+
+    def statement(self, text: Value | str) -> None:
+        self._lines.append(f"{'  ' * self._depth}{text};")
+
+    def variable(self, initial: Term) -> Value:
+        initial = as_value(initial)
+        variable = Value(self._fresh(), initial.type)
+        self.statement(f"{initial.type} {variable} = {initial}")
+        return variable
+
+    def let(self, value: Term) -> Value:
+        """Names a value that never changes, so that its text is not repeated."""
+        return value if isinstance(value, Value) and value.text.isidentifier() else self.variable(value)
+
+    def keep(self, value: Term) -> Term:
+        """Like `let`, but an integer stays one."""
+        return value if isinstance(value, int) else self.let(value)
+
+    def check(self, condition: Condition) -> Condition:
+        """Like `let`, for a condition."""
+        return condition if isinstance(condition, bool) else self.let(condition)
+
+    def set(self, variable: Value, value: Term) -> None:
+        self.statement(f"{variable} = {value}")
+
+    @contextmanager
+    def when(self, condition: Condition) -> Iterator[None]:
+        with (
+            nullcontext()
+            if condition is True
+            else self._block(f"if ({0 if condition is False else condition})")
+        ):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Follows a `when` whose condition is not known yet."""
+        with self._block("else"):
+            yield
+
+    @contextmanager
+    def loop(self, start: Term, stop: Term, step: Term = 1, unroll: int = 1) -> Iterator[Term]:
+        """`for i in range(start, stop, step)`."""
+        if (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and isinstance(step, int)
+            and 0 < stop - start <= step
+        ):
+            yield start
+            return
+        index = Value(self._fresh())
+        self._lines.append(f"#pragma unroll {unroll}")
+        with self._block(f"for (index {index} = {start}; {index} < {stop}; {index} += {step})"):
+            yield index
+
+    @contextmanager
+    def _block(self, heading: str) -> Iterator[None]:
+        self._lines.append(f"{'  ' * self._depth}{heading} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._lines.append(f"{'  ' * self._depth}}}")
+
+    def _fresh(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+
+def _built_in(function: str) -> Value:
+    return call(function, "size_t", 0).to("index")

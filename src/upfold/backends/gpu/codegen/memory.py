@@ -1,0 +1,133 @@
+"""Reads and writes runs of elements of any storage type, each with one access of up to 16 bytes.
+
+In registers, floats are `float` and integers `int`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import gcd
+
+import numpy as np
+
+from upfold.backends.gpu.codegen.builder import Binding, Builder
+from upfold.backends.gpu.codegen.values import Condition, Term, Value, call, select, vector
+from upfold.support.types import Array
+
+WORD = 4
+ACCESS_BYTES = 16
+
+_UNSIGNED = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+_ACCESSES = {**_UNSIGNED, 8: "uint2", 16: "uint4"}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Offsets count elements. A run's size must be a power of two, and its start a multiple of that."""
+
+    k: Builder
+    pointer: Value
+    dtype: str
+
+    @staticmethod
+    def bound(k: Builder, binding: Binding, dtype: str, writes: bool = False) -> Memory:
+        return Memory(k, k.pointer(binding, _UNSIGNED[np.dtype(dtype).itemsize], writes), dtype)
+
+    @staticmethod
+    def constant(k: Builder, array: Array) -> Memory:
+        return Memory.bound(k, array, array.dtype.name)
+
+    @staticmethod
+    def indices(k: Builder, table: Array) -> Memory:
+        return Memory.constant(k, table.astype(k.index_dtype))
+
+    @property
+    def item(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def at(self, offset: Term) -> Memory:
+        return replace(self, pointer=self.k.let(self.pointer + offset))
+
+    def load_words(self, offset: Term, count: int, exists: Condition = True, fill: float = 0) -> list[Value]:
+        """The run's bits. Unless it `exists`, nothing is read, and each element is `fill`."""
+        size = count * self.item
+        access = self._access(offset, size)
+        filled = self.word_of(fill) & (1 << 8 * min(size, WORD)) - 1
+        loaded = self.k.let(
+            select(exists, access, call(f"({access.type})", access.type, Value(f"{filled}u")))
+        )
+        return [loaded.lane(i) for i in range(size // WORD)] if size > WORD else [loaded.to("uint")]
+
+    def word_of(self, fill: float) -> int:
+        """Four bytes of elements that all are `fill`."""
+        return int(np.full(WORD, fill, self.dtype).view(np.uint32)[0])
+
+    def load(self, offset: Term, count: int = 1, exists: Condition = True, fill: float = 0) -> list[Value]:
+        return self.unpack(self.load_words(offset, count, exists, fill), count)
+
+    def load_run(self, offset: Term, count: int, exists: Condition = True) -> list[Value]:
+        """Like `load`, in as many accesses as it takes."""
+        piece = gcd(count, ACCESS_BYTES // self.item)
+        return [
+            value for start in range(0, count, piece) for value in self.load(offset + start, piece, exists)
+        ]
+
+    def load_index(self, offset: Term) -> Value:
+        """One element of a table of the builder's `index_dtype`."""
+        return self.k.let(Value(f"{self.pointer}[{offset}]", "uindex").to("index"))
+
+    def load_index_pair(self, offset: Term) -> list[Value]:
+        if self.k.wide:
+            return [self.load_index(offset + i) for i in (0, 1)]
+        return [value.to("index") for value in self.load(offset, 2)]
+
+    def load_indices(self, row: Term) -> Value:
+        """One row of such a table that has four columns."""
+        return Value(f"(({self._space} index4 *){self.pointer})[{row}]", "index4")
+
+    def store_words(self, offset: Term, count: int, words: Sequence[Value]) -> None:
+        self.k.set(self._access(offset, count * self.item), vector("uint", list(words)))
+
+    def store(self, offset: Term, values: Sequence[Value]) -> None:
+        """For an integer type, the values must be whole and in range."""
+        self.store_words(offset, len(values), self.pack(values))
+
+    def unpack(self, words: Sequence[Value], count: int) -> list[Value]:
+        if self.dtype == "int64":
+            pairs = zip(words[::2], words[1::2], strict=True)
+            return [self.k.let(vector("uint", list(pair)).bits_as("long").to("float")) for pair in pairs]
+        places = (divmod(i * self.item, WORD) for i in range(count))
+        return [self.k.let(self._element(words[word], 8 * byte)) for word, byte in places]
+
+    def pack(self, values: Sequence[Value]) -> list[Value]:
+        if self.dtype == "int64":
+            return [self.k.let(value.to("long").bits_as("uint2")).lane(i) for value in values for i in (0, 1)]
+        if self.dtype == "float32":
+            return [value.to("float").bits_as("uint") for value in values]
+        in_word, bits = WORD // self.item, 8 * self.item
+        groups = [values[start : start + in_word] for start in range(0, len(values), in_word)]
+        if self.dtype == "float16":
+            return [call("halves", "uint", group[0].to("float"), group[-1].to("float")) for group in groups]
+        mask = Value(f"{(1 << bits) - 1}u")
+        return [
+            reduce(Value.__or__, [(v.to("int").to("uint") & mask) << bits * i for i, v in enumerate(group)])
+            for group in groups
+        ]
+
+    def _element(self, word: Value, shift: int) -> Value:
+        if self.dtype == "float32":
+            return word.bits_as("float")
+        if self.dtype == "float16":
+            return call("high_half" if shift else "low_half", "float", word)
+        unused = 32 - 8 * self.item
+        top = word << unused - shift
+        return (top >> unused).to("int") if self.dtype.startswith("u") else top.bits_as("int") >> unused
+
+    @property
+    def _space(self) -> str:
+        return self.pointer.type.rsplit(" ", 2)[0]
+
+    def _access(self, offset: Term, size: int) -> Value:
+        return Value(f"(*({self._space} {_ACCESSES[size]} *){self.pointer + offset})", _ACCESSES[size])

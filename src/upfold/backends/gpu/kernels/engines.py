@@ -1,0 +1,176 @@
+"""What multiplies the tiles in local memory: plain multiply-adds, or tensor cores.
+
+A step's inputs lie as `[row][unit]` and its weights as `[unit][tap in run][...]`, in units of 16 bytes.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+from upfold.backends.gpu.codegen.builder import Builder
+from upfold.backends.gpu.codegen.memory import ACCESS_BYTES, WORD, Memory
+from upfold.backends.gpu.codegen.values import Term, Value, as_value, call, multiply_add, number, vector
+from upfold.backends.gpu.kernels.matrix import Matrix
+
+UNIT_WORDS = ACCESS_BYTES // WORD
+WARP = 32
+_BANK_UNITS = 8  # in one turn through the banks of local memory
+# The sums of one instruction of the tensor cores.
+_MMA_ROWS, _MMA_COLUMNS = 16, 8
+_ONES = Value("(uint2)(0x01010101u)", "uint2")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A work-group makes `rows` x `columns` sums, and each work-item (or warp) a `part`."""
+
+    rows: int
+    columns: int
+    part: tuple[int, int]
+    units: int  # of depth in a step
+    stages: int = 2  # steps that local memory holds
+
+    def __str__(self) -> str:
+        return f"tile {self.rows}x{self.columns}"
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        return self.rows // self.part[0], self.columns // self.part[1]
+
+    def threads(self, matrix: Matrix) -> int:
+        return self.parts[0] * self.parts[1] * (WARP if matrix.for_tensor_cores else 1)
+
+    def input_at(self, row: Term, unit: Term) -> Term:
+        """In words. Units change places within their row, so that one of any eight rows is in each bank.
+
+        Padding would do that too, but a copy to local memory slows down unless it keeps to whole lines.
+        """
+        turn = as_value(row) // (_BANK_UNITS // self.units) % self.units
+        return (row * self.units + (as_value(unit) ^ turn)) * UNIT_WORDS
+
+    def input_words(self, matrix: Matrix) -> int:
+        return -(-(self.rows + matrix.halo) // _BANK_UNITS) * _BANK_UNITS * self.units * UNIT_WORDS
+
+    def stage_words(self, matrix: Matrix) -> int:
+        return self.input_words(matrix) + self.units * matrix.lines * self.columns * UNIT_WORDS
+
+    def slab_rows(self, matrix: Matrix) -> int:
+        """The sums leave the registers in slabs of neighbouring rows, of which every part has a share."""
+        return self.parts[0] * (_MMA_ROWS if matrix.for_tensor_cores else 1)
+
+    def sum_pitch(self, matrix: Matrix) -> int:
+        """Words in a row of sums. The padding avoids bank conflicts, and holds the row's total."""
+        if matrix.for_tensor_cores:
+            return self.columns + (8 if self.columns % 16 == 0 else 16)
+        return self.columns + (4 if self.columns % 8 == 0 else 8)
+
+
+def _input_below(tiling: Tiling, row: Term, below: int, unit: Term) -> Term:
+    """For `row + below`, in a form that lets the compiler share the work among many values of `below`."""
+    near = below % _BANK_UNITS
+    return tiling.input_at(row + near, unit) + (below - near) * tiling.units * UNIT_WORDS
+
+
+class MultiplyAdds:
+    """A work-item's rows lie a slab apart, and its columns come in fours."""
+
+    def __init__(self, k: Builder, matrix: Matrix, tiling: Tiling, thread: Value) -> None:
+        self._k, self._matrix, self._tiling = k, matrix, tiling
+        down, across = tiling.parts
+        # Local memory serves a vector fastest if one of each two nearest work-items wants the same.
+        pair = 2 if across > 1 and down % 2 == 0 else 1
+        row, column, odd = k.split(thread, [max(down // pair, 2), across, pair])
+        self._row, self._column = k.keep(row * pair + odd), k.keep(column * 4)
+        self._starts = range(0, tiling.columns, 4 * across)
+        zero = as_value(0).to("int") if matrix.op.integer else number(0)
+        self.sums = [k.variable(zero) for _ in range(tiling.part[0] * tiling.part[1])]
+
+    def add_step(self, stage: Memory) -> None:
+        k, matrix, tiling = self._k, self._matrix, self._tiling
+        stage = replace(stage, dtype=matrix.dtype)
+        weights = stage.at(self._column + tiling.input_words(matrix))
+        with k.loop(0, tiling.units, unroll=tiling.units if matrix.run == 1 else 1) as unit:
+            for tap in range(matrix.run):
+                first = self._row + tap * matrix.gap
+                rows = [
+                    stage.load(_input_below(tiling, first, row, unit), UNIT_WORDS)
+                    for row in range(0, tiling.rows, tiling.parts[0])
+                ]
+                for word in range(UNIT_WORDS):
+                    line = ((unit * matrix.run + tap) * UNIT_WORDS + word) * tiling.columns
+                    taps = [w for start in self._starts for w in weights.load(line + start, 4)]
+                    self._add_products([row[word] for row in rows], taps)
+
+    def _add_products(self, inputs: list[Value], weights: list[Value]) -> None:
+        for total, (a, (index, b)) in zip(self.sums, product(inputs, enumerate(weights)), strict=True):
+            if self._starts[index // 4] + index % 4 < self._matrix.columns:
+                self._k.set(total, multiply_add(a, b, total))
+
+    def write_slab(self, slab: int, memory: Memory) -> None:
+        first = self._row * self._tiling.sum_pitch(self._matrix) + self._column
+        for index, start in enumerate(self._starts, slab * len(self._starts)):
+            memory.store(first + start, self.sums[4 * index : 4 * index + 4])
+
+
+class TensorCores:
+    """With `totals`, it also sums each row's inputs, and writes that after the row's columns."""
+
+    def __init__(self, k: Builder, matrix: Matrix, tiling: Tiling, thread: Value, totals: bool) -> None:
+        self._k, self._matrix, self._tiling = k, matrix, tiling
+        row, column, self._lane = k.split(thread, [2, tiling.parts[1], WARP])
+        self._row, self._column = k.keep(row * _MMA_ROWS), k.keep(column * tiling.part[1])
+        self._across = tiling.part[1] // _MMA_COLUMNS
+        kind = "int4" if matrix.op.integer else "float4"
+        self._fragments = [
+            [k.variable(call(f"({kind})", kind, 0)) for _ in range(self._across + totals)]
+            for _ in range(tiling.part[0] // _MMA_ROWS)
+        ]
+        self.sums = [fragment for row in self._fragments for fragment in row]
+
+    def add_step(self, stage: Memory) -> None:
+        k, matrix, tiling, lane = self._k, self._matrix, self._tiling, as_value(self._lane)
+        # Each lane names one row of one of the 8 x 16-byte fragments.
+        column = self._column + (lane & 7) + (lane >> 4) * _MMA_COLUMNS
+        column += (lane >> 3 & 1) * (matrix.lines * tiling.columns)
+        weights = stage.at(column * UNIT_WORDS + tiling.input_words(matrix))
+        for unit, tap in product(range(0, tiling.units, 2), range(matrix.run)):
+            line = unit * matrix.lines + tap * (1 + matrix.split)
+            taps, *rests = (self._weights(weights, line + i) for i in range(1 + matrix.split))
+            inputs = stage.at(tiling.input_at(self._row + (lane & 15) + tap * matrix.gap, (lane >> 4) + unit))
+            for slab, sums in enumerate(self._fragments):
+                rows = self._load(4, inputs, slab * tiling.slab_rows(matrix) * tiling.units)
+                self._add_products(matrix.dtype, sums, rows, [*taps, _ONES])
+                for rest in rests:
+                    self._add_products("bfloat16", sums, k.let(call("remainders", "uint4", rows)), rest)
+
+    def _weights(self, weights: Memory, line: int) -> list[Value]:
+        fragments: list[Value] = []
+        for index in range(0, self._across, 2):
+            start = line * self._tiling.columns + index * _MMA_COLUMNS
+            if index + 1 == self._across:
+                return [*fragments, self._load(2, weights, start)]
+            both = self._load(4, weights, start)
+            fragments += [vector("uint", [both.lane(i), both.lane(i + 1)]) for i in (0, 2)]
+        return fragments
+
+    def _add_products(self, dtype: str, sums: list[Value], rows: Value, weights: list[Value]) -> None:
+        for total, weight in zip(sums, weights, strict=False):
+            self._k.set(total, call(f"multiply_{dtype}", total.type, total, rows, weight))
+
+    def _load(self, count: int, memory: Memory, unit: Term) -> Value:
+        address = memory.pointer + unit * UNIT_WORDS
+        return self._k.let(call(f"load_{count}_fragments", f"uint{count}", address))
+
+    def write_slab(self, slab: int, memory: Memory) -> None:
+        k, tiling, lane = self._k, self._tiling, as_value(self._lane)
+        fragments = self._fragments[slab]
+        for half in (0, 1):
+            row = memory.at((self._row + (lane >> 2) + 8 * half) * tiling.sum_pitch(self._matrix))
+            for index, sums in enumerate(fragments[: self._across]):
+                column = self._column + (lane & 3) * 2 + index * _MMA_COLUMNS
+                row.store(column, [sums.lane(2 * half), sums.lane(2 * half + 1)])
+            for totals in fragments[self._across :]:
+                with k.when(as_value((lane & 3) + self._column).equals(0)):
+                    row.store(tiling.columns, [totals.lane(2 * half)])
+
+
+Engine = MultiplyAdds | TensorCores

@@ -1,0 +1,65 @@
+"""Command queues: what upfold keeps for each, and waiting for them in a way that Ctrl-C can end."""
+
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+
+import pyopencl as cl
+
+from upfold.backends.gpu.allocation import Pool
+from upfold.backends.gpu.devices import check_abilities, in_order, is_over
+from upfold.backends.gpu.process import await_at_exit, keep_in_forks
+from upfold.support.native_threads import sleep
+
+_MOST_QUEUES = 8
+# A sleep takes tens of microseconds at least. After the spin, a wait ends late by a share of its length.
+_SPIN_SECONDS, _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS = 0.001, 0.02, 0.02
+
+
+class Queue:
+    """The driver is asked for its properties only once, because a small call would notice the time."""
+
+    def __init__(self, raw: cl.CommandQueue) -> None:
+        check_abilities(raw.device)
+        self.raw, self.context, self.device, self.ordered = raw, raw.context, raw.device, in_order(raw)
+        self.pool = Pool(raw)
+        self.last: cl.Event | None = None  # of what upfold enqueued
+        await_at_exit(keep_in_forks(self))
+
+    def is_busy(self) -> bool:
+        if self.last is None or is_over(self.last):
+            return False
+        self.raw.flush()
+        return True
+
+    def wait(self, event: cl.Event | None) -> None:
+        """For one of this queue's. Unlike the driver's waits, it lets Python handle signals."""
+        if event is None or is_over(event):
+            return
+        self.raw.flush()
+        start = time.perf_counter()
+        while not is_over(event):
+            if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
+                sleep(min(waited * _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS))
+
+    def finish(self) -> None:
+        self.wait(cl.enqueue_marker(self.raw))
+
+    def follow(self, others: Iterable[cl.CommandQueue]) -> None:
+        """What is enqueued from now on waits for all that the others hold."""
+        for other in others:
+            _hold_back(self.raw, other)
+
+    def lead(self, others: Iterable[cl.CommandQueue]) -> None:
+        """The reverse of `follow`."""
+        for other in others:
+            _hold_back(other, self.raw)
+
+
+queue_for = lru_cache(_MOST_QUEUES)(Queue)
+
+
+def _hold_back(later: cl.CommandQueue, earlier: cl.CommandQueue) -> None:
+    marker = cl.enqueue_marker(earlier)
+    earlier.flush()  # or the other queue might wait for ever
+    cl.enqueue_barrier(later, wait_for=[marker])

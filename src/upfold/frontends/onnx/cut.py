@@ -1,0 +1,69 @@
+"""The part of an ONNX graph that lies between the inputs and outputs wanted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from upfold.frontends import cut
+from upfold.frontends.onnx.schema import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.refusals import Malformed
+from upfold.ir.names import FreshNames
+from upfold.support.lazy import cached_property
+
+
+@dataclass(frozen=True)
+class Cut(cut.Cut[SourceNode]):
+    initializers: list[TensorProto]
+
+    def fresh_names(self) -> FreshNames:
+        return FreshNames([*self.used, *self.inputs, *(name for node in self.nodes for name in node.outputs)])
+
+    @cached_property
+    def ranks_from_use(self) -> dict[str, int]:
+        """The rank of the first convolution or pool that each tensor reaches with its rank unchanged."""
+        weight_ranks = {tensor.name: len(tensor.dims) for tensor in self.initializers}
+        first: dict[str, tuple[int, int]] = {}  # that node's place, and the rank
+        for place, node in reversed(list(enumerate(self.nodes))):
+            if node.op_type.startswith(("Squeeze", "Unsqueeze", "Reduce")):
+                continue
+            if "kernel_shape" in node.attributes:
+                found = place, len(node.attributes["kernel_shape"].ints) + 2
+            elif node.op_type.startswith("Conv") and node.has_input(1) and node.inputs[1] in weight_ranks:
+                found = place, weight_ranks[node.inputs[1]]
+            elif later := [first[name] for name in node.outputs if name in first]:
+                found = min(later)
+            else:
+                continue
+            first |= {name: min(found, first.get(name, found)) for name in node.inputs if name}
+        return {name: rank for name, (_, rank) in first.items()}
+
+
+def cut_graph(graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Cut:
+    initializers: dict[str, TensorProto] = {}
+    for tensor in graph.initializer:
+        # Some exporters write a shared weight twice.
+        if (first := initializers.setdefault(tensor.name, tensor)) is not tensor and first != tensor:
+            raise Malformed(f"the model defines tensor {tensor.name!r} twice")
+    sparse = list(map(_as_constant, graph.sparse_initializer))
+    # Old files list their weights among the inputs as well.
+    weights = {*initializers, *(node.output[0] for node in sparse)}
+    file_inputs = [value.name for value in graph.input if value.name not in weights]
+    ends = (file_inputs, [value.name for value in graph.output])
+    part = cut.cut_nodes(list(map(SourceNode, (*sparse, *graph.node))), initializers, ends, inputs, outputs)
+    _check_names([*part.inputs, *part.used, *(name for node in part.nodes for name in node.outputs if name)])
+    needed = part.used.difference(part.inputs)
+    read = [tensor for name, tensor in initializers.items() if name in needed]
+    return Cut(part.inputs, part.outputs, part.nodes, part.used, read)
+
+
+def _as_constant(sparse: SparseTensorProto) -> NodeProto:
+    _check_names([sparse.values.name])
+    node = NodeProto(op_type="Constant", output=[sparse.values.name])
+    node.attribute.add(name="sparse_value", type=AttributeProto.SPARSE_TENSOR, sparse_tensor=sparse)
+    return node
+
+
+def _check_names(names: Sequence[object]) -> None:
+    for name in names:
+        if not name or not isinstance(name, str):  # protobuf gives bytes for what it cannot decode
+            raise Malformed(f"a tensor's name must be text in UTF-8, and not empty, got {name!r}")

@@ -1,0 +1,94 @@
+"""How many multiply-adds a part of a model takes, in its convolutions and matrix products."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnxruntime
+
+from upfold.frontends.onnx.cut import Cut
+from upfold.frontends.onnx.file import element_code, with_inner_nodes
+from upfold.frontends.onnx.gain import CONVOLUTIONS, multiply_adds
+from upfold.frontends.onnx.mixed.host import HostSession
+from upfold.frontends.onnx.mixed.program import MixedProgram
+from upfold.frontends.onnx.submodel import submodel, tensor_type
+from upfold.frontends.onnx.survey import survey
+from upfold.support.types import Shape
+
+
+def in_region(program: MixedProgram, cut: Cut, values: Mapping[str, Any]) -> int:
+    given = {name: tensor_type(element_code(values[name].dtype), values[name].shape) for name in cut.inputs}
+    found = survey(program.file, cut, given)
+    shapes: dict[str, Any] = {
+        name: info.shape for name, info in found.tensors.items()
+    } | found.constant_shapes
+    return sum(
+        _multiply_adds(node.op_type, [shapes[name] for name in node.inputs if name], shapes[node.output])
+        for node in cut.nodes
+        if node.op_type in CONVOLUTIONS
+    )
+
+
+def in_host(program: MixedProgram, cut: Cut, values: Mapping[str, Any]) -> int:
+    """By ONNX Runtime's profile of a run, which holds the branches, rounds and functions that did run."""
+    model = submodel(program.file, cut, program.types | program.part_types)
+    # The profile shows a node's name, but not its attributes.
+    for number, node in enumerate(with_inner_nodes(model.graph.node)):
+        if node.op_type == "Einsum":
+            node.name = f"{number} <{node.attribute[0].s.decode(errors='replace')}>"
+    options = program.settings.host.options(threaded=False)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")  # or weights are not listed
+    with TemporaryDirectory() as folder:
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = HostSession(program.file, model, options)
+        try:
+            session.run(list(dict.fromkeys(cut.outputs)), {name: values[name] for name in cut.inputs})
+        finally:
+            profile = Path(session.end_profiling()).read_text(errors="replace")
+    return sum(map(_in_event, profile.splitlines()))
+
+
+def _in_event(line: str) -> int:
+    """It writes names as they are, so a whole line need not be valid JSON."""
+    lists = [
+        re.search(rf'"{end}_type_shape" *: *(\[(?:{{[^}}]*}},?)*\])', line) for end in ("input", "output")
+    ]
+    kind = re.search(r'"op_name" *: *"(\w+)"', line)
+    inputs, outputs = (
+        [tuple(shape) for tensor in json.loads(found[1]) for shape in tensor.values()] if found else []
+        for found in lists
+    )
+    if not kind or len(inputs) < 2 or not outputs:
+        return 0
+    if kind[1] == "Einsum" and (equation := re.search("<([a-zA-Z,. ]*)(->[^>]*)?>", line)):
+        return _in_einsum(equation[1].replace(" ", "").split(","), inputs)
+    return _multiply_adds(kind[1], inputs, outputs[0])
+
+
+def _in_einsum(terms: Sequence[str], shapes: Sequence[Shape]) -> int:
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(terms, shapes, strict=False):
+        head, _, tail = term.partition("...")
+        axes: list[str | int] = [*head, *range(len(head + tail) - len(shape), 0), *tail]
+        sizes |= {axis: max(size, sizes.get(axis, 0)) for axis, size in zip(axes, shape, strict=False)}
+    return prod(sizes.values())
+
+
+def _multiply_adds(kind: str, inputs: Sequence[Shape], output: Shape) -> int:
+    first, second = inputs[0], inputs[CONVOLUTIONS.get(kind, 1)]
+    if kind in (*CONVOLUTIONS, "FusedConv", "DeformConv"):
+        return multiply_adds(kind, first, second, output)
+    if "Gemm" in kind and len(first) == 2:  # which may be transposed
+        return prod(first) * output[-1]
+    if "MatMul" in kind:
+        return prod(output) * first[-1]
+    if kind in ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"):
+        return prod(first[:2]) * (prod(second) + prod(inputs[2]))
+    if kind.endswith("Attention") and len(second) > 2:  # of queries, keys and values
+        return (prod(first) + prod(output)) * second[-2]
+    return 0

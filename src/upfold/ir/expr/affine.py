@@ -1,0 +1,43 @@
+"""Functions of the form `x * scale + shift`, with constants in float64."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upfold.ir.expr.core import Primitive
+from upfold.ir.expr.division import has_exact_reciprocal
+
+Constant = float | NDArray[np.float64]
+
+# Merging steps removes the chance to overflow between them. With factors up to this, that chance only
+# arises for values within sight of float32's limit.
+_LARGEST_MERGED = 2.0**32
+
+
+class Affine(NamedTuple):
+    scale: Constant = 1.0
+    shift: Constant = 0.0
+
+    def then(self, primitive: Primitive, constant: Constant, constant_first: bool) -> Affine | None:
+        """This, then a primitive with a constant. None if that is not affine, or not safe to merge."""
+        scale, shift = self
+        match primitive:
+            case "add":
+                shift = shift + constant
+            case "sub":
+                scale, shift = (-scale, constant - shift) if constant_first else (scale, shift - constant)
+            case "mul":
+                scale, shift = scale * constant, shift * constant
+            case "div" if not constant_first and has_exact_reciprocal(constant):
+                scale, shift = scale / constant, shift / constant
+            case _:
+                return None
+        return Affine(scale, shift) if _is_moderate(scale) and _is_moderate(shift) else None
+
+
+def _is_moderate(values: Constant) -> bool:
+    largest = np.abs(values).max() if isinstance(values, np.ndarray) else abs(values)
+    return bool(largest <= _LARGEST_MERGED)

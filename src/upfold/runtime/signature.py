@@ -1,0 +1,57 @@
+"""What every importer returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from upfold.ir.graph import Graph
+from upfold.ir.quantization import Quantization
+from upfold.support.types import Layout, Shape
+
+EXACT_INTEGERS = 2**24  # a float32 below this cannot have been rounded from another integer
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of a model, with its shape in the file's axis order.
+
+    A free axis has the file's name for its size, or None. `quantization` says what 8-bit values stand for.
+    """
+
+    name: str
+    shape: tuple[int | str | None, ...]
+    dtype: np.dtype[Any]
+    quantization: Quantization | None = None
+    has_shape: bool = True  # False if the file does not even give the rank, and for sequences and maps
+
+    def fits(self, shape: Shape) -> bool:
+        if len(shape) != len(self.shape):
+            return not self.has_shape
+        return all(
+            wanted == size for wanted, size in zip(self.shape, shape, strict=True) if type(wanted) is int
+        )
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`inputs` and `outputs` match the graph's by position; the graph's own names may differ.
+
+    The graph may rely on the sizes that `inputs` fix, so whoever runs it must check them. `layout` is that of
+    every input and output of three or more axes.
+    """
+
+    graph: Graph
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    layout: Layout = "channels_first"
+    # Set if the file computes with its inputs' free sizes. `graph` is then only an outline, and cannot run.
+    graph_for: Callable[[tuple[Shape, ...]], Graph] | None = None
+    # Integer tensors that go through float32, by name. The graph has them after `outputs`, to be checked.
+    watched: tuple[str, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        """Whether inputs may come in many spatial sizes."""
+        return any(not isinstance(size, int) for info in self.inputs for size in info.shape[2:])
