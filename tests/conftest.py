@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import upfold
+from upfold.ir.passes.base import Pass
 
 # An example may have to compile kernels, so its time says nothing.
 settings.register_profile(
@@ -71,3 +72,7 @@ def default_device(request):
     on_opencl = getattr(request, "param", "cpu") == "opencl"
     with mock.patch("upfold.runtime.devices._opencl_index", lambda device: 0) if on_opencl else nullcontext():
         yield
+
+
+# Every pass that any test runs has its graphs verified.
+Pass.checked = True

@@ -7,11 +7,24 @@ same taps, on neighbouring inputs. No zeros are inserted.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
+from typing import ClassVar, Protocol
 
 import numpy as np
 
-from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.support.types import Array
+
+
+class Window(Protocol):
+    """A convolution along one axis."""
+
+    transposed: ClassVar[bool]
+
+    @property
+    def kernel(self) -> int: ...
+    @property
+    def stride(self) -> int: ...
+    @property
+    def dilation(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +59,7 @@ def split_phases(window: Window, before: int) -> tuple[Taps, ...]:
     """The correlations that together give every output of an axis. A phase may have no taps."""
     kernel, stride = window.kernel, window.stride
     dilation = window.dilation if kernel > 1 else 1
-    if not isinstance(window, TransposedWindow):
+    if not window.transposed:
         return (Taps(tuple(range(kernel)), -before, stride, dilation),)
     by_residue: list[list[int]] = [[] for _ in range(stride)]
     for index in reversed(range(kernel)):

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from upfold.api.layer_cache import LayerCache
 from upfold.api.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
 from upfold.ir.expr.activations import Activation
-from upfold.ir.ops.resize import Mode
+from upfold.algorithms.resize_taps import Mode
 from upfold.ir.quantization import Quantization
 from upfold.runtime.arguments import Integers, PaddingArgument, Scales
 from upfold.support.types import Array, Layout, Method

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from upfold.api.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization, layer_graph
 from upfold.backends.report import Runnable
 from upfold.ir.expr.activations import Activation
+from upfold.ir.graph import Graph
 from upfold.runtime.arguments import check_target, dtype_of, shape_of
 from upfold.runtime.arrays import (
     as_one_of,
@@ -27,7 +28,7 @@ from upfold.runtime.devices import make_program
 from upfold.runtime.explain import describe_steps
 from upfold.support.errors import Error
 from upfold.support.lazy import cached_property
-from upfold.support.types import Array, DType, Layout, Method, Shape, from_channels_first, to_channels_first
+from upfold.support.types import Array, DType, Layout, Method, Shape
 
 _Known = tuple[np.dtype[np.generic], Runnable]
 
@@ -57,6 +58,7 @@ class Layer:
         self._dtypes = BYTES if quantization else self._dtypes_without_quantization
         self._usual_dtype: DType = quantization.usual_dtype() if quantization else "float32"
         self._by_rank: dict[int, LayerOp] = {}
+        self._graphs: dict[tuple[LayerOp, DType], Graph] = {}
         self._programs: dict[tuple[LayerOp, DType], Runnable] = {}
         self._known_inputs: dict[Shape, _Known] = {}  # the last of each shape
 
@@ -92,8 +94,8 @@ class Layer:
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The result's shape for an input of `shape`, or an `Error`. Nothing is compiled."""
         shape = shape_of("shape", shape)
-        op = self._select(shape)
-        return from_channels_first(op.output_shape(to_channels_first(shape, self._layout)), self._layout)
+        graph = self._graph(self._select(shape), self._usual_dtype)
+        return graph.signature.bind([shape]).shape(graph.outputs[0].shape)
 
     def explain(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> str:
         """The method, tile and instruction set that would run on an input of `shape` and `dtype`.
@@ -102,7 +104,7 @@ class Layer:
         """
         shape = shape_of("shape", shape)
         chosen = self._usual_dtype if dtype is None else dtype_of("dtype", dtype, self._dtypes)
-        return describe_steps(self._program(self._select(shape), chosen).explain((shape,)), self._layout)
+        return describe_steps(self._program(self._select(shape), chosen).explain((shape,)))
 
     def _on_tensor(self, x: Any, out: Any) -> Any:
         refuse_gradients("the input", x)
@@ -119,7 +121,7 @@ class Layer:
     @cached_property
     def _channels_last(self) -> "Layer":
         twin = copy(self)
-        twin._layout, twin._programs, twin._known_inputs = "channels_last", {}, {}
+        twin._layout, twin._graphs, twin._programs, twin._known_inputs = "channels_last", {}, {}, {}
         return twin
 
     def _add(self, rank: int, op: LayerOp) -> None:
@@ -152,8 +154,14 @@ class Layer:
     def _program(self, op: LayerOp, dtype: DType) -> Runnable:
         program = self._programs.get((op, dtype))
         if program is None:
-            graph = layer_graph(op, dtype, self._activation, self._quantization)
             program = self._programs[op, dtype] = make_program(
-                graph, self._layout, self._method, self._device
+                self._graph(op, dtype), self._method, self._device
             )
         return program
+
+    def _graph(self, op: LayerOp, dtype: DType) -> Graph:
+        if (op, dtype) not in self._graphs:
+            self._graphs[op, dtype] = layer_graph(
+                op, self._layout, dtype, self._activation, self._quantization
+            )
+        return self._graphs[op, dtype]

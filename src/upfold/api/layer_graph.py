@@ -5,24 +5,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from upfold.ir import quantized
-from upfold.ir.draft import Draft
+from upfold.ir.builder import Builder
 from upfold.ir.encoding import UNBOUNDED, Bounds, Encoding, Quantized
 from upfold.ir.expr.activations import Activation, Clamp, activation_expr
 from upfold.ir.graph import Graph
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.elementwise import Elementwise
+from upfold.ir.ops.conv import Filter
+from upfold.ir.ops.map import Map
 from upfold.ir.ops.resize import Resize
 from upfold.ir.quantization import Quantization
+from upfold.ir.values import Value
 from upfold.support.errors import Error
-from upfold.support.types import DType
+from upfold.support.types import DType, Layout
 
-LayerOp = Convolution | Resize
+LayerOp = Filter | Resize
 
 FLOATS: tuple[DType, ...] = ("float32", "float16")
 BYTES: tuple[DType, ...] = ("uint8", "int8")
 
-_INPUT = "input"
 _AS_STORED = Quantization(1.0)
 
 
@@ -55,43 +54,46 @@ class LayerQuantization:
 
 
 def layer_graph(
-    op: LayerOp, dtype: DType, activation: Activation, quantization: LayerQuantization | None
+    op: LayerOp, layout: Layout, dtype: DType, activation: Activation, quantization: LayerQuantization | None
 ) -> Graph:
-    """A graph whose one input and one output have the type `dtype`."""
-    draft = Draft(FreshNames([_INPUT]))
-    draft.dtypes[_INPUT] = dtype
+    """A graph whose one input and one output have the type `dtype`, and lie in `layout`."""
+    b, last = Builder(), layout == "channels_last"
+    x = b.input("x", dtype, [None] * (op.weight.ndim if isinstance(op, Filter) else len(op.axes)))
+    x = b.to_channels_first(x) if last else x
     if dtype in FLOATS:
-        output = _in_floats(draft, op, dtype, activation)
+        y = _in_floats(b, x, op, activation)
     elif quantization is None and activation is not None:
         raise Error(f"an activation on {dtype} input needs input_quant, to know what its values stand for")
     else:
-        output = _in_bytes(draft, op, dtype, activation, quantization or LayerQuantization())
-    return draft.graph([_INPUT], [output])
+        y = _in_bytes(b, x, op, activation, quantization or LayerQuantization())
+    return b.graph([b.to_channels_last(y) if last else y])
 
 
-def _in_floats(draft: Draft, op: LayerOp, dtype: DType, activation: Activation) -> str:
+def _in_floats(b: Builder, x: Value, op: LayerOp, activation: Activation) -> Value:
     function = activation_expr(activation)
     # A sum reaches its activation unrounded.
-    result = draft.append(op, [_INPUT], dtype if function is None or quantized.only_picks(op) else "float32")
-    return result if function is None else draft.append(Elementwise(function), [result], dtype)
+    dtype = x.dtype if function is None or (isinstance(op, Resize) and op.picks) else "float32"
+    y = b.conv(x, op, dtype) if isinstance(op, Filter) else b.add(op, x, dtype=dtype)
+    return y if function is None else b.add(Map(function), y, dtype=x.dtype)
 
 
 def _in_bytes(
-    draft: Draft, op: LayerOp, dtype: DType, activation: Activation, quantization: LayerQuantization
-) -> str:
-    x = Quantized(_INPUT, _encoding("input_quant", dtype, quantization.input))
+    b: Builder, stored: Value, op: LayerOp, activation: Activation, quantization: LayerQuantization
+) -> Value:
+    dtype = stored.dtype
+    x = Quantized(stored, _encoding("input_quant", dtype, quantization.input))
     to = _encoding("output_quant", dtype, quantization.output)
     clamp = _clamp_bounds(activation)
     bounds = clamp or UNBOUNDED
-    if isinstance(op, Convolution):
-        y = quantized.convolve(draft, x, op, quantization.weight.scale, to, bounds)
-    elif quantized.only_picks(op):
-        y = quantized.move(draft, op, [x], to, bounds)
+    if isinstance(op, Filter):
+        y = quantized.convolve(b, x, op, quantization.weight.scale, to, bounds)
+    elif op.picks:
+        y = quantized.move(b, op, [x], to, bounds)
     else:
-        y = quantized.blend(draft, op, x, to, bounds)
+        y = quantized.blend(b, op, x, to, bounds)
     if clamp is None and (function := activation_expr(activation)) is not None:
-        y = quantized.activate(draft, y, function, to)
-    return y.name
+        y = quantized.activate(b, y, function, to)
+    return y.value
 
 
 def _encoding(name: str, dtype: DType, quantization: Quantization) -> Encoding:

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from upfold.algorithms.resize_taps import Mode
 from upfold.api.layer_base import Layer
 from upfold.api.layer_graph import BYTES, FLOATS, LayerOp, LayerQuantization
 from upfold.ir.expr.activations import Activation
-from upfold.ir.ops.convolution import Convolution, check_weight_shape
-from upfold.ir.ops.resize import Mode, Resize
+from upfold.ir.ops import conv
+from upfold.ir.ops.conv import Filter, check_weight_shape
+from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.ir.quantization import Quantization
 from upfold.ir.quantized import integer_convolution
@@ -111,11 +113,11 @@ class DepthwiseConv(Layer):
         if weight.shape[1] != 1:
             raise Error(f"weight must have shape (channels * multiplier, 1, *kernel), got {weight.shape}")
         windows = _windows(weight, stride, padding, dilation)
-        self._op = _convolution(
+        self._filter = _convolution(
             weight, bias, windows, len(weight) if groups is None else groups, quantization
         )
-        self._add(weight.ndim, self._op)
-        self._by_channels = {self._op.groups: self._op}
+        self._add(weight.ndim, self._filter)
+        self._by_channels = {self._filter.op.groups: self._filter}
         self._channels_fixed = groups is not None
         self._channel_axis = 1 if layout == "channels_first" else -1
 
@@ -125,12 +127,12 @@ class DepthwiseConv(Layer):
             return usual
         channels = shape[self._channel_axis]
         if channels not in self._by_channels:
-            if channels == 0 or self._op.out_channels % channels:
+            if channels == 0 or self._filter.out_channels % channels:
                 raise Error(
                     f"the input has {channels} channels, but the weight expects "
-                    f"{self._op.out_channels} or a divisor of it"
+                    f"{self._filter.out_channels} or a divisor of it"
                 )
-            self._by_channels[channels] = replace(self._op, groups=channels)
+            self._by_channels[channels] = replace(self._filter, op=replace(self._filter.op, groups=channels))
         return self._by_channels[channels]
 
 
@@ -187,13 +189,13 @@ def _convolution(
     windows: tuple[Window, ...],
     groups: int,
     quantization: LayerQuantization | None,
-) -> Convolution:
+) -> Filter:
     """The operator, with its own copies of the arrays."""
     groups = arguments.integer("groups", groups)
     own_bias = None if bias is None else bias.astype(np.int32 if quantization else np.float32)
     if quantization:
         return integer_convolution(weight, quantization.weight.zero_point, own_bias, windows, groups)
-    return Convolution(weight.astype(np.float32), own_bias, windows, groups)
+    return Filter.of(conv.Conv(windows, groups), weight.astype(np.float32), own_bias)
 
 
 def _windows(

@@ -1,5 +1,6 @@
 """Whole networks."""
 
+from upfold.ir.graph import needed_nodes
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,15 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.api.sized_programs import SizedPrograms
 from upfold.backends.report import StepReport, Tuned
 from upfold.ir.passes import optimize
-from upfold.ir.passes.drop_dead import drop_dead
-from upfold.pieces.network import Network
-from upfold.pieces.splitter import Splitter
-from upfold.pieces.stream import Stream
-from upfold.pieces.tiles import Progress
-from upfold.pieces.tiling import Tile
 from upfold.runtime.arguments import check_count, check_shape, in_order, integer, shape_of
 from upfold.runtime.arrays import as_array, check_device_array, is_on_device
 from upfold.runtime.devices import make_program, tune_program
@@ -32,16 +26,10 @@ class Model:
         self._inputs = tuple(imported.inputs)
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
-        varied = imported.varies
-        if imported.graph_for is None:
-            imported = replace(imported, graph=optimize(imported.graph))
+        imported = replace(imported, graph=optimize(imported.graph))
         self._watched = imported.watched
-        self._splitter = Splitter(Network(_unwatched(imported), method, device))
-        self._program = (
-            make_program(imported.graph, self._layout, method, device, varied)
-            if imported.graph_for is None
-            else SizedPrograms(imported.graph_for, self._layout, method, device, varied)
-        )
+        # TODO pieces: self._splitter = Splitter(Network(_unwatched(imported), method, device))
+        self._program = make_program(imported.graph, method, device)
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -71,7 +59,7 @@ class Model:
     def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
         """The steps that would run on inputs of these shapes. Nothing is compiled."""
         checked = tuple(map(self._shape, self._inputs, in_order(self._inputs, shapes)))
-        return describe_steps(self._program.explain(checked), self._layout)
+        return describe_steps(self._program.explain(checked))
 
     def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
         """Each step, with the seconds that it takes on `inputs`."""
@@ -90,7 +78,7 @@ class Model:
 
     def stream(
         self, *, axis: int | None = None, length: int | None = None, whole: Sequence[str] = ()
-    ) -> Stream:
+    ) -> Any:  # TODO pieces: Stream
         """A stream that takes the inputs in chunks along `axis`, by default the only spatial one.
 
         `length` is that of the whole input, for a model whose padding depends on it. `whole` names inputs
@@ -98,7 +86,7 @@ class Model:
         """
         return self._splitter.stream(axis, length, whole)
 
-    def map_tiles(self, *inputs: Any, tile: Tile = None, out: Any = None, progress: Progress = True) -> Any:
+    def map_tiles(self, *inputs: Any, tile: Any = None, out: Any = None, progress: Any = True) -> Any:
         """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
 
         `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.
@@ -120,10 +108,7 @@ class Model:
         return self._program.profile(arrays, repeats)
 
     def _tune(self, arrays: tuple[Array, ...], tries: int) -> Tuned:
-        program = self._program
-        if isinstance(program, SizedPrograms):
-            program = program.program_for(*(array.shape for array in arrays))
-        return tune_program(program, self._device, arrays, tries)
+        return tune_program(self._program, self._device, arrays, tries)
 
     def _arrays(self, values: Sequence[ArrayLike]) -> tuple[Array, ...]:
         return tuple(map(self._array, self._inputs, values))
@@ -146,8 +131,9 @@ class Model:
 def _unwatched(imported: Imported) -> Imported:
     if not imported.watched:
         return imported
-    graph = replace(imported.graph, outputs=imported.graph.outputs[: len(imported.outputs)])
-    return replace(imported, graph=drop_dead(graph), watched=())
+    graph, outputs = imported.graph, imported.graph.outputs[: len(imported.outputs)]
+    graph = replace(graph, outputs=outputs, nodes=needed_nodes(graph.nodes, outputs))
+    return replace(imported, graph=graph, watched=())
 
 
 def _check_exact(name: str, values: Any) -> None:

@@ -1,144 +1,203 @@
-"""Decides how each tensor lies in memory, and adds the conversions and copies that this takes."""
+"""Decides how each tensor lies in memory, and adds the copies that this takes.
 
-from collections.abc import Callable, Mapping
+A view, a part of a concatenation, and a result that an output is a view of, all lie inside another tensor.
+Copies are made only where a kernel needs another axis to be contiguous, or strides cannot express a reshape.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from upfold.backends.axes import INTERLEAVED, PLANAR, Order
-from upfold.backends.placement import Inside, Layouts
+from upfold.backends.guards import Specializer
+from upfold.backends.placement import Copy, Inside, Layouts, dense, tensors_of
+from upfold.ir.dims import Size
 from upfold.ir.graph import Graph, Node
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.movement import Concat, Copy, Embed, Part, Reshape, UnitAxes
-from upfold.support.types import DType, Layout, Shape
+from upfold.ir.ops.base import inverse
+from upfold.ir.ops.concat import Concat
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.view import Reshape, Slice, Strided, Transpose, View
+from upfold.ir.passes.base import substituted
+from upfold.ir.values import Value
+from upfold.support.types import DType
 
-# The order that a node must work in, or None if it takes either.
-Required = Callable[[Node], Order | None]
+# The order of a node's tensors. With None it takes either. With "strided" it reads any strides as they are,
+# and writes in planes.
+Required = Callable[[Node], Order | Literal["strided"] | None]
 
 
-def lay_out(graph: Graph, shapes: Mapping[str, Shape], layout: Layout, required: Required) -> Layouts:
-    """`layout` is that of the caller's arrays."""
-    draft = _Draft(graph, shapes, layout, required)
+def lay_out(graph: Graph, specializer: Specializer, required: Required) -> Layouts:
+    draft = _Draft(graph, specializer, required)
     for node in graph.nodes:
         draft.add(node)
-    return draft.layouts
+    return draft.finish()
 
 
 class _Draft:
     """Takes the nodes in running order."""
 
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], layout: Layout, required: Required) -> None:
-        self._shapes, self._required, self._fresh = shapes, required, FreshNames(shapes)
-        self._callers_order = {
-            name: INTERLEAVED
-            if (layout == "channels_last" or name in graph.states) and len(shapes[name]) > 2
-            else PLANAR
-            for name in (*graph.inputs, *graph.outputs)
-        }
-        # With one channel, both orders are the same, unless the tensor is part of a larger one.
-        self._in_both_orders = {name for name in self._callers_order if shapes[name][1:2] == (1,)}
-        self._conversions: dict[tuple[str, Order], str] = {}
-        # Results that can still be told to lie inside another tensor.
-        self._movable: set[str] = set()
-        self._orders = {name: self._callers_order[name] for name in graph.inputs}
-        self._orders.update(dict.fromkeys(graph.constants, PLANAR))
-        self._dtypes = {name: graph.dtype(name) for name in shapes}
-        self.layouts = Layouts(
-            frozenset(self._callers_order), self._dtypes, dict(graph.constants), orders=self._orders
+    def __init__(self, graph: Graph, specializer: Specializer, required: Required) -> None:
+        self._specializer, self._required, self._results = specializer, required, graph.outputs
+        self._conversions: dict[tuple[Value, Order], Value] = {}
+        self._movable: set[Value] = set()  # results that can still be told to lie inside another tensor
+        self._layouts = Layouts(graph.inputs, (), orders=dict.fromkeys(graph.inputs, PLANAR))
+        self._orders, self._inside = self._layouts.orders, self._layouts.inside
+        producers = graph.producers()
+        self._layouts = replace(
+            self._layouts, outputs=tuple(self._place_output(y, producers) for y in graph.outputs)
         )
 
     def add(self, node: Node) -> None:
-        if isinstance(node.op, Part | Embed):
-            self._add_range(node, node.op)
+        op, output = node.op, node.output
+        self._orders.update((x, PLANAR) for x in tensors_of(node) if x.is_known)
+        if isinstance(op, View):
+            if output not in self._orders:
+                self._add_view(op, node.inputs[0], output)
             return
-        order, output = self._order_for(node), node.output
-        wanted = order if output in self._in_both_orders else self._callers_order.get(output, order)
-        # A reshape's result lies inside its copy of the input, and so cannot be the caller's array.
-        if wanted == order and not (
-            output in self._callers_order and isinstance(node.op, UnitAxes | Reshape)
-        ):
-            self._add_in_order(node, order)
-            return
-        inner = self._twin(output)
-        self._add_in_order(replace(node, output=inner), order)
-        self._conversions[output, self._orders[inner]] = inner
-        self._add_copy(inner, output, wanted)
+        order = self._required(node)
+        if order != "strided":
+            order = PLANAR if output.rank <= 2 else order or self._order_of_inputs(node)
+            node = substituted(node, {x: self._converted(x, order) for x in tensors_of(node)})
+        order = PLANAR if order == "strided" else order
+        if output not in self._orders:
+            self._orders[output] = order
+            self._movable.add(output)
+            self._compute(node)
+        elif self._orders[output] == order:
+            self._compute(node)
+        elif self._lies_in(output, order):
+            self._compute(replace(node, outputs=(self._alias(output, order),)))
+        else:
+            inner = self._conversions[output, order] = self._twin(output, order)
+            self._compute(replace(node, outputs=(inner,)))
+            self._copy(inner, output)
 
-    def _order_for(self, node: Node) -> Order:
+    def finish(self) -> Layouts:
+        for result, output in zip(self._results, self._layouts.outputs, strict=True):
+            if output is not result:
+                self._orders.setdefault(result, PLANAR)
+                self._copy(result, output)
+        return self._layouts
+
+    def _place_output(self, y: Value, producers: dict[Value, Node]) -> Value:
+        """The caller's array: `y` if a node can write it, even through views, and else a new tensor."""
+        value, inside, places = y, dict[Value, Inside](), {y: dense(y.shape, PLANAR)}
+        while (node := producers.get(value)) and value not in self._orders:
+            if not isinstance(node.op, View):
+                if not (order := self._order_of(value, places[value], True)):
+                    break
+                self._inside.update(inside)
+                self._orders.update({v: self._order_of(v, at, False) for v, at in places.items()})
+                self._orders.update({value: order, y: PLANAR})
+                return y
+            source = node.inputs[0]
+            undone: View
+            match node.op:
+                case Transpose(axes):
+                    undone = Transpose(inverse(axes))
+                case Reshape():
+                    undone = Reshape(source.shape)
+                case _:
+                    break
+            if not (viewed := undone.strided(value.shape, places[value])):
+                break
+            inside[source], places[source], value = Inside(value, undone), viewed, source
+        return self._twin(y, PLANAR)
+
+    def _compute(self, node: Node) -> None:
+        match node.op:
+            case Concat(axis):
+                start: Size = 0
+                for source in node.inputs:
+                    self._inside[self._claim(source, node.output)] = Inside(
+                        node.output, Slice(axis, start, source.shape[axis])
+                    )
+                    start += source.shape[axis]
+            case Pad(pads, "empty"):
+                (axis,), (source,) = node.op.axes, node.inputs
+                part = Slice(axis, pads[axis][0], source.shape[axis])
+                self._inside[self._claim(source, node.output)] = Inside(node.output, part)
+            case _:
+                self._layouts.nodes.append(node)
+
+    def _add_view(self, op: View, source: Value, output: Value) -> None:
+        if isinstance(op, Slice) and op.step == 1:
+            # Its strides are its source's, wherever that comes to lie.
+            source = self._conversions.get((source, INTERLEAVED), source)
+            self._inside[output], self._orders[output] = Inside(source, op), self._orders[source]
+            return
+        if not op.strided(source.shape, self._layouts.place(source)):
+            source = self._copy(source, self._twin(source, PLANAR))
+        self._inside[output] = Inside(source, op)
+        self._movable.discard(self._layouts.owner(source))
+        backwards = isinstance(op, Slice) and op.step < 0
+        place = self._layouts.place(output)
+        self._orders[output] = None if backwards else self._order_of(output, place, isinstance(op, Transpose))
+
+    def _order_of_inputs(self, node: Node) -> Order:
+        tensors = tensors_of(node)
         interleaved = any(
-            self._orders[name] == INTERLEAVED or (name, INTERLEAVED) in self._conversions
-            for name in node.inputs
+            self._orders[x] == INTERLEAVED or (x, INTERLEAVED) in self._conversions for x in tensors
         )
-        return self._required(node) or (INTERLEAVED if interleaved else PLANAR)
+        return INTERLEAVED if interleaved else PLANAR
 
-    def _add_in_order(self, node: Node, order: Order) -> None:
-        inputs = tuple(self._converted(name, order) for name in node.inputs)
-        self._orders[node.output] = order
-        if isinstance(node.op, UnitAxes | Reshape):
-            self._add_reshape(inputs[0], node.output, order)
-            return
-        if isinstance(node.op, Concat):
-            self._add_concat(inputs, node.output, node.op.axis)
-        else:
-            self.layouts.nodes.append(replace(node, inputs=inputs))
-        if node.output not in self._callers_order:
-            self._movable.add(node.output)
+    def _order_of(self, value: Value, place: Strided, rather_interleaved: bool) -> Order | None:
+        """`rather_interleaved` settles it for a tensor of one channel, which may be in both orders."""
+        planar = self._is_contiguous(value, place, PLANAR)
+        if value.rank > 2 and self._is_contiguous(value, place, INTERLEAVED):
+            return PLANAR if planar and value.shape[1] == 1 and not rather_interleaved else INTERLEAVED
+        return PLANAR if planar else None
 
-    def _add_reshape(self, source: str, output: str, order: Order) -> None:
-        # The copy is dense, which a part of a concatenation is not.
-        dense = self._add_copy(source, self._twin(source, self._dtypes[output]), order)
-        self.layouts.inside[output] = Inside(dense)
-        if self._rank(output) <= 2:
-            self._orders[output] = PLANAR
+    def _lies_in(self, value: Value, order: Order) -> bool:
+        return self._is_contiguous(value, self._layouts.place(value), order)
 
-    def _add_concat(self, sources: tuple[str, ...], output: str, axis: int) -> None:
-        parts: list[str] = []
-        for source in sources:
-            part = self._claim(source, output)
-            self.layouts.inside[part] = Inside(output, axis, tuple(parts))
-            parts.append(part)
+    def _is_contiguous(self, value: Value, place: Strided, order: Order) -> bool:
+        axis = 1 if order == INTERLEAVED else value.rank - 1
+        if axis < 0 or 1 in (value.shape[axis], place.strides[axis]):
+            return True
+        # Steps are made for one count of channels in any case.
+        single = value.rank > 2 and self._specializer.sizes[value.shape[1]] == 1
+        if single and self._specializer.assume(value.shape[1]):
+            return axis == 1 or place.strides[axis] == value.shape[1]
+        return False
 
-    def _add_range(self, node: Node, op: Part | Embed) -> None:
-        source, bounds = node.inputs
-        source = self._conversions.get((source, INTERLEAVED), source)
-        self._orders[node.output] = self._orders[source]
-        if isinstance(op, Part):
-            self.layouts.inside[node.output] = Inside(source, op.axis, bounds=bounds)
-        else:
-            self.layouts.inside[self._claim(source, node.output)] = Inside(
-                node.output, op.axis, bounds=bounds
-            )
-            self._movable.add(node.output)
-
-    def _claim(self, name: str, whole: str) -> str:
-        """`name` if it can be moved into `whole`, and otherwise a copy."""
-        dtype = self._dtypes[whole]
-        if name in self._movable and self._dtypes[name] == dtype:
-            self._movable.remove(name)
-            return name
-        return self._add_copy(name, self._twin(name, dtype), self._orders[whole])
-
-    def _converted(self, name: str, order: Order) -> str:
-        if self._orders[name] == order or name in self._in_both_orders or self._rank(name) <= 2:
-            return name
-        if (name, order) not in self._conversions:
-            converted, constants = self._twin(name), self.layouts.constants
-            self._conversions[name, order] = converted
-            if name in constants:
-                constants[converted], self._orders[converted] = constants[name], order
+    def _converted(self, value: Value, order: Order) -> Value:
+        order = order if value.rank > 2 else PLANAR
+        if self._orders[value] == order:
+            return value
+        if (value, order) not in self._conversions:
+            if value.is_known:
+                converted = self._twin(value, order, known=True)
+            elif self._lies_in(value, order):
+                converted = self._alias(value, order)
             else:
-                self._add_copy(name, converted, order)
-        return self._conversions[name, order]
+                self._movable.add(converted := self._copy(value, self._twin(value, order)))
+            self._conversions[value, order] = converted
+        return self._conversions[value, order]
 
-    def _add_copy(self, source: str, output: str, order: Order) -> str:
-        self.layouts.nodes.append(Node(Copy(), (source,), output))
-        self._orders[output] = order if self._rank(output) > 2 else PLANAR
+    def _claim(self, value: Value, whole: Value) -> Value:
+        """`value` if it can be moved into `whole`, and otherwise a copy."""
+        if value in self._movable and value.dtype == whole.dtype:
+            self._movable.remove(value)
+            return value
+        return self._copy(value, self._twin(value, self._layouts.order(whole), whole.dtype))
+
+    def _alias(self, value: Value, order: Order) -> Value:
+        """The same memory, which is in both orders."""
+        alias = self._twin(value, order)
+        self._inside[alias] = Inside(value, Transpose(tuple(range(value.rank))))
+        self._movable.discard(self._layouts.owner(value))
+        return alias
+
+    def _copy(self, source: Value, output: Value) -> Value:
+        order = self._layouts.order(output)
+        if self._orders[source] != order and self._orders[source] and self._lies_in(source, order):
+            source = self._alias(source, order)
+        self._layouts.nodes.append(Node(Copy(), (source,), (output,)))
         return output
 
-    def _rank(self, name: str) -> int:
-        return len(self._shapes[self.layouts.twins.get(name, name)])
-
-    def _twin(self, name: str, dtype: DType | None = None) -> str:
+    def _twin(self, value: Value, order: Order, dtype: DType | None = None, known: bool = False) -> Value:
         """A new tensor of the same shape."""
-        twin, twins = self._fresh(name), self.layouts.twins
-        twins[twin] = twins.get(name, name)
-        self._dtypes[twin] = dtype or self._dtypes[name]
+        twin = Value(dtype or value.dtype, value.shape, value.data if known else None)
+        self._orders[twin] = order
         return twin

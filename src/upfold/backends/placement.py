@@ -2,88 +2,97 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from upfold.backends.axes import INTERLEAVED, Order, as_box, dense_strides, tensor_axes
+from upfold.backends.axes import INTERLEAVED, Order
 from upfold.backends.memory import share_buffers
+from upfold.ir.dims import Dims, Size
 from upfold.ir.graph import Node
-from upfold.ir.ops.movement import Part
-from upfold.support.types import Array, DType, Shape
+from upfold.ir.ops.base import Op
+from upfold.ir.ops.conv import Conv
+from upfold.ir.ops.view import Strided, View
+from upfold.ir.values import Value
 
 
 @dataclass(frozen=True)
-class Inside:
-    """A tensor that has no memory of its own.
-
-    It is the part of `whole` that follows `earlier` along `axis`; with no axis, all of it, in another shape.
-    With `bounds`, the second input of a `Part` or `Embed`, it starts where that says.
-    """
-
-    whole: str
-    axis: int | None = None
-    earlier: tuple[str, ...] = ()
-    bounds: str | None = None
+class Copy(Op):
+    """Into other memory, and perhaps another order or type. It exists only in a graph that is laid out."""
 
 
-class Place(NamedTuple):
-    """Where a tensor lies, counted in elements."""
+class Inside(NamedTuple):
+    """Where a tensor lies that has no memory of its own: it is a view of `parent`."""
 
-    owner: str  # the tensor whose memory it is in
-    offset: int
-    strides: list[int]
+    parent: Value
+    view: View
 
 
 @dataclass(frozen=True)
 class Layouts:
-    """`nodes` lack the operators that `inside` replaces. A Copy between two orders converts."""
+    """`nodes` lack the operators that `inside` replaces.
 
-    external: frozenset[str]  # the graph's inputs and outputs
-    dtypes: dict[str, DType]
-    constants: dict[str, Array]
+    A tensor's order says which of its axes is contiguous; the others may have any strides. A view that is in
+    neither order has None, and is read only by a copy, or by a node that asked for no order.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
     nodes: list[Node] = field(default_factory=list)
-    orders: dict[str, Order] = field(default_factory=dict)
-    inside: dict[str, Inside] = field(default_factory=dict)
-    twins: dict[str, str] = field(default_factory=dict)  # for each added tensor, the graph's of its shape
+    orders: dict[Value, Order | None] = field(default_factory=dict)
+    inside: dict[Value, Inside] = field(default_factory=dict)
 
-    def with_twins(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        return {**shapes, **{twin: shapes[name] for twin, name in self.twins.items()}}
+    def order(self, value: Value) -> Order:
+        order = self.orders[value]
+        assert order
+        return order
 
-    def owner(self, name: str) -> str:
-        return self._outwards(name)[-1]
+    def owner(self, value: Value) -> Value:
+        """The tensor whose memory it is in."""
+        while inside := self.inside.get(value):
+            value = inside.parent
+        return value
 
-    def place(self, name: str, shapes: Mapping[str, Shape]) -> Place:
-        """`shapes` must hold the twins too."""
-        *parts, owner = self._outwards(name)
-        offset, strides = 0, dense_strides(as_box(shapes[owner]), self.orders[owner])
-        for part in reversed(parts):
-            inside = self.inside[part]
-            if inside.axis is None:
-                strides = dense_strides(as_box(shapes[part]), self.orders[part])
-                continue
-            start = sum(shapes[earlier][inside.axis] for earlier in inside.earlier)
-            start += Part.start(shapes[inside.bounds]) if inside.bounds else 0
-            offset += start * strides[tensor_axes(len(shapes[part]))[inside.axis]]
-        return Place(owner, offset, strides)
+    def place(self, value: Value) -> Strided:
+        """Within its owner."""
+        views = []
+        while inside := self.inside.get(value):
+            views.append(inside)
+            value = inside.parent
+        place = dense(value.shape, self.order(value))
+        for parent, view in reversed(views):
+            viewed = view.strided(parent.shape, place)
+            assert viewed
+            place = viewed
+        return place
 
-    def shared_buffers(self, steps: Iterable[Iterable[str]], sizes: Mapping[str, int]) -> list[list[str]]:
+    def has_dense_pixels(self, value: Value) -> bool:
+        """Whether nothing lies between the channels of neighbouring pixels."""
+        return value not in self.inside or self.place(value).strides[-1] == value.shape[1]
+
+    def shared_buffers(
+        self, steps: Iterable[Iterable[Value]], sizes: Mapping[Value, int]
+    ) -> list[list[Value]]:
         """Groups of intermediate tensors that can share memory, given those that each step uses."""
-        lifetimes: dict[str, tuple[int, int]] = {}
-        for index, names in enumerate(steps):
-            for name in map(self.owner, names):
-                if name not in self.external and name not in self.constants:
-                    lifetimes[name] = (lifetimes.get(name, (index,))[0], index)
+        lifetimes: dict[Value, tuple[int, int]] = {}
+        external = {*self.inputs, *self.outputs}
+        for index, values in enumerate(steps):
+            for value in map(self.owner, values):
+                if value not in external and not value.is_known:
+                    lifetimes[value] = (lifetimes.get(value, (index,))[0], index)
         return share_buffers(lifetimes, sizes)
 
-    def constant_in_order(self, name: str) -> Array:
-        """A view of a constant, with its axes as they must lie in memory."""
-        array = self.constants[name]
-        return np.moveaxis(array, 1, -1) if self.orders[name] == INTERLEAVED else array
 
-    def _outwards(self, name: str) -> list[str]:
-        """The tensor, the one that it is inside, and so on."""
-        names = [name]
-        while inside := self.inside.get(names[-1]):
-            names.append(inside.whole)
-        return names
+def tensors_of(node: Node) -> tuple[Value, ...]:
+    """What a node's kernel reads as tensors: all but a convolution's weights, which are packed."""
+    inputs = node.inputs[:1] if isinstance(node.op, Conv) else node.inputs
+    return inputs + node.epilogue.operands if node.epilogue else inputs
+
+
+@lru_cache(maxsize=256)
+def dense(shape: Dims, order: Order) -> Strided:
+    rank = len(shape)
+    strides: list[Size] = [0] * rank
+    stride: Size = 1
+    for axis in reversed((0, *range(2, rank), 1) if order == INTERLEAVED else range(rank)):
+        strides[axis], stride = stride, stride * shape[axis]
+    return Strided(0, tuple(strides))

@@ -12,7 +12,7 @@ from upfold.support.types import Array, Shape
 class StepReport:
     labels: tuple[str, ...]  # the file's nodes that the step computes
     methods: tuple[str, ...]  # one description for each of its stages
-    shape: Shape  # of its output, channels first
+    shape: Shape  # of its output
     where: str
 
 
@@ -31,8 +31,10 @@ class Runnable(Protocol):
     A back end's own device arrays pass as arrays too.
     """
 
-    def run(self, arrays: tuple[Array, ...], out: Array | None = None) -> tuple[Array, ...]:
-        """`out` is for a lone output."""
+    def run(
+        self, arrays: tuple[Array, ...], out: Array | None = None, parameters: tuple[int, ...] = ()
+    ) -> tuple[Array, ...]:
+        """`out` is for a lone output, and `parameters` are the graph's."""
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]: ...
 

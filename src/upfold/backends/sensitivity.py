@@ -4,15 +4,15 @@ import numpy as np
 
 from upfold.ir.expr.core import Expr
 from upfold.ir.expr.evaluate import evaluate
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.conv import Filter
 
 
-def sensitivity(activation: Expr, op: Convolution) -> int:
+def sensitivity(activation: Expr, conv: Filter) -> int:
     """The factor on the relative error of sums over inputs of unit variance.
 
     An activation that saturates keeps the errors of the small sums, but not the norm of the large ones.
     """
-    spread = np.sqrt(np.square(op.weight, dtype=np.float64).sum() / op.out_channels)
+    spread = np.sqrt(np.square(conv.weight, dtype=np.float64).sum() / conv.out_channels)
     if not 1 < spread < 1e6:
         return 1
     scores, step = np.linspace(-4, 4, 4001, retstep=True)

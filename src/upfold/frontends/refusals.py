@@ -2,11 +2,7 @@
 
 from collections import Counter
 
-from upfold.support.errors import Error
-
-
-class Unsupported(Exception):
-    """Something valid that upfold does not run. The message says which part, and may be empty."""
+from upfold.support.errors import Error, Unsupported
 
 
 class FreeSize(Unsupported):

@@ -1,1 +1,1 @@
-"""The graph of operators, its rewrites, and the placing of its tensors in memory."""
+"""The typed graph with symbolic sizes: its values, operators, builder and passes."""

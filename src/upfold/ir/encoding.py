@@ -11,6 +11,7 @@ import numpy as np
 from upfold.ir.expr.core import Expr, Operand, Term, where_less
 from upfold.ir.expr.evaluate import evaluate
 from upfold.ir.quantization import Quantization, multipliers, settled, to_steps
+from upfold.ir.values import Value
 from upfold.support.errors import Error
 from upfold.support.types import DType
 
@@ -83,5 +84,5 @@ def in_steps(x: Expr, scale: Term) -> Expr:
 class Quantized(NamedTuple):
     """An 8-bit tensor of a graph."""
 
-    name: str
+    value: Value
     encoding: Encoding

@@ -1,84 +1,108 @@
 """A network as a list of nodes in running order."""
 
-import math
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import cast
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from upfold.ir.conditions import Condition
+from upfold.ir.dims import Dim, Dims, Sizes
 from upfold.ir.expr.core import Expr
+from upfold.ir.ops.base import Op
+from upfold.ir.values import Value
 from upfold.support.errors import Error
-from upfold.support.types import Array, DType, Op, Shape
+from upfold.support.types import Shape
 
-_MOST_ELEMENTS = 2**48  # beyond any memory; planning for such a tensor would hang or overflow
 _MOST_LABELS = 100
 
 
-def check_fits_memory(shape: Shape) -> None:
-    """An empty axis counts as 1, since the other axes are planned for all the same."""
-    if (math.prod(shape) or math.prod(filter(None, shape))) > _MOST_ELEMENTS:
-        raise Error(f"a result of shape {shape} does not fit in any memory")
+class Epilogue(NamedTuple):
+    """An expression in a node's store. The operator's result is its operand 0, and `operands` follow."""
 
-
-def joined_labels(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
-    """Those of two merged nodes. Very many lose their middle, or a chain would take quadratic time."""
-    labels = first + second
-    return labels if len(labels) <= _MOST_LABELS else (*labels[: _MOST_LABELS - 2], "...", labels[-1])
+    expr: Expr
+    operands: tuple[Value, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     op: Op
-    inputs: tuple[str, ...]
-    output: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
     labels: tuple[str, ...] = ()  # the file's nodes that this one stands for
-    # Applied to the result, which is its operand 0; operand i is `inputs[i]`.
-    epilogue: Expr | None = None
+    epilogue: Epilogue | None = None
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return self.inputs + self.epilogue.operands if self.epilogue else self.inputs
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The sizes that a graph takes: each input's shape, and then `parameters`, which a call gives as numbers.
+
+    Each size of an input is a number or a symbol. Whoever runs the graph checks the numbers.
+    """
+
+    shapes: tuple[Dims, ...]
+    parameters: tuple[Dim, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+
+    def bind(self, shapes: Sequence[Shape], parameters: Sequence[int] = ()) -> Sizes:
+        """Raises an `Error` if the graph does not take them."""
+        free = dict(zip(self.parameters, parameters, strict=True))
+        for dims, shape in zip(self.shapes, shapes, strict=True):
+            free.update((dim, size) for dim, size in zip(dims, shape, strict=True) if isinstance(dim, Dim))
+        sizes = Sizes(free)
+        for condition in self.conditions:
+            try:
+                condition.check(sizes)
+            except Error as error:
+                # A layer's errors are about its input already. A model's may be about any tensor.
+                if condition.label is None:
+                    raise
+                listed = " and ".join(map(str, shapes))
+                raise Error(f"{error}. So the model does not take input of shape {listed}") from None
+        return sizes
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Tensors go by name. A rewrite returns a new graph and keeps its outputs' names.
+    """A value that is neither an input nor a node's output is known.
 
     A node whose output has an integer type must make whole numbers that fit it. So a type says how values are
-    stored, and changes none, but for rounding to float16. A rewrite may skip that rounding.
+    stored, and changes none, but for rounding to float16. A pass may skip that rounding.
     """
 
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
-    constants: dict[str, Array] = field(default_factory=dict)
-    dtypes: dict[str, DType] = field(default_factory=dict)  # float32 if left out; constants have their own
-    # Inputs and outputs that only pass from one run to the next. Whatever their arrays' shapes say, they lie
-    # in memory as convolutions want them.
-    states: frozenset[str] = frozenset()
+    signature: Signature
 
-    def dtype(self, name: str) -> DType:
-        if name in self.constants:
-            return cast(DType, self.constants[name].dtype.name)
-        return self.dtypes.get(name, "float32")
+    def producers(self) -> dict[Value, Node]:
+        return {output: node for node in self.nodes for output in node.outputs}
 
-    def is_integer(self, name: str) -> bool:
-        return "int" in self.dtype(name)
+    def use_counts(self) -> Counter[Value]:
+        """How many nodes read each value. Being an output counts as one more."""
+        return Counter([*(value for node in self.nodes for value in set(node.reads)), *self.outputs])
 
-    def producers(self) -> dict[str, Node]:
-        return {node.output: node for node in self.nodes}
 
-    def use_counts(self) -> Counter[str]:
-        """How many nodes read each tensor. Being an output counts as one more."""
-        return Counter([*(name for node in self.nodes for name in set(node.inputs)), *self.outputs])
+def joined_labels(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of two merged nodes. Very many lose their middle, or a chain would take quadratic time."""
+    labels = tuple(dict.fromkeys(first + second))
+    return labels if len(labels) <= _MOST_LABELS else (*labels[: _MOST_LABELS - 2], "...", labels[-1])
 
-    def infer_shapes(self, input_shapes: Sequence[Shape]) -> dict[str, Shape]:
-        shapes = {name: array.shape for name, array in self.constants.items()}
-        shapes.update(zip(self.inputs, input_shapes, strict=True))
-        for node in self.nodes:
-            try:
-                shape = shapes[node.output] = node.op.output_shape(*[shapes[name] for name in node.inputs])
-                check_fits_memory(shape)
-                if node.epilogue and shapes[node.inputs[1]] != shape:
-                    raise Error(f"its inputs differ in size: {shape} and {shapes[node.inputs[1]]}")
-            except Error as error:
-                if not node.labels:
-                    raise
-                raise Error(f"at node {node.labels[0]!r}: {error}") from None
-        return shapes
+
+def needed_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
+            kept.append(node)
+    return tuple(reversed(kept))

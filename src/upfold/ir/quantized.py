@@ -1,8 +1,8 @@
 """Builds every 8-bit node, so that each operator has one formula.
 
-Each function adds nodes to a `Draft` and returns the result, which has the encoding `to` and, if one is
-given, the `name`. In the formulas, arithmetic is float32 and rounded after every step, `x` has the scale `sx`
-and the zero point `zx`, and `store(v)` is `saturate(round_half_even(v) + zy)`, held within `bounds`.
+Each function's result has the encoding `to`. In the formulas, arithmetic is float32 and rounded after every
+step, `x` has the scale `sx` and the zero point `zx`, and `store(v)` is `saturate(round_half_even(v) + zo)`,
+held within `bounds`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,54 +11,52 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upfold.ir.draft import Draft
+from upfold.ir.builder import Builder
 from upfold.ir.encoding import UNBOUNDED, Bounds, Encoding, Quantized
-from upfold.ir.expr.core import Expr, Operand, Term
+from upfold.ir.expr.core import Expr, Operand
 from upfold.ir.expr.evaluate import evaluate
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.indexing import Take
-from upfold.ir.ops.movement import Concat, Copy, DepthToSpace, Pad, Reshape, UnitAxes
-from upfold.ir.ops.pooling import Pool, Reduce
+from upfold.ir.ops.base import Op
+from upfold.ir.ops.conv import Conv, Filter
+from upfold.ir.ops.gather import Gather
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.window import Window
 from upfold.ir.quantization import Quantization, multipliers, settled
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
-from upfold.support.types import Array, DType, Op
+from upfold.support.types import Array, DType
 
 _X = Operand(0)
 
 
 class Sums(NamedTuple):
-    """The int32 output of `op`, and the scales of what it multiplies."""
+    """The int32 output of `conv`, and the scales of what it multiplies."""
 
-    name: str
-    op: Convolution
+    value: Value
+    conv: Filter
     source: Quantization
     weight: Quantization
 
 
-def quantize(
-    draft: Draft, x: str, to: Encoding, bounds: Bounds = UNBOUNDED, name: str | None = None
-) -> Quantized:
-    """`store(x / sy)` of a float tensor. NaN gives the least value."""
-    return _elementwise(draft, to.from_real(_X, bounds), [x], to, name)
+def quantize(b: Builder, x: Value, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
+    """`store(x / so)` of a float tensor. NaN gives the least value."""
+    return _map(b, lambda x: to.from_real(x, bounds), [x], to)
 
 
-def dequantize(draft: Draft, x: Quantized, dtype: DType = "float32", name: str | None = None) -> str:
+def dequantize(b: Builder, x: Quantized, dtype: DType = "float32") -> Value:
     """`(x - zx) * sx`."""
-    return draft.append(Elementwise(x.encoding.real(_X)), [x.name], dtype, name)
+    return b.map(x.encoding.real, x.value, dtype=dtype)
 
 
-def requantize(
-    draft: Draft, x: Quantized, to: Encoding, bounds: Bounds = UNBOUNDED, name: str | None = None
-) -> Quantized:
-    """`store((x - zx) * (sx / sy))`. If that changes nothing and no name is asked for, `x` itself."""
+def requantize(b: Builder, x: Quantized, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
+    """`store((x - zx) * (sx / so))`. If that changes nothing, `x` itself."""
     if bounds != UNBOUNDED or x.encoding.unsigned() != to.unsigned():
-        return _elementwise(draft, to.stored(x.encoding.rescaled(_X, to), bounds), [x.name], to, name)
+        return _map(b, lambda q: to.stored(x.encoding.rescaled(q, to), bounds), [x.value], to)
     if x.encoding != to:
-        return _elementwise(draft, _X + (to.zero - x.encoding.zero), [x.name], to, name)
-    return x if name is None else Quantized(draft.append(Copy(), [x.name], to.dtype, name), to)
+        return _map(b, lambda q: q + (to.zero - x.encoding.zero), [x.value], to)
+    return x
 
 
 def integer_convolution(
@@ -67,8 +65,8 @@ def integer_convolution(
     bias: Array | None,
     windows: tuple[Window, ...],
     groups: int = 1,
-) -> Convolution:
-    """The operator for a raw int8 or uint8 weight, with one zero point or one for each output channel."""
+) -> Filter:
+    """For a raw int8 or uint8 weight, with one zero point or one for each output channel."""
     if weight.dtype not in (np.int8, np.uint8):
         raise Error(f"a quantized weight must be int8 or uint8, got {weight.dtype}")
     if bias is not None and bias.dtype != np.int32:
@@ -76,110 +74,97 @@ def integer_convolution(
     zeros, limits = np.asarray(weight_zero), np.iinfo(weight.dtype)
     if zeros.min() < limits.min or zeros.max() > limits.max:
         raise Error(f"the weight's zero point {weight_zero} does not fit {weight.dtype}")
-    # Zeros at first: the bound on the sums holds only for weights less their zero point.
-    op = Convolution(np.zeros(weight.shape, np.int16), None, windows, groups)
-    _check_per_channel("zero point", zeros, op)
-    centred = op.grouped_weight()
-    by_output = np.broadcast_to(zeros, op.out_channels).reshape(groups, 1, -1, *[1] * len(windows))
-    op.weight[...] = weight
+    conv = Filter.of(Conv(windows, groups), np.zeros(weight.shape, np.int16), None)
+    conv.check()
+    _check_per_channel("zero point", zeros, conv)
+    centred = conv.grouped_weight()
+    conv.weight[...] = weight
+    by_output = np.broadcast_to(zeros, conv.out_channels).reshape(groups, 1, -1, *[1] * len(windows))
     centred -= by_output.astype(np.int16)
-    return replace(op, bias=bias)
+    conv = Filter.of(conv.op, conv.weight, bias)
+    conv.check()
+    return conv
 
 
-def sum_products(draft: Draft, x: Quantized, op: Convolution, name: str | None = None) -> str:
+def sum_products(b: Builder, x: Quantized, conv: Filter) -> Value:
     """The exact `bias + sum((x - zx) * (w - zw))` of an `integer_convolution`. Padding counts as `zx`."""
-    return draft.append(replace(op, input_zero=x.encoding.zero), [x.name], "int32", name)
+    return b.add(replace(conv.op, input_zero=x.encoding.zero), x.value, *conv.values)
 
 
 def convolve(
-    draft: Draft,
+    b: Builder,
     x: Quantized,
-    op: Convolution,
+    conv: Filter,
     weight_scale: float | Sequence[float],
     to: Encoding,
     bounds: Bounds = UNBOUNDED,
-    name: str | None = None,
 ) -> Quantized:
-    """`store(float32(sum) * (sx * sw / sy))` of an `integer_convolution`, with one `sw` or one an output."""
-    sums = Sums(sum_products(draft, x, op), op, x.encoding.quantization, Quantization(weight_scale))
-    return requantize_sums(draft, sums, to, bounds, name)
+    """`store(float32(sum) * (sx * sw / so))` of an `integer_convolution`, with one `sw` or one an output."""
+    sums = Sums(sum_products(b, x, conv), conv, x.encoding.quantization, Quantization(weight_scale))
+    return requantize_sums(b, sums, to, bounds)
 
 
-def requantize_sums(
-    draft: Draft, sums: Sums, to: Encoding, bounds: Bounds = UNBOUNDED, name: str | None = None
-) -> Quantized:
+def requantize_sums(b: Builder, sums: Sums, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
     """The second half of `convolve`."""
-    inputs = [sums.name]
-    factor = _by_channel(draft, multipliers(sums.source, sums.weight, to.quantization), sums.op, inputs)
-    return _elementwise(draft, to.stored(_X * factor, bounds), inputs, to, name)
+    factor = _by_channel(multipliers(sums.source, sums.weight, to.quantization), sums.conv)
+    return _map(b, lambda x, factor: to.stored(x * factor, bounds), [sums.value, factor], to)
 
 
-def dequantize_sums(
-    draft: Draft, sums: Sums, bias: Array | None, dtype: DType = "float32", name: str | None = None
-) -> str:
+def dequantize_sums(b: Builder, sums: Sums, bias: Array | None, dtype: DType = "float32") -> Value:
     """`float32(sum) * (sx * sw) + bias`, for a float bias."""
-    inputs = [sums.name]
-    factor = _by_channel(draft, multipliers(sums.source, sums.weight, Quantization(1.0)), sums.op, inputs)
-    real = settled(_X * factor)
-    real = real if bias is None else real + _by_channel(draft, bias, sums.op, inputs)
-    return draft.append(Elementwise(real), inputs, dtype, name)
+    factor = _by_channel(multipliers(sums.source, sums.weight, Quantization(1.0)), sums.conv)
+    if bias is None:
+        return b.map(lambda x, factor: settled(x * factor), sums.value, factor, dtype=dtype)
+    terms = (sums.value, factor, _by_channel(bias, sums.conv))
+    return b.map(lambda x, factor, bias: settled(x * factor) + bias, *terms, dtype=dtype)
 
 
 def add(
-    draft: Draft,
-    a: Quantized,
-    b: Quantized,
+    b: Builder,
+    x: Quantized,
+    y: Quantized,
     to: Encoding,
     bounds: Bounds = UNBOUNDED,
-    name: str | None = None,
     subtract: bool = False,
 ) -> Quantized:
-    """`store((a - za) * (sa / sy) + (b - zb) * (sb / sy))`, or the difference."""
+    """`store((x - zx) * (sx / so) + (y - zy) * (sy / so))`, or the difference."""
 
-    def steps(x: Expr, y: Expr) -> Expr:
-        x, y = settled(a.encoding.rescaled(x, to)), settled(b.encoding.rescaled(y, to))
-        return to.stored(x - y if subtract else x + y, bounds)
+    def steps(p: Expr, q: Expr) -> Expr:
+        p, q = settled(x.encoding.rescaled(p, to)), settled(y.encoding.rescaled(q, to))
+        return to.stored(p - q if subtract else p + q, bounds)
 
-    return _of_tensors(draft, steps, [a, b], to, name)
+    return _map(b, steps, [x.value, y.value], to)
 
 
-def multiply(
-    draft: Draft,
-    a: Quantized,
-    b: Quantized,
-    to: Encoding,
-    bounds: Bounds = UNBOUNDED,
-    name: str | None = None,
-) -> Quantized:
-    """`store((a - za) * (b - zb) * (sa * sb / sy))`."""
-    factor = float(multipliers(a.encoding.quantization, b.encoding.quantization, to.quantization))
+def multiply(b: Builder, x: Quantized, y: Quantized, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
+    """`store((x - zx) * (y - zy) * (sx * sy / so))`."""
+    factor = float(multipliers(x.encoding.quantization, y.encoding.quantization, to.quantization))
 
-    def steps(x: Expr, y: Expr) -> Expr:
-        return to.stored(a.encoding.steps(x) * b.encoding.steps(y) * factor, bounds)
+    def steps(p: Expr, q: Expr) -> Expr:
+        return to.stored(x.encoding.steps(p) * y.encoding.steps(q) * factor, bounds)
 
-    return _of_tensors(draft, steps, [a, b], to, name)
+    return _map(b, steps, [x.value, y.value], to)
 
 
 def combine(
-    draft: Draft,
+    b: Builder,
     function: Callable[..., Expr],
     inputs: Sequence[Quantized],
     to: Encoding,
     bounds: Bounds = UNBOUNDED,
-    name: str | None = None,
 ) -> Quantized:
-    """`store(function((a - za) * sa, ...) / sy)`. Exact if `function` adds no product that is not settled."""
+    """`store(function((x - zx) * sx, ...) / so)`. Exact if `function` adds no product that is not settled."""
 
     def steps(*operands: Expr) -> Expr:
         reals = [x.encoding.real(operand) for x, operand in zip(inputs, operands, strict=True)]
         return to.from_real(function(*reals), bounds)
 
-    return _of_tensors(draft, steps, inputs, to, name)
+    return _map(b, steps, [x.value for x in inputs], to)
 
 
-def activate(draft: Draft, x: Quantized, function: Expr, to: Encoding, name: str | None = None) -> Quantized:
-    """`store(function((x - zx) * sx) / sy)`, where `function` is of `Operand(0)`: see `table`."""
-    return look_up(draft, x, table(function, x.encoding, to), to, name)
+def activate(b: Builder, x: Quantized, function: Expr, to: Encoding) -> Quantized:
+    """`store(function((x - zx) * sx) / so)`, where `function` is of `Operand(0)`: see `table`."""
+    return look_up(b, x, table(function, x.encoding, to), to)
 
 
 def table(function: Expr, source: Encoding, to: Encoding) -> Array:
@@ -189,30 +174,15 @@ def table(function: Expr, source: Encoding, to: Encoding) -> Array:
     return evaluate(to.from_real(_X), [results]).astype(to.dtype)
 
 
-def look_up(draft: Draft, x: Quantized, values: Array, to: Encoding, name: str | None = None) -> Quantized:
+def look_up(b: Builder, x: Quantized, values: Array, to: Encoding) -> Quantized:
     """`values[x - least]`, for 256 values of `to`'s type."""
-    return Quantized(draft.append(Take(), [x.name, draft.new_constant("table", values)], to.dtype, name), to)
-
-
-def only_picks(op: Op) -> bool:
-    """Whether `op` is one for `move`."""
-    match op:
-        case Pool(statistic) | Reduce(statistic):
-            return statistic == "max"
-        case Resize(mode):
-            return mode == "nearest"
-    return isinstance(op, Concat | Copy | DepthToSpace | Pad | Reshape | UnitAxes)
+    return Quantized(b.add(Gather(), x.value, constant(values)), to)
 
 
 def move(
-    draft: Draft,
-    op: Op,
-    inputs: Sequence[Quantized],
-    to: Encoding,
-    bounds: Bounds = UNBOUNDED,
-    name: str | None = None,
+    b: Builder, op: Op, inputs: Sequence[Quantized], to: Encoding, bounds: Bounds = UNBOUNDED
 ) -> Quantized:
-    """An operator that only picks values: movement, a maximum or a nearest resize. Then `requantize`.
+    """An operator that `picks` values: movement, a maximum or a nearest resize. Then `requantize`.
 
     Inputs that differ in encoding are requantized first instead. A `Pad` has its real value.
     """
@@ -221,55 +191,42 @@ def move(
         # Another value than zero may lie outside the input's range.
         shared = to if op.value else shared
         op = replace(op, value=shared.nearest(op.value))
-    names = [requantize(draft, x, shared).name for x in inputs]
-    if shared == to and bounds == UNBOUNDED:
-        return Quantized(draft.append(op, names, to.dtype, name), to)
-    return requantize(draft, Quantized(draft.append(op, names, shared.dtype), shared), to, bounds, name)
+    values = [requantize(b, x, shared).value for x in inputs]
+    return requantize(b, Quantized(b.add(op, *values), shared), to, bounds)
 
 
 def blend(
-    draft: Draft,
-    op: Pool | Reduce | Resize,
-    x: Quantized,
-    to: Encoding,
-    bounds: Bounds = UNBOUNDED,
-    name: str | None = None,
+    b: Builder, op: Pool | Reduce | Resize, x: Quantized, to: Encoding, bounds: Bounds = UNBOUNDED
 ) -> Quantized:
-    """`store((op(x) - zx) * (sx / sy))`, for a mean or a linear resize of the stored values in float32.
+    """`store((op(x) - zx) * (sx / so))`, for a mean or a linear resize of the stored values in float32.
 
-    A mean that counts padding is `store(op(x - zx) * (sx / sy))`, because padding is zero.
+    A mean that counts padding is `store(op(x - zx) * (sx / so))`, because padding is zero.
     """
     source, encoding = x
     if isinstance(op, Pool) and op.count_padding and any(window.padding != (0, 0) for window in op.windows):
-        source = draft.append(Elementwise(encoding.steps(_X)), [source])
+        source = b.map(encoding.steps, source, dtype="float32")
         encoding = replace(encoding, zero=0)
-    blended = draft.append(op, [source])
-    return _elementwise(draft, to.stored(encoding.rescaled(_X, to), bounds), [blended], to, name)
+    blended = b.add(op, source, dtype="float32")
+    return _map(b, lambda q: to.stored(encoding.rescaled(q, to), bounds), [blended], to)
 
 
-def _of_tensors(
-    draft: Draft, function: Callable[..., Expr], inputs: Sequence[Quantized], to: Encoding, name: str | None
+def _map(
+    b: Builder, function: Callable[..., Expr], terms: Sequence[Value | float], to: Encoding
 ) -> Quantized:
-    operands = {source: Operand(index) for index, source in enumerate(dict.fromkeys(x.name for x in inputs))}
-    return _elementwise(draft, function(*[operands[x.name] for x in inputs]), list(operands), to, name)
+    return Quantized(b.map(function, *terms, dtype=to.dtype), to)
 
 
-def _elementwise(draft: Draft, expr: Expr, inputs: list[str], to: Encoding, name: str | None) -> Quantized:
-    return Quantized(draft.append(Elementwise(expr), inputs, to.dtype, name), to)
-
-
-def _by_channel(draft: Draft, values: Array, op: Convolution, inputs: list[str]) -> Term:
-    """A number if all `values` are equal, and otherwise a constant operand, which joins `inputs`."""
-    _check_per_channel("scale", values, op)
+def _by_channel(values: Array, conv: Filter) -> Value | float:
+    """A number if all `values` are equal."""
+    _check_per_channel("scale", values, conv)
     if (values == values.flat[0]).all():
         return float(values.flat[0])
-    inputs.append(draft.new_constant("by_channel", values.reshape(1, -1, *[1] * len(op.windows))))
-    return Operand(len(inputs) - 1)
+    return constant(values.reshape(1, -1, *[1] * len(conv.op.windows)))
 
 
-def _check_per_channel(what: str, values: Array, op: Convolution) -> None:
-    if values.size not in (1, op.out_channels):
+def _check_per_channel(what: str, values: Array, conv: Filter) -> None:
+    if values.size not in (1, conv.out_channels):
         raise Error(
-            f"the weight must have one {what}, or one for each of {op.out_channels} output channels; "
+            f"the weight must have one {what}, or one for each of {conv.out_channels} output channels; "
             f"got {values.size}"
         )

@@ -1,17 +1,17 @@
 """The devices that upfold can run on, and the programs for them."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 from upfold.backends import cpu
 from upfold.backends.report import Runnable, Tuned
+from upfold.ir.dims import Sizes
 from upfold.ir.graph import Graph
 from upfold.support.errors import Error
 from upfold.support.lazy import importing
 from upfold.support.memory_limit import reserve_for_numpy
-from upfold.support.types import Array, Layout, Method, Shape
+from upfold.support.types import Array, Method
 
 
 @dataclass(frozen=True)
@@ -42,24 +42,15 @@ def check_device(device: str) -> None:
 
 
 def make_program(
-    graph: Graph,
-    layout: Layout,
-    method: Method,
-    device: str,
-    varied_sizes: bool = False,
-    threads: int | None = None,
-    typical: Sequence[Shape] | None = None,
+    graph: Graph, method: Method, device: str, threads: int | None = None, tuned_for: Sizes | None = None
 ) -> Runnable:
-    """`varied_sizes` says that inputs will come in many sizes, and `typical` which ones to prepare for.
-
-    `threads` overrules the process's setting.
-    """
+    """`threads` overrules the process's setting, and `tuned_for` says which sizes to prepare for."""
     if (index := _opencl_index(device)) is None:
-        return cpu.Program(graph, layout, method, varied_sizes, threads=threads, typical=typical)
+        return cpu.Program(graph, method, threads, tuned_for)
     with importing("pyopencl"):
         from upfold.backends.gpu.program import Program
 
-    return Program(graph, layout, method, index)
+    return Program(graph, method, index)
 
 
 def tune_program(program: Runnable, device: str, arrays: tuple[Array, ...], tries: int) -> Tuned:

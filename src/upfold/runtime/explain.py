@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from unicodedata import category
 
 from upfold.backends.report import StepReport
-from upfold.support.types import Layout, from_channels_first
 
 
 def printable(text: str) -> str:
@@ -25,12 +24,11 @@ def describe_methods(step: StepReport) -> str:
     return printable(", then ".join(step.methods))
 
 
-def describe_steps(steps: Sequence[StepReport], layout: Layout, first: int = 1) -> str:
+def describe_steps(steps: Sequence[StepReport], first: int = 1) -> str:
     """For each step: its methods, where it runs, its result's shape, and the nodes that it stands for."""
     lines = []
     for number, step in enumerate(steps, first):
-        shape = from_channels_first(step.shape, layout)
-        lines.append(f"{number:3}. {describe_methods(step)} on {step.where} -> {describe_shape(shape)}")
+        lines.append(f"{number:3}. {describe_methods(step)} on {step.where} -> {describe_shape(step.shape)}")
         if step.labels:
             lines.append(f"     {printable(', '.join(step.labels))}")
     return "\n".join(lines)

@@ -1,6 +1,5 @@
 """What every importer returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,20 +37,13 @@ class TensorInfo:
 class Imported:
     """`inputs` and `outputs` match the graph's by position; the graph's own names may differ.
 
-    The graph may rely on the sizes that `inputs` fix, so whoever runs it must check them. `layout` is that of
-    every input and output of three or more axes.
+    The graph may rely on the sizes that `inputs` fix, so whoever runs it must check them. `layout` says where
+    the file's pictures have their channels.
     """
 
     graph: Graph
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     layout: Layout = "channels_first"
-    # Set if the file computes with its inputs' free sizes. `graph` is then only an outline, and cannot run.
-    graph_for: Callable[[tuple[Shape, ...]], Graph] | None = None
     # Integer tensors that go through float32, by name. The graph has them after `outputs`, to be checked.
     watched: tuple[str, ...] = ()
-
-    @property
-    def varies(self) -> bool:
-        """Whether inputs may come in many spatial sizes."""
-        return any(not isinstance(size, int) for info in self.inputs for size in info.shape[2:])

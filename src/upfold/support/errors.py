@@ -9,6 +9,10 @@ class FallbackWarning(RuntimeWarning):
     """upfold failed where it should not have, and another runtime did the work instead."""
 
 
+class Unsupported(Exception):
+    """Something valid that upfold does not run. The message says which part, and may be empty."""
+
+
 class OutOfMemory(Error, MemoryError):
     """The system would not grant what the work takes."""
 

@@ -11,6 +11,7 @@ from upfold.backends.cpu.execution.task import TASK_ORDER
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.stage import SAME, Reach, Stage, Tensor, dtype_of
 from upfold.backends.cpu.target import Target
+from upfold.ir.values import Value
 
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
 _HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
@@ -42,24 +43,22 @@ class Cut:
         return units
 
 
-def scratch_bytes(
-    stage: Stage, box: Box, tensors: Mapping[str, Tensor], extents: Mapping[str, Box]
-) -> tuple[int, int]:
+def scratch_bytes(stage: Stage, box: Box, extents: Mapping[Value | None, Box]) -> tuple[int, int]:
     """Upper bounds for the local views under `stage`, and for the largest workspace.
 
     `extents` may give the exact sizes of tensors. No box reaches past those.
     """
-    whole = extents.get(stage.edges or "")
+    whole = extents.get(stage.edges)
     local, workspace = 0, stage.workspace(box, whole is not None and box[Y:C] == whole[Y:C])
     for source, reach, in_place in stage.inputs:
         if isinstance(source, Stage) and reach:
             sizes = (r.size(n, aligned=False) for r, n in zip(reach, box, strict=True))
             needed = tuple(n + 2 * (multiple - 1) for n, multiple in zip(sizes, source.multiple, strict=True))
-            if limits := extents.get(source.edges or ""):
+            if limits := extents.get(source.edges):
                 needed = (*map(min, needed[:C], limits), needed[C])
-            below = scratch_bytes(source, needed, tensors, extents)
+            below = scratch_bytes(source, needed, extents)
             local, workspace = (
-                local + (in_place is None) * prod(needed) * item_bytes(dtype_of(source, tensors)) + below[0],
+                local + (in_place is None) * prod(needed) * item_bytes(dtype_of(source)) + below[0],
                 max(workspace, below[1]),
             )
     return local, workspace
@@ -72,12 +71,12 @@ class _Priced(NamedTuple):
     task_cycles: float
 
 
-def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> float:
+def whole_cycles(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target: Target) -> float:
     """A quick first estimate: the whole step as one task, if its scratch stayed in cache."""
     return _Estimate(stage, extent, tensors, target).in_cache(extent)
 
 
-def cold_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> float:
+def cold_cycles(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target: Target) -> float:
     """What all threads together wait longer if the step's weights first have to come from memory."""
     if not target.cold_weights:
         return 0
@@ -85,7 +84,7 @@ def cold_cycles(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target
     return _EXPOSED * weights * (1 / target.far.memory - 1 / target.far.l3)
 
 
-def best_cut(stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target, threads: int) -> Cut:
+def best_cut(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target: Target, threads: int) -> Cut:
     """Halves the box again and again, each time along the axis where that costs least."""
     unit, shift = _alignment(stage)
     cut = Cut(unit, shift, frozenset((C, stage.order[-1])))
@@ -140,10 +139,10 @@ def _alignment(stage: Stage) -> tuple[Box, Box]:
 class _Estimate:
     """The cycles and scratch of one task."""
 
-    def __init__(self, stage: Stage, extent: Box, tensors: Mapping[str, Tensor], target: Target) -> None:
+    def __init__(self, stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target: Target) -> None:
         self._root, self.output, self._tensors = (
             stage,
-            Tensor(extent, stage.order, dtype_of(stage, tensors)),
+            Tensor(extent, stage.order, dtype_of(stage)),
             tensors,
         )
         self._l2_bytes, self._far = target.l2_bytes, target.far
@@ -180,11 +179,11 @@ class _Estimate:
         for source, reach, in_place in stage.inputs:
             if reach is None:
                 continue
-            if isinstance(source, str):
+            if isinstance(source, Value):
                 self._stream(_needed(reach, box, self._tensors[source]), self._tensors[source])
             elif isinstance(source, Stage):
                 needed = _needed(reach, box, self._tensors[source.output] if source.output else None)
-                self._local += (in_place is None) * prod(needed) * item_bytes(dtype_of(source, self._tensors))
+                self._local += (in_place is None) * prod(needed) * item_bytes(dtype_of(source))
                 self._add(source, needed)
 
     def _stream(self, box: Box, tensor: Tensor) -> None:

@@ -1,19 +1,21 @@
-"""A schedule at one exact size. Making one is on the path of every new input size, so it does little."""
+"""An executable at one exact size. Making one is on the path of every new input size, so it does little."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import ceil, prod
 from typing import NamedTuple
 
-from upfold.backends.axes import Box, C, N, Order, X, Y, Z, as_box, dense_strides
+from upfold.backends.axes import Box, C, N, X, Y, Z, as_box
 from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
+from upfold.backends.cpu.executable import Buffer, CompiledStep, Placed
 from upfold.backends.cpu.execution.buffers import check_room
-from upfold.backends.cpu.execution.tables import ARENA, FIRST_INPUT, NONE, Launch, PlanHeader
+from upfold.backends.cpu.execution.tables import ARENA, NONE, Launch, PlanHeader
 from upfold.backends.cpu.execution.threads import Pool
-from upfold.backends.cpu.schedule import Schedule
+from upfold.backends.cpu.linking import Linked
 from upfold.backends.cpu.slices import Work, in_slices
-from upfold.backends.cpu.stage import SizedTable
+from upfold.backends.derived import Derived
+from upfold.ir.dims import Sizes
 from upfold.support.types import Array, Shape
 
 # The first write to a page can cost far more than the step's own work, above all in a virtual machine.
@@ -29,37 +31,29 @@ class _Split(NamedTuple):
 class Plan:
     """`result_bytes` is what a run will allocate beside the plan's own needs."""
 
-    def __init__(
-        self, schedule: Schedule, shapes: Mapping[str, Shape], pool: Pool, result_bytes: int
-    ) -> None:
-        self.schedule, self._shapes = schedule, schedule.layouts.with_twins(shapes)
-        recipes = schedule.recipes
+    def __init__(self, linked: Linked, sizes: Sizes, pool: Pool, result_bytes: int) -> None:
+        self.linked, self._executable, self._sizes = linked, linked.executable, sizes
+        executable = linked.executable
         self._tables: list[Array] = []
-        self._arrays: dict[str, tuple[int, int]] = {
-            name: (index, 0)
-            for index, name in enumerate((*schedule.graph.inputs, *schedule.graph.outputs), FIRST_INPUT)
-        }
-        self._arrays.update({name: (NONE, address_of(array)) for name, array in schedule.constants.items()})
-        self.arena_bytes = 0
-        for names in schedule.buffers:
-            self._arrays.update(dict.fromkeys(names, (ARENA, self.arena_bytes)))
-            size = max([prod(self._shapes[name]) * schedule.item_bytes[name] for name in names])
+        self._buffer_starts, self.arena_bytes = [], 0
+        for tenants in executable.buffers:
+            self._buffer_starts.append(self.arena_bytes)
+            size = max([prod(sizes.shape(shape)) * item for shape, item in tenants])
             self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
-        self._thread_bytes = schedule.scratch_bytes(self._shapes)
-        self.scratch_bytes = self._thread_bytes * schedule.threads
+        self.scratch_bytes = executable.scratch_bytes * executable.threads
         # Before the tables, which may be as large.
         check_room(result_bytes + self.arena_bytes)
-        self._tensors = Packed([word for tensor in schedule.tensors for word in self._entry(tensor)])
-        self._splits = [self._split(index) for index in range(len(recipes))]
+        self._tensors = Packed([word for tensor in executable.tensors for word in self._entry(tensor)])
+        self._splits = [self._split(index, step) for index, step in enumerate(executable.steps)]
         self.table_bytes = sum(table.nbytes for table in self._tables)
-        pool.start_workers(schedule.threads)
+        pool.start_workers(executable.threads)
         self._pool_address, self.execute = pool.address, pool.execute
         self._headers: list[Packed] = []
-        self.slices = self.slices_for(range(len(recipes)))
+        self.slices = self.slices_for(range(len(executable.steps)))
 
     def slices_for(self, steps: Iterable[int]) -> list[Array]:
         """The headers that the executor takes, in turn, to run `steps`. They last as long as the plan."""
-        slices = in_slices((self._splits[step].work for step in steps), self.schedule.threads)
+        slices = in_slices((self._splits[step].work for step in steps), self._executable.threads)
         headers = list(map(self._header, slices))
         self._headers += headers
         return [header.words for header in headers]
@@ -68,7 +62,7 @@ class Plan:
         launches = []
         for step, first_task, tasks, _ in works:
             _, units, boxes = self._splits[step]
-            recipe = self.schedule.recipes[step].address
+            recipe = self.linked.recipes[step].address
             launches += Launch.words(
                 recipe=recipe, first_task=first_task, tasks=tasks, units=units, boxes=boxes
             )
@@ -77,45 +71,54 @@ class Plan:
             launches=Packed(launches),
             launch_count=len(works),
             pool=self._pool_address,
-            threads=self.schedule.threads,
-            scratch_bytes=self._thread_bytes,
+            threads=self._executable.threads,
+            scratch_bytes=self._executable.scratch_bytes,
         )
 
-    def _entry(self, tensor: str | SizedTable | Array) -> list[int]:
+    def _entry(self, tensor: Placed | Derived[Array]) -> list[int]:
         """The words of a `TensorEntry`."""
-        if not isinstance(tensor, str):
-            table = tensor.make(self._shapes) if isinstance(tensor, SizedTable) else tensor
-            self._tables.append(table)
+        if isinstance(tensor, Derived):
+            table = self._array(tensor)
             return [NONE, address_of(table), *_size_words(table.shape, table.strides)]
-        layouts, shape, item = self.schedule.layouts, self._shapes[tensor], self.schedule.item_bytes[tensor]
-        if tensor in layouts.inside:
-            owner, offset, strides = layouts.place(tensor, self._shapes)
-            array, start = self._arrays.get(owner, (NONE, 0))
-            return [array, start + offset * item, *_size_words(as_box(shape), [s * item for s in strides])]
-        # A tensor that is only ever local has no memory, but its views need its extent.
-        words = _dense_words(shape, layouts.orders[tensor], item)
-        return [*self._arrays.get(tensor, (NONE, 0)), *words]
+        memory, item, offset, shape, strides = tensor
+        if isinstance(memory, Derived):
+            array, start = NONE, address_of(self._array(memory))
+        else:
+            array, start = (
+                (ARENA, self._buffer_starts[memory.number]) if isinstance(memory, Buffer) else (memory, 0)
+            )
+        sizes = self._sizes
+        return [
+            array,
+            start + sizes[offset] * item,
+            *_box_words(sizes.shape(shape), sizes.shape(strides), item),
+        ]
 
-    def _split(self, index: int) -> _Split:
-        """Boxes keep about the volume that the schedule chose."""
-        schedule = self.schedule
-        step, nominal = schedule.steps[index], schedule.extents[index]
-        cut, extent = step.cut, as_box(self._shapes[step.output])
+    def _array(self, derived: Derived[Array]) -> Array:
+        if not derived.depends_on_sizes:
+            return self.linked.constant(derived)
+        self._tables.append(derived.make(self.linked.weights.known, self._sizes))
+        return self._tables[-1]
+
+    def _split(self, index: int, step: CompiledStep) -> _Split:
+        """Boxes keep about the volume that the compiler chose."""
+        cut, nominal, extent = step.cut, step.nominal, as_box(self._sizes.shape(step.output.shape))
         units = cut.units(extent)
         if 0 in extent:
             return _Split(Work(index, 0, 0, 0), units, units)
-        boxes = [-(-n // most) for n, most in zip(units, schedule.most_units[index], strict=True)]
-        boxes[C] = cut.boxes[C]
+        boxes = [-(-n // most) for n, most in zip(units, step.most_units, strict=True)]
+        if extent[C] == nominal[C]:
+            boxes[C] = cut.boxes[C]
         wanted, growth = prod(cut.boxes), prod(extent) / prod(nominal)
         if wanted > 1:
             wanted = max(round(wanted * growth), prod(boxes))
-            wanted += -wanted % schedule.threads
+            wanted += -wanted % self._executable.threads
             for axis in (N, Z, Y, X):
                 if cut.boxes[axis] > 1 or extent[axis] > nominal[axis]:
                     boxes[axis] = min(ceil(wanted * boxes[axis] / prod(boxes)), units[axis])
                     if prod(boxes) >= wanted:
                         break
-        faults = prod(extent) * schedule.item_bytes[step.output] * _FRESH_CYCLES_PER_BYTE
+        faults = prod(extent) * step.output.item * _FRESH_CYCLES_PER_BYTE
         return _Split(Work(index, 0, prod(boxes), cut.cycles * growth + faults), units, boxes)
 
 
@@ -125,5 +128,5 @@ def _size_words(extent: Box, strides: Sequence[int]) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def _dense_words(shape: Shape, order: Order, item: int) -> list[int]:
-    return _size_words(as_box(shape), [stride * item for stride in dense_strides(as_box(shape), order)])
+def _box_words(shape: Shape, strides: Shape, item: int) -> list[int]:
+    return _size_words(as_box(shape), [stride * item for stride in as_box(strides)])

@@ -6,21 +6,38 @@ scratch, so the values are still in cache when they are read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from upfold.backends.axes import AXES, INTERLEAVED, Box, Order
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import Kernel
-from upfold.support.types import Array, DType, Shape
+from upfold.backends.derived import Derived
+from upfold.ir.values import Value
+from upfold.support.types import Array, DType
 
 
-@dataclass(frozen=True, eq=False)
-class SizedTable:
-    """A resampling table that depends on the input's size."""
+@dataclass(frozen=True)
+class Table:
+    """An array of five axes that a kernel reads beside the graph's tensors."""
 
-    make: Callable[[Mapping[str, Shape]], Array]
+    contents: Derived[Array]
+    dtype: DType = "int64"
+
+
+PackingRecipe = Derived[Sequence[Packed]]
+
+
+class PackedWeights(NamedTuple):
+    """One of the records that a packing makes."""
+
+    packing: PackingRecipe
+    number: int
+
+
+# If it points to no weights, its words.
+CallRecord = PackedWeights | Sequence[int]
 
 
 class Reach(NamedTuple):
@@ -34,7 +51,7 @@ class Reach(NamedTuple):
     before: int = 0
     after: int = 0
     shift: int = 0
-    table: SizedTable | None = None
+    table: Table | None = None
 
     def size(self, outputs: int, aligned: bool) -> int:
         """How many inputs a run of outputs reads: at most, or if it starts at a multiple of the divisor."""
@@ -59,23 +76,21 @@ def reach_along(axis: int, reach: Reach) -> tuple[Reach, ...]:
 
 
 class Input(NamedTuple):
-    source: (
-        str | Stage | SizedTable | Array
-    )  # a string names a tensor of the graph; an array has all five axes
+    source: Value | Stage | Table
     reach: tuple[Reach, ...] | None = None  # None if the whole must exist beforehand
     in_place: int | None = None  # if set, the source writes into this stage's output, from this channel on
 
 
 class Call(NamedTuple):
     kernel: Kernel
-    record: Packed | None = None
+    record: CallRecord = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     description: str
     inputs: tuple[Input, ...]
-    calls: Callable[[], Sequence[Call]]  # put off, because it may pack weights
+    calls: Callable[[], Sequence[Call]]  # put off, because most stages are only priced
     cycles: Callable[[Box], float]  # for one box, with everything in cache
     order: Order = INTERLEAVED
     scalars: tuple[float, ...] = ()
@@ -88,8 +103,8 @@ class Stage:
     shift: Box = (0, 0, 0, 0, 0)
     multiple: Box = (1, 1, 1, 1, 1)  # of which both ends of a box must be
     converts: bool = False  # whether it only changes the order
-    output: str | None = None  # None for a value within one node
-    edges: str | None = None  # the tensor whose batch and spatial size it has; None if it goes on for ever
+    output: Value | None = None  # None for a value within one node
+    edges: Value | None = None  # the tensor whose batch and spatial size it has; None if it goes on for ever
     labels: tuple[str, ...] = ()
 
     def children(self) -> list[Stage]:
@@ -106,16 +121,12 @@ class Tensor:
     dtype: DType
 
 
-def edges_of(source: str | Stage) -> str | None:
-    return source if isinstance(source, str) else source.edges
+def edges_of(source: Value | Stage) -> Value | None:
+    return source if isinstance(source, Value) else source.edges
 
 
-def dtype_of(source: str | Stage | SizedTable | Array, tensors: Mapping[str, Tensor]) -> DType:
-    match source:
-        case str():
-            return tensors[source].dtype
-        case Stage():
-            return source.dtype or dtype_of(source.inputs[0].source, tensors)
-        case SizedTable():
-            return "int64"
-    return cast(DType, source.dtype.name)
+def dtype_of(source: Value | Stage | Table) -> DType:
+    while isinstance(source, Stage) and not source.dtype:
+        source = source.inputs[0].source
+    assert source.dtype
+    return source.dtype

@@ -14,7 +14,7 @@ from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import HOST_PROCESSOR
 from upfold.ir.graph import Graph
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.conv import Conv
 
 FMAS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2
@@ -52,7 +52,7 @@ class Target:
     cold_weights: bool = False  # whether other layers push a layer's weights out of the caches between runs
 
     def running(self, graph: Graph) -> "Target":
-        sizes = [node.op.weight.nbytes for node in graph.nodes if isinstance(node.op, Convolution)]
+        sizes = [node.inputs[1].array.nbytes for node in graph.nodes if isinstance(node.op, Conv)]
         # Transforms make weights two to four times as large.
         return replace(self, cold_weights=len(sizes) > 1 and 2 * sum(sizes) > L3_BYTES)
 

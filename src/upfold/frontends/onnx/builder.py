@@ -10,7 +10,8 @@ from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.frontends.onnx.fold_costs import broadcast_elements
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.ir.draft import Draft
 from upfold.ir.encoding import Encoding, Quantized
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, nodes

@@ -7,7 +7,8 @@ from upfold.frontends.onnx.file import TENSOR_TYPES, ModelFile
 from upfold.frontends.onnx.fold_costs import broadcast_elements, listed_sizes, result_bytes, summed_terms
 from upfold.frontends.onnx.schema import TensorProto
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.ir.expr.core import where_less
 from upfold.support.errors import Error
 from upfold.support.lazy import importing

@@ -12,7 +12,8 @@ from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.opsets import check_form, check_version
 from upfold.frontends.onnx.signature import describe_inputs, describe_outputs
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import FreeSize, Refusals, Unsupported
+from upfold.frontends.refusals import FreeSize, Refusals
+from upfold.support.errors import Unsupported
 from upfold.ir.graph import Graph
 from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error

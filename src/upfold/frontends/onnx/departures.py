@@ -16,7 +16,7 @@ from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.resize import resize_op
 from upfold.frontends.onnx.source_node import SourceNode
 from upfold.frontends.onnx.windowed import check_input_rank, kernel_windows, pool_op
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.ir.expr.core import where_less
 from upfold.ir.expr.functions import clamp
 from upfold.ir.ops.movement import Pad

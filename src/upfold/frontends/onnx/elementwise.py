@@ -6,7 +6,7 @@ import numpy as np
 
 from upfold.frontends.onnx.builder import FLOATS, Builder
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Expr
 from upfold.support.errors import Error

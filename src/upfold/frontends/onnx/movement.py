@@ -6,7 +6,8 @@ from upfold.frontends.axes import positive_axes
 from upfold.frontends.onnx.builder import FLOATS, SIGNED_OFFSET, Builder
 from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.ir.expr.core import Operand
 from upfold.ir.expr.functions import nearest_float16
 from upfold.ir.ops.elementwise import Elementwise

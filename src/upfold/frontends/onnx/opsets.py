@@ -3,7 +3,8 @@
 from functools import cache
 
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.support.lazy import importing
 
 OLDEST_OPSET = 7  # broadcasting had other rules before

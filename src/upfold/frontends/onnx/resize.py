@@ -8,7 +8,8 @@ import numpy as np
 from upfold.frontends.axes import positive_axes
 from upfold.frontends.onnx.builder import Builder
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.ir.ops.resize import AspectPolicy, Coordinates, Mode, Resize, ResizeAxis, Rounding
 
 T = TypeVar("T")

@@ -5,7 +5,8 @@ from itertools import accumulate
 from upfold.frontends.axes import positive_axes
 from upfold.frontends.onnx.builder import Builder
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import FreeSize, Malformed, Unsupported
+from upfold.frontends.refusals import FreeSize, Malformed
+from upfold.support.errors import Unsupported
 from upfold.ir.ops.movement import Pad
 
 # Exporters write "to the end" as the largest integer of either width.

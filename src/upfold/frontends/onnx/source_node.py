@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from upfold.frontends.onnx.file import STANDARD_DOMAINS, WITH_BODIES, subgraphs
 from upfold.frontends.onnx.schema import AttributeProto, GraphProto, NodeProto, TensorProto
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.support.limits import MOST_NODES, check_limit
 
 Text = TypeVar("Text", bound=str)

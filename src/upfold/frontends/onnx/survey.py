@@ -15,7 +15,7 @@ from upfold.frontends.onnx.schema import TypeProto
 from upfold.frontends.onnx.signature import describe_tensor, describe_value
 from upfold.frontends.onnx.source_node import SourceNode
 from upfold.frontends.onnx.submodel import Types, tensor_type
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
 from upfold.support.limits import OverLimit

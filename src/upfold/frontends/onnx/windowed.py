@@ -3,7 +3,8 @@
 from upfold.frontends.axes import positive_axes
 from upfold.frontends.onnx.builder import Builder
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import Malformed, Unsupported
+from upfold.frontends.refusals import Malformed
+from upfold.support.errors import Unsupported
 from upfold.ir.ops.convolution import check_weight_shape
 from upfold.ir.ops.movement import UnitAxes
 from upfold.ir.ops.pooling import Pool, Reduce, Statistic

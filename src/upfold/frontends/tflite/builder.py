@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.tflite.file import MOST_ELEMENTS, SourceOperator, SourceTensor
 from upfold.frontends.tflite.value import Value, file_axes, file_shape, graph_axis, graph_shape
 from upfold.ir.draft import Draft

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from upfold.frontends.cut import cut_nodes
-from upfold.frontends.refusals import Refusals, Unsupported
+from upfold.frontends.refusals import Refusals
+from upfold.support.errors import Unsupported
 from upfold.frontends.source import Source, read_source
 from upfold.frontends.tflite.builder import Builder
 from upfold.frontends.tflite.file import ModelFile, SourceOperator, read_model

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.tflite.builder import Builder
 from upfold.frontends.tflite.elementwise import clamped, fused_bounds, require_real, same_type
 from upfold.frontends.tflite.file import SourceOperator, SourceTensor

@@ -5,7 +5,7 @@ from math import isclose, isfinite
 
 import numpy as np
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.tflite.builder import Builder
 from upfold.frontends.tflite.file import SourceOperator
 from upfold.frontends.tflite.value import Value

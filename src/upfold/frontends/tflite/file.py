@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.source import Contents
 from upfold.frontends.tflite import schema
 from upfold.frontends.tflite.flatbuffer import Table, check_range

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from upfold.frontends.axes import positive_axes
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.tflite import schema
 from upfold.frontends.tflite.builder import LARGEST_FOLDED, Builder
 from upfold.frontends.tflite.file import SourceOperator

@@ -8,7 +8,7 @@ import numpy as np
 
 from upfold.algorithms.resize_taps import resize_taps
 from upfold.frontends.axes import positive_axes
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.tflite.builder import Builder
 from upfold.frontends.tflite.elementwise import (
     check_same_scale,

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.ir.encoding import Encoding
 from upfold.ir.quantization import Quantization
 from upfold.support.errors import Error

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch.traced import example, is_plain_float32, is_tensor, traced_shape, traced_value
 from upfold.ir.draft import Draft
 from upfold.ir.expr.core import Expr, Operand, Scalar

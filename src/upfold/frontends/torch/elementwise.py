@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch.builder import Builder
 from upfold.frontends.torch.traced import example
 from upfold.ir.expr import functions

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from torch.fx import Node
 
 from upfold.frontends.axes import positive_axes
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch.builder import Builder
 from upfold.frontends.torch.traced import example, fixed, sizes
 from upfold.ir.ops.movement import Concat, DepthToSpace, Pad, UnitAxes

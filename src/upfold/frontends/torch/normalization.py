@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch.builder import Builder
 from upfold.frontends.torch.traced import example, fixed
 from upfold.ir.expr import functions

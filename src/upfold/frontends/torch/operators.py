@@ -7,7 +7,7 @@ from inspect import signature
 
 from torch.fx import Node
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch import elementwise, movement, normalization, resize, windowed
 from upfold.frontends.torch.builder import Builder
 from upfold.frontends.torch.traced import example, is_plain_float32, operator_name

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch.builder import Builder
 from upfold.frontends.torch.traced import fixed, formula, sizes
 from upfold.ir.ops.resize import Mode, Resize

@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.support.types import MAX_RANK, Shape
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

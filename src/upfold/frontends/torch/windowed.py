@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from upfold.frontends.axes import positive_axes
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch.builder import Builder
 from upfold.frontends.torch.traced import example, fixed, per_axis, sizes, traced_shape
 from upfold.ir.ops.convolution import Convolution

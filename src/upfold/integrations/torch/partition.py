@@ -11,7 +11,7 @@ from functools import cache
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch import Builder, convert
 from upfold.frontends.torch.traced import SYMBOLS, example, is_tensor, spelling
 from upfold.integrations.torch.effects import Effects, overwritten

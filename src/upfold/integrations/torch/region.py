@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from upfold.backends.cpu import Program
 from upfold.backends.cpu.execution.fingerprint import Fingerprint
 from upfold.backends.shapes import infer_shapes
-from upfold.frontends.refusals import Unsupported
+from upfold.support.errors import Unsupported
 from upfold.frontends.torch import Builder, convert
 from upfold.frontends.torch.traced import example, is_tensor, sizes, traced_shape
 from upfold.integrations.torch.partition import Stretch, log

@@ -1,4 +1,1 @@
-"""Frozen operator descriptions: what is computed, checked without data.
-
-Shapes are always (batch, channels, *spatial) here. How a tensor lies in memory is a back end's business.
-"""
+"""The primitives: the operators that back ends have kernels for. Each file holds all the facts of one."""

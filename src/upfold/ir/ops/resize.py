@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
+
+from upfold.algorithms.resize_taps import Mode, Rounding, Sampling, Taps, exact_taps, rounding_offset, taps_at
+from upfold.ir.access import Access, Follows, Reach, Whole, in_place
+from upfold.ir.conditions import Requirements
+from upfold.ir.dims import Dim, Dims, Formula, Size, exact_quotient, is_symbolic, size_formula
+from upfold.ir.ops.base import Op
+from upfold.ir.values import Type, Value
 from upfold.support.errors import Error
-from upfold.support.types import Shape
+from upfold.support.types import Array, Shape
 
-Mode = Literal["nearest", "linear"]
 Coordinates = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -21,49 +27,39 @@ Coordinates = Literal[
     "asymmetric",
     "tf_half_pixel_for_nn",
 ]
-Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 
-# Up to here a position is off by less than half a pixel, which kernels leave room for.
+# Up to here a float32 position is off by less than half a pixel, which kernels leave room for.
 _LONGEST_IN_FLOAT32 = 1 << 21
-
-
-class Sampling(NamedTuple):
-    """Output `o` of `size` lies at input position `(o * step + start) / denominator`, exactly."""
-
-    size: int
-    step: int
-    start: int
-    denominator: int
-
-
-class Piece(NamedTuple):
-    """Makes an axis a piece of a longer one, which is sampled as `whole` says."""
-
-    whole: Sampling
-    extra: int  # outputs beyond those that the scale gives
-    offsets: str  # an empty input of the graph, whose last two sizes count the inputs and outputs before it
+_FINE = 1 << 40  # as a denominator, it holds their fractions exactly, but for those too small to matter
 
 
 @dataclass(frozen=True)
 class ResizeAxis:
-    """Either the factor or the size wanted. A factor gives floor(input size * scale) outputs."""
+    """Either the factor or the size wanted. A factor gives floor(input size * scale) outputs.
 
-    scale: float | Fraction | None = None
-    size: int | None = None
-    piece: Piece | None = None
+    With `positions`, output `o` lies at `(o * step + start) / denominator`, whatever the coordinates are.
+    """
+
+    scale: float | Fraction | Formula | None = None
+    size: Size | None = None
+    positions: tuple[Size, Size, Size] | None = None
 
     def __post_init__(self) -> None:
         if (self.scale is None) == (self.size is None):
             raise Error(f"exactly one of scale and size must be given, got {self.scale} and {self.size}")
-        if self.scale is not None and not 0 < self.scale < math.inf:
+        if not isinstance(self.scale, Formula | None) and not 0 < self.scale < math.inf:
             raise Error(f"scale must be positive and finite, got {self.scale}")
-        if self.size is not None and self.size < 1:
+        if isinstance(self.size, int) and self.size < 1:
             raise Error(f"size must be at least 1, got {self.size}")
+
+    @property
+    def enlarges(self) -> bool:
+        return not isinstance(self.scale, Formula | None) and self.scale >= 1
 
 
 @dataclass(frozen=True)
-class Resize:
+class Resize(Op):
     """`axes` has an entry for every axis of the tensor, None where it is untouched. The rest is ONNX's."""
 
     mode: Mode
@@ -73,6 +69,7 @@ class Resize:
     aspect_policy: AspectPolicy = "stretch"  # binds only the axes that are given a size
     copy_same_size: bool = False  # leave an axis alone if its scale is too near 1 to change its size
     float32_positions: bool = False  # round each step towards a position to float32, as ONNX Runtime does
+    channels_first = True
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -106,22 +103,53 @@ class Resize:
         coordinates: Coordinates = "align_corners" if align_corners else "half_pixel"
         return Resize(mode, (None, None, *axes), coordinates, copy_same_size=True)
 
-    def output_shape(self, *shapes: Shape) -> Shape:
-        shape = shapes[0]
-        if len(shape) != len(self.axes):
-            raise Error(f"the input must have {len(self.axes)} axes, got {len(shape)}")
-        result = tuple([self._output_size(shape, axis) for axis in range(len(shape))])
-        if self.float32_positions and max(*shape, *result) > _LONGEST_IN_FLOAT32:
-            raise Error(f"float32 cannot hold the positions of a resize from {shape} to {result}")
-        return result
+    def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
+        (x,) = inputs
+        if x.rank != len(self.axes):
+            raise Error(f"the input must have {len(self.axes)} axes, got {x.rank}")
+        shape = list(x.shape)
+        for axis in self._resized():
+            require.at_least(x.shape[axis], 1, "cannot resize the empty axis {} of shape {}", axis, x.shape)
+            shape[axis] = self._output_size(x.shape, axis)
+            require.at_least(shape[axis], 1, "resizing axis {} of shape {} leaves no output", axis, x.shape)
+            for size in (x.shape[axis], shape[axis]) if self.float32_positions else ():
+                require.at_least(
+                    _LONGEST_IN_FLOAT32, size, "float32 cannot hold the positions of {} pixels", size
+                )
+        return [Type(x.dtype, tuple(shape))]
+
+    def access(self, *shapes: Dims) -> list[Access]:
+        def read(axis: int) -> Follows | Whole:
+            if is_symbolic(ratio := self._ratio(shapes[0], axis)) and self.aspect_policy != "stretch":
+                return Whole("it keeps the aspect ratio of the whole input")
+            step, first, denominator = self._positions(shapes[0], axis, *ratio)
+            if self.mode == "linear":
+                return Follows(axis, Reach(step, denominator, first, first + denominator - 1))
+            nearest = first + rounding_offset(self.rounding, denominator)
+            return Follows(axis, Reach(step, denominator, nearest, nearest))
+
+        return [in_place(len(self.axes), {axis: read(axis) for axis in self._resized()})]
+
+    def evaluate(self, *arrays: Array) -> list[Array]:
+        (y,), shape = arrays, arrays[0].shape
+        for axis, _ in reversed(self.changed_axes(shape)):
+            first, second, weight = self.taps(shape, axis)
+            weight = weight.reshape(-1, *[1] * (y.ndim - 1 - axis))
+            near = y.take(first, axis)
+            y = near if self.picks else near * (1 - weight) + y.take(second, axis) * weight
+        return [y]
+
+    @property
+    def picks(self) -> bool:
+        return self.mode == "nearest"
 
     @property
     def spatial_only(self) -> bool:
         return all(axis is None or axis.scale == 1 for axis in self.axes[:2])
 
-    def repeats(self) -> tuple[int, ...] | None:
+    def repeats(self, shape: Dims) -> tuple[int, ...] | None:
         """How often each pixel is repeated along each spatial axis, if that is all that this does."""
-        scales = [1 if axis is None else axis.scale for axis in self.axes[2:]]
+        scales = [self._scale(shape, axis) for axis in range(2, len(shape))]
         centred = "half_pixel" in self.coordinates and self.coordinates != "tf_half_pixel_for_nn"
         repeating = self.rounding.startswith("round") if centred else self.rounding == "floor"
         if (
@@ -131,79 +159,119 @@ class Resize:
             or not self.spatial_only
         ):
             return None
-        factors = tuple(int(scale) for scale in scales if scale and scale == int(scale))
+        factors = tuple(
+            int(scale) for scale in scales if isinstance(scale, float | int | Fraction) and scale % 1 == 0
+        )
         return factors if len(factors) == len(scales) and max(factors, default=1) > 1 else None
-
-    def placed(self, shapes: Mapping[str, Shape]) -> Resize:
-        """With each piece's positions counted from its own start."""
-        axes = list(self.axes)
-        for index, axis in enumerate(self.axes):
-            if axis and axis.piece:
-                (*_, inputs, outputs), whole = shapes[axis.piece.offsets], axis.piece.whole
-                moved = whole._replace(start=whole.start + outputs * whole.step - inputs * whole.denominator)
-                axes[index] = replace(axis, piece=axis.piece._replace(whole=moved))
-        return replace(self, axes=tuple(axes)) if tuple(axes) != self.axes else self
 
     def changed_axes(self, shape: Shape) -> list[tuple[int, Sampling]]:
         """The axes along which an input of `shape` is not simply kept."""
-        samplings = [(axis, self.sampling(shape, axis)) for axis, wanted in enumerate(self.axes) if wanted]
+        samplings = [(axis, self.sampling(shape, axis)) for axis in self._resized()]
         return [(axis, sampling) for axis, sampling in samplings if sampling != (shape[axis], 1, 0, 1)]
 
     def sampling(self, shape: Shape, axis: int) -> Sampling:
-        """Where the outputs lie along `axis` of an input of `shape`."""
-        source, size = shape[axis], self._output_size(shape, axis)
-        if (wanted := self.axes[axis]) and wanted.piece:
-            return wanted.piece.whole._replace(size=size)
-        up, down = self._ratio(shape, axis)
-        # An unscaled axis is kept in every mode. Read literally, tf_half_pixel_for_nn would shift the batch.
-        if size == source and (up == down or size <= 1 or self.copy_same_size):
-            return Sampling(size, 1, 0, 1)
+        """Where the outputs lie along `axis` of an input of `shape`, once the settings are numbers."""
+        size: Any = self._output_size(shape, axis)
+        (up, down), wanted = self._ratio(shape, axis), self.axes[axis]
+        if not (wanted and wanted.positions):
+            # An unscaled axis is kept in every mode. Read literally, tf_half_pixel_for_nn would shift it.
+            if size == shape[axis] and (up == down or size <= 1 or self.copy_same_size):
+                return Sampling(size, 1, 0, 1)
+            if size == 1 and self.coordinates in ("align_corners", "pytorch_half_pixel"):
+                return Sampling(1, 0, 0, 1)
+        return Sampling(size, *self._positions(shape, axis, up, down))
+
+    def taps(self, shape: Shape, axis: int, outputs: slice = slice(None)) -> Taps:
+        sampling = self.sampling(shape, axis)
+        if not self.float32_positions:
+            return exact_taps(sampling, shape[axis], self.mode, self.rounding, outputs)
+        indices = np.arange(*outputs.indices(sampling.size)).astype(np.float32)
+        positions = self._float32_positions(shape[axis], sampling.size, self.axes[axis], indices)
+        numerators = np.ceil(positions * np.float32(_FINE)).astype(np.int64)
+        return taps_at(numerators, _FINE, shape[axis], self.mode, self.rounding)
+
+    def _float32_positions(self, source: int, size: int, wanted: Any, indices: Array) -> Array:
+        """The specification's formulas, step by step. Symmetric half pixels must need no offset."""
+        scale, half = np.float32(float((wanted and wanted.scale) or size / source)), np.float32(0.5)
         match self.coordinates:
             case "align_corners" | "pytorch_half_pixel" if size == 1:
-                step, start, denominator = 0, 0, 1
+                return np.zeros_like(indices)
             case "align_corners":
-                step, start, denominator = source - 1, 0, size - 1
+                return indices * np.float32(source - 1) / np.float32(size - 1)
             case "asymmetric":
-                step, start, denominator = down, 0, up
+                return indices / scale
             case "tf_half_pixel_for_nn":
-                step, start, denominator = 2 * down, down, 2 * up
-            case "half_pixel_symmetric":
-                step, start, denominator = 2 * down, (source - 1) * up - (size - 1) * down, 2 * up
-            case _:
-                step, start, denominator = 2 * down, down - up, 2 * up
-        common = math.gcd(step, start, denominator)
-        return Sampling(size, step // common, start // common, denominator // common)
+                return (indices + half) / scale
+        return (indices + half) / scale - half
 
-    def _output_size(self, shape: Shape, axis: int) -> int:
+    def _scale(self, shape: Dims, axis: int) -> object:
+        """None if a size is given, and is no multiple of the input's."""
+        if (wanted := self.axes[axis]) is None:
+            return 1
+        if wanted.size is None or wanted.positions or self.aspect_policy != "stretch":
+            return wanted.scale
+        return exact_quotient(wanted.size, shape[axis])
+
+    def _resized(self) -> list[int]:
+        return [axis for axis, wanted in enumerate(self.axes) if wanted]
+
+    def _positions(self, shape: Dims, axis: int, up: Size, down: Size) -> tuple[Any, Any, Any]:
+        """The step, start and denominator, in lowest terms if they are numbers."""
+        source, size, wanted = shape[axis], self._output_size(shape, axis), self.axes[axis]
+        terms: Any
+        match self.coordinates:
+            case _ if wanted and wanted.positions:
+                return wanted.positions
+            case "align_corners":
+                terms = source - 1, 0, size - 1
+            case "asymmetric":
+                terms = down, 0, up
+            case "tf_half_pixel_for_nn":
+                terms = 2 * down, down, 2 * up
+            case "half_pixel_symmetric":
+                terms = 2 * down, (source - 1) * up - (size - 1) * down, 2 * up
+            case _:
+                terms = 2 * down, down - up, 2 * up
+        common = 1 if is_symbolic(terms) else math.gcd(*terms) or 1
+        return terms[0] // common, terms[1] // common, terms[2] // common
+
+    def _output_size(self, shape: Dims, axis: int) -> Size:
         wanted, source = self.axes[axis], shape[axis]
         if wanted is None:
             return source
-        if source < 1:
-            raise Error(f"cannot resize the empty axis {axis} of shape {shape}")
-        if wanted.scale is not None:
-            size = math.floor(source * wanted.scale) + (wanted.piece.extra if wanted.piece else 0)
-        else:
-            up, down = self._ratio(shape, axis)
-            size = (2 * source * up + down) // (2 * down)
-        if size < 1:
-            raise Error(f"resizing axis {axis} of shape {shape} leaves no output")
-        return size
+        if wanted.size is not None and self.aspect_policy == "stretch":
+            return wanted.size
+        up, down = self._ratio(shape, axis)
+        if wanted.size is not None:
+            return (2 * source * up + down) // (2 * down)
+        if isinstance(up, Dim) or isinstance(down, Dim) or Fraction(up, down) != wanted.scale:
+            return size_formula(_scaled_size, source, wanted.scale, natural=True)
+        return source * up // down
 
-    def _ratio(self, shape: Shape, axis: int) -> tuple[int, int]:
+    def _ratio(self, shape: Dims, axis: int) -> tuple[Size, Size]:
         """The scale's numerator and denominator."""
         wanted = self.axes[axis]
         if wanted is None:
             return 1, 1
         if wanted.size is None:
-            return _intended_ratio(wanted.scale)
+            return size_formula(_intended, wanted.scale, 0), size_formula(_intended, wanted.scale, 1)
         if self.aspect_policy == "stretch":
             return wanted.size, shape[axis]
-        ratios = [Fraction(a.size, max(n, 1)) for a, n in zip(self.axes, shape, strict=True) if a and a.size]
-        return (min(ratios) if self.aspect_policy == "not_larger" else max(ratios)).as_integer_ratio()
+        pairs = tuple((a.size, n) for a, n in zip(self.axes, shape, strict=True) if a and a.size)
+        larger = self.aspect_policy == "not_smaller"
+        return size_formula(_common_ratio, pairs, larger, 0), size_formula(_common_ratio, pairs, larger, 1)
+
+
+def _scaled_size(size: int, scale: float | Fraction) -> int:
+    return math.floor(size * scale) if 0 < scale < math.inf else 0
+
+
+def _common_ratio(pairs: tuple[tuple[int, int], ...], larger: bool, part: int) -> int:
+    return (max if larger else min)(Fraction(new, max(old, 1)) for new, old in pairs).as_integer_ratio()[part]
 
 
 @lru_cache(maxsize=256)
-def _intended_ratio(scale: float | Fraction) -> tuple[int, int]:
+def _intended(scale: float | Fraction, part: int) -> int:
     """1.1 as 11/10: ties then fall where they were meant to, and positions fit 64-bit integers."""
     exact = Fraction(scale)
-    return (exact.limit_denominator(2**26) or exact).as_integer_ratio()
+    return (exact.limit_denominator(2**26) or exact).as_integer_ratio()[part]

@@ -1,9 +1,17 @@
-"""The geometry of a sliding window along one axis."""
+"""The geometry of a sliding window along one axis, which convolutions and pools share."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import product
+from typing import Any, ClassVar, Literal, cast
 
+import numpy as np
+
+from upfold.ir.access import Access, Follows, Reach, Whole
+from upfold.ir.conditions import Requirements
+from upfold.ir.dims import Dims, Size, ceil_div, less, maximum, minimum
 from upfold.support.errors import Error
+from upfold.support.types import Array, Shape
 
 Padding = tuple[int, int] | Literal["same", "same_lower"]
 
@@ -21,6 +29,7 @@ class Window:
     padding: Padding = (0, 0)
     ceil_mode: bool = False  # also keep a last window that overhangs, if it starts before the input's end
     may_be_empty: bool = field(default=False, kw_only=True)  # no input then gives no output, not an error
+    transposed: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name in ("kernel", "stride", "dilation"):
@@ -39,28 +48,49 @@ class Window:
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
-    def pads(self, size: int) -> tuple[int, int]:
+    def pads(self, size: Size) -> tuple[Size, Size]:
         """The padding before and after an input of `size`."""
         if not isinstance(self.padding, str):
             return self.padding
-        return self._share(max(self.span - 1 - (size - 1) % self.stride, 0))
+        total = self.span - 1 - (size - 1) % self.stride
+        return self._share(total if self.span >= self.stride else maximum(total, 0) * (self.span > 1))
 
-    def output_size(self, size: int) -> int:
-        if size == 0 and self.may_be_empty:
-            return 0
-        before, after = self.pads(size)
+    def pads_at(self, size: int) -> tuple[int, int]:
+        """The same in numbers."""
+        return cast(tuple[int, int], self.pads(size))
+
+    def output_size(self, require: Requirements, size: Size) -> Size:
+        count, some = self._count(size), less(0, size) if self.may_be_empty else 1
+        for length in (size, count):
+            require.at_least(length * some, some, self._too_small(), size, self.pads(size))
+        return count * some
+
+    def reach(self, size: Size) -> Reach:
+        before = self.pads(size)[0]
+        return Reach(self.stride, 1, -before, self.span - 1 - before)
+
+    def pairs(self, size: int, tap: int) -> tuple[Array, Array]:
+        """The outputs that a tap adds to, and the input that it takes for each."""
+        outputs = np.arange(cast(int, self._count(size)) if size else 0)
+        inputs = outputs * self.stride + tap * self.dilation - self.pads_at(size)[0]
+        inside = (inputs >= 0) & (inputs < size)
+        return outputs[inside], inputs[inside]
+
+    def _count(self, size: Size) -> Size:
+        if isinstance(self.padding, str):
+            return ceil_div(size, self.stride)
+        before, after = self.padding
         room = size + before + after - self.span
-        count = room // self.stride + 1
-        if self.ceil_mode and room % self.stride and count * self.stride < size + before:
-            count += 1
-        if size < 1 or count < 1:
-            raise Error(
-                f"an input of size {size} with padding ({before}, {after}) is too small "
-                f"for a kernel that spans {self.span}"
-            )
-        return count
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        # The last window must start within the input, which bounds how far it can overhang.
+        overhang = min(self.stride - 1, max(self.span - 1 - after, 0))
+        return (room + overhang) // self.stride + 1
 
-    def _share(self, total: int) -> tuple[int, int]:
+    def _too_small(self) -> str:
+        return f"an input of size {{}} with padding {{}} is too small for a kernel that spans {self.span}"
+
+    def _share(self, total: Size) -> tuple[Size, Size]:
         before = total // 2 if self.padding == "same" else total - total // 2
         return before, total - before
 
@@ -70,7 +100,8 @@ class TransposedWindow(Window):
     """Input `i` adds to outputs `i * stride + tap * dilation - before`: here padding crops."""
 
     output_padding: int = 0
-    wanted_size: int | None = None  # derive the padding from this; `padding` then only places the odd unit
+    wanted_size: Size | None = None  # derive the padding from this; `padding` then only places the odd unit
+    transposed = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,34 +110,58 @@ class TransposedWindow(Window):
                 f"output_padding must be at least 0 and less than the stride ({self.stride}) "
                 f"or the dilation ({self.dilation}), got {self.output_padding}"
             )
-        if self.wanted_size is not None and self.wanted_size < 1:
+        if isinstance(self.wanted_size, int) and self.wanted_size < 1:
             raise Error(f"output_size must be at least 1, got {self.wanted_size}")
 
-    def pads(self, size: int) -> tuple[int, int]:
+    def pads(self, size: Size) -> tuple[Size, Size]:
         """What is cropped before and after. A negative amount adds outputs that hold only the bias."""
         if self.wanted_size is None and not isinstance(self.padding, str):
             return self.padding
-        excess = self._uncropped(size) - (self.wanted_size or size * self.stride)
-        return self._share(excess) if excess >= 0 else (0, excess)
+        excess = self._uncropped(size) - self._count(size)
+        before, after = self._share(maximum(excess, 0))
+        return before, after + minimum(excess, 0)
 
-    def output_size(self, size: int) -> int:
-        if size == 0 and self.may_be_empty:
-            return 0
-        before, after = self.pads(size)
-        count = self._uncropped(size) - before - after
-        if size < 1 or count < 1:
-            raise Error(f"an input of size {size} leaves no output after padding ({before}, {after})")
-        return count
+    def reach(self, size: Size) -> Reach:
+        before = self.pads(size)[0]
+        return Reach(1, self.stride, before - (self.span - 1) // self.stride * self.stride, before)
 
-    def _uncropped(self, size: int) -> int:
+    def pairs(self, size: int, tap: int) -> tuple[Array, Array]:
+        inputs = np.arange(size)
+        outputs = inputs * self.stride + tap * self.dilation - self.pads_at(size)[0]
+        inside = (outputs >= 0) & (outputs < cast(int, self._count(size)))
+        return outputs[inside], inputs[inside]
+
+    def _count(self, size: Size) -> Size:
+        if self.wanted_size is not None:
+            return self.wanted_size
+        if isinstance(self.padding, str):
+            return size * self.stride
+        return self._uncropped(size) - sum(self.padding)
+
+    def _too_small(self) -> str:
+        return "an input of size {} leaves no output after padding {}"
+
+    def _uncropped(self, size: Size) -> Size:
         return (size - 1) * self.stride + self.span + self.output_padding
 
 
-def output_sizes(windows: tuple[Window, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+def output_sizes(require: Requirements, windows: Sequence[Window], shape: Dims) -> Dims:
     """The spatial size that `windows` make of a (batch, channels, *spatial) input."""
     if len(shape) != len(windows) + 2:
         raise Error(
             f"the input must have {len(windows) + 2} axes (batch, channels and {len(windows)} spatial), "
             f"got {len(shape)}"
         )
-    return tuple([window.output_size(size) for window, size in zip(windows, shape[2:], strict=True)])
+    return tuple([w.output_size(require, size) for w, size in zip(windows, shape[2:], strict=True)])
+
+
+def sliding(windows: Sequence[Window], shape: Dims, channels: Follows | Whole) -> Access:
+    spatial = (Follows(axis, window.reach(shape[axis])) for axis, window in enumerate(windows, 2))
+    return (Follows(0), channels, *spatial)
+
+
+def each_tap(windows: Sequence[Window], sizes: Shape) -> Iterator[tuple[Any, Any, Any]]:
+    """For each tap, the indices of its weights, and of the outputs and the inputs that it joins."""
+    for tap in product(*(range(window.kernel) for window in windows)):
+        outputs, inputs = zip(*map(lambda w, n, t: w.pairs(n, t), windows, sizes, tap), strict=True)
+        yield (..., *tap), (..., *np.ix_(*outputs)), (..., *np.ix_(*inputs))

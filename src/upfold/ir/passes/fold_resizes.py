@@ -5,102 +5,81 @@ products for each input pixel, not 36. A pointwise convolution just changes plac
 convolution over a concatenation splits into the enlarged parts and the rest.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+import operator
+from collections.abc import Iterable
+from functools import partial
 from math import gcd
 
 import numpy as np
 
-from upfold.ir.expr.core import Operand
 from upfold.ir.graph import Graph, Node
-from upfold.ir.known_sizes import is_pointwise, known_sizes
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.movement import Concat
+from upfold.ir.ops.concat import Concat
+from upfold.ir.ops.conv import Filter
 from upfold.ir.ops.resize import Resize, ResizeAxis
-from upfold.ir.reweight import absorb_repeats
+from upfold.ir.passes.base import Rewriter, filter_of, graph_pass
+from upfold.ir.passes.reweight import absorb_repeats
+from upfold.ir.values import Value
+from upfold.support.types import Array
 
 # With fewer enlarged channels, the second pass over the output costs more than the split saves.
 _FEWEST_SPLIT_CHANNELS = 16
 
 
+@graph_pass()
 def fold_resizes(graph: Graph) -> Graph:
-    folder = _Folder(graph)
-    nodes = tuple(new for node in graph.nodes for new in folder.fold(node) or [node])
-    return replace(graph, nodes=nodes, dtypes=folder.dtypes)
+    b = Rewriter(graph)
+    return b.run(partial(_fold, b))
 
 
-class _Folder:
-    def __init__(self, graph: Graph) -> None:
-        uses = graph.use_counts()
-        self._single = {name: node for name, node in graph.producers().items() if uses[name] == 1}
-        self._sizes, self._fresh = known_sizes(graph), FreshNames.for_graph(graph)
-        self.dtypes = dict(graph.dtypes)
+def _fold(b: Rewriter, node: Node) -> Value | None:
+    conv, before = filter_of(node), b.feeder(node.inputs[0])
+    if not conv or not before or conv.op.transposed or conv.integer or not conv.finite:
+        return None
+    if isinstance(before.op, Resize) and conv.op.is_pointwise and _is_cheaper_first(conv, before.op):
+        small = b.conv(before.inputs[0], conv, node.output.dtype)
+        b.labels = before.labels
+        return b.add(before.op, small)
+    if (factors := _repeats(before)) and (folded := absorb_repeats(conv, factors)):
+        b.merge_labels(before.labels)
+        return b.conv(before.inputs[0], folded)
+    if before.op == Concat(1) and conv.op.groups == 1 and not conv.op.is_pointwise:
+        return _split(b, node, conv, before)
+    return None
 
-    def fold(self, node: Node) -> list[Node] | None:
-        op, before = node.op, self._single.get(node.inputs[0])
-        if not before or not isinstance(op, Convolution) or op.transposed or op.integer or not op.finite:
-            return None
-        if isinstance(before.op, Resize) and is_pointwise(op) and _is_cheaper_first(op, before.op):
-            small = replace(node, inputs=before.inputs, output=self._fresh_like(node.output))
-            return [small, replace(before, inputs=(small.output,), output=node.output)]
-        if (factors := self._repeats(before.output)) and (folded := absorb_repeats(op, factors)):
-            return [Node(folded, before.inputs, node.output, before.labels + node.labels)]
-        if before.op == Concat(1) and op.groups == 1 and not is_pointwise(op):
-            return self._split(node, op, before)
+
+def _repeats(node: Node | None) -> tuple[int, ...] | None:
+    return node.op.repeats(node.inputs[0].shape) if node and isinstance(node.op, Resize) else None
+
+
+def _split(b: Rewriter, node: Node, conv: Filter, concat: Node) -> Value | None:
+    counts = [x.shape[1] if isinstance(x.shape[1], int) else 0 for x in concat.inputs]
+    resizes = list(map(b.feeder, concat.inputs))
+    enlarged = {i: (resize, f) for i, resize in enumerate(resizes) if resize and (f := _repeats(resize))}
+    if min(counts) < 1 or sum(counts[i] for i in enlarged) < _FEWEST_SPLIT_CHANNELS:
         return None
 
-    def _fresh_like(self, name: str) -> str:
-        fresh = self._fresh(name)
-        if name in self.dtypes:
-            self.dtypes[fresh] = self.dtypes[name]
-        return fresh
+    def share(parts: Iterable[int], bias: Array | None) -> Filter:
+        weights = np.split(conv.weight, np.cumsum(counts)[:-1], axis=1)
+        return Filter.of(conv.op, np.hstack([weights[i] for i in parts]), bias)
 
-    def _repeats(self, name: str) -> tuple[int, ...] | None:
-        node = self._single.get(name)
-        return node.op.repeats() if node and isinstance(node.op, Resize) else None
-
-    def _split(self, node: Node, op: Convolution, concat: Node) -> list[Node] | None:
-        counts = [self._sizes[name].get(1, -1) for name in concat.inputs]
-        repeats = [self._repeats(name) for name in concat.inputs]
-        enlarged = {i: factors for i, factors in enumerate(repeats) if factors}
-        if min(counts) < 1 or sum(counts) != op.in_channels:
-            return None
-        if sum(counts[i] for i in enlarged) < _FEWEST_SPLIT_CHANNELS:
-            return None
-        weights = np.split(op.weight, np.cumsum(counts)[:-1], axis=1)
-        plain = [i for i in range(len(counts)) if i not in enlarged]
-        common = tuple(gcd(*factors) for factors in zip(*enlarged.values(), strict=True))
-        folded = absorb_repeats(replace(op, weight=np.hstack([weights[i] for i in enlarged])), common)
-        if not folded:
-            return None
-
-        nodes: list[Node] = []
-        parts = []
-        for index, factors in enlarged.items():
-            resize = self._single[concat.inputs[index]]
-            parts.append(resize.inputs[0])
-            if factors != common:
-                axes = (ResizeAxis(scale=f // c) for f, c in zip(factors, common, strict=True))
-                rest = Resize("nearest", (None, None, *axes), "asymmetric", "floor")
-                nodes.append(Node(rest, resize.inputs, self._fresh_like(resize.output), resize.labels))
-                parts[-1] = nodes[-1].output
-        output = self._fresh(node.output) if plain else node.output  # a partial sum stays float32
-        nodes.append(Node(folded, (self._join(parts, concat, nodes),), output, node.labels))
-        if plain:
-            others = replace(op, weight=np.hstack([weights[i] for i in plain]), bias=None)
-            source = self._join([concat.inputs[i] for i in plain], concat, nodes)
-            nodes.append(Node(others, (source, output), node.output, node.labels, Operand(0) + Operand(1)))
-        return nodes
-
-    def _join(self, names: Sequence[str], concat: Node, nodes: list[Node]) -> str:
-        if len(names) == 1:
-            return names[0]
-        nodes.append(replace(concat, inputs=tuple(names), output=self._fresh_like(concat.output)))
-        return nodes[-1].output
+    common = tuple(gcd(*along) for along in zip(*(factors for _, factors in enlarged.values()), strict=True))
+    if not (folded := absorb_repeats(share(enlarged, conv.bias), common)):
+        return None
+    small = []
+    for resize, factors in enlarged.values():
+        axes = (ResizeAxis(scale=f // c) for f, c in zip(factors, common, strict=True))
+        b.labels, rest = resize.labels, Resize("nearest", (None, None, *axes), "asymmetric", "floor")
+        small.append(resize.inputs[0] if factors == common else b.add(rest, resize.inputs[0]))
+    plain = [i for i in range(len(counts)) if i not in enlarged]
+    b.labels = node.labels
+    first = b.conv(b.concat(small, 1), folded, "float32")
+    if not plain:
+        return first
+    second = b.conv(b.concat([concat.inputs[i] for i in plain], 1), share(plain, None), "float32")
+    return b.map(operator.add, second, first)
 
 
-def _is_cheaper_first(op: Convolution, resize: Resize) -> bool:
+def _is_cheaper_first(conv: Filter, resize: Resize) -> bool:
     """Whether `resize` only enlarges pictures, and would not get many more channels to enlarge."""
-    enlarges = all(axis is None or (axis.scale or 0) >= 1 for axis in resize.axes[2:])
-    return enlarges and resize.spatial_only and op.out_channels <= 2 * op.in_channels
+    enlarges = all(axis is None or axis.enlarges for axis in resize.axes[2:])
+    return enlarges and resize.spatial_only and conv.out_channels <= 2 * conv.in_channels

@@ -7,42 +7,39 @@ Such a mean errs as much as one pixel does, where the pixels' errors would have 
 in a gate on those very pixels, but not in a statistic, so no other mean is moved.
 """
 
-from dataclasses import replace
-
 from upfold.ir.graph import Graph, Node
-from upfold.ir.known_sizes import is_pointwise
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.pooling import Reduce
-from upfold.ir.reweight import may_be_exact
+from upfold.ir.ops.base import Op
+from upfold.ir.ops.conv import Conv, Filter
+from upfold.ir.ops.reduce import Reduce
+from upfold.ir.passes.base import Rewriter, filter_of, graph_pass
+from upfold.ir.passes.reweight import may_be_exact
+from upfold.ir.values import Value
 
 
+@graph_pass()
 def hoist_means(graph: Graph) -> Graph:
-    producers = graph.producers()
-    fresh = FreshNames.for_graph(graph)
-    uses = graph.use_counts()
-    convolved = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Convolution)}
-    nodes = []
-    for node in graph.nodes:
-        producer = producers.get(node.inputs[0])
-        is_gate = node.output in convolved and uses[node.output] == 1 and uses[node.inputs[0]] > 1
-        if producer and is_gate and _commute(producer, node):
-            del producers[producer.output]  # once only, since each copy packs the weights again
-            mean = Node(node.op, producer.inputs, fresh(node.output), node.labels)
-            nodes += [mean, Node(producer.op, (mean.output,), node.output, producer.labels)]
-        else:
-            nodes.append(node)
-    return replace(graph, nodes=tuple(nodes))
+    b, producers = Rewriter(graph), graph.producers()
+    convolved = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Conv)}
+
+    def rule(node: Node) -> Value | None:
+        x, y = node.inputs[0], node.outputs[0]
+        is_gate = y in convolved and b.uses[y] == 1 and b.uses[x] > 1
+        if not (is_gate and (conv := filter_of(producers.get(x))) and _commute(conv, node.op)):
+            return None
+        producer = producers.pop(x)  # once only, since each copy packs the weights again
+        mean = b.add(node.op, producer.inputs[0], dtype="float32")
+        b.labels = producer.labels
+        return b.conv(mean, conv)
+
+    return b.run(rule)
 
 
-def _commute(producer: Node, reader: Node) -> bool:
-    match producer.op, reader.op:
-        case Convolution(integer=False) as op, Reduce("mean", axes):
-            return (
-                len(axes) == len(op.windows)
-                and is_pointwise(op)
-                and op.finite
-                and op.in_channels <= op.out_channels
-                and not may_be_exact(op)
-            )
-    return False
+def _commute(conv: Filter, reader: Op) -> bool:
+    return (
+        reader == Reduce("mean", tuple(range(2, conv.weight.ndim)))
+        and conv.op.is_pointwise
+        and conv.finite
+        and not conv.integer
+        and conv.in_channels <= conv.out_channels
+        and not may_be_exact(conv)
+    )

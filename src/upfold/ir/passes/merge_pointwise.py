@@ -1,36 +1,39 @@
 """Merge two pointwise convolutions with nothing between them, where one is less arithmetic."""
 
-from dataclasses import replace
-
-from upfold.ir.graph import Graph, Node, joined_labels
-from upfold.ir.known_sizes import is_pointwise
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.reweight import compose_pointwise
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.conv import Filter
+from upfold.ir.passes.base import Rewriter, filter_of, graph_pass
+from upfold.ir.passes.reweight import compose_pointwise
+from upfold.ir.values import Value
 
 # For a whole graph, a few seconds' worth. A small file could otherwise ask for hours.
 _MOST_PRODUCTS = 1 << 33
 
 
+@graph_pass()
 def merge_pointwise(graph: Graph) -> Graph:
-    uses, products_left = graph.use_counts(), _MOST_PRODUCTS
-    nodes: dict[str, Node] = {}
-    for node in graph.nodes:
-        before = nodes.get(node.inputs[0])
-        if before and uses[before.output] == 1:
-            match before.op, node.op:
-                case Convolution() as first, Convolution() as second if _is_cheaper_merged(first, second):
-                    products_left -= first.weight.size * second.out_channels
-                    if products_left >= 0 and (op := compose_pointwise(first, second)):
-                        del nodes[before.output]
-                        node = Node(op, before.inputs, node.output, joined_labels(before.labels, node.labels))
-        nodes[node.output] = node
-    return replace(graph, nodes=tuple(nodes.values()))
+    b, products_left = Rewriter(graph), _MOST_PRODUCTS
+
+    def rule(node: Node) -> Value | None:
+        nonlocal products_left
+        before = b.feeder(node.inputs[0])
+        if (
+            before
+            and (first := filter_of(before))
+            and (second := filter_of(node))
+            and _is_cheaper(first, second)
+        ):
+            products_left -= first.weight.size * second.out_channels
+            if products_left >= 0 and (merged := compose_pointwise(first, second)):
+                b.merge_labels(before.labels)
+                return b.conv(before.inputs[0], merged)
+        return None
+
+    return b.run(rule)
 
 
-def _is_cheaper_merged(first: Convolution, second: Convolution) -> bool:
+def _is_cheaper(first: Filter, second: Filter) -> bool:
     return (
-        all(op.groups == 1 and is_pointwise(op) and not op.integer for op in (first, second))
-        and first.out_channels
-        == second.in_channels  # or it is a faulty model, which shape inference will report
+        all(conv.op.groups == 1 and conv.op.is_pointwise and not conv.integer for conv in (first, second))
         and first.in_channels * second.out_channels < first.weight.size + second.weight.size
     )

@@ -1,40 +1,43 @@
 """Split operators that a back end does best one axis at a time."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from upfold.ir.graph import Graph, Node
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.movement import Copy, Pad
-from upfold.ir.ops.pooling import Reduce
-from upfold.support.types import Op
+from upfold.ir.ops.base import with_item
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.reduce import Reduce
+from upfold.ir.passes.base import Rewriter, graph_pass
+from upfold.ir.values import Value
 
 
+def pads_one_axis_at_a_time(graph: Graph) -> bool:
+    """Unless it pads with a constant."""
+    pads = (node.op for node in graph.nodes if isinstance(node.op, Pad) and node.op.mode != "constant")
+    return all(len(op.axes) == 1 for op in pads)
+
+
+@graph_pass(ensures=(pads_one_axis_at_a_time,))
 def split_by_axis(graph: Graph) -> Graph:
-    """A reduction takes its rows first: many threads can share those, and the sums stay short."""
-    fresh = FreshNames.for_graph(graph)
-    nodes: list[Node] = []
-    dtypes = dict(graph.dtypes)
-    for node in graph.nodes:
-        *earlier, last = _parts(node.op)
-        for op in earlier:
-            nodes.append(Node(op, node.inputs, fresh(node.output), node.labels))
-            if not (isinstance(op, Reduce) and op.statistic == "mean"):  # a partial mean stays float32
-                dtypes[nodes[-1].output] = graph.dtype(node.output)
-            node = replace(node, inputs=(nodes[-1].output,))
-        nodes.append(replace(node, op=last))
-    return replace(graph, nodes=tuple(nodes), dtypes=dtypes)
+    b = Rewriter(graph)
 
+    def rule(node: Node) -> Value | None:
+        op, x = node.op, node.inputs[0]
+        if isinstance(op, Reduce) and len(op.axes) > 1:
+            # Rows first: many threads can share those, and the sums stay short. Kernels take several axes
+            # at once only if they are spatial.
+            *outer, inner = op.axes
+            groups = [
+                (inner,),
+                tuple(axis for axis in outer if axis >= 2),
+                *((axis,) for axis in outer if axis < 2),
+            ]
+            for axes in filter(None, groups):
+                x = b.add(replace(op, axes=axes), x, dtype=node.output.dtype if op.picks else "float32")
+            return x
+        if isinstance(op, Pad) and op.mode != "constant" and len(op.axes) != 1:
+            for axis in op.axes:
+                x = b.add(replace(op, pads=with_item([(0, 0)] * x.rank, axis, op.pads[axis])), x)
+            return x
+        return None
 
-def _parts(op: Op) -> Iterator[Op]:
-    if isinstance(op, Reduce) and len(op.axes) > 1:
-        *outer, inner = sorted(op.axes)
-        yield from (replace(op, axes=(inner,)), replace(op, axes=tuple(outer)))
-    elif isinstance(op, Pad) and op.mode != "constant":
-        none = ((0, 0),) * len(op.pads)
-        parts = [
-            replace(op, pads=(*none[:i], pads, *none[i + 1 :])) for i, pads in enumerate(op.pads) if any(pads)
-        ]
-        yield from parts if parts else [Copy()]
-    else:
-        yield op
+    return b.run(rule)

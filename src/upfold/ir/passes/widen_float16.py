@@ -4,30 +4,33 @@ from collections import defaultdict
 from dataclasses import replace
 
 from upfold.ir.graph import Graph
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.pooling import Pool, Reduce
+from upfold.ir.ops.conv import Conv
+from upfold.ir.ops.resize import Resize
+from upfold.ir.passes.base import Pass, graph_pass, substituted
+from upfold.ir.values import Value
 
 
-def widen_float16(graph: Graph, narrow_products: bool) -> Graph:
+def widen_float16(narrow_products: bool) -> Pass:
     """With `narrow_products`, what a convolution reads stays float16, since the device is faster so."""
-    if "float16" not in graph.dtypes.values():
-        return graph
-    pending = [*graph.inputs, *graph.outputs, *graph.constants]
-    tied = defaultdict(list)  # an operator that only moves values cannot change their type
-    for node in graph.nodes:
-        match node.op:
-            case Convolution():
-                pending += node.inputs[:1] if narrow_products else ()
-            case Elementwise() | Pool("mean") | Reduce("mean"):
-                pass
-            case _:
-                for name in node.inputs:
-                    tied[name].append(node.output)
-                    tied[node.output].append(name)
-    kept = set()
-    while pending:
-        kept.add(name := pending.pop())
-        pending += tied.pop(name, ())
-    dtypes = {name: dtype for name, dtype in graph.dtypes.items() if dtype != "float16" or name in kept}
-    return replace(graph, dtypes=dtypes)
+
+    @graph_pass()
+    def widen(graph: Graph) -> Graph:
+        narrow = [y for node in graph.nodes for y in node.outputs if y.dtype == "float16"]
+        if not narrow:
+            return graph
+        pending = [*graph.inputs, *graph.outputs]
+        tied = defaultdict[Value, list[Value]](list)  # an operator that only moves values keeps their type
+        for node in graph.nodes:
+            pending += node.inputs[:1] if narrow_products and isinstance(node.op, Conv) else ()
+            for x in node.inputs if node.op.picks or isinstance(node.op, Resize) else ():
+                pending += [x] * x.is_known
+                tied[x].append(node.output)
+                tied[node.output].append(x)
+        kept = set()
+        while pending:
+            kept.add(value := pending.pop())
+            pending += tied.pop(value, ())
+        wide = {value: replace(value, dtype="float32") for value in narrow if value not in kept}
+        return replace(graph, nodes=tuple(substituted(node, wide) for node in graph.nodes))
+
+    return widen

@@ -15,14 +15,18 @@ class ShiftRecord(Record):
 
 @dataclass(frozen=True)
 class Shift(Kernel):
-    """The first scalar is the value to fill with. With `adds`, the second is added to what is copied."""
+    """The first scalar is the value to fill with. With `adds`, the second is added to what is copied.
+
+    A second input, if there is one, holds the record.
+    """
 
     order: Order
     adds: bool
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, source = arguments.output, arguments.source
-        before, filler = ShiftRecord(k, arguments.record).before, k.broadcast(arguments.scalars)
+        record = arguments.inputs[1].base if arguments.inputs[1:] else arguments.record
+        before, filler = ShiftRecord(k, record).before, k.broadcast(arguments.scalars)
         *outer, second, inner = self.order
 
         def covered(axis: int) -> tuple[Int, Int]:

@@ -7,7 +7,7 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
-from upfold.ir.ops.pooling import Statistic
+from upfold.backends.cpu.kernels.totals import Totals
 
 
 class PoolRecord(Record):
@@ -32,11 +32,10 @@ class _Window:
 
 @dataclass(frozen=True)
 class Pooling(Kernel):
-    statistic: Statistic
+    totals: Totals
     width: int  # channels in a vector
     vectors: int  # at a time
     dilated: bool
-    in_float64: bool = False  # whether a mean's sum is
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = PoolRecord(k, arguments.record), arguments.output, arguments.source
@@ -48,14 +47,13 @@ class Pooling(Kernel):
             )
             with k.repeat(output.lo[X], output.hi[X]) as index:
                 x = self._window(record, source, X, index)
-                divisor = self._summand((z.counted * y.counted * x.counted).to_float().splat(k.lanes))
+                counted = z.counted * y.counted * x.counted
                 with k.repeat(output.lo[C], output.hi[C], self.width * self.vectors) as channel:
                     last = output.hi[C] - self.width
                     offsets = [(channel + i * self.width).at_most(last) for i in range(self.vectors)]
                     totals = self._reduce(source, origin + x.start, offsets, z, y, x)
                     for offset, total in zip(offsets, totals, strict=True):
-                        result = total if self.statistic == "max" else total / divisor
-                        result = result.narrowed() if self.in_float64 else result
+                        result = self.totals.result(total, counted)
                         output.store(
                             target + (index * output.stride[X] + offset * output.item), result, self.width
                         )
@@ -78,27 +76,12 @@ class Pooling(Kernel):
         self, source: View, origin: Pointer, offsets: list[Int], z: _Window, y: _Window, x: _Window
     ) -> list[Float]:
         k = source.k
-        totals = [self._summand(k.constant(float("-inf") if self.statistic == "max" else 0))] * self.vectors
+        totals = [self.totals.widened(self.totals.neutral(k))] * self.vectors
         with k.loop(0, z.taps, 1, totals) as plane, k.loop(0, y.taps, 1, totals) as row:
             start = origin + (plane * z.step + row * y.step)
 
-            def load(column: Int, offset: Int) -> Float:
-                return source.load(start + column * x.step + offset * source.item, self.width)
+            def load(column: Int, vector: int) -> Float:
+                return source.load(start + column * x.step + offsets[vector] * source.item, self.width)
 
-            # Widening costs more than adding, so four terms go together. If equal, they still add up exactly.
-            in_fours = x.taps // 4 * 4 if self.in_float64 else 0
-            if self.in_float64:
-                with k.loop(0, in_fours, 4, totals) as column:
-                    for i, offset in enumerate(offsets):
-                        a, b, c, d = (load(column + ahead, offset) for ahead in range(4))
-                        totals[i] = self._combine(k, totals[i], (a + b) + (c + d))
-            with k.loop(in_fours, x.taps, 1, totals) as column:
-                for i, offset in enumerate(offsets):
-                    totals[i] = self._combine(k, totals[i], load(column, offset))
+            self.totals.add(k, totals, x.taps, load)
         return totals
-
-    def _summand(self, value: Float) -> Float:
-        return value.widened() if self.in_float64 else value
-
-    def _combine(self, k: Builder, total: Float, value: Float) -> Float:
-        return total + self._summand(value) if self.statistic == "mean" else k.isa.larger(k, total, value)

@@ -1,8 +1,8 @@
-"""Converts between planar and interleaved channels."""
+"""Copies that change which axis is contiguous."""
 
 from dataclasses import dataclass
 
-from upfold.backends.axes import INTERLEAVED, C, N, X, Y, Z
+from upfold.backends.axes import INTERLEAVED, C, N, Order, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, Builder
 from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
@@ -69,3 +69,20 @@ class Relayout(Kernel):
         for vector in vectors:
             writer.store(target, vector)
             target += target_step
+
+
+@dataclass(frozen=True)
+class StridedCopy(Kernel):
+    """From any strides, an element at a time."""
+
+    order: Order
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        source, output = for_moving(arguments.source, arguments.output)
+        *outer, inner = self.order
+        with output.positions(outer) as position:
+            origin, target = source.address_at(position), output.address_at(position)
+            with k.repeat(output.lo[inner], output.hi[inner]) as index:
+                output.store(
+                    target + index * output.item, source.load(origin + index * source.stride[inner], 1), 1
+                )

@@ -11,7 +11,7 @@ from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, Order, X, Y, pixel
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.padding import Shift, ShiftRecord
-from upfold.backends.cpu.kernels.relayout import Relayout
+from upfold.backends.cpu.kernels.relayout import Relayout, StridedCopy
 from upfold.backends.cpu.kernels.resample import Resample, picking_table
 from upfold.backends.cpu.kernels.unstack import Unstack, UnstackRecord
 from upfold.backends.cpu.stage import (
@@ -20,16 +20,19 @@ from upfold.backends.cpu.stage import (
     Call,
     Input,
     Reach,
-    SizedTable,
     Stage,
+    Table,
     all_of,
     along,
     reach_along,
 )
 from upfold.backends.cpu.target import Target
+from upfold.backends.derived import Derived
+from upfold.ir.dims import Dims
+from upfold.ir.values import Value
 from upfold.support.types import Array, DType
 
-Source = str | Stage
+Source = Value | Stage
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,23 @@ class Finish:
 
     def for_pixels(self, count: int) -> "Finish":
         """For columns that are the channels of `count` pixels. Its operands must all be by channel."""
+        tables = (cast(Table, given.source) for given in self.operands)
         return replace(
-            self, operands=tuple(Input(np.tile(cast(Array, given.source), count)) for given in self.operands)
+            self, operands=tuple(by_channel(table.contents.arguments[0], count) for table in tables)
         )
+
+
+def by_channel(values: Value, pixels: int = 1) -> Input:
+    """A constant with a value for each channel, repeated for so many pixels."""
+    return Input(Table(Derived(_channel_row, (values, pixels)), values.dtype))
+
+
+def _channel_row(values: Array, pixels: int) -> Array:
+    return np.tile(values.reshape(1, 1, 1, 1, -1), pixels)
+
+
+def _channel_table(channels: tuple[int, ...]) -> Array:
+    return picking_table(len(channels), np.array(channels).__getitem__)
 
 
 def map_stage(first: Input, finish: Finish, order: Order, target: Target) -> Stage:
@@ -73,12 +90,23 @@ def shift_stage(
     return Stage(
         "padded copy" if any(before) else "copy",
         (given,),
-        lambda: [Call(Shift(order, addend != 0), ShiftRecord.pack(before=before))],
+        lambda: [Call(Shift(order, addend != 0), ShiftRecord.words(before=before))],
         lambda box: _run_cycles(box, order, target, 2 if addend else 1.5),
         order,
         (value, addend),
         unit=along(order[-1], target.lanes),
     )
+
+
+def sized_pad_stage(source: Value, before: Dims, order: Order, value: float, target: Target) -> Stage:
+    """For amounts that differ from size to size: the kernel reads them from a table."""
+    inputs = (Input(source), Input(Table(Derived(_shift_table, (before,)))))
+    stage = shift_stage(inputs[0], order, target, value=value)
+    return replace(stage, description="padded copy", inputs=inputs, calls=lambda: [Call(Shift(order, False))])
+
+
+def _shift_table(before: tuple[int, ...]) -> Array:
+    return np.array(before, np.int64).reshape(1, 1, 1, 1, -1)
 
 
 def relayout_stage(source: Source, order: Order, channels: int, target: Target) -> Stage:
@@ -98,8 +126,14 @@ def relayout_stage(source: Source, order: Order, channels: int, target: Target) 
     )
 
 
+def strided_copy_stage(source: Value, order: Order) -> Stage:
+    return Stage(
+        "strided copy", (Input(source),), lambda: [Call(StridedCopy(order))], lambda box: 2 * prod(box), order
+    )
+
+
 def resample_stage(
-    given: Input, tables: Sequence[SizedTable | Array], kernel: Resample, description: str, target: Target
+    given: Input, tables: Sequence[Table], kernel: Resample, description: str, target: Target
 ) -> Stage:
     inner = kernel.order[-1]
     per_vector = (1.5 if kernel.linear else 1) * (2 if kernel.axis == inner else 1)
@@ -121,9 +155,9 @@ def resample_stage(
     )
 
 
-def pick_channels_stage(source: Source, channels: Array, target: Target) -> Stage:
-    given = Input(source, reach_along(C, all_of(int(channels.max()) + 1)))
-    table = picking_table(len(channels), channels.__getitem__)
+def pick_channels_stage(source: Source, channels: tuple[int, ...], target: Target) -> Stage:
+    given = Input(source, reach_along(C, all_of(max(channels) + 1)))
+    table = Table(Derived(_channel_table, (channels,)))
     return resample_stage(given, [table], Resample(INTERLEAVED, (C,), linear=False), "pick channels", target)
 
 
@@ -145,7 +179,7 @@ def unstack_stage(
         lambda: [
             Call(
                 Unstack(run if run <= target.lanes else 0, depth if shuffled else 0),
-                UnstackRecord.pack(block=[0, *block], crop=[0, *crop]),
+                UnstackRecord.words(block=[0, *block], crop=[0, *crop]),
             )
         ],
         lambda box: pixels(box) / block[-1] * per_run + pixels(box) / box[X] * 80,

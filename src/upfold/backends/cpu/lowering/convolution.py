@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -13,106 +13,101 @@ from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Method, Numbers, Weights
 from upfold.backends.cpu.stage import SAME_BOX, Input, Stage
+from upfold.backends.derived import Derived
+from upfold.backends.guards import Specializer
 from upfold.backends.sensitivity import sensitivity
+from upfold.ir.dims import less
 from upfold.ir.expr.core import Expr
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.graph import Node
+from upfold.ir.ops.conv import Filter, by_group
 from upfold.ir.ops.window import Window
-from upfold.support.types import DType, Shape
+from upfold.ir.values import Value
+from upfold.support.types import Array, DType, Shape
 
 # Given the geometry and the output's size.
 Chooser = Callable[[Geometry, Box], Method]
 
 
 class PreparedConvolution:
-    """With `varied_sizes`, few sizes are told apart, so that new inputs soon stop needing new kernels."""
+    """`nominal` gives the size that a method is chosen for, from the output's shape.
+
+    With `serves_all`, that method is to serve other sizes too, as far as it is right for them.
+    """
 
     def __init__(
         self,
-        op: Convolution,
+        conv: Filter,
         dtype: DType,
         choose: Chooser,
-        varied_sizes: bool,
+        nominal: Callable[[Shape], Box],
+        serves_all: bool = False,
         planar: bool = False,
         activation: Expr | None = None,
     ) -> None:
-        self._op, self._choose, self._planar = op, choose, planar
-        if op.integer:
-            fit_bytes = bool(op.weight.min() >= -128 and op.weight.max() <= 127)
-            self._numbers = Numbers(
-                dtype, True, op.input_zero, fit_bytes, min(31 - op.largest_sum.bit_length(), 2)
-            )
+        self._conv, self._choose, self._planar = conv, choose, planar
+        self._nominal, self._serves_all = nominal, serves_all
+        if conv.integer:
+            fit_bytes = bool(conv.weight.min() >= -128 and conv.weight.max() <= 127)
+            spare_bits = min(31 - conv.largest_sum.bit_length(), 2)
+            self._numbers = Numbers(dtype, True, conv.op.input_zero, fit_bytes, spare_bits)
         else:
-            factor = sensitivity(activation, op) if activation and op.finite else 1
-            self._numbers = Numbers(dtype, finite=op.finite, sensitivity=factor)
-        self._nominal = _rough_size if varied_sizes else _close_size
-        self._methods: dict[tuple[object, ...], Method] = {}
-        self._sized_padding = [
-            i
-            for i, w in enumerate(op.windows)
-            if (isinstance(w.padding, str) and w.stride > 1) or op.transposed
-        ]
-        self._records = lru_cache(maxsize=4)(partial(_pack, op, self._numbers))
+            factor = sensitivity(activation, conv) if activation and conv.finite else 1
+            self._numbers = Numbers(dtype, finite=conv.finite, sensitivity=factor)
 
-    def method(self, source: Shape, output: Shape) -> Method:
-        windows, size = self._op.windows, self._nominal(output)
-        key = (
-            size,
-            *[(windows[i].pads(source[i + 2]), source[i + 2] == 1) for i in self._sized_padding],
-        )
-        method = self._methods.get(key)
-        if method is None:
-            if len(self._methods) > 256:
-                self._methods.clear()
-            method = self._choose(self._geometry(source), size)
-            method = self._methods[key] = next(
-                (m for m in list(self._methods.values()) if m == method), method
-            )
-        return method
+    def method(self, node: Node, specializer: Specializer) -> Method:
+        x, y, conv = node.inputs[0], node.output, self._conv
+        if self._serves_all:
+            size = self._nominal(specializer.sizes.shape(y.shape))
+            # Stages take short cuts along an axis of one element.
+            for dim in (dim for dim in x.shape + y.shape if specializer.sizes[dim] <= 1):
+                specializer.assume(less(1, dim))
+        else:
+            size = specializer.fact(self._nominal, y.shape)
+        windows, pads = specializer.fact(_three_windows, conv.op.windows, x.shape[2:])
+        groups = conv.op.groups
+        channels = (conv.in_channels // groups, conv.out_channels // groups)
+        return self._choose(Geometry(windows, pads, groups, *channels, self._planar, self._numbers), size)
 
-    def stage(self, method: Method, source: str, finish: Finish, dense: bool) -> Stage:
+    def stage(self, method: Method, source: Value, finish: Finish, dense: bool) -> Stage:
         """`dense` says that nothing lies between the output's pixels."""
-        target, records = method.problem.target, partial(self._records, method)
+        op = self._conv.op
+        target, packing = method.problem.target, Derived(_pack, (method, op.transposed, *self._conv.values))
         wasteful = finish.formula.operations > 3 and 2 * method.lanes_used < target.lanes
         unable = len(finish.operands) > MOST_FUSED_OPERANDS or (
             method.mixes_pixels and (finish.formula.per_pixel or not dense)
         )
         if wasteful or unable:
             return map_stage(
-                Input(method.stage(source, Finish(self._numbers.widened.sum_dtype), records), SAME_BOX),
+                Input(method.stage(source, Finish(self._numbers.widened.sum_dtype), packing), SAME_BOX),
                 finish,
                 INTERLEAVED,
                 target,
             )
-        return method.stage(source, finish, records)
-
-    def _geometry(self, source: Shape) -> Geometry:
-        op, missing = self._op, 3 - len(self._op.windows)
-        pads = [window.pads(size) for window, size in zip(op.windows, source[2:], strict=True)]
-        windows: list[Window] = [
-            # A single input fills each output through one tap, just as with a stride as long as the kernel.
-            replace(w, stride=max(w.stride, w.span))
-            if op.transposed and size == 1 and w.span == w.kernel
-            else w
-            for w, size in zip(op.windows, source[2:], strict=True)
-        ]
-        return Geometry(
-            (*[type(windows[0])(1)] * missing, *windows),
-            (*[(0, 0)] * missing, *pads),
-            op.groups,
-            op.in_channels // op.groups,
-            op.out_channels // op.groups,
-            self._planar,
-            self._numbers,
-        )
+        return method.stage(source, finish, packing)
 
 
-def _pack(op: Convolution, numbers: Numbers, method: Method) -> Sequence[Packed]:
-    weight = np.expand_dims(op.grouped_weight(), tuple(range(3, 6 - len(op.windows))))
-    bias = np.zeros(op.out_channels, numbers.widened.sum_dtype) if op.bias is None else op.bias
-    return method.pack(Weights(weight, bias.reshape(op.groups, -1)))
+def _three_windows(
+    windows: tuple[Window, ...], sizes: Shape
+) -> tuple[tuple[Window, ...], tuple[tuple[int, int], ...]]:
+    """Along Z, Y and X, with the padding of each."""
+    missing = 3 - len(windows)
+    pads = [window.pads_at(size) for window, size in zip(windows, sizes, strict=True)]
+    # A single input fills each output through one tap, just as with a stride as long as the kernel.
+    plain = [
+        replace(w, stride=max(w.stride, w.span)) if w.transposed and size == 1 and w.span == w.kernel else w
+        for w, size in zip(windows, sizes, strict=True)
+    ]
+    return (*[type(windows[0])(1)] * missing, *plain), (*[(0, 0)] * missing, *pads)
 
 
-def _close_size(shape: Shape) -> Box:
+def _pack(method: Method, transposed: bool, weight: Array, bias: Array | None = None) -> Sequence[Packed]:
+    groups, columns = method.problem.groups, method.problem.columns
+    grouped = np.expand_dims(by_group(weight, groups, transposed), tuple(range(3, 8 - weight.ndim)))
+    bias = np.zeros(groups * columns, method.problem.numbers.widened.sum_dtype) if bias is None else bias
+    return method.pack(Weights(grouped, bias.reshape(groups, -1)))
+
+
+def close_size(shape: Shape) -> Box:
     """Small sizes exactly, because tiles must fit them; large ones as a multiple of every tile.
 
     It never rounds up, so a method may count on rows being this long.
@@ -123,7 +118,8 @@ def _close_size(shape: Shape) -> Box:
 
 
 @lru_cache(maxsize=256)
-def _rough_size(shape: Shape) -> Box:
+def rough_size(shape: Shape) -> Box:
+    """Few sizes are told apart, so that new inputs soon stop needing new kernels."""
     count, axes = prod(shape[2:]), len(shape) - 2
     side = 1 if count == 1 else (120, 12, 6)[axes - 1] if count < 200 else (3840, 120, 24)[axes - 1]
     return (1, *[1] * (3 - axes), *[side] * axes, shape[1])

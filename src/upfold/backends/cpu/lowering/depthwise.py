@@ -23,8 +23,8 @@ from upfold.backends.cpu.kernels.depthwise import (
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
-from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles
-from upfold.backends.cpu.stage import SAME, Call, Input, Stage, edges_of
+from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles
+from upfold.backends.cpu.stage import SAME, Call, Input, PackedWeights, PackingRecipe, Stage, edges_of
 
 _MOST_TAPS_IN_ROW = 32
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
@@ -106,10 +106,12 @@ class DepthwiseMethod(Method):
         planes = box[N] * box[Z] / self.problem.out_steps[0]
         return planes * count_tiles(box[Y], y, self.outputs[0]) * count_tiles(box[X], x, self.outputs[1])
 
-    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
         problem, target, channels = self.problem, self.problem.target, self.lanes_used
         if problem.columns > 1:
-            repeated = pick_channels_stage(source, np.arange(channels) // problem.columns, target)
+            repeated = pick_channels_stage(
+                source, tuple(channel // problem.columns for channel in range(channels)), target
+            )
             source = replace(repeated, edges=edges_of(source))
         width, phases = min(channels, target.lanes), problem.phases
         crowded = channels * FLOAT % SET_PERIOD == 0
@@ -145,7 +147,7 @@ class DepthwiseMethod(Method):
         return Stage(
             f"{'max pooling' if self.maximum else 'depthwise'}, tile {self.outputs[0]}x{self.outputs[1]}",
             (Input(source, problem.reach(SAME)), *finish.operands),
-            lambda: list(map(Call, kernels, records())),
+            lambda: [Call(kernel, PackedWeights(packing, i)) for i, kernel in enumerate(kernels)],
             cycles,
             scalars=finish.scalars,
             dtype=finish.dtype,

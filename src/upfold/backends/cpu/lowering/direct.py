@@ -17,9 +17,19 @@ from upfold.backends.cpu.kernels.dot import ABSENT, DotTile
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
-from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, phase_note
+from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
-from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, along, edges_of
+from upfold.backends.cpu.stage import (
+    SAME_BOX,
+    Call,
+    Input,
+    PackedWeights,
+    PackingRecipe,
+    Stage,
+    all_of,
+    along,
+    edges_of,
+)
 from upfold.support.types import Array
 
 _CALL_CYCLES = 150
@@ -83,7 +93,7 @@ class DirectMethod(Method):
             ]
         return records
 
-    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
         problem, tile, skips = self.problem, self.tile, self.inside < 1
         weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.per_word
         kernel, rows_bytes = self._kernel(finish, weight_bytes * problem.columns > _PREFETCHED_BYTES)
@@ -93,7 +103,9 @@ class DirectMethod(Method):
         return Stage(
             f"{self.name}{phase_note(len(problem.phases) * self.pixels_in_row)}, tile {tile}",
             (Input(self._readable(source), reach), *finish.operands),
-            lambda: [Call(kernel, record) for record in records()],
+            lambda: [
+                Call(kernel, PackedWeights(packing, i)) for i in range(len(problem.phases) * problem.groups)
+            ],
             self._cycles(finish, regions),
             scalars=finish.scalars,
             dtype=finish.dtype,

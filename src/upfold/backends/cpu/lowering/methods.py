@@ -18,7 +18,9 @@ from upfold.backends.cpu.lowering.stacked import StackedMethod
 from upfold.backends.cpu.lowering.winograd import propose_winograd
 from upfold.backends.cpu.stage import Stage, Tensor
 from upfold.backends.cpu.target import Target
+from upfold.backends.derived import Derived
 from upfold.ir.ops.window import TransposedWindow, Window
+from upfold.ir.values import Value
 
 # Each yields its best few settings for a problem and an output size, or nothing if it does not apply.
 _PROPOSERS = (propose_direct, propose_skipping, propose_depthwise, propose_winograd)
@@ -68,16 +70,15 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
     steps = zip(size[Z:C], methods[0].problem.axes, strict=True)
     channels = geometry.groups * geometry.depth
     extent = (size[N], *(-(-n * axis[0].in_step // axis[0].out_step) for n, axis in steps), channels)
-    tensors = {"input": Tensor(extent, PLANAR if geometry.planar else INTERLEAVED, geometry.numbers.dtype)}
+    x, unpacked = Value(geometry.numbers.dtype, ()), Derived(tuple, ())
+    tensors = {x: Tensor(extent, PLANAR if geometry.planar else INTERLEAVED, geometry.numbers.dtype)}
     finish = Finish(geometry.numbers.dtype)
 
     def whole_layer(method: Method) -> Stage:
-        if method.order == tensors["input"].order:
-            return method.stage("input", finish, list)
-        source = replace(
-            relayout_stage("input", INTERLEAVED, channels, target), output="input", edges="input"
-        )
-        return relayout_stage(method.stage(source, finish, list), PLANAR, size[C], target)
+        if method.order == tensors[x].order:
+            return method.stage(x, finish, unpacked)
+        source = replace(relayout_stage(x, INTERLEAVED, channels, target), output=x, edges=x)
+        return relayout_stage(method.stage(source, finish, unpacked), PLANAR, size[C], target)
 
     stages = {method: whole_layer(method) for method in methods}
     cold = {method: cold_cycles(stage, size, tensors, target) for method, stage in stages.items()}

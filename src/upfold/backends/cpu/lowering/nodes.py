@@ -1,175 +1,185 @@
 """Turns each node into a stage.
 
-Stages are reused at other sizes. So they may depend on a shape only through its channel count and through
-the node's `variant`; the rest of it serves just to estimate costs.
+Stages are reused at other sizes. So they may depend on a size only through the `Specializer`, which notes
+that; otherwise sizes serve just to estimate costs.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, C, Order, as_box, tensor_axes
+from upfold.backends.axes import INTERLEAVED, C, Order, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
-from upfold.backends.cpu.lowering import basic, indexing, pooling, resampling
+from upfold.backends.cpu.lowering import basic, dot, indexing, pooling, reduce, resampling
 from upfold.backends.cpu.lowering.basic import Finish
-from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
+from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution, close_size, rough_size
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of
 from upfold.backends.cpu.target import Target
-from upfold.backends.placement import Layouts
-from upfold.backends.shapes import broadcast_axes, reshape_order
+from upfold.backends.guards import Specializer
+from upfold.backends.placement import Copy, Layouts
+from upfold.ir.dims import Size, equal, is_symbolic
 from upfold.ir.expr.core import Expr, Operand
 from upfold.ir.graph import Graph, Node
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.indexing import ArgMax, Take
-from upfold.ir.ops.movement import Copy, DepthToSpace, Pad, UnitAxes
-from upfold.ir.ops.pooling import Pool, Reduce
+from upfold.ir.ops.conv import Conv, Filter
+from upfold.ir.ops.depth_to_space import DepthToSpace
+from upfold.ir.ops.dot import Dot
+from upfold.ir.ops.gather import Gather
+from upfold.ir.ops.map import Map
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
-from upfold.support.types import Layout, Shape
+from upfold.ir.ops.view import Transpose
+from upfold.ir.values import Value
+from upfold.support.types import DType, Shape
 
 
 class Lowering:
-    def __init__(
-        self, graph: Graph, layout: Layout, target: Target, choose: Chooser, varied_sizes: bool
-    ) -> None:
-        self._target = target
-        first, *rest = graph.nodes
-        activation = rest[0].op.expr if rest and isinstance(rest[0].op, Elementwise) else None
+    """`tuned` says that one executable is to serve as many sizes as it can."""
+
+    def __init__(self, graph: Graph, target: Target, choose: Chooser, tuned: bool) -> None:
+        self.target = target
+        work = [node for node in graph.nodes if not isinstance(node.op, Transpose)]
+        activation = work[1].op.expr if work[1:] and isinstance(work[1].op, Map) else None
         # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
-        alone = not rest or (activation and len(rest) == 1 and rest[0].inputs == (first.output,))
-        self._alone = bool(alone)
-        setting = (False, layout == "channels_first", activation) if alone else (varied_sizes, False, None)
+        alone = len(work) <= 1 or bool(activation and len(work) == 2 and work[1].inputs == work[0].outputs)
+        self.varied = not alone and not tuned and any(is_symbolic(x.shape[1:]) for x in graph.inputs)
+        nominal = rough_size if self.varied else close_size
+        planar = alone and len(work) == len(graph.nodes)
         self._convolutions = {
-            node.op: PreparedConvolution(node.op, graph.dtype(node.inputs[0]), choose, *setting)
-            for node in graph.nodes
-            if isinstance(node.op, Convolution)
+            _key(node): PreparedConvolution(
+                *_key(node), choose, nominal, tuned and not alone, planar, activation if alone else None
+            )
+            for node in work
+            if isinstance(node.op, Conv)
         }
 
-    def required_order(self, shapes: Mapping[str, Shape], node: Node) -> Order | None:
-        """None if the node works in either order."""
+    def required_order(self, specializer: Specializer, node: Node) -> Order | Literal["strided"] | None:
         match node.op:
-            case Convolution() as op:
-                return self._convolutions[op].method(shapes[node.inputs[0]], shapes[node.output]).order
+            case Conv():
+                return self._convolutions[_key(node)].method(node, specializer).order
+            case Dot():
+                return "strided"
+            case Reduce(_, (_,)):
+                return None
             case Pool() | Reduce() | DepthToSpace():
                 return INTERLEAVED
-        return reshape_order(node.op)
-
-    def variant(self, node: Node, shapes: Mapping[str, Shape]) -> Any:
-        """All that the node's stage takes from the shapes. It is hashable."""
-        op, source = node.op, shapes[node.inputs[0]]
-        match op:
-            case Convolution():
-                return self._convolutions[op].method(source, shapes[node.output])
-            case Elementwise() if len(node.inputs) > 1:
-                return broadcast_axes(node, shapes)
-            case Resize():
-                return resampling.resized_axes(op, source)
-            case Pool():
-                return tuple([window.pads(size) for window, size in zip(op.windows, source[2:], strict=True)])
-            case UnitAxes():
-                return as_box(shapes[node.output])[C]
         return None
 
-    def suits(self, node: Node, typical: Mapping[str, Shape], shapes: Mapping[str, Shape]) -> bool:
-        """Whether the node's stage for `typical` shapes, which broadcast alike, is right for `shapes` too."""
-        op, source, output = node.op, node.inputs[0], node.output
-        if as_box(typical[output])[C] != as_box(shapes[output])[C]:
-            return False
-        if not isinstance(op, Convolution | Elementwise):
-            return bool(self.variant(node, typical) == self.variant(node, shapes))
-        # Stages take short cuts along an axis of one element, and a lone layer's count on long rows.
-        sizes = zip(typical[source] + typical[output], shapes[source] + shapes[output], strict=True)
-        if self._alone or any(usual <= 1 < size for usual, size in sizes):
-            return False
-        return isinstance(op, Elementwise) or all(
-            window.pads(usual) == window.pads(size)
-            for window, usual, size in zip(op.windows, typical[source][2:], shapes[source][2:], strict=True)
-        )
+    def stage(self, node: Node, specializer: Specializer, layouts: Layouts) -> Stage:
+        x, y = node.inputs[0], node.output
+        if not _takes_any_channels(node, layouts):
+            for value in (value for value in (x, y) if value.rank > 2):
+                specializer.assume(value.shape[1])
+        stage = self._stage(node, specializer, layouts)
+        return replace(stage, output=y, edges=y, dtype=y.dtype, labels=node.labels)
 
-    def stage(self, node: Node, shapes: Mapping[str, Shape], layouts: Layouts) -> Stage:
-        stage = self._stage(node, self.variant(node, shapes), shapes, layouts)
-        return replace(
-            stage,
-            output=node.output,
-            edges=node.output,
-            dtype=layouts.dtypes[node.output],
-            labels=node.labels,
-        )
-
-    def _stage(self, node: Node, variant: Any, shapes: Mapping[str, Shape], layouts: Layouts) -> Stage:
-        op, source, target = node.op, node.inputs[0], self._target
-        shape, order = shapes[source], layouts.orders[node.output]
+    def _stage(self, node: Node, specializer: Specializer, layouts: Layouts) -> Stage:
+        op, x, y, target = node.op, node.inputs[0], node.output, self.target
+        shape, order = specializer.sizes.shape(x.shape), layouts.order(y)
         match op:
-            case Convolution():
-                finish = _finish(node.epilogue or Operand(0), node, shapes, layouts)[1]
-                return self._convolutions[op].stage(
-                    variant, source, finish, node.output not in layouts.inside
+            case Conv():
+                prepared, (expr, operands) = self._convolutions[_key(node)], node.epilogue or (Operand(0), ())
+                finish = _finish(expr, (y, *operands), y, order, specializer, after_sums=True)[1]
+                return prepared.stage(
+                    prepared.method(node, specializer), x, finish, layouts.has_dense_pixels(y)
                 )
-            case Elementwise():
-                return basic.map_stage(*_finish(op.expr, node, shapes, layouts), order, target)
+            case Map():
+                return basic.map_stage(*_finish(op.expr, node.inputs, y, order, specializer), order, target)
             case Resize():
-                return resampling.resize_stage(
-                    op, variant, source, layouts.dtypes[source], shape, order, target
-                )
+                resized = specializer.fact(resampling.resized_axes, op, x.shape)
+                return resampling.resize_stage(op, resized, x, shape, order, target)
             case Pool():
-                return pooling.pool_stage(
-                    op, variant, source, layouts.dtypes[source], shapes[node.output], target
-                )
+                pads = specializer.fact(_pads, op, x.shape)
+                return pooling.pool_stage(op, pads, x, specializer.sizes.shape(y.shape), target)
+            case Reduce("argmax", (axis,)):
+                return indexing.arg_max_stage(axis, x, shape, order)
+            case Reduce(_, axes) if order == INTERLEAVED and axes[0] >= 2:
+                return pooling.global_pool_stage(op, x, shape, target)
             case Reduce():
-                return pooling.reduce_stage(op, source, shape, target)
+                return reduce.reduce_stage(op, x, shape, order, target)
+            case Dot():
+                return dot.dot_stage(node, specializer.sizes, target)
             case Pad(mode="constant"):
-                return self._pad(op, source, shape, order)
+                return self._pad(op, x, shape, order)
             case Pad():
-                (axis,) = (axis for axis, pads in enumerate(op.pads) if any(pads))
-                return resampling.repeat_padding_stage(op, axis, source, len(shape), order, target)
+                return resampling.repeat_padding_stage(op, x, order, target)
             case DepthToSpace():
-                return self._depth_to_space(op, source, shape)
-            case ArgMax():
-                return indexing.arg_max_stage(op, source, shape, order)
-            case Take():
-                return indexing.take_stage(source, node.inputs[1], order)
-            case Copy() if layouts.orders[source] != order:
-                return basic.relayout_stage(source, order, shape[1], target)
+                return self._depth_to_space(op, x, shape)
+            case Gather():
+                return indexing.gather_stage(x, node.inputs[1], order)
+            case Copy() if layouts.orders[x] is None:
+                return basic.strided_copy_stage(x, order)
+            case Copy() if layouts.order(x) != order:
+                return basic.relayout_stage(x, order, shape[1], target)
             case Copy():
-                return basic.shift_stage(Input(source, SAME_BOX), order, target)
+                return basic.shift_stage(Input(x, SAME_BOX), order, target)
         raise NotImplementedError(op)
 
-    def _pad(self, op: Pad, source: str, shape: Shape, order: Order) -> Stage:
-        before, reach = [0] * 5, list(SAME_BOX)
-        for axis, (ahead, behind) in zip(tensor_axes(len(shape)), op.pads, strict=True):
+    def _pad(self, op: Pad, x: Value, shape: Shape, order: Order) -> Stage:
+        before: list[Size] = [0] * 5
+        for axis, (ahead, _) in zip(tensor_axes(x.rank), op.pads, strict=True):
             before[axis] = ahead
-            if ahead or behind:
-                reach[axis] = (
-                    all_of(shape[1]) if axis == C else Reach(before=-ahead, after=-ahead) if ahead else SAME
-                )
-        return basic.shift_stage(Input(source, tuple(reach)), order, self._target, before, op.value)
+        amounts = [ahead for ahead in before if isinstance(ahead, int)]
+        if len(amounts) < len(before):
+            return basic.sized_pad_stage(x, tuple(before), order, op.value, self.target)
+        reach = [Reach(before=-ahead, after=-ahead) if ahead else SAME for ahead in amounts]
+        if x.rank > 2 and 1 in op.axes:
+            reach[C] = all_of(shape[1])
+        return basic.shift_stage(Input(x, tuple(reach)), order, self.target, amounts, op.value)
 
     def _depth_to_space(self, op: DepthToSpace, source: basic.Source, shape: Shape) -> Stage:
         block = [*[1] * (5 - len(shape)), *[op.block] * (len(shape) - 2)]
-        channels = op.output_shape(shape)[1]
+        channels = shape[1] // op.block ** (len(shape) - 2)
         if op.channel_major:
             picks = np.arange(shape[1]).reshape(channels, -1).T.ravel()
-            source = basic.pick_channels_stage(source, picks, self._target)
-        return basic.unstack_stage(source, block, (0, 0, 0), channels, (1,) * 5, self._target)
+            source = basic.pick_channels_stage(source, tuple(picks.tolist()), self.target)
+        return basic.unstack_stage(source, block, (0, 0, 0), channels, (1,) * 5, self.target)
 
 
-def _finish(expr: Expr, node: Node, shapes: Mapping[str, Shape], layouts: Layouts) -> tuple[Input, Finish]:
-    """The first operand, and the formula with the others. A convolution's first operand is its own sum."""
-    output, inner = as_box(shapes[node.output]), layouts.orders[node.output][-1]
-    convolves = isinstance(node.op, Convolution)
+def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
+    """In planes, axis 1 is like any other to some kernels. It may then be a length that varies."""
+    match node.op:
+        case Dot():
+            return True
+        case Reduce("argmax"):
+            return False
+        case Map() | Copy() | Gather() | Reduce():
+            return INTERLEAVED not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
+    return False
 
-    def operand(index: int, name: str) -> tuple[Input, OperandKind]:
-        box = output if convolves and index == 0 else as_box(shapes[name])
-        if convolves and index and name in layouts.constants and box == (1, 1, 1, 1, output[C]):
-            return Input(np.ascontiguousarray(layouts.constants[name].reshape(box))), "channel"
-        return Input(name, SAME_BOX if box == output else None), "full" if box[inner] == output[
-            inner
-        ] else "repeated"
 
-    (first, *rest), kinds = zip(*map(operand, count(), node.inputs), strict=True)
-    dtype = layouts.dtypes[node.output]
-    formula, scalars = compile_formula(expr, kinds, to_bytes=dtype in ("uint8", "int8"), after_sums=convolves)
-    return first, Finish(dtype, formula, tuple(scalars), tuple(rest))
+def _key(node: Node) -> tuple[Filter, DType]:
+    assert isinstance(node.op, Conv)
+    return Filter(node.op, *node.inputs[1:]), node.inputs[0].dtype
+
+
+def _pads(op: Pool, shape: Shape) -> tuple[tuple[int, int], ...]:
+    return tuple([window.pads_at(size) for window, size in zip(op.windows, shape[2:], strict=True)])
+
+
+def _finish(
+    expr: Expr,
+    operands: tuple[Value, ...],
+    y: Value,
+    order: Order,
+    specializer: Specializer,
+    after_sums: bool = False,
+) -> tuple[Input, Finish]:
+    """The first operand, and the formula with the others."""
+    inner = 1 if order == INTERLEAVED else y.rank - 1
+
+    def operand(x: Value) -> tuple[Input, OperandKind]:
+        if after_sums and x.is_constant and x.shape == (1, y.shape[1], *[1] * (y.rank - 2)):
+            return basic.by_channel(x), "channel"
+        if specializer.same_shape(x.shape, y.shape):
+            return Input(x, SAME_BOX), "full"
+        own, wanted = x.shape[inner], y.shape[inner]
+        return Input(x), "full" if own == wanted or (
+            own != 1 and specializer.assume(equal(own, wanted))
+        ) else "repeated"
+
+    (first, *rest), kinds = zip(*map(operand, operands), strict=True)
+    formula, scalars = compile_formula(expr, kinds, y.dtype in ("uint8", "int8"), after_sums)
+    return first, Finish(y.dtype, formula, tuple(scalars), tuple(rest))

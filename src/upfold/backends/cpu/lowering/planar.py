@@ -16,8 +16,20 @@ from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
-from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights
-from upfold.backends.cpu.stage import SAME, SAME_BOX, Call, Input, Reach, Stage, all_of, along, reach_along
+from upfold.backends.cpu.lowering.problem import Method, Problem, Weights
+from upfold.backends.cpu.stage import (
+    SAME,
+    SAME_BOX,
+    Call,
+    Input,
+    PackedWeights,
+    PackingRecipe,
+    Reach,
+    Stage,
+    all_of,
+    along,
+    reach_along,
+)
 
 _MOST_VECTORS = 8  # each takes a general register
 _MOST_PHASES = 8
@@ -72,7 +84,7 @@ class PlanarMethod(Method):
             )
         return records
 
-    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
         problem, target, stride = self.problem, self.problem.target, self.problem.out_steps[-1]
         long = problem.longest_sum > LONGEST_PLAIN_SUM
         kernel = Planar(
@@ -100,7 +112,7 @@ class PlanarMethod(Method):
         stage = Stage(
             f"planar direct, tile {self.channels * stride}x{self.vectors * target.lanes}",
             (Input(source, problem.reach(SAME if channelwise else all_of(problem.groups * problem.depth))),),
-            lambda: [Call(kernel, record) for record in records()],
+            lambda: [Call(kernel, PackedWeights(packing, i)) for i in range(len(problem.phases))],
             cycles,
             PLANAR,
             finish.scalars,

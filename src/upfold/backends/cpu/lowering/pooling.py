@@ -1,4 +1,4 @@
-"""Pooling, and reductions over whole axes."""
+"""Pooling, and reductions over whole spatial axes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,28 +8,33 @@ import numpy as np
 
 from upfold.algorithms.phases import split_phases
 from upfold.backends.axes import Box, C, as_box, pixels
+from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
+from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
-from upfold.backends.cpu.lowering.problem import Numbers, Problem, Weights
+from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem, Weights
 from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage
 from upfold.backends.cpu.target import Target
-from upfold.ir.ops.pooling import MOST_PLAIN_TERMS, Pool, Reduce
+from upfold.backends.derived import Derived
+from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.reduce import MOST_PLAIN_TERMS, Reduce
 from upfold.ir.ops.window import LONGEST_SPAN, Window
-from upfold.support.types import DType, Shape
+from upfold.ir.values import Value
+from upfold.support.types import Shape
 
 _MOST_VECTORS = 4
 _MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those that lie in the padding
 
 
 def pool_stage(
-    op: Pool, pads: Sequence[tuple[int, int]], source: str, dtype: DType, output: Shape, target: Target
+    op: Pool, pads: Sequence[tuple[int, int]], source: Value, output: Shape, target: Target
 ) -> Stage:
     missing = 3 - len(op.windows)
     windows, pads = [*[Window(1)] * missing, *op.windows], [*[(0, 0)] * missing, *pads]
     taps = prod(w.kernel for w in windows)
     if op.statistic == "max" and taps <= _MOST_LISTED_TAPS:
-        return _max_pool_stage(windows, pads, source, dtype, as_box(output), target)
+        return _max_pool_stage(windows, pads, source, as_box(output), target)
     reach = [
         Reach(1, w.stride, -before, w.span - 1 - before) for w, (before, _) in zip(windows, pads, strict=True)
     ]
@@ -41,20 +46,25 @@ def pool_stage(
 def _max_pool_stage(
     windows: Sequence[Window],
     pads: Sequence[tuple[int, int]],
-    source: str,
-    dtype: DType,
+    source: Value,
     size: Box,
     target: Target,
 ) -> Stage:
+    dtype = source.dtype
     least = -np.inf if dtype.startswith("float") else np.iinfo(dtype).min
     axes = tuple(split_phases(window, before) for window, (before, _) in zip(windows, pads, strict=True))
     (tiled,) = propose_depthwise(Problem(target, axes, size[C], 1, 1, True, Numbers(dtype, zero=least)), size)
     method = replace(tiled, maximum=True)
-    weights = Weights(np.zeros((size[C], 1, 1, *(w.kernel for w in windows))), np.full(size[C], -np.inf))
-    return method.stage(source, Finish(dtype), lambda: method.pack(weights))
+    packing = Derived(_pack_for_maximum, (method, tuple(w.kernel for w in windows)))
+    return method.stage(source, Finish(dtype), packing)
 
 
-def reduce_stage(op: Reduce, source: str, shape: Shape, target: Target) -> Stage:
+def _pack_for_maximum(method: Method, kernel: Shape) -> Sequence[Packed]:
+    channels = method.problem.groups
+    return method.pack(Weights(np.zeros((channels, 1, 1, *kernel)), np.full(channels, -np.inf)))
+
+
+def global_pool_stage(op: Reduce, source: Value, shape: Shape, target: Target) -> Stage:
     windows = [
         Window(LONGEST_SPAN if axis >= 2 and axis in op.axes else 1)
         for axis in range(len(shape) - 3, len(shape))
@@ -76,14 +86,14 @@ def _stage(
     width, vectors = min(channels, target.lanes), target.vectors(channels)
     at_once = -(-vectors // -(-vectors // _MOST_VECTORS))
     counted = pads if isinstance(op, Pool) and op.count_padding else [(0, 0)] * 3
-    record = PoolRecord.pack(
+    record = PoolRecord.words(
         **{name: [0, *(getattr(w, name) for w in windows)] for name in ("kernel", "stride", "dilation")},
         before=[0, *(before for before, _ in pads)],
         counted_before=[0, *(before for before, _ in counted)],
         counted_after=[0, *(after for _, after in counted)],
     )
-    in_float64 = op.statistic == "mean" and prod(w.kernel for w in windows) > MOST_PLAIN_TERMS
-    kernel = Pooling(op.statistic, width, at_once, any(w.dilation > 1 for w in windows), in_float64)
+    in_float64 = op.statistic != "max" and prod(w.kernel for w in windows) > MOST_PLAIN_TERMS
+    kernel = Pooling(Totals(op.statistic, in_float64), width, at_once, any(w.dilation > 1 for w in windows))
     return Stage(
         f"{op.statistic} pooling" if isinstance(op, Pool) else f"{op.statistic} over axes {list(op.axes)}",
         (given,),

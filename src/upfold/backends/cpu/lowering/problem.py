@@ -1,6 +1,6 @@
 """A convolution as its methods see it, and what they have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -14,7 +14,7 @@ from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.lowering.basic import Finish, Source
-from upfold.backends.cpu.stage import SAME, Reach, Stage
+from upfold.backends.cpu.stage import SAME, PackingRecipe, Reach, Stage
 from upfold.backends.cpu.target import Target
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array, DType
@@ -114,9 +114,6 @@ class Weights(NamedTuple):
     bias: Array  # (groups, columns)
 
 
-Records = Callable[[], Sequence[Packed]]
-
-
 @dataclass(frozen=True)
 class Method:
     """One way to compute a problem."""
@@ -151,5 +148,5 @@ class Method:
     def pack(self, weights: Weights) -> Sequence[Packed]:
         raise NotImplementedError
 
-    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
         raise NotImplementedError

@@ -1,18 +1,18 @@
 """Resizing, and padding that repeats the input: mostly one stage for each axis."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-from upfold.algorithms.resize_taps import padding_taps, resize_taps
 from upfold.backends.axes import C, Order, X, tensor_axes
 from upfold.backends.cpu.kernels.resample import Resample, blending_table, picking_table
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
-from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, SizedTable, Stage, all_of
+from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, Stage, Table, all_of
 from upfold.backends.cpu.target import Target
-from upfold.ir.ops.movement import Pad
+from upfold.backends.derived import Derived
+from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.resize import Resize
-from upfold.support.types import Array, DType, Shape
+from upfold.ir.values import Value
+from upfold.support.types import Array, Shape
 
 _RUN = 8
 
@@ -29,8 +29,7 @@ def resized_axes(op: Resize, shape: Shape) -> tuple[ResizedAxis, ...]:
 def resize_stage(
     op: Resize,
     axes: tuple[ResizedAxis, ...],
-    name: str,
-    dtype: DType,
+    x: Value,
     shape: Shape,
     order: Order,
     target: Target,
@@ -45,19 +44,19 @@ def resize_stage(
         return (False, depth) if resized.advance > _RUN else (True, -depth)
 
     # The formula for integers goes from the last axis to the first, in either layout.
-    ordered = sorted(axes, key=turn) if dtype.startswith("float") or op.mode == "nearest" else axes[::-1]
+    ordered = sorted(axes, key=turn) if x.dtype.startswith("float") or op.mode == "nearest" else axes[::-1]
     groups = [[resized] for resized in ordered]
     # A second stage pays only if its long runs make up for short ones in the first, or repeat them often.
     if op.mode == "nearest" and (order[-1] != C or channels >= 2 * target.lanes):
         together = [resized for resized in ordered if resized.advance >= _RUN // 3]
         groups = [together, *([resized] for resized in ordered if resized not in together)]
 
-    source: Source = name
+    source: Source = x
     for group in filter(None, groups):
         reach, tables = list(SAME_BOX), {}
         for axis, advance in sorted(group, key=lambda resized: order.index(places[resized.axis])):
             place = places[axis]
-            table = tables[place] = SizedTable(partial(_resize_table, op, name, axis))
+            table = tables[place] = Table(Derived(_resize_table, (op, x.shape, axis)))
             # Stages that feed this one may need whole vectors of channels.
             reach[place] = (
                 all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
@@ -71,16 +70,16 @@ def resize_stage(
     return source if isinstance(source, Stage) else shift_stage(Input(source, SAME_BOX), order, target)
 
 
-def repeat_padding_stage(op: Pad, axis: int, name: str, rank: int, order: Order, target: Target) -> Stage:
+def repeat_padding_stage(op: Pad, x: Value, order: Order, target: Target) -> Stage:
     """Pads one axis. Its table turns back, so the whole input must exist."""
-    table = SizedTable(partial(_padding_table, op, name, axis))
-    kernel = Resample(order, (tensor_axes(rank)[axis],), linear=False)
-    return resample_stage(Input(name), [table], kernel, f"{op.mode} padding of axis {axis}", target)
+    (axis,) = op.axes
+    table = Table(Derived(_padding_table, (op, x.shape[axis], axis)))
+    kernel = Resample(order, (tensor_axes(x.rank)[axis],), linear=False)
+    return resample_stage(Input(x), [table], kernel, f"{op.mode} padding of axis {axis}", target)
 
 
-def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
-    op, shape = op.placed(shapes), shapes[name]
-    size, taps = 0 if 0 in shape else op.sampling(shape, axis).size, partial(resize_taps, op, shape, axis)
+def _resize_table(op: Resize, shape: Shape, axis: int) -> Array:
+    size, taps = 0 if 0 in shape else op.sampling(shape, axis).size, partial(op.taps, shape, axis)
     return (
         blending_table(size, taps)
         if op.mode == "linear"
@@ -88,6 +87,6 @@ def _resize_table(op: Resize, name: str, axis: int, shapes: Mapping[str, Shape])
     )
 
 
-def _padding_table(op: Pad, name: str, axis: int, shapes: Mapping[str, Shape]) -> Array:
-    indices = padding_taps(op, shapes[name], axis).first
+def _padding_table(op: Pad, size: int, axis: int) -> Array:
+    indices = op.taps(size, axis).first
     return picking_table(len(indices), indices.__getitem__)

@@ -17,10 +17,10 @@ from upfold.backends.cpu.kernels.repair import Repair
 from upfold.backends.cpu.kernels.winograd import Collect, Products, Spread
 from upfold.backends.cpu.kernels.winograd_space import WinogradRecord, workspace_bytes
 from upfold.backends.cpu.lowering.basic import Finish, Source
-from upfold.backends.cpu.lowering.problem import Method, Problem, Records, Weights, count_tiles, phase_note
+from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile
 from upfold.backends.cpu.lowering.winograd_pass import Pass, split_axis
-from upfold.backends.cpu.stage import Call, Input, Reach, Stage, all_of
+from upfold.backends.cpu.stage import Call, Input, PackedWeights, PackingRecipe, Reach, Stage, all_of
 from upfold.support.lazy import cached_property
 
 _MOST_POINTS_IN_PLANE = 64
@@ -89,7 +89,7 @@ class WinogradMethod(Method):
             ]
         return records
 
-    def stage(self, source: Source, finish: Finish, records: Records) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
         problem, tile, reach = self.problem, self.tile, self._reach()
         # Passes of one shape cost the same, so each shape is priced once.
         shapes = {(one.lattice, one.words): one for one in self.passes}
@@ -119,7 +119,7 @@ class WinogradMethod(Method):
         return Stage(
             f"{self.name} {'x'.join(transforms)}{phase_note(len(self.passes))}, tile {tile}",
             (Input(source, reach), *finish.operands),
-            lambda: list(self._calls(finish, records)),
+            lambda: list(self._calls(finish, packing)),
             cycles,
             scalars=finish.scalars,
             dtype=finish.dtype,
@@ -134,15 +134,13 @@ class WinogradMethod(Method):
         lengths = [length * phases[0].advance if outputs > 1 else 1 for outputs, length, phases in along]
         return problem.reach(all_of(problem.groups * problem.depth), (1, *self.outputs), (1, *lengths))
 
-    def _calls(self, finish: Finish, records: Records) -> Iterator[Call]:
+    def _calls(self, finish: Finish, packing: PackingRecipe) -> Iterator[Call]:
         problem, tile = self.problem, self.tile
         width = min(problem.depth, tile.lanes)
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
-        for (one, _), record in zip(product(self.passes, range(problem.groups)), records(), strict=True):
-            yield Call(
-                Spread(one.lattice, width, tile.arithmetic, one.bounds.watched if one.bounds else None),
-                record,
-            )
+        for number, (one, _) in enumerate(product(self.passes, range(problem.groups))):
+            record, watched = PackedWeights(packing, number), one.bounds.watched if one.bounds else None
+            yield Call(Spread(one.lattice, width, tile.arithmetic, watched), record)
             yield Call(Products(tile), record)
             yield Call(
                 Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),

@@ -13,7 +13,7 @@ from math import prod
 import numpy as np
 
 from upfold.ir.expr.affine import Affine, Constant
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.conv import Filter
 from upfold.ir.ops.window import TransposedWindow
 from upfold.support.types import Array
 
@@ -28,29 +28,29 @@ _MOST_REPEATS = 64
 _LOW_BITS = 2**20 - 1
 
 
-def may_be_exact(op: Convolution) -> bool:
+def may_be_exact(conv: Filter) -> bool:
     """Whether some output channel is no mix of arbitrary weights: it has just one, or only simple ones."""
-    weight = _by_output(op, op.weight.astype(np.float32, copy=False))
+    weight = _by_output(conv, conv.weight.astype(np.float32, copy=False))
     arbitrary = np.count_nonzero(weight.view(np.uint32) & _LOW_BITS, axis=1)
     return bool(weight[arbitrary < 2].any())
 
 
-def scale_outputs(op: Convolution, affine: Affine) -> Convolution | None:
-    """`op`, then `affine`."""
-    bias = _bias(op) * affine.scale + affine.shift
-    return _scaled(op, _along_channels(op, affine.scale, outputs=True), bias)
+def scale_outputs(conv: Filter, affine: Affine) -> Filter | None:
+    """`conv`, then `affine`."""
+    bias = _bias(conv) * affine.scale + affine.shift
+    return _scaled(conv, _along_channels(conv, affine.scale, outputs=True), bias)
 
 
-def scale_inputs(op: Convolution, scale: Constant) -> Convolution | None:
-    """A product with `scale`, then `op`."""
-    return _scaled(op, _along_channels(op, scale, outputs=False), _bias(op))
+def scale_inputs(conv: Filter, scale: Constant) -> Filter | None:
+    """A product with `scale`, then `conv`."""
+    return _scaled(conv, _along_channels(conv, scale, outputs=False), _bias(conv))
 
 
-def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | None:
+def compose_pointwise(first: Filter, second: Filter) -> Filter | None:
     """`first`, then `second`. Both are pointwise and have one group."""
     if not (first.finite and second.finite) or may_be_exact(first):
         return None
-    inner, outer = (op.weight.reshape(op.out_channels, -1).astype(np.float64) for op in (first, second))
+    inner, outer = (conv.weight.reshape(conv.out_channels, -1).astype(np.float64) for conv in (first, second))
     # Not `@`: it would wake the threads of NumPy's BLAS, which then spin beside ours through the first run.
     weight = np.einsum("om,mi->oi", outer, inner)
     if not _fits(_peaks(second, second.weight), _peaks(second, weight)):
@@ -59,18 +59,18 @@ def compose_pointwise(first: Convolution, second: Convolution) -> Convolution | 
     return _rebuilt(second, weight.reshape(*weight.shape, *second.weight.shape[2:]), bias)
 
 
-def absorb_repeats(op: Convolution, factors: tuple[int, ...]) -> Convolution | None:
-    """Each pixel repeated `factors` times, then `op`, as one transposed convolution."""
+def absorb_repeats(conv: Filter, factors: tuple[int, ...]) -> Filter | None:
+    """Each pixel repeated `factors` times, then `conv`, as one transposed convolution."""
     taps = [
         (window.kernel + factor - 1) / window.kernel
-        for window, factor in zip(op.windows, factors, strict=True)
+        for window, factor in zip(conv.op.windows, factors, strict=True)
     ]
     if max(factors) > _MOST_REPEATS or prod(taps) > _MOST_REPEATS:
         return None
-    weight, windows = op.grouped_weight().astype(np.float64), []
-    for axis, (window, factor) in enumerate(zip(op.windows, factors, strict=True), 3):
+    weight, windows = conv.grouped_weight().astype(np.float64), []
+    for axis, (window, factor) in enumerate(zip(conv.op.windows, factors, strict=True), 3):
         # With a stride of 1, the padding is the same at any size.
-        crops = [window.kernel - 1 - pad for pad in window.pads(1)]
+        crops = [window.kernel - 1 - pad for pad in window.pads_at(1)]
         if window.stride > 1 or window.dilation > 1 or min(crops) < 0 or max(factors) == 1:
             return None
         windows.append(TransposedWindow(window.kernel + factor - 1, factor, padding=(crops[0], crops[1])))
@@ -81,41 +81,47 @@ def absorb_repeats(op: Convolution, factors: tuple[int, ...]) -> Convolution | N
         weight = reduce(np.add, map(partial(np.pad, np.flip(weight, axis)), shifted))
     if not np.abs(weight).max() <= _LARGEST:
         return None
-    weight = weight.reshape(op.in_channels, *weight.shape[2:])
-    return replace(op, weight=weight.astype(np.float32), windows=tuple(windows))
+    weight = weight.reshape(conv.in_channels, *weight.shape[2:])
+    return Filter.of(replace(conv.op, windows=tuple(windows)), weight.astype(np.float32), conv.bias)
 
 
-def _scaled(op: Convolution, factors: Constant, bias: Array) -> Convolution | None:
-    if may_be_exact(op):
+def _scaled(conv: Filter, factors: Constant, bias: Array) -> Filter | None:
+    if may_be_exact(conv):
         return None
     if not isinstance(factors, np.ndarray) and factors == 1:
-        return _rebuilt(op, op.weight, bias)
-    grouped = op.weight.reshape(op.groups, op.weight.shape[0] // op.groups, op.weight.shape[1], -1)
+        return _rebuilt(conv, conv.weight, bias)
+    grouped = conv.weight.reshape(
+        conv.op.groups, conv.weight.shape[0] // conv.op.groups, conv.weight.shape[1], -1
+    )
     weight = np.empty(grouped.shape, np.float32)
     np.multiply(grouped, factors, out=weight, dtype=np.float64, casting="same_kind")
     # A factor of zero, as in a pruned channel, is no underflow.
     before = grouped if np.all(factors) else grouped * (factors != 0)
-    if not _fits(_peaks(op, before), _peaks(op, weight)):
+    if not _fits(_peaks(conv, before), _peaks(conv, weight)):
         return None
-    return _rebuilt(op, weight.reshape(op.weight.shape), bias)
+    return _rebuilt(conv, weight.reshape(conv.weight.shape), bias)
 
 
-def _along_channels(op: Convolution, values: Constant, outputs: bool) -> Constant:
+def _along_channels(conv: Filter, values: Constant, outputs: bool) -> Constant:
     """`values`, shaped to multiply the weight as (groups, first axis / groups, second axis, taps)."""
     if not isinstance(values, np.ndarray):
         return values
-    return values.reshape((op.groups, 1, -1, 1) if outputs == op.transposed else (op.groups, -1, 1, 1))
+    return values.reshape(
+        (conv.op.groups, 1, -1, 1) if outputs == conv.op.transposed else (conv.op.groups, -1, 1, 1)
+    )
 
 
-def _by_output(op: Convolution, weight: Array) -> Array:
-    """A row for each output channel of a weight that is laid out like `op`'s."""
-    if op.transposed:
-        weight = weight.reshape(op.groups, op.in_channels // op.groups, op.weight.shape[1], -1).swapaxes(1, 2)
-    return weight.reshape(op.out_channels, -1)
+def _by_output(conv: Filter, weight: Array) -> Array:
+    """A row for each output channel of a weight that is laid out like `conv`'s."""
+    if conv.op.transposed:
+        weight = weight.reshape(
+            conv.op.groups, conv.in_channels // conv.op.groups, conv.weight.shape[1], -1
+        ).swapaxes(1, 2)
+    return weight.reshape(conv.out_channels, -1)
 
 
-def _peaks(op: Convolution, weight: Array) -> Array:
-    return np.asarray(np.abs(_by_output(op, weight)).max(axis=1), np.float64)
+def _peaks(conv: Filter, weight: Array) -> Array:
+    return np.asarray(np.abs(_by_output(conv, weight)).max(axis=1), np.float64)
 
 
 def _fits(before: Array, after: Array) -> bool:
@@ -126,11 +132,11 @@ def _fits(before: Array, after: Array) -> bool:
     return bool((after[alive] >= _SMALLEST_SAFE).all())
 
 
-def _bias(op: Convolution) -> Array:
-    return np.zeros(op.out_channels) if op.bias is None else op.bias.astype(np.float64)
+def _bias(conv: Filter) -> Array:
+    return np.zeros(conv.out_channels) if conv.bias is None else conv.bias.astype(np.float64)
 
 
-def _rebuilt(op: Convolution, weight: Array, bias: Array) -> Convolution | None:
+def _rebuilt(conv: Filter, weight: Array, bias: Array) -> Filter | None:
     if not np.abs(bias).max() <= _LARGEST:
         return None
-    return replace(op, weight=weight.astype(np.float32, copy=False), bias=bias.astype(np.float32))
+    return Filter.of(conv.op, weight.astype(np.float32, copy=False), bias.astype(np.float32))

@@ -4,10 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from upfold.ir.expr.core import Apply, Expr, Operand, nodes, substitute
-from upfold.ir.graph import Graph, Node
-from upfold.ir.known_sizes import Sizes, known_sizes
-from upfold.ir.ops.elementwise import Elementwise
+from upfold.ir.graph import Graph, Node, needed_nodes
+from upfold.ir.ops.map import Map
+from upfold.ir.ops.view import Broadcast
+from upfold.ir.passes.base import graph_pass, substituted
 from upfold.ir.quantization import settled
+from upfold.ir.values import Value
 
 # Each input takes a pointer and a stream in the cache, and the expression is inlined for every register of
 # a tile. Neither bound is finely tuned: they leave room for two costly activations and a few residuals.
@@ -18,22 +20,22 @@ MAX_PRIMITIVES = 96
 @dataclass(eq=False)
 class _Group:
     members: list[tuple[Node, Expr]]  # readers first; only the first one's result is read from outside
-    inputs: set[str]
+    inputs: set[Value]
     primitives: int
 
 
-def fuse_elementwise(graph: Graph) -> Graph:
+@graph_pass()
+def fuse_maps(graph: Graph) -> Graph:
     """Walks backwards. A node joins a group that holds all its readers, so no work is done twice."""
-    sizes = known_sizes(graph)
     # None stands for any reader that is not elementwise, the caller included.
-    readers: defaultdict[str, set[_Group | None]] = defaultdict(set, {name: {None} for name in graph.outputs})
+    readers: defaultdict[Value, set[_Group | None]] = defaultdict(set, {y: {None} for y in graph.outputs})
     steps: list[Node | _Group] = []
-    for node in reversed(graph.nodes):
+    for node in reversed(_without_broadcasts(graph)):
         group = None
-        if isinstance(node.op, Elementwise):
+        if isinstance(node.op, Map):
             primitives = sum(isinstance(part, Apply) for part in nodes(node.op.expr))
             group = next(iter(readers[node.output])) if len(readers[node.output]) == 1 else None
-            if group is None or not _may_join(graph, group, node, primitives, sizes):
+            if group is None or not _may_join(group, node, primitives):
                 group = _Group([], set(), 0)
                 steps.append(group)
             group.members.append((node, node.op.expr))
@@ -41,17 +43,28 @@ def fuse_elementwise(graph: Graph) -> Graph:
             group.primitives += primitives
         else:
             steps.append(node)
-        for name in node.inputs:
-            readers[name].add(group)
+        for x in node.inputs:
+            readers[x].add(group)
     return replace(graph, nodes=tuple(_fused(s) if isinstance(s, _Group) else s for s in reversed(steps)))
 
 
-def _may_join(graph: Graph, group: _Group, node: Node, primitives: int, sizes: dict[str, Sizes]) -> bool:
-    result = sizes[group.members[0][0].output]
+def _without_broadcasts(graph: Graph) -> tuple[Node, ...]:
+    """A map broadcasts by itself, as long as another input gives it its shape."""
+    sources = {node.output: node.inputs[0] for node in graph.nodes if isinstance(node.op, Broadcast)}
+
+    def absorbing(node: Node) -> Node:
+        shaped = any(x not in sources and x.shape == node.output.shape for x in node.inputs)
+        return substituted(node, sources) if shaped else node
+
+    return needed_nodes([absorbing(n) if isinstance(n.op, Map) else n for n in graph.nodes], graph.outputs)
+
+
+def _may_join(group: _Group, node: Node, primitives: int) -> bool:
+    result = group.members[0][0].output
     # Work on a tensor that is broadcast later, such as a gate, would be repeated for every pixel.
-    broadcast = any(size == 1 and result.get(axis) != 1 for axis, size in sizes[node.output].items())
+    broadcast = any(size == 1 and to != 1 for size, to in zip(node.output.shape, result.shape, strict=True))
     # Only one convolution can store a group's result. Another would have to write int32 instead of 8 bits.
-    second_sum = all("int32" in map(graph.dtype, names) for names in (group.inputs, node.inputs))
+    second_sum = all(any(x.dtype == "int32" for x in values) for values in (group.inputs, node.inputs))
     return (
         not broadcast
         and not second_sum
@@ -65,12 +78,12 @@ def _fused(group: _Group) -> Node:
     if len(group.members) == 1:
         return last
     members = group.members[::-1]
-    inputs = tuple(dict.fromkeys(name for node, _ in members for name in node.inputs if name in group.inputs))
-    values: dict[str, Expr] = {name: Operand(index) for index, name in enumerate(inputs)}
+    inputs = tuple(dict.fromkeys(x for node, _ in members for x in node.inputs if x in group.inputs))
+    exprs: dict[Value, Expr] = {x: Operand(index) for index, x in enumerate(inputs)}
     for node, expr in members:
-        values[node.output] = substitute(expr, [_as_stored(values[name]) for name in node.inputs])
+        exprs[node.output] = substitute(expr, [_as_stored(exprs[x]) for x in node.inputs])
     labels = tuple(dict.fromkeys(label for node, _ in members for label in node.labels))
-    return Node(Elementwise(values[last.output]), inputs, last.output, labels)
+    return Node(Map(exprs[last.output]), inputs, last.outputs, labels)
 
 
 def _as_stored(value: Expr) -> Expr:

@@ -4,33 +4,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from upfold.ir.dims import Size
 from upfold.ir.expr.affine import Affine, Constant
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar
 from upfold.ir.graph import Graph, Node, joined_labels
-from upfold.ir.known_sizes import known_sizes
-from upfold.ir.ops.elementwise import Elementwise
+from upfold.ir.ops.map import Map
+from upfold.ir.values import Value
 
 
 @dataclass(frozen=True)
 class Chain:
-    source: str
+    source: Value
     affine: Affine  # of numbers, or of vectors with a value for each channel of the source
     labels: tuple[str, ...] = ()
 
 
-def affine_chains(graph: Graph, shifts: bool) -> dict[str, Chain]:
+def affine_chains(graph: Graph, shifts: bool) -> dict[Value, Chain]:
     """The longest chains, by their last tensor. No tensor within a chain has another reader."""
     uses = graph.use_counts()
-    sizes = known_sizes(graph)
-    chains: dict[str, Chain] = {}
+    chains: dict[Value, Chain] = {}
     for node in graph.nodes:
-        variables = [name for name in node.inputs if name not in graph.constants]
-        if not isinstance(node.op, Elementwise) or len(variables) != 1:
+        variables = [x for x in node.inputs if not x.is_constant]
+        if not isinstance(node.op, Map) or len(variables) != 1:
             continue
         (source,) = variables
-        if graph.is_integer(source) or graph.is_integer(node.output):
+        if source.is_integer or node.output.is_integer:
             continue
-        constants = _channel_constants(graph, node, sizes[source].get(1))
+        constants = _channel_constants(node, source.shape[1] if source.rank > 1 else 0)
         if constants is None:
             continue
         continues = source in chains and uses[source] == 1
@@ -43,16 +43,14 @@ def affine_chains(graph: Graph, shifts: bool) -> dict[str, Chain]:
     return chains
 
 
-def _channel_constants(graph: Graph, node: Node, channels: int | None) -> dict[int, Constant] | None:
+def _channel_constants(node: Node, channels: Size) -> dict[int, Constant] | None:
     """By operand. The channels must be known, or the constants could be broadcasting a single one."""
     constants: dict[int, Constant] = {}
-    for index, name in enumerate(node.inputs):
-        if (array := graph.constants.get(name)) is not None:
-            if not channels or array.shape[1:2] != (channels,) or array.size != channels:
+    for index, x in enumerate(node.inputs):
+        if x.is_constant:
+            if not channels or x.shape[1:2] != (channels,) or x.array.size != channels or not x.is_finite:
                 return None
-            if not np.isfinite(array).all():
-                return None
-            constants[index] = array.astype(np.float64).ravel()
+            constants[index] = x.array.astype(np.float64).ravel()
     return constants
 
 

@@ -1,0 +1,144 @@
+"""Compiles a graph for inputs of about one size: what runs together, in which boxes, and in which memory."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, Order, as_box
+from upfold.backends.cpu.boxes import scratch_bytes
+from upfold.backends.cpu.chains import Step, form_steps, tensors_read
+from upfold.backends.cpu.codegen.records import aligned_copy
+from upfold.backends.cpu.executable import Buffer, CompiledStep, Executable, Placed
+from upfold.backends.cpu.execution.tables import FIRST_INPUT, NONE
+from upfold.backends.cpu.execution.task import scratch_for_views
+from upfold.backends.cpu.kernels.storage import item_bytes
+from upfold.backends.cpu.lowering.nodes import Lowering
+from upfold.backends.cpu.stage import Table, Tensor
+from upfold.backends.cpu.views import flatten, view_count
+from upfold.backends.derived import Derived, Detacher, known_values
+from upfold.backends.guards import Specializer
+from upfold.backends.layouts import lay_out
+from upfold.backends.placement import Layouts
+from upfold.ir.dims import Dim, Sizes, less
+from upfold.ir.graph import Graph
+from upfold.ir.ops.conv import Conv
+from upfold.ir.passes.attach_epilogues import attach_epilogues
+from upfold.ir.values import Value
+from upfold.support.types import Array
+
+_PAGE = 4096
+# A box that spans an axis may grow this much with the input, rather than being cut.
+_STRETCH = 3
+# Up to this, scratch is sized for any input: untouched pages cost nothing.
+_AMPLE_SCRATCH = 32 << 20
+
+
+def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, threads: int) -> Executable:
+    specializer = Specializer(sizes)
+    fused = attach_epilogues((Conv,), specializer.same_shape)(graph)
+    layouts = lay_out(fused, specializer, partial(lowering.required_order, specializer))
+    # An empty tensor needs no work, but its steps must suit the next input too.
+    tensors = {
+        value: Tensor(
+            tuple(max(n, 1) for n in as_box(sizes.shape(value.shape))), order or PLANAR, value.dtype
+        )
+        for value, order in layouts.orders.items()
+    }
+    stages = [
+        lowering.stage(node, specializer, layouts)
+        for node in layouts.nodes
+        if node.output.rank < 3 or specializer.assume(less(0, node.output.shape[1]))
+    ]
+    steps = form_steps(stages, layouts, tensors, lowering.target, threads)
+    buffers = layouts.shared_buffers(
+        ((step.output, *tensors_read(step.stage)) for step in steps),
+        {value: prod(tensor.extent) * item_bytes(value.dtype) for value, tensor in tensors.items()},
+    )
+    numbering = _Numbering(layouts, buffers, Detacher(known_values(graph)))
+    compiled = [_compiled(step, tensors[step.output].extent, numbering) for step in steps]
+    scratch = max((_scratch(step, tensors, specializer) for step in steps), default=0)
+    return Executable(
+        graph.signature,
+        specializer.guards,
+        lowering.target.isa,
+        threads,
+        tuple(compiled),
+        tuple(numbering.entries),
+        tuple(tuple({(value.shape, item_bytes(value.dtype)): 0 for value in group}) for group in buffers),
+        scratch,
+    )
+
+
+class _Numbering:
+    """Lists the tensors and tables that the steps refer to."""
+
+    def __init__(self, layouts: Layouts, buffers: Sequence[Sequence[Value]], detach: Detacher) -> None:
+        self._layouts, self.detach = layouts, detach
+        self._memory: dict[Value, int | Buffer] = {
+            value: Buffer(index) for index, group in enumerate(buffers) for value in group
+        }
+        self._memory.update(
+            (value, i) for i, value in enumerate(layouts.inputs + layouts.outputs, FIRST_INPUT)
+        )
+        self._numbers: dict[Value | Table, int] = {}
+        self.entries: list[Placed | Derived[Array]] = []
+
+    def number(self, source: Value | Table) -> int:
+        if source not in self._numbers:
+            self._numbers[source] = len(self.entries)
+            self.entries.append(
+                self.placed(source) if isinstance(source, Value) else self.detach(source.contents)
+            )
+        return self._numbers[source]
+
+    def placed(self, value: Value) -> Placed:
+        """A tensor that is only ever local has no memory, but its views need its extent."""
+        owner, (offset, strides) = self._layouts.owner(value), self._layouts.place(value)
+        known = owner.is_known and self.detach(Derived(_stored, (owner, self._layouts.order(owner))))
+        memory = known or self._memory.get(owner, NONE)
+        return Placed(memory, item_bytes(value.dtype), offset, value.shape, strides)
+
+
+def _stored(array: Array, order: Order) -> Array:
+    return aligned_copy(np.moveaxis(array, 1, -1) if order == INTERLEAVED else array, array.dtype)
+
+
+def _compiled(step: Step, extent: Box, numbering: _Numbering) -> CompiledStep:
+    stages = step.stage.in_running_order()
+    return CompiledStep(
+        *flatten(step, numbering.number, numbering.detach),
+        numbering.placed(step.output),
+        step.cut,
+        extent,
+        _most_units(step, extent),
+        tuple(dict.fromkeys(label for stage in stages for label in stage.labels)),
+        tuple(stage.description for stage in stages),
+    )
+
+
+def _scratch(step: Step, tensors: Mapping[Value, Tensor], specializer: Specializer) -> int:
+    extent, channels = tensors[step.output].extent, step.output.shape[1] if step.output.rank > 2 else 1
+    box = [n * unit for n, unit in zip(_most_units(step, extent), step.cut.unit, strict=True)]
+    for axis in step.cut.vector_axes:
+        box[axis] += step.cut.unit[axis]
+    if not isinstance(channels, Dim) or channels in specializer.guards:
+        box[C] = min(box[C], extent[C])
+    size = sum(scratch_bytes(step.stage, tuple(box), {}))
+    if size > _AMPLE_SCRATCH:
+        # With long dilations, a bound for all sizes can be more than the system grants.
+        edges = [stage.edges for stage in step.stage.in_running_order() if stage.edges]
+        for dim in (dim for value in edges for dim in value.shape):
+            specializer.assume(less(max(specializer.sizes[dim], 1), dim))
+        extents: dict[Value | None, Box] = {value: tensors[value].extent for value in edges}
+        size = sum(scratch_bytes(step.stage, tuple(map(min, box, extent)), extents))
+    return -(-(size + scratch_for_views(view_count(step.stage))) // _PAGE) * _PAGE
+
+
+def _most_units(step: Step, extent: Box) -> Box:
+    units = step.cut.units(extent)
+    most = [
+        -(-n // boxes) if boxes > 1 else n * _STRETCH for n, boxes in zip(units, step.cut.boxes, strict=True)
+    ]
+    return tuple([1 if size == 1 else n for n, size in zip(most, extent, strict=True)])

@@ -1,0 +1,48 @@
+"""Which part of an input a part of an operator's output depends on, axis by axis."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from upfold.ir.dims import Dims, Size
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Output `o` reads from input `(o * step + first) // divisor` through `(o * step + last) // divisor`.
+
+    What lies outside the input is padding. A symbolic field means that this depends on the axis's length.
+    """
+
+    step: Size = 1
+    divisor: Size = 1
+    first: Size = 0
+    last: Size = 0
+
+
+SAME_PLACE = Reach()
+
+
+class Follows(NamedTuple):
+    """Along this axis of an input, what is read follows the position along one axis of the output."""
+
+    axis: int
+    reach: Reach = SAME_PLACE
+
+
+class Whole(NamedTuple):
+    """Any output may read all of this axis of an input."""
+
+    reason: str = "it reads all of the axis"
+
+
+# For each axis of one input.
+Access = tuple[Follows | Whole, ...]
+
+
+def in_place(rank: int, changed: dict[int, Follows | Whole] | None = None) -> Access:
+    """Each position reads its own, but along the `changed` axes."""
+    return tuple([(changed or {}).get(axis, Follows(axis)) for axis in range(rank)])
+
+
+def broadcasting(shape: Dims) -> Access:
+    return in_place(len(shape), {axis: Whole() for axis, size in enumerate(shape) if size == 1})

@@ -1,0 +1,59 @@
+"""What a graph asks of its sizes. Whatever cannot be settled while building is checked for each input."""
+
+from typing import Any, NamedTuple
+
+from upfold.ir.dims import Dims, Size, Sizes, equal, is_natural, less, select
+from upfold.support.errors import Error
+
+
+class Condition(NamedTuple):
+    """`message` is formatted with `details`, in which sizes and shapes are then numbers."""
+
+    margin: Size  # must be zero if `exact`, and otherwise not negative
+    exact: bool
+    message: str
+    details: tuple[Any, ...]
+    label: str | None  # the file's node that asks for it
+
+    def check(self, sizes: Sizes) -> None:
+        margin = sizes[self.margin]
+        if margin < 0 or (margin and self.exact):
+            message = self.message.format(*sizes.bind(self.details))
+            raise Error(f"at node {self.label!r}: {message}" if self.label else message)
+
+
+class Requirements:
+    """Raises an `Error` at once for what no size could meet, and collects the rest."""
+
+    def __init__(self) -> None:
+        self.label: str | None = None
+        self._conditions: dict[tuple[Size, bool], Condition] = {}
+
+    def conditions(self) -> tuple[Condition, ...]:
+        return tuple(self._conditions.values())
+
+    def equal(self, a: Size, b: Size, message: str, *details: Any) -> None:
+        if a != b:
+            self._add(a - b, True, message, details)
+
+    def at_least(self, size: Size, least: Size, message: str, *details: Any) -> None:
+        if not is_natural(margin := size - least):
+            self._add(margin, False, message, details)
+
+    def broadcasts(self, size: Size, to: Size, message: str, *details: Any) -> None:
+        if size != to and size != 1:
+            self.equal(select(equal(size, 1), to, size), to, message, *details)
+
+    def same_shape(self, a: Dims, b: Dims, message: str, *details: Any) -> None:
+        self.equal(len(a), len(b), message, *details)
+        for first, second in zip(a, b, strict=True):
+            self.equal(first, second, message, *details)
+
+    def not_empty_unless(self, size: Size, amount: Size, message: str, *details: Any) -> None:
+        """`size` may be zero only if `amount` is not positive."""
+        self.at_least(size, less(0, amount), message, *details)
+
+    def _add(self, margin: Size, exact: bool, message: str, details: tuple[Any, ...]) -> None:
+        if isinstance(margin, int):
+            raise Error(message.format(*details))
+        self._conditions.setdefault((margin, exact), Condition(margin, exact, message, details, self.label))

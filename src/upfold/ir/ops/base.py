@@ -1,0 +1,65 @@
+"""What every operator states about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
+
+from upfold.ir.access import Access
+from upfold.ir.conditions import Requirements
+from upfold.ir.dims import Dims, Size
+from upfold.ir.values import Type, Value
+from upfold.support.types import Array
+
+T = TypeVar("T")
+
+# Axis `i` of a transposed tensor is axis `order[i]` of its source.
+Permutation = tuple[int, ...]
+
+
+class Op:
+    """A frozen dataclass of plain settings, which may be symbolic. Weights are inputs like any other."""
+
+    # Whether it only moves elements, whatever they are. It then works on symbolic ones too.
+    moves: ClassVar[bool] = False
+    # Whether it counts on axes in the order (batch, channels, *spatial).
+    channels_first: ClassVar[bool] = False
+    # Whether its node may store the result in another type than `infer` gives.
+    converts: ClassVar[bool] = True
+
+    def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
+        """The type of each output. What does not fit is refused through `require`, or with an `Error`."""
+        raise NotImplementedError
+
+    def access(self, *shapes: Dims) -> list[Access]:
+        """For each input, what a part of the output reads of it."""
+        raise NotImplementedError
+
+    def evaluate(self, *arrays: Array) -> list[Array]:
+        """The outputs in NumPy, once the settings are numbers."""
+        raise NotImplementedError
+
+    def terms(self, *shapes: Dims) -> Size:
+        """How many terms each element of the output is made of."""
+        return 1
+
+    def permuted(self, order: Permutation) -> Op | None:
+        """The same operator for inputs and outputs that are all transposed so. None if there is none."""
+        return None
+
+    @property
+    def picks(self) -> bool:
+        """Whether each output is one of the inputs, chosen by position or by order. 8-bit values can pass."""
+        return self.moves
+
+
+def permute(items: Sequence[T], order: Permutation) -> tuple[T, ...]:
+    return tuple([items[axis] for axis in order])
+
+
+def inverse(order: Permutation) -> Permutation:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def with_item(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])

@@ -1,0 +1,57 @@
+"""Statistics over whole axes, which keep size 1."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from upfold.ir.access import Access, Whole, in_place
+from upfold.ir.conditions import Requirements
+from upfold.ir.dims import Dims, Size, product
+from upfold.ir.ops.base import Op, Permutation
+from upfold.ir.values import Type, Value
+from upfold.support.types import Array
+
+# "argmax" is the position of the first largest value, along one axis.
+Statistic = Literal["max", "mean", "sum", "argmax"]
+# Up to this many terms, a plain float32 sum errs by a few roundings. Longer ones get more precision.
+MOST_PLAIN_TERMS = 64
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    statistic: Statistic
+    axes: tuple[int, ...]  # in rising order
+
+    def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
+        (x,) = inputs
+        for axis in () if self.statistic == "sum" else self.axes:
+            message = "cannot take the {} over an empty axis of shape {}"
+            require.at_least(x.shape[axis], 1, message, self.statistic, x.shape)
+        shape = tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
+        return [Type("int64" if self.statistic == "argmax" else x.dtype, shape)]
+
+    def access(self, *shapes: Dims) -> list[Access]:
+        whole = Whole(f"it takes the {self.statistic} over the whole axis")
+        return [in_place(len(shapes[0]), dict.fromkeys(self.axes, whole))]
+
+    def evaluate(self, *arrays: Array) -> list[Array]:
+        (x,) = arrays
+        match self.statistic:
+            case "argmax":
+                return [x.argmax(self.axes[0], keepdims=True)]
+            case "max":
+                return [x.max(self.axes, keepdims=True)]
+            case "mean":
+                return [x.mean(self.axes, np.float64, keepdims=True)]
+        return [x.sum(self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)]
+
+    def terms(self, *shapes: Dims) -> Size:
+        return product(shapes[0][axis] for axis in self.axes)
+
+    def permuted(self, order: Permutation) -> Op:
+        return Reduce(self.statistic, tuple(sorted(map(order.index, self.axes))))
+
+    @property
+    def picks(self) -> bool:
+        return self.statistic == "max"

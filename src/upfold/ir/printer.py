@@ -1,0 +1,87 @@
+"""Graphs as text, one node on each line."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import MISSING, fields, is_dataclass
+from itertools import count
+from typing import Any
+
+from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, nodes
+from upfold.ir.graph import Graph, Node
+from upfold.ir.values import Value
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_MOST_PRINTED_ELEMENTS = 8
+
+
+def format_graph(graph: Graph, labels: bool = False) -> str:
+    """With `labels`, each line ends with the file's nodes that it stands for."""
+    names = {value: value.name for value in graph.inputs}
+    numbers = count()
+
+    def name(value: Value) -> str:
+        if not value.is_known:
+            return names[value]
+        if value.array.size > _MOST_PRINTED_ELEMENTS:
+            return f"constant {_typed(value)}"
+        return f"{_typed(value)}{{{', '.join(map(str, value.array.flat))}}}"
+
+    ends = [
+        *(f"{value.name}: {_typed(value)}" for value in graph.inputs),
+        *map(str, graph.signature.parameters),
+    ]
+    lines = [f"graph({', '.join(ends)})"]
+    for node in graph.nodes:
+        names.update((output, f"%{next(numbers)}") for output in node.outputs)
+        results = ", ".join(f"{names[output]}: {_typed(output)}" for output in node.outputs)
+        comment = f"  # {', '.join(node.labels)}" if labels and node.labels else ""
+        lines.append(f"  {results} = {_call(node, name)}{comment}")
+    return "\n".join([*lines, f"  return {', '.join(map(name, graph.outputs))}"])
+
+
+def format_expr(root: Expr) -> str:
+    """Operands are $0, $1 and so on. A part that is used twice gets a name."""
+    parts = nodes(root)
+    uses = Counter(argument for part in parts if isinstance(part, Apply) for argument in part.arguments)
+    texts: dict[Expr, str] = {}
+    named: list[str] = []
+    for part in parts:
+        match part:
+            case Operand(index):
+                texts[part] = f"${index}"
+            case Scalar(value):
+                texts[part] = f"{value:g}"
+            case Apply(primitive, arguments):
+                sign, inner = _SIGNS.get(primitive), [texts[argument] for argument in arguments]
+                texts[part] = f"({f' {sign} '.join(inner)})" if sign else f"{primitive}({', '.join(inner)})"
+                if uses[part] > 1:
+                    named.append(f"t{len(named)} = {texts[part]}")
+                    texts[part] = f"t{len(named) - 1}"
+    return "; ".join([*named, texts[root]])
+
+
+def _typed(value: Value) -> str:
+    return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+
+
+def _call(node: Node, name: Callable[[Value], str]) -> str:
+    text = f"{type(node.op).__name__}({', '.join([*map(name, node.inputs), *_settings(node.op)])})"
+    if node.epilogue:
+        text += f" then ({', '.join([*map(name, node.epilogue.operands), format_expr(node.epilogue.expr)])})"
+    return text
+
+
+def _settings(thing: Any) -> list[str]:
+    """Those that differ from their defaults."""
+    values = ((field, getattr(thing, field.name)) for field in fields(thing))
+    return [
+        f"{f.name}={_setting(value)}" for f, value in values if f.default is MISSING or value != f.default
+    ]
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, Expr):
+        return format_expr(value)
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_setting, value))}]"
+    return f"{type(value).__name__}({', '.join(_settings(value))})" if is_dataclass(value) else str(value)
