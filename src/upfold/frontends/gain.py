@@ -1,0 +1,76 @@
+"""About how much time upfold saves on a region of a network that another runtime, the host, would run.
+
+The rates are for one core, and only have to tell clear gains from none.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+from upfold.ir.dims import Sizes
+from upfold.ir.graph import Node
+from upfold.ir.ops.conv import Conv, Filter
+from upfold.ir.ops.view import View
+from upfold.ir.values import Value
+
+_PRODUCT_SECONDS = 15e-12  # a multiply-add at the processor's peak
+# Threads share the work that is saved, but not the hand-over.
+_MOST_HELPFUL_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Host:
+    """Times are in seconds."""
+
+    hand_over: float  # to upfold and back
+    element: float  # for each result of a node that upfold fuses away
+    conversion: float = 0  # for an element that enters or leaves a region
+    call: float = 0  # to start a node
+    conv_call: float = 0  # to start a convolution
+    matrix_share: float = 0  # what upfold saves of a convolution that is a plain matrix product
+    watching: float = 0  # for each weight of such a product, if upfold must read it once more at every call
+
+
+# Its hand-over stops one pool of threads and wakes another, twice, with the caches and the Python in between.
+ONNX_RUNTIME = Host(hand_over=300e-6, element=0.1e-9, conversion=0.2e-9, matrix_share=0.03)
+# It shares its threads, and at every call converts a convolution's tensors and weights itself.
+PYTORCH = Host(hand_over=10e-6, element=0.3e-9, call=1e-6, conv_call=10e-6, watching=0.1e-9)
+
+
+def seconds_saved(
+    host: Host, nodes: Iterable[Node], ends: Iterable[Value], sizes: Sizes, threads: int = 1
+) -> float:
+    """Not counting the hand-over. `ends` are the tensors that enter and leave."""
+    calls, work = 0.0, -host.conversion * sum(prod(sizes.shape(value.shape)) for value in ends)
+    for node in nodes:
+        if isinstance(node.op, Conv):
+            weights = Filter(node.op, *node.inputs[1:])
+            calls += host.conv_call
+            work += multiply_adds(node, sizes) * _PRODUCT_SECONDS * _share_saved(host, weights)
+            work -= host.watching * weights.weight.size * (node.op.is_pointwise and node.op.groups == 1)
+        elif not isinstance(node.op, View):
+            calls += host.call
+            work += host.element * prod(sizes.shape(node.output.shape))
+    return calls + work / min(threads, _MOST_HELPFUL_THREADS)
+
+
+def multiply_adds(node: Node, sizes: Sizes) -> int:
+    """Of a convolution or a matrix product."""
+    terms = node.op.terms(*(value.shape for value in node.inputs))
+    return sizes[terms] * prod(sizes.shape(node.output.shape))
+
+
+def _share_saved(host: Host, weights: Filter) -> float:
+    """Of the time that the products take at the processor's peak."""
+    windows, depthwise = weights.op.windows, weights.weight.shape[1] == 1
+    if weights.op.transposed:
+        return 1
+    if depthwise:
+        # Both hosts' own kernels are for pictures.
+        return 0.4 if len(windows) == 2 else 4
+    if all(window.kernel <= window.stride for window in windows):
+        # Patches must first be gathered.
+        return host.matrix_share if all(window.kernel == 1 for window in windows) else 0.04
+    if len(windows) != 2:
+        return 0.7
+    return 0.5 if all(window.stride == 1 for window in windows) else 0.15
