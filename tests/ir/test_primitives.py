@@ -78,7 +78,7 @@ def test_products_read_transposed_operands_where_they_lie(dtype):
     assert len(compiled.explain([x.shape, y.shape])) == 1
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(4)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_transposes(order):
     x = normal(2, 19, 5, 18)
     (got,) = program(built(lambda b, x: b.transpose(x, order), free(x.shape))).run((x,))

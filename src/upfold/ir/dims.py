@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 # Real models stay far below these. Past them, arithmetic is kept as a formula and not expanded.
 _MOST_TERMS, _MOST_DEGREE, _LARGEST_COEFFICIENT = 64, 8, 1 << 63
-_DEEPEST_PRINTED = 4
+_MOST_PRINTED = 64  # atoms; written out in full, shared ones could make a text of any length
 _INFIX = {operator.floordiv: "//", operator.mul: "*", operator.add: "+", operator.lt: "<", operator.eq: "=="}
 
 
@@ -48,7 +48,7 @@ class Formula:
         return Formula, (self.function, self.arguments, self.natural)
 
     def __repr__(self) -> str:
-        return _printed(self, _DEEPEST_PRINTED)
+        return _printed(self, _MOST_PRINTED)
 
 
 _Monomial: TypeAlias = tuple[Formula, ...]  # its factors, oldest first
@@ -72,7 +72,7 @@ class Dim:
         return self is other or (type(other) is Dim and self.terms == other.terms)
 
     def __repr__(self) -> str:
-        return _printed(self, _DEEPEST_PRINTED)
+        return _printed(self, _MOST_PRINTED)
 
     def __add__(self, other: Size) -> Size:
         if other == 0:
@@ -339,18 +339,19 @@ def _wrapping_product(a: int, b: int) -> int:
     return (a * b + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-def _printed(thing: object, levels: int) -> str:
+def _printed(thing: object, room: int) -> str:
     if isinstance(thing, Dim):
+        share = room // sum(map(len, thing.terms))
         terms = [
-            "*".join([str(n)] * (n != 1 or not factors) + [_printed(atom, levels) for atom in factors])
+            "*".join([str(n)] * (n != 1 or not factors) + [_printed(atom, share) for atom in factors])
             for factors, n in sorted(thing.terms.items(), key=lambda term: -len(term[0]))
         ]
         return "+".join(terms).replace("+-", "-").replace("-1*", "-")
     if not isinstance(thing, Formula) or thing.function is _unbound:
         return str(thing.arguments[0] if isinstance(thing, Formula) else thing)
-    if not levels:
+    if room < 2:
         return "..."
-    arguments = [_printed(argument, levels - 1) for argument in thing.arguments]
+    arguments = [_printed(argument, (room - 1) // max(len(thing.inner), 1)) for argument in thing.arguments]
     if sign := _INFIX.get(thing.function):
         return f"({sign.join(text if text.isalnum() else f'({text})' for text in arguments)})"
     return f"{thing.function.__name__.strip('_')}({', '.join(arguments)})"

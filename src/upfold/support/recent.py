@@ -3,7 +3,6 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from upfold.support.native_threads import RLock
@@ -35,8 +34,10 @@ class Recent(Generic[T]):
             return list(dict.items(self._values))
 
     def get(self, key: Hashable) -> T | None:
-        with suppress(KeyError):
+        try:
             self._values.move_to_end(key)
+        except KeyError:
+            return None
         return self.peek(key)
 
     def get_or_make(self, key: Hashable, make: Callable[[], T]) -> T:

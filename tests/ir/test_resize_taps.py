@@ -6,10 +6,16 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+from graphs import built
 
-from upfold.algorithms.resize_taps import resize_taps
 from upfold.ir.ops.resize import Resize, ResizeAxis
 from upfold.support.errors import Error
+
+
+def output_shape(op, shape):
+    """With a free size, so that the symbolic rule is what gets checked."""
+    graph = built(lambda b, x: b.add(op, x), [None] * len(shape))
+    return graph.signature.bind([shape]).shape(graph.outputs[0].shape)
 
 
 @pytest.mark.parametrize(("mode", "align"), [("nearest", False), ("linear", False), ("linear", True)])
@@ -20,9 +26,9 @@ def test_like_torch(mode, align):
         ramp = torch.arange(length, dtype=torch.float64)[None, None]
         for scale, size in requests:
             op = Resize.like_torch(1, mode, scale, size, align)
-            first, second, weight = resize_taps(op, (1, 1, length), 2)
+            first, second, weight = op.taps((1, 1, length), 2)
             expected = torch.nn.functional.interpolate(ramp, size, scale, mode, align or None)
-            assert op.output_shape((1, 1, length)) == expected.shape
+            assert output_shape(op, (1, 1, length)) == expected.shape
             np.testing.assert_allclose(first + (second - first) * weight, expected[0, 0], rtol=0, atol=1e-6)
             np.testing.assert_array_equal(np.clip(second - first, 0, 1), second - first)
             assert mode == "nearest" or (weight[first == second] == 0.5).all()
@@ -43,12 +49,12 @@ def test_ties(rounding, rule):
             op = Resize("nearest", (ResizeAxis(size=size),), rounding=rounding)
             positions = [Fraction((2 * o + 1) * length - size, 2 * size) for o in range(size)]
             expected = [min(max(rule(x), 0), length - 1) for x in positions]
-            assert resize_taps(op, (length,), 0).first.tolist() == expected
+            assert op.taps((length,), 0).first.tolist() == expected
 
 
 def test_positions_are_exact_on_a_long_axis():
     length = 2**26 + 1
-    first, _, weight = resize_taps(Resize("linear", (ResizeAxis(size=2),), "asymmetric"), (length,), 0)
+    first, _, weight = Resize("linear", (ResizeAxis(size=2),), "asymmetric").taps((length,), 0)
     assert (first[1], weight[1]) == (2**25, 0.5)
 
 
@@ -61,4 +67,4 @@ def test_unscaled_axes_stay_in_place():
 
 def test_a_resize_to_nothing_is_refused():
     with pytest.raises(Error, match="leaves no output"):
-        Resize("linear", (ResizeAxis(scale=0.1),)).output_shape((5,))
+        output_shape(Resize("linear", (ResizeAxis(scale=0.1),)), (5,))

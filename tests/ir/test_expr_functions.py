@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from graphs import built, program
 
-from upfold.api.model import Model
 from upfold.ir.expr import functions
 from upfold.ir.expr.activations import Clamp, LeakyRelu, activation_expr
 from upfold.ir.expr.core import Operand, Scalar
 from upfold.ir.expr.evaluate import evaluate
-from upfold.ir.graph import Graph, Node
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.runtime.signature import Imported, TensorInfo
+from upfold.ir.ops.map import Map
 from upfold.support.errors import Error
 
 # Name: the exact function, and the share of |x| that is added to |exact| in the error's divisor.
@@ -48,9 +46,7 @@ def in_numpy(expr):
 
 def in_a_kernel(expr):
     """With fused products, and with subnormals flushed."""
-    graph = Graph(("x",), ("y",), (Node(Elementwise(expr), ("x",), "y"),))
-    x, y = (TensorInfo(name, POINTS.shape, POINTS.dtype) for name in "xy")
-    return Model(Imported(graph, [x], [y]))(POINTS)
+    return program(built(lambda b, x: b.add(Map(expr), x), POINTS.shape)).run((POINTS,))[0]
 
 
 @pytest.mark.parametrize("run", [in_numpy, in_a_kernel])

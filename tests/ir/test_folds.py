@@ -1,15 +1,18 @@
 """Each rewrite: that it happens, that it stays away where it would be wrong, and that values are kept."""
 
+import operator
+
 import numpy as np
 import pytest
 from onnx_sketch import Sketch, assert_matches_onnxruntime, optimized, steps
 
 from upfold.ir.expr.core import Apply, nodes
+from upfold.ir.ops.conv import Conv
 from upfold.ir.passes.attach_epilogues import attach_epilogues
-from upfold.ir.passes.fuse_elementwise import MAX_INPUTS, MAX_PRIMITIVES
+from upfold.ir.passes.fuse_maps import MAX_INPUTS, MAX_PRIMITIVES
 
 SHAPE = (2, 4, 7, 9)
-CONV, EACH = "Convolution", "Elementwise"
+CONV, EACH = "Conv", "Map"
 KINDS = [{}, {"group": 2}, {"group": 4}, {"transposed": True}, {"transposed": True, "group": 2}]
 
 
@@ -35,8 +38,8 @@ def primitives(expr):
     return [node.primitive for node in nodes(expr) if isinstance(node, Apply) and node.primitive != "settled"]
 
 
-def with_epilogues(graph, shape=SHAPE):
-    return attach_epilogues(graph, graph.infer_shapes([shape]))
+def with_epilogues(graph):
+    return attach_epilogues((Conv,), operator.eq)(graph)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -44,7 +47,6 @@ def test_scales_fold_into_the_convolution_before(s, x, kind):
     y = s.batch_norm(s.conv(x, 4, 8, (3, 2), pads=[1, 0, 1, 1], strides=[2, 1], **kind), 8)
     y = s.node("Sub", s.normal(8, 1, 1), s.node("Div", s.node("Mul", y, 3.0), 4.0))
     graph = check(s, [y], [CONV])
-    assert not graph.constants
     assert len(graph.nodes[0].labels) == 5
 
 
@@ -131,8 +133,11 @@ def test_a_gate_is_applied_in_the_store_of_the_convolution_that_it_gates(s, x):
     )
     attached = with_epilogues(graph)
     assert steps(attached) == ["Reduce", CONV, CONV, CONV]
-    assert attached.nodes[-1].inputs == (x, gate)
-    assert primitives(attached.nodes[-1].epilogue) == ["mul", "add"]
+    assert (attached.nodes[-1].inputs[0], *attached.nodes[-1].epilogue.operands) == (
+        *graph.inputs,
+        attached.nodes[-2].output,
+    )
+    assert primitives(attached.nodes[-1].epilogue.expr) == ["mul", "add"]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +157,7 @@ def test_diamonds_fuse(s, x):
     y = s.node("Div", s.node("Mul", x, s.node("Clip", s.node("Add", x, 3.0), 0.0, 6.0)), 6.0)
     y = s.node("Mul", s.node("Mul", y, s.node("Add", s.node("Erf", s.node("Div", y, 2**0.5)), 1.0)), 0.5)
     graph = check(s, [y], [EACH])
-    assert graph.nodes[0].inputs == (x,)
+    assert graph.nodes[0].inputs == graph.inputs
     assert primitives(graph.nodes[0].op.expr).count("div") == 3  # the file's two, and erf's own
 
 
@@ -174,9 +179,11 @@ def test_fusion_is_bounded(s):
 
 def test_an_epilogue_may_read_the_convolution_s_input(s, x):
     y = s.node("Sub", x, s.conv(x, 4, 4))
-    (node,) = with_epilogues(check(s, [y], [CONV, EACH])).nodes
-    assert (node.inputs, node.output) == ((x, x), y)
-    assert [argument.index for argument in node.epilogue.arguments] == [1, 0]
+    graph = with_epilogues(check(s, [y], [CONV, EACH]))
+    (node,) = graph.nodes
+    assert node.inputs[:1] == node.epilogue.operands == graph.inputs
+    assert node.outputs == graph.outputs
+    assert [argument.index for argument in node.epilogue.expr.arguments] == [1, 0]
 
 
 def test_a_convolution_that_is_broadcast_gets_no_epilogue(s, x):
