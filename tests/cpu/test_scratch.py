@@ -1,4 +1,4 @@
-"""Tasks stay inside their scratch and the arena, whatever size their schedule was made for."""
+"""Tasks stay inside their scratch and the arena, whatever size their executable was made for."""
 
 import random
 from dataclasses import replace
@@ -12,7 +12,7 @@ from onnx_sketch import Sketch, assert_matches_onnxruntime
 from problems import Problem, problems
 
 import upfold
-from upfold.backends.cpu import program, schedule
+from upfold.backends.cpu import compiler, program
 from upfold.backends.cpu.codegen.records import aligned_copy
 from upfold.backends.cpu.execution.tables import FIRST_INPUT, HEADER, PlanHeader
 from upfold.backends.cpu.plan import Plan
@@ -29,7 +29,7 @@ class WatchedPlan(Plan):
         self._execute, self.execute = self.execute, self._watch
 
     def _watch(self, arrays):
-        sizes = (self.scratch_bytes // self.schedule.threads, self.arena_bytes)
+        sizes = (self.scratch_bytes // self.linked.executable.threads, self.arena_bytes)
         blocks = [aligned_copy(np.full(size + MARGIN, NAN_BYTE, np.uint8), np.uint8) for size in sizes]
         header = arrays[HEADER].copy()
         header[PlanHeader.fields["threads"].offset // header.itemsize] = 1
@@ -40,7 +40,7 @@ class WatchedPlan(Plan):
 @pytest.fixture(params=[0, 1 << 62], ids=["bound for one size", "bound for all sizes"])
 def watched(request, monkeypatch):
     monkeypatch.setattr(program, "Plan", WatchedPlan)
-    monkeypatch.setattr(schedule, "_AMPLE_SCRATCH", request.param)
+    monkeypatch.setattr(compiler, "_AMPLE_SCRATCH", request.param)
 
 
 @pytest.fixture
@@ -100,5 +100,5 @@ def test_wide_halo_is_not_copied_for_every_few_pixels(plans):
     problem = Problem("conv", (1, 512, 8000), (16, 512, 2), {"dilation": 4096, "padding": [(4096, 0)]})
     upfold.set_num_threads(2)
     problem.check(problem.layer(method="direct")(problem.x))
-    (step,) = plans[0].schedule.steps
+    (step,) = plans[0].linked.executable.steps
     assert np.prod(step.cut.boxes) <= 8

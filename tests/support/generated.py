@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 
-from upfold.backends.cpu import program, schedule
+from upfold.backends.cpu import linking, program
 
 
 class _Asked(Exception):
-    """Holds the kernels that a schedule wanted loaded."""
+    """Holds the kernels that an executable wanted loaded."""
 
 
 def kernels_of(problem, isa):
@@ -17,7 +17,7 @@ def kernels_of(problem, isa):
 
     with (
         mock.patch.object(program, "select_isa", lambda: isa),
-        mock.patch.object(schedule, "load_functions", refuse),
+        mock.patch.object(linking, "load_functions", refuse),
         pytest.raises(_Asked) as asked,
     ):
         problem.layer()(problem.x)

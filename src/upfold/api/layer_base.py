@@ -104,7 +104,9 @@ class Layer:
         """
         shape = shape_of("shape", shape)
         chosen = self._usual_dtype if dtype is None else dtype_of("dtype", dtype, self._dtypes)
-        return describe_steps(self._program(self._select(shape), chosen).explain((shape,)))
+        return describe_steps(
+            self._program(self._select(shape), chosen).explain((shape,)), layout=self._layout
+        )
 
     def _on_tensor(self, x: Any, out: Any) -> Any:
         refuse_gradients("the input", x)

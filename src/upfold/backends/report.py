@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from upfold.support.types import Array, Shape
+from upfold.support.types import Array, Layout, Shape
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,12 @@ class StepReport:
     methods: tuple[str, ...]  # one description for each of its stages
     shape: Shape  # of its output
     where: str
+    channels_last: bool = False  # whether its output's axis 1 is the innermost in memory
+
+    def shape_in(self, layout: Layout) -> Shape:
+        """As a caller whose pictures have `layout` would write it."""
+        moved = self.channels_last and layout == "channels_last"
+        return (self.shape[0], *self.shape[2:], self.shape[1]) if moved else self.shape
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from unicodedata import category
 
 from upfold.backends.report import StepReport
+from upfold.support.types import Layout
 
 
 def printable(text: str) -> str:
@@ -24,11 +25,12 @@ def describe_methods(step: StepReport) -> str:
     return printable(", then ".join(step.methods))
 
 
-def describe_steps(steps: Sequence[StepReport], first: int = 1) -> str:
+def describe_steps(steps: Sequence[StepReport], first: int = 1, layout: Layout = "channels_first") -> str:
     """For each step: its methods, where it runs, its result's shape, and the nodes that it stands for."""
     lines = []
     for number, step in enumerate(steps, first):
-        lines.append(f"{number:3}. {describe_methods(step)} on {step.where} -> {describe_shape(step.shape)}")
+        shape = describe_shape(step.shape_in(layout))
+        lines.append(f"{number:3}. {describe_methods(step)} on {step.where} -> {shape}")
         if step.labels:
             lines.append(f"     {printable(', '.join(step.labels))}")
     return "\n".join(lines)

@@ -115,6 +115,7 @@ def _compiled(step: Step, extent: Box, numbering: _Numbering) -> CompiledStep:
         _most_units(step, extent),
         tuple(dict.fromkeys(label for stage in stages for label in stage.labels)),
         tuple(stage.description for stage in stages),
+        step.stage.order == INTERLEAVED,
     )
 
 

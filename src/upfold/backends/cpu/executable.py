@@ -49,6 +49,7 @@ class CompiledStep(NamedTuple):
     most_units: Box  # the largest box that the scratch will hold
     labels: tuple[str, ...]
     methods: tuple[str, ...]
+    channels_last: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,13 @@ class Executable:
 
     def reports(self, sizes: Sizes) -> list[StepReport]:
         return [
-            StepReport(step.labels, step.methods, sizes.shape(step.output.shape), f"cpu {self._isa_of(step)}")
+            StepReport(
+                step.labels,
+                step.methods,
+                sizes.shape(step.output.shape),
+                f"cpu {self._isa_of(step)}",
+                step.channels_last,
+            )
             for step in self.steps
         ]
 
