@@ -12,7 +12,7 @@ from method_sample import SAMPLES
 from object_files import symbols, undefined_symbols
 from problems import Problem, with_dtype
 
-from upfold.backends.axes import PLANAR
+from upfold.backends.axes import PLANAR, X, Y
 from upfold.backends.cpu.codegen.jit import assembly, compile_object
 from upfold.backends.cpu.codegen.listing import inner_loops
 from upfold.backends.cpu.execution.executor import Executor, WorkerLoop
@@ -23,12 +23,17 @@ from upfold.backends.cpu.isa import ALL_SETS, arm
 from upfold.backends.cpu.isa.features import host_architecture
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct
+from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula, compile_formula
 from upfold.backends.cpu.kernels.kernel import TypedKernel
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.pooling import Pooling
+from upfold.backends.cpu.kernels.relayout import StridedCopy
+from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.kernels.winograd import Collect, Products
+from upfold.backends.cpu.lowering.dot import MatrixProduct
+from upfold.backends.cpu.lowering.reduce import Reduction
 from upfold.backends.cpu.lowering.tiles import best_tile
 from upfold.backends.cpu.target import host_target
 from upfold.ir.expr import functions
@@ -188,9 +193,18 @@ def test_neon_rounds_in_one_instruction(primitive, instruction):
 
 
 @every_set
-def test_long_means_call_no_library(isa):
-    kernel = TypedKernel(Pooling("mean", isa.lanes, 4, False, in_float64=True), "float32", ("float32",))
-    assert not undefined_symbols(compile_object(isa, kernel, LINUX))
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_statistics_products_and_copies_call_no_library(isa, dtype):
+    mean, top = Totals("mean", in_float64=True), Totals("max", in_float64=False)
+    kernels = [
+        Pooling(mean, isa.lanes, 4, False),
+        *(Reduction(totals, PLANAR, axis) for totals in (mean, top) for axis in (Y, X)),
+        StridedCopy(PLANAR),
+        MatrixProduct(DotTile(4, 2 * isa.lanes, 1, isa, Arithmetic.FLOATS), Y),
+    ]
+    for kernel in kernels:
+        typed = TypedKernel(kernel, "float32", (dtype, dtype))
+        assert not undefined_symbols(compile_object(isa, typed, LINUX))
 
 
 @every_set
