@@ -55,9 +55,9 @@ class Builder:
     def labels(self, labels: tuple[str, ...]) -> None:
         self._labels, self.require.label = labels, labels[0] if labels else None
 
-    def input(self, name: str, dtype: str, shape: Sequence[int | str | None]) -> Value:
-        """Each size that is no number gets a symbol of its own: files give one name to unequal sizes."""
-        sizes = (n if isinstance(n, int) else self._symbol(n or f"{name}.{i}") for i, n in enumerate(shape))
+    def input(self, name: str, dtype: str, shape: Sequence[Size | str | None]) -> Value:
+        """Each name or None gets a symbol of its own: files give one name to unequal sizes."""
+        sizes = (n if isinstance(n, Size) else self._symbol(n or f"{name}.{i}") for i, n in enumerate(shape))
         value = Value(cast(DType, dtype), tuple(sizes), name=name)
         _check_runs(value)
         self._inputs.append(value)

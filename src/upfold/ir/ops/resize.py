@@ -69,6 +69,7 @@ class Resize(Op):
     aspect_policy: AspectPolicy = "stretch"  # binds only the axes that are given a size
     copy_same_size: bool = False  # leave an axis alone if its scale is too near 1 to change its size
     float32_positions: bool = False  # round each step towards a position to float32, as ONNX Runtime does
+    by_reciprocal: bool = False  # with those, multiply by the ratio of the sizes, as PyTorch's nearest does
     channels_first = True
 
     def __post_init__(self) -> None:
@@ -86,7 +87,7 @@ class Resize(Op):
         rank_spatial: int,
         mode: Mode,
         scale: tuple[float, ...] | None,
-        size: tuple[int, ...] | None,
+        size: Dims | None,
         align_corners: bool,
     ) -> Resize:
         """What `torch.nn.functional.interpolate` computes, without its float32 rounding of positions."""
@@ -156,6 +157,7 @@ class Resize(Op):
             self.mode != "nearest"
             or self.coordinates == "align_corners"
             or not repeating
+            or self.by_reciprocal
             or not self.spatial_only
         ):
             return None
@@ -198,6 +200,8 @@ class Resize(Op):
                 return np.zeros_like(indices)
             case "align_corners":
                 return indices * np.float32(source - 1) / np.float32(size - 1)
+            case "asymmetric" if self.by_reciprocal:
+                return indices * (np.float32(source) / np.float32(size))
             case "asymmetric":
                 return indices / scale
             case "tf_half_pixel_for_nn":
