@@ -1,6 +1,11 @@
-"""Axis numbers as files write them."""
+"""Axes and their sizes, as files write them."""
+
+from typing import Any
 
 from upfold.frontends.refusals import Malformed
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Size
+from upfold.support.errors import Error
 
 
 def positive_axes(axes: list[int], rank: int) -> list[int]:
@@ -8,3 +13,15 @@ def positive_axes(axes: list[int], rank: int) -> list[int]:
     if any(not -rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
         raise Malformed(f"axes must be distinct and lie in [{-rank}, {rank}), got {axes}")
     return [axis % rank for axis in axes]
+
+
+def positive_axis(axis: int, rank: int) -> int:
+    return positive_axes([axis], rank)[0]
+
+
+def check_size(b: Builder, size: Size, wanted: Size, message: str, *details: Any) -> None:
+    """Requires two sizes to be equal. If no input could make them so, the file is malformed."""
+    try:
+        b.require.equal(size, wanted, message, *details)
+    except Error as error:
+        raise Malformed(str(error)) from None

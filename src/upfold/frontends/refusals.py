@@ -5,10 +5,6 @@ from collections import Counter
 from upfold.support.errors import Error, Unsupported
 
 
-class FreeSize(Unsupported):
-    """A size is needed that is not known. That of a refused node's result is not known either."""
-
-
 class Malformed(Error):
     """What the format does not allow, so that no other runtime is asked to try."""
 

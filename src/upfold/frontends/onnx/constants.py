@@ -1,139 +1,150 @@
-"""Nodes whose value is known at import."""
+"""Converters for constants and sizes. They are exact in any type, and leave no node."""
+
+from collections.abc import Callable
+from functools import reduce
+from math import ceil
+from typing import Any
 
 import numpy as np
 
-from upfold.frontends.onnx.builder import Blocked, Builder
-from upfold.frontends.onnx.file import TENSOR_TYPES, ModelFile
-from upfold.frontends.onnx.fold_costs import broadcast_elements, listed_sizes, result_bytes, summed_terms
+from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.frontends.onnx.schema import TensorProto
-from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.onnx.statistics import reduced_axes
 from upfold.frontends.refusals import Malformed
+from upfold.ir import composites
+from upfold.ir.builder import Builder
+from upfold.ir.dims import product
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
-from upfold.ir.expr.core import where_less
-from upfold.support.errors import Error
 from upfold.support.lazy import importing
-from upfold.support.limits import OverLimit
 from upfold.support.types import Array
 
-# What exporters put on constants. Convolutions and the like are left to upfold's own kernels.
-FOLDABLE = frozenset(
-    {
-        *("Abs", "Add", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
-        *("Reciprocal", "Round", "Sqrt", "Sub", "And", "Equal", "Greater", "Less", "Not", "Or", "Where"),
-        *("Cast", "CastLike", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Range"),
-        *("Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-        *("Gemm", "MatMul", "ReduceL2", "ReduceProd", "ReduceSum"),
-    }
-)
-_FLAGS = frozenset({"allowzero", "fmod", "keepdims", "noop_with_empty_axes"})
+_STRING: Any = "string"
+# The onnx package knows the others, but is slower to import than a model is to load.
+_USUAL_TYPES = {
+    **TENSOR_TYPES,
+    TensorProto.INT32: "int32",
+    TensorProto.INT64: "int64",
+    TensorProto.BOOL: "bool",
+    TensorProto.DOUBLE: "float64",
+}
 
 
-def constant_value(file: ModelFile, builder: Builder, node: SourceNode) -> Array:
-    """The value of a Constant node."""
+def from_file(array: Array) -> Value:
+    """Strings lose their elements, so that whatever reads them is refused."""
+    return Value(_STRING, array.shape) if array.dtype.kind in "OSU" else constant(array)
+
+
+def literal(b: Builder, node: Call) -> Value:
     match list(node.attributes):
         case ["value"]:
-            return file.arrays([node.tensor("value")], builder.budget)[0]
+            return from_file(node.file.arrays([node.tensor("value")], b.budget)[0])
         case ["value_float"]:
-            return np.array(node.number("value_float", 0.0), np.float32)
+            return constant(node.number("value_float", 0.0), "float32")
         case ["value_floats"]:
-            return np.array(node.numbers("value_floats"), np.float32)
+            return constant(node.numbers("value_floats"), "float32")
         case ["value_int"]:
-            return np.array(node.integer("value_int"), np.int64)
+            return constant(node.integer("value_int"), "int64")
         case ["value_ints"]:
-            return np.array(node.integers("value_ints"), np.int64)
+            return constant(node.integers("value_ints"), "int64")
     raise Unsupported(f"attributes {list(node.attributes)}")
 
 
-def fold(file: ModelFile, builder: Builder, node: SourceNode) -> None:
-    """Evaluates a `FOLDABLE` node whose inputs are all constants."""
-    arrays = [builder.constants[name] for name in node.inputs if name]
-    if any(array.dtype.kind in "OSU" for array in arrays) or node.integer("to", 0) == TensorProto.STRING:
-        raise Unsupported("type string")
-    for name in _FLAGS.intersection(node.attributes):
-        node.flag(name)
-    try:
-        with np.errstate(all="ignore"):
-            results = list(map(np.asarray, _evaluate(file, builder, node, arrays)))
-        builder.constants.update(zip(filter(None, node.outputs), results, strict=True))
-    except (Malformed, OverLimit, MemoryError):
-        raise
-    except Exception as error:  # the evaluator passes on whatever NumPy raises
-        raise Error(f"cannot evaluate it on its constant inputs: {str(error)!r}") from None
-    builder.budget.compute(sum(result.nbytes for result in results if not is_uniform(result)))
+def shape(b: Builder, node: Call) -> Value:
+    sizes = node.value().shape
+    return constant(sizes[node.integer("start", 0) : node.integer("end", len(sizes))], "int64")
 
 
-def is_uniform(constant: Array) -> bool:
-    """Whether it is one stored value, as a recurrent network's first states are, however large."""
-    return not any(constant.strides)
+def size(b: Builder, node: Call) -> Value:
+    return constant(product(node.value().shape), "int64")
 
 
-def shape(builder: Builder, node: SourceNode) -> None:
-    try:
-        sizes = builder.static_shapes.get(builder.tensor(node.input(0)))
-    except Blocked:  # or the arithmetic that follows would be listed as unsupported too
-        sizes = None
-    if sizes is None:
-        builder.deferred.add(node.output)
-        if not node.attributes:
-            builder.shapes_of[node.output] = node.input(0)
-        return
-    start, end = node.integer("start", 0), node.integer("end", len(sizes))
-    builder.constants[node.output] = np.array(sizes[start:end], np.int64)
-
-
-def is_filling(builder: Builder, node: SourceNode) -> bool:
-    """Whether it is what PyTorch's `zeros_like` and its kin are exported as."""
-    return node.op_type == "ConstantOfShape" and node.has_input(0) and node.input(0) in builder.shapes_of
-
-
-def fill(file: ModelFile, builder: Builder, node: SourceNode) -> None:
-    like, value = builder.shapes_of[node.input(0)], _filler(file, builder, node)
-    if value.dtype.name != builder.type_of(like):
-        raise Unsupported(f"type {value.dtype}")
-    # The tensor only lends its shape.
-    builder.emit_elementwise(node, [like], lambda x: where_less(x, x, value.item(), value.item()))
-
-
-def _filler(file: ModelFile, builder: Builder, node: SourceNode) -> Array:
-    """The value of a ConstantOfShape."""
-    if len(node.inputs) != 1 or len(node.outputs) != 1 or node.attributes.keys() - {"value"}:
-        raise Malformed("it must have one input, one output, and no attribute but value")
-    if not node.attributes:
-        return np.zeros((), np.float32)
-    (value,) = file.arrays([node.tensor("value")], builder.budget)
-    if value.size != 1:
+def constant_of_shape(b: Builder, node: Call) -> Value:
+    value = literal(b, node) if node.attributes else constant(0, "float32")
+    if product(value.shape) != 1:
         raise Malformed(f"its value must be one number, got shape {value.shape}")
-    return value.reshape(())
+    return b.broadcast(b.reshape(value, ()), node.sizes(0, "a shape"))
 
 
-def _evaluate(file: ModelFile, builder: Builder, node: SourceNode, arrays: list[Array]) -> list[Array]:
-    if node.op_type == "ConstantOfShape":
-        value, sizes = _filler(file, builder, node), listed_sizes(arrays[0])
-        builder.budget.expand(broadcast_elements([sizes]) * value.itemsize)
-        return [np.broadcast_to(value, sizes)]
-    builder.budget.expect(result_bytes(node, arrays))
-    builder.budget.work(summed_terms(node, arrays))
-    # Some exporters reshape or cast every bias, and the evaluator is slower to import than a model to load.
-    match node.op_type, arrays, list(node.attributes):
-        case "Reshape", [values, wanted], [] | ["allowzero"] if wanted.all() and (wanted >= -1).all():
-            return [values.reshape(listed_sizes(wanted))]
-        case "Cast", [values], ["to"] if "float" in (dtype := TENSOR_TYPES.get(node.integer("to"), "")):
-            return [values.astype(dtype)]
-    return _by_reference(node, {name: builder.constants[name] for name in node.inputs if name}, builder.opset)
+def range_(b: Builder, node: Call) -> Value:
+    dtype = node.alike(3)[0].dtype
+    start, limit, delta = (node.constant(index, "bounds").item() for index in range(3))
+    if not delta:
+        raise Malformed("its delta cannot be 0")
+    count = max(-((start - limit) // delta) if "int" in dtype else ceil((limit - start) / delta), 0)
+    b.budget.compute(8 * count)
+    return constant(start + np.arange(count) * delta, dtype)
 
 
-def _by_reference(node: SourceNode, feeds: dict[str, Array], opset: int) -> list[Array]:
-    with importing("onnx"), importing("onnx.reference"):
-        import onnx.reference.ops  # or the evaluator would, later
-        from onnx.reference import ReferenceEvaluator
+def exact(name: str, b: Builder, node: Call, count: int = 0, dtype: str | None = None) -> Value:
+    """NumPy's function `name` of `count` inputs, or of all in turn."""
+    values = node.alike(count)
+    if count == 1:
+        return b.compute(name, *values)
+    return reduce(lambda x, y: b.compute(name, x, y, dtype=dtype), values)
 
-    proto = onnx.NodeProto.FromString(node.proto.SerializeToString())
-    proto.domain = ""
-    # The evaluator passes over attributes that it does not know, and would read any file that one names.
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-    onnx.checker.check_node(proto, context)
-    untyped = onnx.helper.make_empty_tensor_value_info
-    outputs = [untyped(name) for name in node.outputs if name]
-    graph = onnx.helper.make_graph([proto], "constant", [untyped(name) for name in feeds], outputs)
-    return list(ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds))  # type: ignore[arg-type]
+
+def modulo(b: Builder, node: Call) -> Value:
+    return exact("fmod" if node.flag("fmod") else "mod", b, node, 2)
+
+
+def power(b: Builder, node: Call) -> Value:
+    return b.compute("power", node.value(0), node.value(1), dtype=node.value(0).dtype)
+
+
+def where(b: Builder, node: Call) -> Value:
+    if node.value(0).dtype != "bool" or node.value(1).dtype != node.value(2).dtype:
+        raise Malformed("it needs a condition of type bool, and two inputs of one type")
+    return b.compute("where", *map(node.value, range(3)))
+
+
+def clip(b: Builder, node: Call) -> Value:
+    x = node.value()
+    for index, name, function, sign in ((1, "min", "maximum", -1), (2, "max", "minimum", 1)):
+        if node.has_input(index):
+            x = b.compute(function, x, node.value(index), dtype=x.dtype)
+        elif x.dtype.startswith("float"):
+            x = b.compute(function, x, constant(node.number(name, sign * np.finfo(x.dtype).max), x.dtype))
+    return x
+
+
+def cast(b: Builder, node: Call) -> Value:
+    x = node.value()
+    to = node.value(1).dtype if node.op_type == "CastLike" else _type_name(node.integer("to"))
+    if to in ("object", "string", "float8_e8m0fnu"):
+        raise Unsupported(f"type {to}")
+    if to.startswith("float8") and node.flag("saturate", True):
+        every = np.arange(256, dtype=np.uint8).view(to).astype(np.float64)
+        largest = every[np.isfinite(every)].max()
+        x = b.compute("clip", x, constant(-largest), constant(largest))
+    return x if x.dtype == to else b.compute("cast", x, dtype=to)
+
+
+def reduction(function: Callable[..., Any], b: Builder, node: Call) -> Value:
+    """`function` is like `np.sum`."""
+    x, axes = node.value(), reduced_axes(node)
+    values = node.known(0, "its input", True) if x.is_integer else node.constant(0, "its input", True)
+    b.budget.work(values.size)
+    b.budget.compute(
+        8 * np.prod([n for axis, n in enumerate(values.shape) if axis not in axes], dtype=object)
+    )
+    with np.errstate(all="ignore"):
+        y = constant(function(values, tuple(axes), keepdims=True), x.dtype)
+    return y if node.flag("keepdims", True) else composites.squeeze(b, y, axes)
+
+
+def norm(values: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return np.asarray(np.hypot.reduce(values, axes, np.float64, keepdims=keepdims, initial=0))
+
+
+def _type_name(code: int) -> str:
+    if code in _USUAL_TYPES:
+        return _USUAL_TYPES[code]
+    with importing("onnx"):
+        import onnx
+
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)).name
+    except KeyError:
+        raise Malformed(f"the type {code} is unknown") from None

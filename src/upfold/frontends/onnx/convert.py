@@ -1,117 +1,123 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Container
 
-from upfold.frontends.onnx.builder import Blocked, Builder, Deferred
-from upfold.frontends.onnx.constants import FOLDABLE, constant_value, fill, fold, is_filling, is_uniform
+from upfold.frontends.onnx.call import BYTES, FLOATS, Blocked, Call
+from upfold.frontends.onnx.constants import from_file
 from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.departures import convert_like_onnxruntime
+from upfold.frontends.onnx.departures import LIKE_ONNXRUNTIME, may_depart
 from upfold.frontends.onnx.file import ModelFile
-from upfold.frontends.onnx.operators import OPERATORS
+from upfold.frontends.onnx.operators import OPERATORS, Converter
 from upfold.frontends.onnx.opsets import check_form, check_version
+from upfold.frontends.onnx.regions import Regions
+from upfold.frontends.onnx.schema import TensorProto
 from upfold.frontends.onnx.signature import describe_inputs, describe_outputs
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.refusals import FreeSize, Refusals
-from upfold.support.errors import Unsupported
-from upfold.ir.graph import Graph
+from upfold.frontends.refusals import Refusals
+from upfold.ir.values import Value
 from upfold.runtime.signature import Imported, TensorInfo
-from upfold.support.errors import Error
-from upfold.support.limits import Budget
-from upfold.support.types import Array, Shape
+from upfold.support.errors import Error, Unsupported
 
-# Exporters work out these operators' parameters from the sizes of tensors.
-_RESIZING = ("Pad", "Resize", "Upsample")
-_FROM_SIZES = "values worked out from free input sizes"
+_RUN_TIME_TYPES = (*FLOATS, *BYTES)
+_WITH_WEIGHTS = ("Conv", "Gemm", "MatMul")
 
 
 def import_cut(file: ModelFile, cut: Cut, input_infos: list[TensorInfo] | None = None) -> Imported:
     """`input_infos` stand in for what the file says of the cut's inputs."""
     input_infos = describe_inputs(file.model, cut) if input_infos is None else input_infos
-    names = [tensor.name for tensor in cut.initializers]
-    stored = dict(zip(names, file.arrays(cut.initializers, Budget()), strict=True))
-    builder, graph = _build(file, cut, stored, input_infos)
-    ranks, dtypes = list(map(builder.rank, graph.outputs)), list(map(graph.dtype, graph.outputs))
-    output_infos = describe_outputs(file.model, cut.outputs, ranks, dtypes)
-    graph_for = partial(_graph_for, file, cut, stored, input_infos) if builder.is_outline else None
-    return Imported(graph, input_infos, output_infos, graph_for=graph_for)
-
-
-def _graph_for(
-    file: ModelFile, cut: Cut, stored: dict[str, Array], inputs: list[TensorInfo], shapes: tuple[Shape, ...]
-) -> Graph:
-    sized = [replace(info, shape=shape) for info, shape in zip(inputs, shapes, strict=True)]
-    return _build(file, cut, stored, sized)[1]
-
-
-def _build(
-    file: ModelFile, cut: Cut, stored: dict[str, Array], input_infos: list[TensorInfo]
-) -> tuple[Builder, Graph]:
-    builder = Builder(file.opset, cut.fresh_names())
-    builder.budget.store(sum(array.nbytes for array in stored.values()))
-    builder.constants.update(stored)
-
-    refusals = Refusals()
-    has_free_sizes = any(not isinstance(size, int) for info in input_infos for size in info.shape)
+    conversion, refusals = Conversion(file), Refusals()
+    conversion.add_constants(cut.initializers)
     for info in input_infos:
         try:
-            builder.add_input(info)
+            conversion.add_input(info)
         except Unsupported as reason:
             refusals.add_input(info.name, reason)
     for node in cut.nodes:
         try:
-            convert_node(file, builder, node, cut.used)
+            conversion.convert(node, cut.used)
         except Blocked:
             pass
         except Unsupported as reason:
-            # With fixed inputs, a size is unknown only behind a node that is already listed.
-            if has_free_sizes or not refusals or not isinstance(reason, FreeSize):
-                refusals.add_operator(node.op_type, reason)
+            refusals.add_operator(node.op_type, reason)
         except Error as error:
             raise type(error)(f"at node {node.label!r}: {error}") from None
     refusals.raise_if_any()
 
+    outputs = [conversion.values[name] for name in cut.outputs]
     try:
-        if not builder.deferred.isdisjoint(cut.outputs):
-            raise Unsupported(_FROM_SIZES)
-        return builder, builder.finish(cut.inputs, cut.outputs)
+        graph = conversion.builder.graph(outputs)
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
+    ranks, dtypes = [y.rank for y in outputs], [y.dtype for y in outputs]
+    return Imported(graph, input_infos, describe_outputs(file.model, cut.outputs, ranks, dtypes))
 
 
-def convert_node(file: ModelFile, builder: Builder, node: SourceNode, used: set[str]) -> None:
-    builder.labels = (node.label,)
-    if node.op_type not in OPERATORS and node.op_type not in FOLDABLE and node.op_type != "Constant":
-        raise Unsupported
-    check_version(node, builder.opset)
-    if is_filling(builder, node):
-        fill(file, builder, node)
-        return
-    unknown_inputs = {name for name in node.inputs if name and name not in builder.constants}
-    if node.op_type in FOLDABLE and not unknown_inputs:
-        fold(file, builder, node)
-        return
-    if node.op_type in (*FOLDABLE, "Identity") and unknown_inputs and unknown_inputs <= builder.deferred:
-        builder.deferred.update(filter(None, node.outputs))
-        return
-    operator = OPERATORS.get(node.op_type)
-    if operator is None and node.op_type != "Constant":
-        raise Unsupported  # it can only be folded, and an input is not constant
-    if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
-        raise Unsupported("more than one output")
-    if not builder.deferred.isdisjoint(node.inputs[:1] if node.op_type in _RESIZING else node.inputs):
-        raise FreeSize(_FROM_SIZES)
-    if operator is None:
-        builder.constants[node.output] = constant_value(file, builder, node)
-    elif unknown := [name for name in node.attributes if name not in operator.attributes]:
-        raise Unsupported(f"attributes {unknown}")
-    else:
-        check_form(node, builder.opset, operator.most_inputs)
+class Conversion:
+    """`values` has each of the file's tensors so far, in the file's own type. A refused node adds none."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self._file, self.builder = file, Regions()
+        self.values: dict[str, Value] = {}
+        self._known: set[str] = set()  # or would be, if no node had been refused
+
+    def add_constants(self, tensors: Collection[TensorProto]) -> None:
+        names = [tensor.name for tensor in tensors]
+        arrays = self._file.arrays(tensors, self.builder.budget)
+        self.values.update(zip(names, map(from_file, arrays), strict=True))
+        self._known.update(names)
+
+    def add_input(self, info: TensorInfo) -> None:
+        if info.dtype.name not in _RUN_TIME_TYPES:
+            raise Unsupported(f"type {info.dtype.name}")
+        self.values[info.name] = self.builder.input(info.name, info.dtype.name, info.shape)
+        self._known.discard(info.name)
+
+    def convert(self, node: SourceNode, used: Container[str]) -> None:
+        """Adds its outputs to `values`. Raises `Unsupported`, or `Blocked` if an input is not among them."""
+        if (operator := OPERATORS.get(node.op_type)) is None:
+            raise Unsupported
+        check_version(node, self._file.opset)
+        if known := self._known.issuperset(filter(None, node.inputs)):
+            convert = operator.fold or operator.convert
+        elif self._file.like_onnxruntime:
+            convert = LIKE_ONNXRUNTIME.get(node.op_type, operator.convert)
+        else:
+            convert = operator.convert
+        if convert is None:
+            raise Unsupported
+        if node.op_type != "Split" and any(name in used for name in node.outputs[1:]):
+            raise Unsupported("more than one output")
+        if unknown := [name for name in node.attributes if name not in operator.attributes]:
+            raise Unsupported(f"attributes {unknown}")
+        check_form(node, self._file.opset, operator.most_inputs)
+        if known or node.op_type in ("Shape", "Size"):
+            self._known.update(node.outputs)
+        for name, value in zip(node.outputs, self._results(convert, node, known), strict=False):
+            self.values[name] = value
+            (self._known.add if value.is_known else self._known.discard)(name)
+
+    def may_depart(self, node: SourceNode) -> bool:
+        """Whether ONNX Runtime might give other shapes or positions for a node that has been converted."""
+        return may_depart(Call(node, self.values, self._file))
+
+    def _results(self, convert: Converter, node: SourceNode, known: bool) -> list[Value]:
+        b, inputs = self.builder, [self.values[name] for name in node.inputs if name in self.values]
+        b.labels = (node.label,)
+        if any(x.dtype == "string" for x in inputs):
+            raise Unsupported("type string")
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
-        for constant in (builder.constants[name] for name in node.inputs if name in builder.constants):
-            waits = is_uniform(constant) and "Conv" not in node.op_type
-            (builder.budget.expand if waits else builder.budget.compute)(constant.nbytes)
+        for array in () if known else (x.array for x in inputs if x.is_constant):
+            waits = not any(array.strides) and not any(kind in node.op_type for kind in _WITH_WEIGHTS)
+            (b.budget.expand if waits else b.budget.compute)(array.nbytes)
         try:
-            (convert_like_onnxruntime if file.like_onnxruntime else operator.convert)(builder, node)
-        except Deferred:
-            builder.stand_in(node)
+            result = convert(b, Call(node, self.values, self._file))
+        except (TypeError, ValueError, OverflowError) as error:  # NumPy's, on a type or a rank that it lacks
+            if not known or isinstance(error, Error):
+                raise
+            raise Error(f"cannot evaluate it on its constant inputs: {str(error)!r}") from None
+        results = result if isinstance(result, list) else [result]
+        for y in results:
+            # Kernels would round wider integers, even if they only moved them.
+            if not (y.is_known or y.dtype in _RUN_TIME_TYPES or y in inputs or node.op_type == "ConvInteger"):
+                raise Unsupported(f"type {y.dtype}")
+        return results

@@ -1,17 +1,16 @@
 """Converters for float and 8-bit convolutions."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from upfold.frontends.onnx.builder import Builder, Packed
-from upfold.frontends.onnx.quantization import BYTES, held_encoding, zero_point
-from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.onnx.windowed import check_input_rank, kernel_windows
+from upfold.frontends.onnx.call import BYTES, Call
+from upfold.frontends.onnx.quantization import unsigned_encoding, zero_point
+from upfold.frontends.onnx.regions import Packed, Regions
+from upfold.frontends.onnx.windowed import kernel_windows
 from upfold.ir import quantized
 from upfold.ir.encoding import Quantized
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.quantization import Quantization
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
 from upfold.support.types import Array
 
@@ -19,72 +18,66 @@ from upfold.support.types import Array
 _SAME_SCALE = 2.0**-22
 
 
-def convolution(builder: Builder, node: SourceNode) -> None:
-    weight = builder.floats(node, 1, "weights", bulk=True)
-    bias = builder.floats(node, 2, "a bias") if node.has_input(2) else None
-    op = Convolution(weight, bias, kernel_windows(node, weight), node.integer("group", 1))
-    check_input_rank(builder, node, op.windows)
-    source = builder.regions.dequantized.get(builder.tensor(node.input(0)))
-    if not (source and _emit_integer(builder, node, source, op)):
-        builder.emit(node, op, [node.input(0)])
+def convolution(b: Regions, node: Call) -> Value:
+    weight = node.floats(1, "weights", bulk=True)
+    bias = node.floats(2, "a bias") if node.has_input(2) else None
+    conv = Filter.of(Conv(kernel_windows(node, weight), node.integer("group", 1)), weight, bias)
+    source = b.dequantized.get(node.real())
+    return (source and _in_integers(b, node, source, conv)) or b.conv(node.real(), conv)
 
 
-def conv_integer(builder: Builder, node: SourceNode) -> None:
-    op = _integer_op(builder, node, 1, 3, None)
-    quantized.sum_products(builder, _source(builder, node, np.ones(()), 2), op, node.output)
+def conv_integer(b: Regions, node: Call) -> Value:
+    conv = _integer_filter(node, 1, 3, None)
+    return quantized.sum_products(b, _source(b, node, np.ones(()), 2), conv)
 
 
-def q_linear_conv(builder: Builder, node: SourceNode) -> None:
-    op = _integer_op(builder, node, 3, 5, builder.constant(node, 8, "a bias") if node.has_input(8) else None)
-    x_scale, weight_scale, y_scale = (builder.floats(node, index, "a scale") for index in (1, 4, 6))
-    y_zero, dtype = zero_point(builder, node, 7), builder.type_of(node.input(7))
-    source, to = _source(builder, node, x_scale, 2), held_encoding(dtype, y_scale, y_zero)
-    result = quantized.convolve(builder, source, op, weight_scale.ravel().tolist(), to)
-    builder.hold(node.output, result.name, dtype)
+def q_linear_conv(b: Regions, node: Call) -> Value:
+    conv = _integer_filter(node, 3, 5, node.constant(8, "a bias") if node.has_input(8) else None)
+    x_scale, weight_scale, y_scale = (node.floats(index, "a scale") for index in (1, 4, 6))
+    y_zero, dtype = zero_point(node, 7), node.value(7).dtype
+    source, to = _source(b, node, x_scale, 2), unsigned_encoding(dtype, y_scale, y_zero)
+    return b.stored_as(dtype, quantized.convolve(b, source, conv, weight_scale.ravel().tolist(), to).value)
 
 
-def _integer_op(
-    builder: Builder, node: SourceNode, weight_index: int, zero_index: int, bias: Array | None
-) -> Convolution:
-    weight = builder.constant(node, weight_index, "weights", bulk=True)
-    zeros = Quantization(1.0, zero_point(builder, node, zero_index).ravel()).zero_point
-    op = quantized.integer_convolution(
-        weight, zeros, bias, kernel_windows(node, weight), node.integer("group", 1)
-    )
-    check_input_rank(builder, node, op.windows)
-    return op
+def _integer_filter(node: Call, weight_index: int, zero_index: int, bias: Array | None) -> Filter:
+    weight = node.constant(weight_index, "weights", bulk=True)
+    zeros = Quantization(1.0, zero_point(node, zero_index).ravel()).zero_point
+    windows, groups = kernel_windows(node, weight), node.integer("group", 1)
+    return quantized.integer_convolution(weight, zeros, bias, windows, groups)
 
 
-def _source(builder: Builder, node: SourceNode, scale: Array, zero_index: int) -> Quantized:
-    x = node.input(0)
-    encoding = held_encoding(builder.type_of(x), scale, zero_point(builder, node, zero_index))
-    return Quantized(builder.tensor(x), encoding)
+def _source(b: Regions, node: Call, scale: Array, zero_index: int) -> Quantized:
+    x = node.value()
+    return Quantized(b.unsigned(x), unsigned_encoding(x.dtype, scale, zero_point(node, zero_index)))
 
 
-def _emit_integer(builder: Builder, node: SourceNode, source: Quantized, op: Convolution) -> bool:
+def _in_integers(b: Regions, node: Call, source: Quantized, conv: Filter) -> Value | None:
     """Sums in integers if the weight allows it. A bias that cannot join those sums is added in float."""
-    weight = builder.packed.get(node.input(1))
+    conv.check()
+    weight, op = b.packed.get(node.value(1)), conv.op
     if weight is None or weight.values.dtype.name not in BYTES:
-        return False
+        return None
     if weight.scale.size not in (1, weight.scale.shape[op.transposed]):
-        return False  # the scale varies within a sum
+        return None  # the scale varies within a sum
     # A transposed weight's second axis holds the outputs of one group.
-    scales, zeros = (np.resize(values, op.out_channels) for values in (weight.scale, weight.zero))
+    scales, zeros = (np.resize(values, conv.out_channels) for values in (weight.scale, weight.zero))
     try:
         by_channel = Quantization(scales, zeros)
         integer = quantized.integer_convolution(
             weight.values, by_channel.zero_point, None, op.windows, op.groups
         )
     except Error:  # a scale of zero, or sums past int32
-        return False
-    bias = builder.packed.get(node.input(2)) if op.bias is not None else None
+        return None
+    bias = b.packed.get(node.value(2)) if node.has_input(2) else None
     if bias and _is_in_steps(bias, scales * np.float32(source.encoding.scale), integer.largest_sum):
-        integer = replace(integer, bias=bias.values)
-    name = quantized.sum_products(builder, source, integer)
-    sums = quantized.Sums(name, integer, source.encoding.quantization, by_channel)
-    float_bias = op.bias if integer.bias is None else None
-    builder.regions.dequantize_sums(sums, float_bias, builder.type_of(node.input(0)), node.output)
-    return True
+        integer = Filter(integer.op, integer.weight_value, constant(bias.values))
+    total = quantized.sum_products(b, source, integer)
+    sums = quantized.Sums(total, integer, source.encoding.quantization, by_channel)
+    float_bias = conv.bias if integer.bias is None else None
+    y = quantized.dequantize_sums(b, sums, float_bias, node.value().dtype)
+    if float_bias is None:
+        b.sums[y] = sums
+    return y
 
 
 def _is_in_steps(bias: Packed, scales: Array, largest_sum: int) -> bool:

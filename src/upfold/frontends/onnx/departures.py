@@ -7,59 +7,44 @@ on a size that is not known yet. `upfold.load` keeps such nodes from it.
 from dataclasses import replace
 from fractions import Fraction
 from math import floor
+from typing import Any
 
 import numpy as np
 
-from upfold.frontends.onnx.builder import Builder
-from upfold.frontends.onnx.gain import CONVOLUTIONS
-from upfold.frontends.onnx.operators import OPERATORS
+from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.operators import OPERATORS, Converter, primitive
+from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.resize import resize_op
-from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.onnx.windowed import check_input_rank, kernel_windows, pool_op
-from upfold.support.errors import Unsupported
+from upfold.frontends.onnx.slicing import ENDLESS, slice_bounds
+from upfold.frontends.onnx.windowed import kernel_windows, pool_op
+from upfold.ir.dims import Formula, Size, exact_quotient
 from upfold.ir.expr.core import where_less
 from upfold.ir.expr.functions import clamp
-from upfold.ir.ops.movement import Pad
-from upfold.ir.ops.pooling import Pool, Statistic
+from upfold.ir.ops.base import Op
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.resize import Resize, ResizeAxis
 from upfold.ir.ops.window import TransposedWindow, Window
-from upfold.support.types import Op, Shape
+from upfold.ir.values import Value
+from upfold.support.errors import Unsupported
+from upfold.support.types import Shape
 
 # Scales in such steps give the same sizes and ties in float32 as in exact arithmetic.
 _FINEST_STEP = 32
-_RESIZES = ("Resize", "Upsample")
-_POOLS: dict[str, Statistic] = {"AveragePool": "mean", "MaxPool": "max"}
-MAY_DEPART = frozenset({*_RESIZES, *_POOLS, *CONVOLUTIONS})
+_RESIZES, _POOLS = ("Resize", "Upsample"), ("AveragePool", "MaxPool")
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
+MAY_DEPART = frozenset({*_RESIZES, *_POOLS, *_CONVOLUTIONS, "Slice"})
 
 
-def convert_like_onnxruntime(builder: Builder, node: SourceNode) -> None:
-    kind = node.op_type
-    if kind in CONVOLUTIONS:
-        _check_convolution(builder, node)
-    if kind in _RESIZES:
-        builder.emit(node, _resize_op(builder, node), [node.input(0)])
-    elif kind == "ThresholdedRelu":  # NaN gives zero
-        alpha = node.number("alpha", 1.0)
-        builder.emit_elementwise(node, [node.input(0)], lambda x: where_less(alpha, x, x, 0.0))
-    elif kind == "AveragePool":
-        builder.emit(node, _pool_op(builder, node), [node.input(0)])
-    elif kind == "MaxPool":
-        _emit_max_pool(builder, node, _pool_op(builder, node))
-    else:
-        OPERATORS[kind].convert(builder, node)
-
-
-def may_depart(builder: Builder, node: SourceNode) -> bool:
-    """Whether ONNX Runtime might give other shapes or positions for a node that upfold has converted."""
+def may_depart(node: Call) -> bool:
     try:
         if node.op_type in _RESIZES:
-            sizes = [builder.known_size(node.input(0), axis) for axis in range(builder.rank(node.input(0)))]
-            axes = zip(_resize_op(builder, node).axes, sizes, strict=True)
+            axes = zip(_resize_op(node).axes, node.value().shape, strict=True)
             return any(wanted and not _is_simple(_stored_scale(wanted, size)) for wanted, size in axes)
         if node.op_type in _POOLS:
-            return _pool_op(builder, node) != pool_op(_POOLS[node.op_type], builder, node)
-        if node.op_type in CONVOLUTIONS:
-            _check_convolution(builder, node)
+            return _pool_op(node) != pool_op(node)
+        if node.op_type in MAY_DEPART:
+            _check_geometry(node)
     except Unsupported:
         return True
     return False
@@ -69,21 +54,21 @@ def _own_way(what: str) -> Unsupported:
     return Unsupported(f"{what}, which ONNX Runtime treats in its own way")
 
 
-def _resize_op(builder: Builder, node: SourceNode) -> Resize:
-    op, x = resize_op(builder, node), node.input(0)
+def _resize_op(node: Call) -> Resize:
+    op, shape = resize_op(node), node.value().shape
     if op.aspect_policy != "stretch":
         raise _own_way("keep_aspect_ratio_policy")
     if node.integer("exclude_outside", 0):
         raise _own_way("exclude_outside")
-    axes = [
-        _resized_axis(op, wanted, builder.known_size(x, axis), axis) for axis, wanted in enumerate(op.axes)
-    ]
+    axes = [_resized_axis(op, wanted, shape[axis], axis) for axis, wanted in enumerate(op.axes)]
     return replace(op, axes=tuple(axes), float32_positions=True)
 
 
-def _resized_axis(op: Resize, wanted: ResizeAxis | None, source: int | None, axis: int) -> ResizeAxis | None:
-    if wanted is None or (source and wanted.size == source):
+def _resized_axis(op: Resize, wanted: ResizeAxis | None, source: Size, axis: int) -> ResizeAxis | None:
+    if wanted is None:
         return None
+    if isinstance(wanted.scale, Formula):
+        raise _own_way("a scale that is worked out from free sizes")
     if op.mode == "linear" and (axis < 2 or op.coordinates == "tf_half_pixel_for_nn"):
         raise _own_way("a linear resize that may shift or blend the batch or the channels")
     scale = _stored_scale(wanted, source)
@@ -95,41 +80,55 @@ def _resized_axis(op: Resize, wanted: ResizeAxis | None, source: int | None, axi
     if wanted.size or not scale:
         return wanted
     # The size is a product in float32 in some versions, and in float64 in others.
-    size = float((source or 0) * scale)
-    if not _is_simple(scale) and (not source or floor(np.float32(size)) != floor(size)):
+    size = float(source * scale) if isinstance(source, int) else None
+    if not _is_simple(scale) and (not size or floor(np.float32(size)) != floor(size)):
         raise _own_way("a size that depends on the rounding of its scale")
     return ResizeAxis(scale=float(scale))
 
 
-def _stored_scale(wanted: ResizeAxis, source: int | None) -> Fraction | None:
+def _stored_scale(wanted: ResizeAxis, source: Size) -> Fraction | None:
     """Not the fraction that was meant."""
-    if wanted.scale:
+    if isinstance(wanted.scale, float | Fraction):
         return Fraction(float(np.float32(float(wanted.scale))))
-    return Fraction(wanted.size, source) if source and wanted.size else None
+    if isinstance(wanted.size, int) and isinstance(source, int):
+        return Fraction(wanted.size, source) if source else None
+    quotient = exact_quotient(wanted.size or 0, source)
+    return Fraction(quotient) if isinstance(quotient, int) and quotient else None
 
 
 def _is_simple(scale: Fraction | None) -> bool:
     return scale is not None and _FINEST_STEP % scale.denominator == 0
 
 
-def _check_convolution(builder: Builder, node: SourceNode) -> None:
-    weight = builder.constant(node, CONVOLUTIONS[node.op_type], "weights", bulk=True)
-    check_input_rank(builder, node, windows := kernel_windows(node, weight))
-    for axis, window in enumerate(windows, 2):
-        size = builder.known_size(node.input(0), axis)
+def _checked(b: Regions, node: Call) -> Value | list[Value]:
+    _check_geometry(node)
+    convert = OPERATORS[node.op_type].convert
+    assert convert
+    return convert(b, node)
+
+
+def _check_geometry(node: Call) -> None:
+    """Of a convolution or a slice."""
+    if node.op_type == "Slice":  # it runs backwards to the start, where the specification leaves nothing
+        if any(step < 0 and end in (ENDLESS, 2**63 - 1) for _, _, end, step in slice_bounds(node)):
+            raise _own_way("a negative step towards the largest integer")
+        return
+    weight = node.constant(3 if node.op_type == "QLinearConv" else 1, "weights", bulk=True)
+    for window, size in zip(kernel_windows(node, weight), node.value().shape[2:], strict=True):
         if not isinstance(window, TransposedWindow):
             _check_same_padding(window, size, most_unread=1)
         elif window.wanted_size:
-            if not size or min(window.pads(size)) < 0 or sum(window.pads(size)) >= window.span:
+            pads = window.pads_at(size) if isinstance(size, int) else None
+            if not size or not pads or min(pads) < 0 or sum(pads) >= window.span:
                 raise _own_way("an output_shape that may not suit its input")
         elif isinstance(window.padding, str) and window.span + window.output_padding < window.stride:
             raise _own_way("automatic padding and a stride longer than the kernel")
 
 
-def _pool_op(builder: Builder, node: SourceNode) -> Pool:
-    op = pool_op(_POOLS[node.op_type], builder, node)
-    for axis, window in enumerate(op.windows, 2):
-        _check_same_padding(window, builder.known_size(node.input(0), axis), most_unread=0)
+def _pool_op(node: Call) -> Pool:
+    op = pool_op(node)
+    for window, size in zip(op.windows, node.value().shape[2:], strict=True):
+        _check_same_padding(window, size, most_unread=0)
     # Its versions differ in what they count of a window that overhangs, or of uneven padding.
     paddings = {window.padding for window in op.windows}
     is_even = len(paddings) == 1 and all(isinstance(pair, tuple) and pair[0] == pair[1] for pair in paddings)
@@ -140,39 +139,53 @@ def _pool_op(builder: Builder, node: SourceNode) -> Pool:
     return replace(op, windows=tuple(windows))
 
 
-def _emit_max_pool(builder: Builder, node: SourceNode, op: Pool) -> None:
+def _max_pool(b: Regions, node: Call) -> Value:
     """Its maxima start from the lowest finite value, which shows where a mask of -inf fills a window."""
-    x = node.input(0)
-    if builder.type_of(x) != "float32" or builder.tensor(x) in builder.regions.dequantized:
-        builder.emit(node, op, [x])
-        return
-    pooled = builder.emit(node, op, [x], builder.fresh(x))
-    builder.emit_elementwise(node, [pooled], lambda y: clamp(y, float(np.finfo(np.float32).min), None))
+    y = b.add(_pool_op(node), x := node.value())
+    if x.dtype != "float32" or x in b.dequantized:
+        return y
+    return b.map(lambda y: clamp(y, float(np.finfo(np.float32).min), None), y)
 
 
-def _check_same_padding(window: Window, size: int | None, most_unread: int) -> None:
+def _thresholded_relu(b: Regions, node: Call) -> Value:
+    """NaN gives zero."""
+    alpha = node.number("alpha", 1.0)
+    return b.map(lambda x: where_less(alpha, x, x, 0.0), node.real())
+
+
+LIKE_ONNXRUNTIME: dict[str, Converter] = {
+    **dict.fromkeys((*_CONVOLUTIONS, "Slice"), _checked),
+    **dict.fromkeys(_RESIZES, primitive(_resize_op)),
+    "AveragePool": primitive(_pool_op),
+    "MaxPool": _max_pool,
+    "ThresholdedRelu": _thresholded_relu,
+}
+
+
+def _check_same_padding(window: Window, size: Size, most_unread: int) -> None:
     """Where the last window ends more than `most_unread` short of the input's end, it crops or fails."""
     if isinstance(window.padding, str):
         if window.dilation > 1:
             raise _own_way("automatic padding and dilations")
-        if ((size - 1) % window.stride + 1 if size else window.stride) - window.span > most_unread:
+        last = (size - 1) % window.stride + 1 if isinstance(size, int) else window.stride
+        if last - window.span > most_unread:
             raise _own_way("automatic padding and a stride longer than the kernel")
 
 
 def departs_at_some_sizes(op: Op) -> bool:
     if isinstance(op, Resize):
-        return any(axis and axis.scale and 1 < axis.scale < 2 for axis in op.axes)
+        return any(a and isinstance(a.scale, float | Fraction) and 1 < a.scale < 2 for a in op.axes)
     if isinstance(op, Pool):
         return any(window.dilation > 1 for window in op.windows)
     return isinstance(op, Pad) and op.mode != "constant"
 
 
-def departs_at(op: Op, shape: Shape) -> bool:
-    """For those operators."""
+def departs_at(op: Any, shape: Shape) -> bool:
+    """For those operators, once their settings are numbers."""
     if isinstance(op, Pool):  # a window may hold nothing but padding
         return any(size < window.dilation for size, window in zip(shape[2:], op.windows, strict=True))
-    if not isinstance(op, Pad):  # it copies a tensor that a resize leaves as large
-        return op.output_shape(shape) == shape
+    if isinstance(op, Resize):  # it copies a tensor that a resize leaves as large
+        return all(op.sampling(shape, axis).size == size for axis, size in enumerate(shape))
     kept = [
         size + min(before, 0) + min(after, 0) for size, (before, after) in zip(shape, op.pads, strict=True)
     ]

@@ -1,106 +1,78 @@
-"""Converters for arithmetic, activations and batch normalization."""
+"""Converters for arithmetic and activations."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 
-from upfold.frontends.onnx.builder import FLOATS, Builder
-from upfold.frontends.onnx.source_node import SourceNode
-from upfold.support.errors import Unsupported
+from upfold.frontends.onnx.call import FLOATS, Call
+from upfold.frontends.onnx.file import TENSOR_TYPES
+from upfold.ir.builder import Builder
 from upfold.ir.expr import functions
-from upfold.ir.expr.core import Expr
-from upfold.support.errors import Error
+from upfold.ir.expr.core import Expr, Operand
+from upfold.ir.ops.map import Map
+from upfold.ir.values import Value
+from upfold.support.errors import Unsupported
 
 
-def unary(
-    function: Callable[..., Expr], defaults: dict[str, float], builder: Builder, node: SourceNode
-) -> None:
+def unary(function: Callable[..., Expr], defaults: dict[str, float], b: Builder, node: Call) -> Value:
     """`function` takes the input, then the attributes named in `defaults`."""
     parameters = [node.number(name, default) for name, default in defaults.items()]
-    builder.emit_elementwise(node, [node.input(0)], lambda x: function(x, *parameters))
+    return b.map(lambda x: function(x, *parameters), node.real())
 
 
-def binary(function: Callable[[Expr, Expr], Expr], builder: Builder, node: SourceNode) -> None:
-    inputs = [node.input(0), node.input(1)]
-    builder.check_one_type(inputs)
-    builder.emit_elementwise(node, inputs, function)
+def pairwise(function: Callable[[Expr, Expr], Expr], b: Builder, node: Call, count: int = 0) -> Value:
+    """Combines `count` inputs or all, two at a time, and leaves it to fusion how many one step reads."""
+    values = list(map(node.real, range(count or len(node.inputs))))
+    node.alike(count)
+    return reduce(partial(b.map, function), values)
 
 
-def variadic(function: Callable[[Expr, Expr], Expr], builder: Builder, node: SourceNode) -> None:
-    builder.alias(node.output, _pairwise(function, builder, node))
+def mean(b: Builder, node: Call) -> Value:
+    return b.map(lambda x: x / len(node.inputs), pairwise(Expr.__add__, b, node))
 
 
-def mean(builder: Builder, node: SourceNode) -> None:
-    builder.emit_elementwise(node, [_pairwise(Expr.__add__, builder, node)], lambda x: x / len(node.inputs))
-
-
-def power(builder: Builder, node: SourceNode) -> None:
-    exponent = builder.constant(node, 1, "an exponent")
-    if (
-        exponent.size != 1
-        or exponent.item() not in functions.POWERS
-        or exponent.ndim > builder.rank(node.input(0))
-    ):
+def power(b: Builder, node: Call) -> Value:
+    exponent = node.constant(1, "an exponent")
+    if exponent.size != 1 or exponent.item() not in functions.POWERS or exponent.ndim > node.value().rank:
         raise Unsupported(f"an exponent other than one of {list(functions.POWERS)}")
-    unary(functions.POWERS[exponent.item()], {}, builder, node)
+    return b.map(functions.POWERS[exponent.item()], node.real())
 
 
-def gelu(builder: Builder, node: SourceNode) -> None:
+def gelu(b: Builder, node: Call) -> Value:
     exact = node.choice("approximate", "none", ("none", "tanh")) == "none"
-    unary(functions.gelu if exact else functions.gelu_tanh, {}, builder, node)
+    return b.map(functions.gelu if exact else functions.gelu_tanh, node.real())
 
 
-def celu(builder: Builder, node: SourceNode) -> None:
+def celu(b: Builder, node: Call) -> Value:
     if not node.number("alpha", 1.0) > 0:
         raise Unsupported("an alpha that is not positive")
-    unary(functions.celu, {"alpha": 1.0}, builder, node)
+    return unary(functions.celu, {"alpha": 1.0}, b, node)
 
 
-def clip(builder: Builder, node: SourceNode) -> None:
+def clip(b: Builder, node: Call) -> Value:
     """A bound that is left out is the type's largest finite value, so that infinities are clipped."""
-    x, given = node.input(0), [index for index in (1, 2) if node.has_input(index)]
-    if (dtype := builder.type_of(x)) not in FLOATS:
-        raise Unsupported(f"type {dtype}")
-    largest = float(np.finfo(dtype).max)
-    low, high = node.number("min", -largest), node.number("max", largest)
-    for bound in map(node.input, given):
-        rank = builder.rank(bound)
-        if rank > builder.rank(x) or any(builder.known_size(bound, axis) != 1 for axis in range(rank)):
+    x = node.real()
+
+    def bound(index: int, name: str, sign: int) -> Value | float:
+        if not node.has_input(index):
+            return node.number(name, sign * float(np.finfo(x.dtype).max))
+        if (given := node.real(index)).rank > x.rank or any(size != 1 for size in given.shape):
             raise Unsupported("a bound that is not a scalar")
+        return given
 
-    def clamped(x: Expr, *values: Expr) -> Expr:
-        bounds = dict(zip(given, values, strict=True))
-        return functions.clamp(x, bounds.get(1, low), bounds.get(2, high))
-
-    builder.emit_elementwise(node, [node.input(index) for index in (0, *given)], clamped)
+    return b.map(functions.clamp, x, bound(1, "min", -1), bound(2, "max", 1))
 
 
-def batch_normalization(builder: Builder, node: SourceNode) -> None:
-    node.require("training_mode", 0)
-    node.require("spatial", 1)
-    if any(node.outputs[1:]):  # before opset 14 that asks for training, even if nothing reads them
-        raise Unsupported("more than one output")
-    parameters = [builder.constant(node, index, "parameters") for index in range(1, 5)]
-    if any(p.ndim != 1 or p.shape != parameters[0].shape or p.dtype.kind != "f" for p in parameters):
-        raise Error(f"its parameters must be equally long float vectors, got {[p.shape for p in parameters]}")
-    gain, offset, average, variance = (parameter.astype(np.float64) for parameter in parameters)
-    x = node.input(0)
-    if builder.rank(x) < 2:
-        raise Unsupported("fewer than 2 axes")
-    builder.check_size(x, 1, len(gain), "channels of parameters")
-    shape = (len(gain), *[1] * (builder.rank(x) - 2))
-    with np.errstate(all="ignore"):
-        scale = gain / np.sqrt(variance + node.number("epsilon", 1e-5))
-        terms = [term.astype(np.float32).reshape(shape) for term in (average, scale, offset)]
-    names = [builder.new_constant(node.output, term) for term in terms]
-    builder.emit_elementwise(node, [x, *names], functions.normalize)
-
-
-def _pairwise(function: Callable[[Expr, Expr], Expr], builder: Builder, node: SourceNode) -> str:
-    """Combines all inputs, two at a time, and leaves it to fusion how many one step reads."""
-    result, *others = node.all_inputs()
-    builder.check_one_type(node.inputs)
-    for other in others:
-        pair, result = [result, other], builder.fresh(node.output)
-        builder.emit_elementwise(node, pair, function, result)
-    return result
+def cast(b: Builder, node: Call) -> Value:
+    to = node.value(1).dtype if node.op_type == "CastLike" else TENSOR_TYPES.get(node.integer("to"))
+    if to is None or (to not in FLOATS and to != node.value().dtype):
+        raise Unsupported("a type other than float32 and float16")
+    if to == (x := node.value()).dtype:
+        return x
+    if x.is_known:
+        return b.compute("cast", x, dtype=to)
+    before = b.producer(x)
+    if x.dtype == "float16" and before and isinstance(before.op, Map) and isinstance(before.op.expr, Operand):
+        return b.map(functions.nearest_float16, x, dtype=to)  # there and back: the rounding is the purpose
+    return b.map(lambda x: x, x, dtype=to)

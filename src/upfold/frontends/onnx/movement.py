@@ -1,103 +1,119 @@
 """Converters for the operators that only move values."""
 
-from typing import Literal
-
-from upfold.frontends.axes import positive_axes
-from upfold.frontends.onnx.builder import FLOATS, SIGNED_OFFSET, Builder
-from upfold.frontends.onnx.file import TENSOR_TYPES
-from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.axes import positive_axes, positive_axis
+from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.refusals import Malformed
+from upfold.ir import composites
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Dim, equal, product
+from upfold.ir.ops.base import with_item
+from upfold.ir.ops.depth_to_space import DepthToSpace
+from upfold.ir.ops.map import broadcast_shapes
+from upfold.ir.ops.pad import Pad, PadMode
+from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
-from upfold.ir.expr.core import Operand
-from upfold.ir.expr.functions import nearest_float16
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
 
-_PAD_MODES: tuple[Literal["constant", "edge", "reflect", "wrap"], ...] = (
-    "constant",
-    "edge",
-    "reflect",
-    "wrap",
-)
+_PAD_MODES: tuple[PadMode, ...] = ("constant", "edge", "reflect", "wrap")
 
 
-def identity(builder: Builder, node: SourceNode) -> None:
-    builder.alias(node.output, node.input(0))
+def identity(b: Builder, node: Call) -> Value:
+    return node.value()
 
 
-def dropout(builder: Builder, node: SourceNode) -> None:
-    if node.has_input(2) and builder.constant(node, 2, "training_mode").any():
+def dropout(b: Builder, node: Call) -> Value:
+    if node.has_input(2) and node.constant(2, "training_mode").any():
         raise Unsupported("training_mode=1")
-    identity(builder, node)
+    return node.value()
 
 
-def cast(builder: Builder, node: SourceNode) -> None:
-    x, to = node.input(0), TENSOR_TYPES.get(node.integer("to"))
-    if to is None or (to not in FLOATS and to != builder.type_of(x)):
-        raise Unsupported("a type other than float32 and float16")
-    if to == builder.type_of(x):
-        identity(builder, node)
-    else:
-        value = Operand(0) - SIGNED_OFFSET if builder.type_of(x) == "int8" else Operand(0)
-        if builder.tensor(x) in builder.cast_to_float16:  # there and back: the rounding is the purpose
-            value = nearest_float16(value)
-        elif to == "float16":
-            builder.cast_to_float16.add(node.output)
-        builder.regions.append(Elementwise(value), [builder.tensor(x)], to, node.output)
-
-
-def concat(builder: Builder, node: SourceNode) -> None:
-    ranks = [builder.rank(name) for name in node.all_inputs()]
-    if len(set(ranks)) > 1:
+def concat(b: Builder, node: Call) -> Value:
+    parts = node.alike()
+    if len(set(ranks := [part.rank for part in parts])) > 1:
         raise Malformed(f"its inputs must have the same number of axes, got {ranks}")
-    builder.check_one_type(node.inputs)
-    (axis,) = positive_axes([node.integer("axis")], ranks[0])
-    builder.emit(node, Concat(axis), node.inputs)
+    return b.concat(parts, positive_axis(node.integer("axis"), ranks[0]))
 
 
-def pad(builder: Builder, node: SourceNode) -> None:
-    mode = node.choice("mode", _PAD_MODES[0], _PAD_MODES)
-    amounts = builder.required_integers(node, 1, "pads")
-    value = node.number("value", 0.0)
-    if node.has_input(2) and (given := builder.constant(node, 2, "a value")).size:
-        if given.dtype.name != builder.type_of(node.input(0)):
+def pad(b: Builder, node: Call) -> Value:
+    mode, value = node.choice("mode", _PAD_MODES[0], _PAD_MODES), node.number("value", 0.0)
+    amounts, x = node.sizes(1, "pads"), node.value()
+    if node.has_input(2) and (given := node.constant(2, "a value")).size:
+        if node.value(2).dtype != x.dtype:
             raise Malformed(f"its value must have its input's type, got {given.dtype}")
         if given.size > 1:
             raise Malformed(f"its value must be one number, got shape {given.shape}")
-        value = float(given.flat[0])
-    elif value and builder.type_of(node.input(0)) not in FLOATS:
+        value = given.item()
+    elif value and x.dtype not in FLOATS:
         raise Malformed("before opset 11 it only pads floats")
-    if builder.type_of(node.input(0)) == "int8":
-        value += SIGNED_OFFSET
-    rank = builder.rank(node.input(0))
-    axes = builder.integers(node, 3, "axes")
-    axes = list(range(rank)) if axes is None else positive_axes(axes, rank)
+    axes = node.indices(3, "axes")
+    axes = list(range(x.rank)) if axes is None else positive_axes(axes, x.rank)
     if len(amounts) != 2 * len(axes):
         raise Malformed(f"pads must have {2 * len(axes)} values, got {amounts}")
     pairs = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
-    builder.emit(node, Pad(tuple(pairs.get(a, (0, 0)) for a in range(rank)), mode, value), [node.input(0)])
+    return b.add(Pad(tuple(pairs.get(axis, (0, 0)) for axis in range(x.rank)), mode, value), x)
 
 
-def depth_to_space(builder: Builder, node: SourceNode) -> None:
+def depth_to_space(b: Builder, node: Call) -> Value:
     channel_major = node.choice("mode", "DCR", ("DCR", "CRD")) == "CRD"
-    block, rank = node.integer("blocksize"), builder.rank(node.input(0))
-    if block < 1 or rank != 4:
-        raise Malformed(f"it needs a positive blocksize and an input with 4 axes, got {block} and {rank}")
-    builder.emit(node, DepthToSpace(block, channel_major), [node.input(0)])
+    block, x = node.integer("blocksize"), node.value()
+    if block < 1 or x.rank != 4:
+        raise Malformed(f"it needs a positive blocksize and an input with 4 axes, got {block} and {x.rank}")
+    return b.add(DepthToSpace(block, channel_major), x)
 
 
-def squeeze(builder: Builder, node: SourceNode) -> None:
-    axes = builder.integers(node, 1, "axes")
-    if not axes:
-        raise Unsupported("no axes named")
-    rank = builder.rank(node.input(0))
-    dropped = positive_axes(axes, rank)
-    builder.emit(node, UnitAxes(tuple(a for a in range(rank) if a not in dropped)), [node.input(0)])
+def squeeze(b: Builder, node: Call) -> Value:
+    x, axes = node.value(), node.indices(1, "axes")
+    if not axes and any(isinstance(equal(size, 1), Dim) for size in x.shape):
+        raise Unsupported("no axes named, and a free size that may be 1")
+    axes = axes or [axis for axis, size in enumerate(x.shape) if size == 1]
+    return composites.squeeze(b, x, positive_axes(axes, x.rank))
 
 
-def unsqueeze(builder: Builder, node: SourceNode) -> None:
-    axes = builder.required_integers(node, 1, "axes")
-    sources: list[int | None] = list(range(builder.rank(node.input(0))))
-    for axis in sorted(positive_axes(axes, len(sources) + len(axes))):
-        sources.insert(axis, None)
-    builder.emit(node, UnitAxes(tuple(sources)), [node.input(0)])
+def unsqueeze(b: Builder, node: Call) -> Value:
+    if (axes := node.indices(1, "axes")) is None:
+        raise Malformed("it needs axes")
+    return composites.unsqueeze(b, node.value(), positive_axes(axes, node.value().rank + len(axes)))
+
+
+def reshape(b: Builder, node: Call) -> Value:
+    copies, x, wanted = not node.flag("allowzero"), node.value(), node.sizes(1, "a shape")
+    shape = list(wanted)
+    for axis, (old, new) in enumerate(zip(x.shape, wanted, strict=False) if copies else ()):
+        if new == 0:
+            shape[axis] = old
+        elif isinstance(new, Dim) and new != old:  # allowing for that would hide every later size
+            b.require.not_empty_unless(new, old, "a computed 0 in {} cannot copy a size", tuple(wanted))
+    if wanted.count(-1) > 1 or (copies and 0 in wanted[x.rank :]):
+        raise Malformed(f"cannot reshape {x.shape} to {wanted}")
+    if -1 in wanted:
+        if (rest := -product(shape)) == 0:
+            raise Malformed(f"beside an empty axis, the -1 in {wanted} could be any size")
+        shape[wanted.index(-1)] = product(x.shape) // rest
+    return b.reshape(x, shape)
+
+
+def flatten(b: Builder, node: Call) -> Value:
+    x, axis = node.value(), node.integer("axis", 1)
+    return composites.flatten(b, x, axis if axis == x.rank else positive_axis(axis, x.rank))
+
+
+def transpose(b: Builder, node: Call) -> Value:
+    x = node.value()
+    return b.transpose(x, node.integers("perm", list(reversed(range(x.rank)))))
+
+
+def expand(b: Builder, node: Call) -> Value:
+    wanted = node.sizes(1, "a shape")
+    x = b.raise_rank(node.value(), len(wanted))
+    return b.broadcast(x, broadcast_shapes(b.require, [x.shape, (*[1] * (x.rank - len(wanted)), *wanted)]))
+
+
+def tile(b: Builder, node: Call) -> Value:
+    x, repeats = node.value(), node.sizes(1, "repeats")
+    if len(repeats) != x.rank:
+        raise Malformed(f"repeats must have {x.rank} values, got {repeats}")
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            one = composites.unsqueeze(b, x, [axis])
+            many = b.broadcast(one, with_item(one.shape, axis, count))
+            x = b.reshape(many, with_item(x.shape, axis, count * x.shape[axis]))
+    return x

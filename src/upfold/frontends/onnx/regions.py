@@ -13,18 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.ir import quantized
-from upfold.ir.draft import Draft
+from upfold.ir.builder import Builder
 from upfold.ir.encoding import UNBOUNDED, Bounds, Encoding, Quantized
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar
 from upfold.ir.expr.evaluate import evaluate
-from upfold.ir.graph import Node
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.movement import Pad
-from upfold.ir.ops.pooling import Pool, Reduce
+from upfold.ir.ops.base import Op
+from upfold.ir.ops.map import Map
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
-from upfold.support.types import Array, DType, Op
+from upfold.ir.values import Value
+from upfold.support.types import Array, DType
 
+_SIGNED = Encoding("int8", 1.0, 0)
+_UNSIGNED = _SIGNED.unsigned()
 _X = Operand(0)
 _DEEPEST_SEARCH = 32  # nodes back from a QuantizeLinear; a longer chain stays in float
 _EVERY_BYTE = np.arange(256)
@@ -35,6 +39,14 @@ _BINARY: dict[str, Callable[..., Quantized]] = {
 }
 
 
+class Packed(NamedTuple):
+    """A constant as the file stores it. `scale` and `zero` broadcast against `values`."""
+
+    values: Array
+    scale: Array
+    zero: Array
+
+
 class _Tabulated(NamedTuple):
     """A tensor that is `values[root]`."""
 
@@ -42,47 +54,60 @@ class _Tabulated(NamedTuple):
     values: Array
 
 
-class Regions:
-    """All 8-bit tensors here are uint8."""
+class Regions(Builder):
+    """The builder, taking notes. Kernels work on uint8, so an int8 tensor too is noted as made from one."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self.dequantized: dict[str, Quantized] = {}
-        self._sums: dict[str, quantized.Sums] = {}
-        self._tabulated: dict[str, _Tabulated] = {}
-        self._producers: dict[str, Node] = {}
-        self._built: dict[tuple[str, Encoding, Bounds], Quantized | None] = {}
+    def __init__(self) -> None:
+        super().__init__()
+        self.dequantized: dict[Value, Quantized] = {}
+        self.packed: dict[Value, Packed] = {}  # the constants that came from DequantizeLinear
+        self.sums: dict[Value, quantized.Sums] = {}  # dequantized, with no float bias
+        self._unsigned: dict[Value, Value] = {}
+        self._tabulated: dict[Value, _Tabulated] = {}
+        self._built: dict[tuple[Value, Encoding, Bounds], Quantized | None] = {}
         self._depth = 0
 
-    def dequantize(self, x: Quantized, dtype: DType, name: str) -> None:
-        quantized.dequantize(self._draft, x, dtype, name)
-        self.dequantized[name] = x
-        root, stored = self._tabulated.get(x.name, (x, _EVERY_BYTE))
-        self._tabulated[name] = _Tabulated(root, evaluate(x.encoding.real(_X), [stored]))
+    def add_node(self, op: Op, inputs: Sequence[Value], dtype: DType | None = None) -> tuple[Value, ...]:
+        first = inputs[0]
+        if first.dtype == "int8" and op.picks and not all(x.is_known for x in inputs):
+            parts = [Quantized(self.unsigned(x), _UNSIGNED) for x in inputs]
+            return (self.stored_as("int8", quantized.move(self, op, parts, _UNSIGNED).value),)
+        if first in self.dequantized and op.picks and not (isinstance(op, Pad) and op.value):
+            parts = self._sources(inputs)
+            if len({x.encoding for x in parts}) == 1:
+                return (self.dequantize(quantized.move(self, op, parts, parts[0].encoding), first.dtype),)
+        results = super().add_node(op, inputs, dtype)
+        if isinstance(op, Map) and not results[0].is_integer and all(x in self._tabulated for x in inputs):
+            roots, values = zip(*(self._tabulated[x] for x in inputs), strict=True)
+            if len({root.value for root in roots}) == 1:
+                self._tabulated[results[0]] = _Tabulated(roots[0], evaluate(op.expr, values))
+        return results
 
-    def dequantize_sums(self, sums: quantized.Sums, bias: Array | None, dtype: DType, name: str) -> None:
-        quantized.dequantize_sums(self._draft, sums, bias, dtype, name)
-        if bias is None:
-            self._sums[name] = sums
+    def unsigned(self, x: Value) -> Value:
+        """An int8 tensor as uint8, 128 higher. Any other as it is."""
+        if x.dtype == "int8" and x not in self._unsigned:
+            self._unsigned[x] = quantized.requantize(self, Quantized(x, _SIGNED), _UNSIGNED).value
+        return self._unsigned.get(x, x)
 
-    def append(self, op: Op, inputs: Sequence[str], dtype: DType, name: str) -> None:
-        """Adds a node with a float output."""
-        sources = self._sources(inputs)
-        encodings = {x.encoding for x in sources}
-        if len(encodings) == 1 and quantized.only_picks(op) and not (isinstance(op, Pad) and op.value):
-            self.dequantize(quantized.move(self._draft, op, sources, encodings.pop()), dtype, name)
-            return
-        self._draft.append(op, inputs, dtype, name)
-        self._producers[name] = self._draft.nodes[-1]
-        if isinstance(op, Elementwise) and all(source in self._tabulated for source in inputs):
-            roots, values = zip(*(self._tabulated[source] for source in inputs), strict=True)
-            if len({root.name for root in roots}) == 1:
-                self._tabulated[name] = _Tabulated(roots[0], evaluate(op.expr, values))
+    def stored_as(self, dtype: DType, x: Value) -> Value:
+        """The reverse."""
+        if dtype != "int8":
+            return x
+        signed = quantized.requantize(self, Quantized(x, _UNSIGNED), _SIGNED).value
+        self._unsigned[signed] = x
+        return signed
 
-    def quantize(self, x: str, to: Encoding) -> Quantized:
-        return self._in_8_bits(x, to, UNBOUNDED) or quantized.quantize(self._draft, x, to)
+    def dequantize(self, x: Quantized, dtype: DType) -> Value:
+        y = quantized.dequantize(self, x, dtype)
+        self.dequantized[y] = x
+        root, stored = self._tabulated.get(x.value, (x, _EVERY_BYTE))
+        self._tabulated[y] = _Tabulated(root, evaluate(x.encoding.real(_X), [stored]))
+        return y
 
-    def _in_8_bits(self, x: str, to: Encoding, bounds: Bounds) -> Quantized | None:
+    def quantize(self, x: Value, to: Encoding) -> Quantized:
+        return self._in_8_bits(x, to, UNBOUNDED) or quantized.quantize(self, x, to)
+
+    def _in_8_bits(self, x: Value, to: Encoding, bounds: Bounds) -> Quantized | None:
         if (x, to, bounds) not in self._built and self._depth < _DEEPEST_SEARCH:
             self._depth += 1
             try:
@@ -91,34 +116,33 @@ class Regions:
                 self._depth -= 1
         return self._built.get((x, to, bounds))
 
-    def _build(self, x: str, to: Encoding, bounds: Bounds) -> Quantized | None:
-        draft = self._draft
+    def _build(self, x: Value, to: Encoding, bounds: Bounds) -> Quantized | None:
         if x in self.dequantized:
-            return quantized.requantize(draft, self.dequantized[x], to, bounds)
-        if x in self._sums:
-            return quantized.requantize_sums(draft, self._sums[x], to, bounds)
+            return quantized.requantize(self, self.dequantized[x], to, bounds)
+        if x in self.sums:
+            return quantized.requantize_sums(self, self.sums[x], to, bounds)
         if x in self._tabulated:
             return self._look_up(self._tabulated[x], to, bounds)
-        if (node := self._producers.get(x)) is None:
+        if (node := self.producer(x)) is None:
             return None
-        if quantized.only_picks(node.op):  # quantizing keeps the order of values, so it can come first
-            parts = [part for name in node.inputs if (part := self._in_8_bits(name, to, UNBOUNDED))]
+        if node.op.picks:  # quantizing keeps the order of values, so it can come first
+            parts = [part for value in node.inputs if (part := self._in_8_bits(value, to, UNBOUNDED))]
             return (
-                quantized.move(draft, node.op, parts, to, bounds) if len(parts) == len(node.inputs) else None
+                quantized.move(self, node.op, parts, to, bounds) if len(parts) == len(node.inputs) else None
             )
         match node.op, self._sources(node.inputs):
-            case Elementwise(expr), _ if _is_clamp(expr):
+            case Map(expr), _ if _is_clamp(expr) and not node.inputs[0].is_integer:
                 return self._in_8_bits(node.inputs[0], to, _narrowed(expr, bounds))
-            case Elementwise(Apply(name, (Operand(0), Operand(1)))), [a, b] if name in _BINARY:
-                return _BINARY[name](draft, a, b, to, bounds)
-            case Pool() | Reduce() | Resize() as op, [source]:
-                return quantized.blend(draft, op, source, to, bounds)
+            case Map(Apply(name, (Operand(0), Operand(1)))), [a, b] if name in _BINARY:
+                return _BINARY[name](self, a, b, to, bounds)
+            case Pool() | Reduce("mean") | Resize() as op, [source]:
+                return quantized.blend(self, op, source, to, bounds)
         return None
 
-    def _sources(self, names: Sequence[str]) -> list[Quantized]:
-        """The 8-bit tensors behind `names`, if there is one behind each."""
-        sources = [self.dequantized[name] for name in names if name in self.dequantized]
-        return sources if len(sources) == len(names) else []
+    def _sources(self, values: Sequence[Value]) -> list[Quantized]:
+        """The 8-bit tensors behind `values`, if there is one behind each."""
+        sources = [self.dequantized[x] for x in values if x in self.dequantized]
+        return sources if len(sources) == len(values) else []
 
     def _look_up(self, x: _Tabulated, to: Encoding, bounds: Bounds) -> Quantized:
         """A table, unless a clamp gives the same 256 results: that is cheaper, and can be part of a store."""
@@ -126,10 +150,10 @@ class Regions:
         low, high = evaluate(to.real(_X), [[table.min(), table.max()]]).tolist()
         clamp = (low if table.min() > 0 else None, high if table.max() < 255 else None)
         if np.array_equal(table, evaluate(to.stored(x.root.encoding.rescaled(_X, to), clamp), [_EVERY_BYTE])):
-            result = quantized.requantize(self._draft, x.root, to, clamp)
+            result = quantized.requantize(self, x.root, to, clamp)
         else:
-            result = quantized.look_up(self._draft, x.root, table, to)
-        self._tabulated[result.name] = _Tabulated(x.root, table)
+            result = quantized.look_up(self, x.root, table, to)
+        self._tabulated[result.value] = _Tabulated(x.root, table)
         return result
 
 

@@ -57,10 +57,6 @@ class SourceNode:
             raise Malformed(f"input {index} is missing")
         return self.inputs[index]
 
-    def all_inputs(self) -> list[str]:
-        """The inputs of a node that takes one or more."""
-        return [self.input(index) for index in range(len(self.inputs) or 1)]
-
     def integer(self, name: str, default: int | None = None) -> int:
         """The attribute's value. Without a default, it must be there."""
         if name not in self.attributes and default is not None:

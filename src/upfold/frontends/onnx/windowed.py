@@ -1,87 +1,44 @@
-"""Converters for pools and reductions, and the windows of convolutions."""
+"""The windows of pools and convolutions."""
 
-from upfold.frontends.axes import positive_axes
-from upfold.frontends.onnx.builder import Builder
-from upfold.frontends.onnx.source_node import SourceNode
+from typing import Literal
+
+from upfold.frontends.onnx.call import Call
 from upfold.frontends.refusals import Malformed
-from upfold.support.errors import Unsupported
-from upfold.ir.ops.convolution import check_weight_shape
-from upfold.ir.ops.movement import UnitAxes
-from upfold.ir.ops.pooling import Pool, Reduce, Statistic
+from upfold.ir.ops.conv import check_weight_shape
+from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.window import Padding, TransposedWindow, Window
-from upfold.support.types import MAX_RANK, Array
+from upfold.support.errors import Unsupported
+from upfold.support.types import Array
 
 
-def kernel_windows(node: SourceNode, weight: Array) -> tuple[Window, ...]:
+def kernel_windows(node: Call, weight: Array) -> tuple[Window, ...]:
     """The windows of any kind of convolution."""
     check_weight_shape(weight.shape)
     kernel = node.integers("kernel_shape", list(weight.shape[2:]))
-    return _transposed_windows(node, kernel) if node.op_type == "ConvTranspose" else _windows(node, kernel)
-
-
-def check_input_rank(builder: Builder, node: SourceNode, windows: tuple[Window, ...]) -> None:
-    rank = builder.rank(node.input(0))
-    if not windows or rank != len(windows) + 2:
-        raise Malformed(f"a kernel with {len(windows)} axes does not fit an input with {rank}")
-
-
-def pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
-    builder.emit(node, pool_op(statistic, builder, node), [node.input(0)])
-
-
-def pool_op(statistic: Statistic, builder: Builder, node: SourceNode) -> Pool:
-    windows = _windows(node, node.integers("kernel_shape"))
-    op = Pool(statistic, windows, node.flag("count_include_pad"))
-    check_input_rank(builder, node, windows)
-    return op
-
-
-def global_pool(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
-    if (rank := builder.rank(node.input(0))) < 2:
-        raise Malformed(f"its input needs a batch and channels, got {rank} axes")
-    _emit_reduction(builder, node, statistic, list(range(2, rank)), keep_axes=True)
-
-
-def reduction(statistic: Statistic, builder: Builder, node: SourceNode) -> None:
-    rank = builder.rank(node.input(0))
-    # The specification does not forbid naming an axis twice.
-    axes = list({positive_axes([axis], rank)[0] for axis in builder.integers(node, 1, "axes") or []})
-    if not axes and not node.flag("noop_with_empty_axes"):
-        axes = list(range(rank))
-    _emit_reduction(builder, node, statistic, sorted(axes), node.flag("keepdims", True))
-
-
-def _emit_reduction(
-    builder: Builder, node: SourceNode, statistic: Statistic, axes: list[int], keep_axes: bool
-) -> None:
-    x = node.input(0)
-    if not axes:
-        builder.alias(node.output, x)
-        return
-    rank = builder.rank(x)
-    # Leading axes of size 1 make batch and channel axes spatial.
-    added = max(2 - axes[0], 0)
-    if rank + added > MAX_RANK:
-        raise Unsupported(f"axis {axes[0]} of {rank}")
-    if added:
-        x = builder.emit(node, UnitAxes((*[None] * added, *range(rank))), [x], builder.fresh(x))
-    op = Reduce(statistic, tuple(axis + added for axis in axes))
-    if keep_axes and not added:
-        builder.emit(node, op, [x])
-        return
-    reduced = builder.emit(node, op, [x], builder.fresh(x))
-    builder.emit(
-        node, UnitAxes(tuple(a + added for a in range(rank) if keep_axes or a not in axes)), [reduced]
+    return _checked(
+        node, (_transposed_windows if node.op_type == "ConvTranspose" else _windows)(node, kernel)
     )
 
 
-def _windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ...]:
+def pool_op(node: Call) -> Pool:
+    statistic: Literal["max", "mean"] = "max" if node.op_type == "MaxPool" else "mean"
+    windows, count_padding = _windows(node, node.integers("kernel_shape")), node.flag("count_include_pad")
+    return Pool(statistic, _checked(node, windows), count_padding)
+
+
+def _checked(node: Call, windows: tuple[Window, ...]) -> tuple[Window, ...]:
+    if not windows or node.value().rank != len(windows) + 2:
+        raise Malformed(f"a kernel with {len(windows)} axes does not fit an input with {node.value().rank}")
+    return windows
+
+
+def _windows(node: Call, kernel: list[int]) -> tuple[Window, ...]:
     # With automatic padding, the specification's output size is the same in both rounding modes.
     ceil_mode = node.flag("ceil_mode") and _auto_pad(node) == "NOTSET"
     return tuple([Window(*axis, ceil_mode) for axis in _geometry(node, kernel)])
 
 
-def _transposed_windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ...]:
+def _transposed_windows(node: Call, kernel: list[int]) -> tuple[Window, ...]:
     rank = len(kernel)
     geometry = _geometry(node, kernel)
     extras = node.integers("output_padding", [0] * rank)
@@ -97,7 +54,7 @@ def _transposed_windows(node: SourceNode, kernel: list[int]) -> tuple[Window, ..
     )
 
 
-def _geometry(node: SourceNode, kernel: list[int]) -> list[tuple[int, int, int, Padding]]:
+def _geometry(node: Call, kernel: list[int]) -> list[tuple[int, int, int, Padding]]:
     """The kernel size, stride, dilation and padding of each axis."""
     rank = len(kernel)
     paddings: list[Padding]
@@ -121,5 +78,5 @@ def _geometry(node: SourceNode, kernel: list[int]) -> list[tuple[int, int, int, 
     return list(zip(kernel, strides, dilations, paddings, strict=True))
 
 
-def _auto_pad(node: SourceNode) -> str:
+def _auto_pad(node: Call) -> str:
     return node.choice("auto_pad", "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))

@@ -1,0 +1,90 @@
+"""A node with the values that it reads, and checked access to them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from upfold.frontends.onnx.file import ModelFile
+from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.refusals import Malformed
+from upfold.ir.dims import Size
+from upfold.ir.values import Value
+from upfold.support.errors import Unsupported
+from upfold.support.types import Array, DType
+
+FLOATS: tuple[DType, ...] = ("float32", "float16")
+BYTES: tuple[DType, ...] = ("uint8", "int8")
+_MOST_SETTINGS = 1 << 20  # each becomes an object in Python
+
+
+class Blocked(Exception):
+    """A tensor is needed that comes from a node which was already refused."""
+
+
+class Call(SourceNode):
+    """Converters read its attributes before its inputs, so that `Blocked` hides no refusal."""
+
+    __slots__ = ("_values", "file")
+
+    def __init__(self, node: SourceNode, values: Mapping[str, Value], file: ModelFile) -> None:
+        self.proto, self.op_type, self.attributes = node.proto, node.op_type, node.attributes
+        self.inputs, self.outputs = node.inputs, node.outputs
+        self._values, self.file = values, file
+
+    def value(self, index: int = 0) -> Value:
+        if (value := self._values.get(self.input(index))) is None:
+            raise Blocked
+        return value
+
+    def real(self, index: int = 0) -> Value:
+        """An input of arithmetic. Kernels compute in float32, which would round integers."""
+        if (value := self.value(index)).dtype not in FLOATS:
+            raise Unsupported(f"type {value.dtype}")
+        return value
+
+    def alike(self, count: int = 0) -> list[Value]:
+        """The first `count` inputs, or else all, which must have one type."""
+        values = [self.value(index) for index in range(count or len(self.inputs) or 1)]
+        if len(types := {value.dtype for value in values}) > 1:
+            raise Malformed(f"its inputs must have one type, got {sorted(types)}")
+        return values
+
+    def known(self, index: int, role: str, bulk: bool = False) -> Array:
+        """An input that may depend on free sizes. Unless it is `bulk`, it holds settings."""
+        value = self.value(index)
+        if value.dtype.startswith("complex"):
+            raise Malformed(f"{role} cannot have the type {value.dtype}")
+        if not value.is_known:
+            raise Unsupported(f"{role} computed at run time")
+        if not bulk and value.array.size > _MOST_SETTINGS:
+            raise Unsupported(f"more than {_MOST_SETTINGS:,} values for {role}")
+        return value.array
+
+    def constant(self, index: int, role: str, bulk: bool = False) -> Array:
+        if (values := self.known(index, role, bulk)).dtype == object:
+            raise Unsupported(f"{role} worked out from free input sizes")
+        return values
+
+    def floats(self, index: int, role: str, bulk: bool = False) -> Array:
+        values = self.constant(index, role, bulk)
+        self.real(index)
+        return values.astype(np.float32, copy=False)
+
+    def sizes(self, index: int, role: str) -> list[Size]:
+        """Before some opset most such inputs were attributes called `role`."""
+        if role in self.attributes:
+            return [*self.integers(role)]
+        values = self.known(index, role)
+        if not self.value(index).is_integer:
+            raise Malformed(f"{role} must be integers, got {self.value(index).dtype}")
+        return list(values.ravel().tolist())
+
+    def indices(self, index: int, role: str) -> list[int] | None:
+        """The same for an optional input that cannot depend on free sizes."""
+        if self.has_input(index):
+            self.constant(index, role)
+        elif role not in self.attributes:
+            return None
+        values: list[Any] = self.sizes(index, role)
+        return values

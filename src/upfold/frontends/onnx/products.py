@@ -1,0 +1,51 @@
+"""Converters for matrix products."""
+
+import operator
+
+from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.statistics import check_broadcasts
+from upfold.frontends.refusals import Malformed
+from upfold.ir import composites
+from upfold.ir.builder import Builder
+from upfold.ir.values import Value, constant
+from upfold.support.errors import Unsupported
+
+
+def matmul(b: Builder, node: Call) -> Value:
+    return composites.matmul(b, *_factors(node, 2))
+
+
+def gemm(b: Builder, node: Call) -> Value:
+    alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0)
+    x, y, *biases = _factors(node, 3 if node.has_input(2) and beta else 2)
+    if (x.rank, y.rank) != (2, 2):
+        raise Malformed(f"it multiplies matrices, got shapes {x.shape} and {y.shape}")
+    x = b.transpose(x, (1, 0)) if node.flag("transA") else x
+    y = b.transpose(y, (1, 0)) if node.flag("transB") else y
+    if biases and alpha == beta == 1 and not x.is_known and biases[0].is_constant:  # noqa: SIM102
+        if biases[0].shape in (y.shape[1:], (1, y.shape[1])):
+            return composites.matmul(b, x, y, biases[0].array.ravel().astype("float32"))
+    result = _scaled(b, composites.matmul(b, x, y), alpha)
+    for bias in biases:
+        check_broadcasts(b, bias, result)
+        terms = (result, _scaled(b, bias, beta))
+        result = (
+            b.compute("add", *terms) if result.is_known and bias.is_known else b.map(operator.add, *terms)
+        )
+    return result
+
+
+def _factors(node: Call, count: int) -> list[Value]:
+    """Constants may have any type."""
+    values = node.alike(count)
+    return values if all(x.is_constant for x in values) else list(map(node.real, range(count)))
+
+
+def _scaled(b: Builder, x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    if x.is_integer and factor % 1:
+        raise Unsupported("integers and a factor that is none")
+    if x.is_constant:
+        return b.compute("multiply", x, constant(factor), dtype=x.dtype)
+    return b.map(operator.mul, x, factor)
