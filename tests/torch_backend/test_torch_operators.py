@@ -111,7 +111,7 @@ def test_other_operators_run_between_regions():
     check(model, torch.randn(2, 8, 9, 7), regions=2)
 
 
-@pytest.mark.parametrize(("size", "wanted", "regions"), [(13, 25, 1), (14, 46, 0), (9, 27, 1)])
+@pytest.mark.parametrize(("size", "wanted", "regions"), [(13, 25, 1), (14, 46, 1), (9, 27, 1)])
 def test_nearest_picks_the_pixels_that_pytorch_picks(size, wanted, regions):
     check(Net(lambda net, x: F.interpolate(x, size=wanted)), torch.randn(40, 40, size), regions=regions)
 

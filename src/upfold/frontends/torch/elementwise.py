@@ -3,90 +3,64 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Node
-
-from upfold.support.errors import Unsupported
-from upfold.frontends.torch.builder import Builder
-from upfold.frontends.torch.traced import example
+from upfold.frontends.torch.arguments import Term
+from upfold.ir.builder import Builder
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Expr, where_less
+from upfold.ir.values import Value, constant
+from upfold.support.errors import Unsupported
+from upfold.support.types import Array
 
 
-def unary(
-    function: Callable[[Expr], Expr], builder: Builder, node: Node, input: Node, inplace: bool = False
-) -> str:
-    return builder.elementwise(function, builder.tensor(input))
+def unary(function: Callable[[Expr], Expr], b: Builder, input: Value, inplace: bool = False) -> Value:
+    return b.map(function, input)
 
 
-def binary(
-    function: Callable[[Expr, Expr], Expr], builder: Builder, node: Node, input: Any, other: Any
-) -> str:
-    return builder.elementwise(function, input, other)
+def binary(function: Callable[..., Expr], b: Builder, input: Term, other: Term, *, alpha: float = 1) -> Value:
+    return b.map(lambda x, y: function(x, y if alpha == 1 else y * alpha), input, other)
 
 
-def add_or_subtract(
-    function: Callable[[Expr, Expr], Expr],
-    builder: Builder,
-    node: Node,
-    input: Any,
-    other: Any,
-    *,
-    alpha: Any = 1,
-) -> str:
-    factor = builder.number(alpha)
-    return builder.elementwise(lambda a, b: function(a, b if factor == 1 else b * factor), input, other)
-
-
-def power(builder: Builder, node: Node, input: Any, exponent: Any) -> str:
-    if isinstance(exponent, Node) or exponent not in functions.POWERS:
+def power(b: Builder, input: Value, exponent: Any) -> Value:
+    if exponent not in functions.POWERS:
         raise Unsupported(f"an exponent other than one of {list(functions.POWERS)}")
-    return unary(functions.POWERS[exponent], builder, node, input)
+    return b.map(functions.POWERS[exponent], input)
 
 
-def clamp(builder: Builder, node: Node, input: Node, min: Any = None, max: Any = None) -> str:
-    low, high = (None if bound is None else builder.number(bound) for bound in (min, max))
-    if low != low or high != high:
+def clamp(b: Builder, input: Value, min: float | None = None, max: float | None = None) -> Value:
+    if min != min or max != max:
         raise Unsupported("a bound that is NaN")
-    return unary(lambda x: functions.clamp(x, low, high), builder, node, input)
+    return b.map(lambda x: functions.clamp(x, min, max), input)
 
 
-def clamp_max(builder: Builder, node: Node, input: Node, max: Any) -> str:
-    return clamp(builder, node, input, max=max)
+def clamp_max(b: Builder, input: Value, max: float) -> Value:
+    return clamp(b, input, max=max)
 
 
 def hardtanh(
-    builder: Builder, node: Node, input: Node, min_val: Any = -1, max_val: Any = 1, inplace: bool = False
-) -> str:
-    return clamp(builder, node, input, min_val, max_val)
+    b: Builder, input: Value, min_val: float = -1, max_val: float = 1, inplace: bool = False
+) -> Value:
+    return clamp(b, input, min_val, max_val)
 
 
-def leaky_relu(
-    builder: Builder, node: Node, input: Node, negative_slope: Any = 0.01, inplace: bool = False
-) -> str:
-    slope = builder.number(negative_slope)
-    return unary(lambda x: functions.leaky_relu(x, slope), builder, node, input)
+def leaky_relu(b: Builder, input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
+    return b.map(lambda x: functions.leaky_relu(x, negative_slope), input)
 
 
-def prelu(builder: Builder, node: Node, input: Node, weight: Node) -> str:
-    x = builder.tensor(input)
-    slopes = builder.constant(weight).reshape(-1, *[1] * (example(input).ndim - 2))
-    return builder.elementwise(functions.leaky_relu, x, slopes)
+def prelu(b: Builder, input: Value, weight: Array) -> Value:
+    return b.map(functions.leaky_relu, input, per_channel(weight, input))
 
 
-def elu(builder: Builder, node: Node, input: Node, alpha: Any = 1.0, inplace: bool = False) -> str:
-    scale = builder.number(alpha)
-    return unary(lambda x: functions.elu(x, scale), builder, node, input)
+def elu(b: Builder, input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+    return b.map(lambda x: functions.elu(x, alpha), input)
 
 
-def gelu(builder: Builder, node: Node, input: Node, approximate: str = "none") -> str:
-    return unary(functions.gelu if approximate == "none" else functions.gelu_tanh, builder, node, input)
+def gelu(b: Builder, input: Value, approximate: str = "none") -> Value:
+    return b.map(functions.gelu if approximate == "none" else functions.gelu_tanh, input)
 
 
-def softplus(builder: Builder, node: Node, input: Node, beta: Any = 1.0, threshold: Any = 20.0) -> str:
-    sharpness, limit = builder.number(beta), builder.number(threshold)
+def softplus(b: Builder, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    return b.map(lambda x: where_less(threshold, y := x * beta, x, functions.softplus(y) / beta), input)
 
-    def function(x: Expr) -> Expr:
-        scaled = x * sharpness
-        return where_less(limit, scaled, x, functions.softplus(scaled) / sharpness)
 
-    return unary(function, builder, node, input)
+def per_channel(values: Array, x: Value) -> Value:
+    return constant(values.reshape(-1, *[1] * (x.rank - 2)))

@@ -1,16 +1,18 @@
 """Converters for the operators that only move values."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
-from torch.fx import Node
-
-from upfold.frontends.axes import positive_axes
+from upfold.frontends.torch.arguments import Index, Ints
+from upfold.ir import composites
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Dims, Size, less
+from upfold.ir.ops.depth_to_space import DepthToSpace
+from upfold.ir.ops.pad import Pad, PadMode
+from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
-from upfold.frontends.torch.builder import Builder
-from upfold.frontends.torch.traced import example, fixed, sizes
-from upfold.ir.ops.movement import Concat, DepthToSpace, Pad, UnitAxes
 
-_PAD_MODES: dict[str, Literal["constant", "edge", "reflect", "wrap"]] = {
+_PAD_MODES: dict[str, PadMode] = {
     "constant": "constant",
     "replicate": "edge",
     "reflect": "reflect",
@@ -18,78 +20,60 @@ _PAD_MODES: dict[str, Literal["constant", "edge", "reflect", "wrap"]] = {
 }
 
 
-def same_values(builder: Builder, node: Node, input: Node, *arguments: Any, **keywords: Any) -> str:
-    """For views, copies and casts: the shapes and types in the trace say all that their arguments do."""
-    x, before, after = builder.tensor(input), sizes(input), sizes(node)
-    if before == after:
-        return x
-    if [size for size in before if size != 1] != [size for size in after if size != 1]:
-        raise Unsupported("more than adding and dropping axes of size 1")
-    kept = (axis for axis, size in enumerate(before) if size != 1)
-    return builder.append(UnitAxes(tuple(None if size == 1 else next(kept) for size in after)), [x])
+def same_values(b: Builder, input: Value, *arguments: Any, **keywords: Any) -> Value:
+    """For copies and casts: the types in the trace say all that their arguments do."""
+    return input
 
 
-def dropout(
-    builder: Builder, node: Node, input: Node, p: Any = 0.5, training: bool = True, inplace: bool = False
-) -> str:
+def reshape(b: Builder, input: Value, *arguments: Any, result: Dims, **keywords: Any) -> Value:
+    return b.reshape(input, result)
+
+
+def permute(b: Builder, input: Value, dims: Ints, *more: int) -> Value:
+    return b.transpose(input, [axis % input.rank for axis in (*dims, *more)])
+
+
+def transpose(b: Builder, input: Value, dim0: int = 0, dim1: int = -1) -> Value:
+    order = list(range(input.rank))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return b.transpose(input, order)
+
+
+def dropout(b: Builder, input: Value, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Value:
     if training:
         raise Unsupported("training=True")
-    return builder.tensor(input)
+    return input
 
 
-def concatenate(builder: Builder, node: Node, tensors: Any, dim: Any = 0, *, axis: Any = None) -> str:
-    (along,) = positive_axes([fixed(dim if axis is None else axis)], example(node).ndim)
-    return builder.append(Concat(along), [builder.tensor(part) for part in tensors])
+def concatenate(b: Builder, tensors: Sequence[Value], dim: int = 0, *, axis: int | None = None) -> Value:
+    return b.concat(tensors, (dim if axis is None else axis) % tensors[0].rank)
 
 
-def pad(
-    builder: Builder, node: Node, input: Node, pad: Any, mode: str = "constant", value: Any = None
-) -> str:
-    amounts = [fixed(amount) for amount in pad]
-    if mode != "constant" and min(amounts) < 0:
-        raise Unsupported(f"cropping in mode {mode!r}")
-    pairs = [*zip(amounts[::2], amounts[1::2], strict=True)][::-1]
-    pads = (*[(0, 0)] * (example(input).ndim - len(pairs)), *pairs)
-    return _padded(
-        builder, input, Pad(pads, _PAD_MODES[mode], 0.0 if value is None else builder.number(value))
-    )
+def pad(b: Builder, input: Value, pad: Dims, mode: str = "constant", value: float | None = None) -> Value:
+    for amount in pad if mode != "constant" else ():
+        b.require.at_least(amount, 0, "cropping in mode {!r}", mode)
+    pairs = [*zip(pad[::2], pad[1::2], strict=True)][::-1]
+    op = Pad((*[(0, 0)] * (input.rank - len(pairs)), *pairs), _PAD_MODES[mode], value or 0.0)
+    return b.add(op, input) if op.axes else input
 
 
-def index(builder: Builder, node: Node, input: Node, key: Any) -> str:
-    items = list(key) if isinstance(key, tuple) else [key]
-    slices = [item for item in items if isinstance(item, slice)]
-    if any(item is not None and item is not ... and not isinstance(item, slice) for item in items):
-        raise Unsupported("an index that is not a slice")
-    if any(item.step not in (None, 1) for item in slices):
-        raise Unsupported("a step")
-    if None in items:
-        return same_values(builder, node, input)
-    ahead = items.index(...) if ... in items else len(items)
-    starts = [0 if item.start is None else item.start for item in slices]
-    starts[ahead:ahead] = [0] * (example(input).ndim - len(slices))
-    return _cropped(builder, node, input, starts)
+def index(b: Builder, input: Value, key: Index) -> Value:
+    axis, unnamed = 0, input.rank - sum(isinstance(item, slice) for item in key)
+    for item in key:
+        if item is None:
+            input = composites.unsqueeze(b, input, [axis])
+        elif item is not ...:
+            input = composites.index_range(b, input, axis, item.start, item.stop, item.step)
+        axis += unnamed if item is ... else 1
+    return input
 
 
-def narrow(builder: Builder, node: Node, input: Node, dim: Any, start: Any, length: Any) -> str:
-    starts = [0] * example(input).ndim
-    starts[fixed(dim)] = start
-    return _cropped(builder, node, input, starts)
+def narrow(b: Builder, input: Value, dim: int, start: Size, length: Size) -> Value:
+    return b.slice(input, dim % input.rank, start + input.shape[dim] * less(start, 0), length)
 
 
-def pixel_shuffle(builder: Builder, node: Node, input: Node, upscale_factor: Any) -> str:
-    if example(input).ndim != 4:
+def pixel_shuffle(b: Builder, input: Value, upscale_factor: int) -> Value:
+    if input.rank != 4:
         raise Unsupported("other than four axes")
-    return builder.append(DepthToSpace(fixed(upscale_factor), channel_major=True), [builder.tensor(input)])
-
-
-def _cropped(builder: Builder, node: Node, input: Node, starts: list[Any]) -> str:
-    pads = []
-    for start, old, new in zip(map(fixed, starts), sizes(input), sizes(node), strict=True):
-        before = start if start >= 0 else max(fixed(old) + start, 0)
-        pads.append((-before, before - fixed(old - new)))
-    return _padded(builder, input, Pad(tuple(pads)))
-
-
-def _padded(builder: Builder, input: Node, op: Pad) -> str:
-    x = builder.tensor(input)
-    return builder.append(op, [x]) if any(map(any, op.pads)) else x
+    return b.add(DepthToSpace(upscale_factor, channel_major=True), input)

@@ -1,108 +1,93 @@
-"""Converters for batch, instance and group normalization.
+"""Converters for normalizations and other statistics.
 
-`torch.batch_norm` and `torch.instance_norm` order their arguments differently, but take one more, so their
-calls do not match.
+`torch.batch_norm` and its like order their arguments differently, but take one more, so their calls do not
+match.
 """
 
-import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.fx import Node
 
+from upfold.frontends.torch.arguments import Ints
+from upfold.frontends.torch.elementwise import per_channel
+from upfold.ir import composites
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Size
+from upfold.ir.ops.reduce import Statistic
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
-from upfold.frontends.torch.builder import Builder
-from upfold.frontends.torch.traced import example, fixed
-from upfold.ir.expr import functions
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.pooling import Reduce
-from upfold.ir.ops.window import Window
 from upfold.support.types import Array
 
 
 def batch_norm(
-    builder: Builder,
-    node: Node,
-    input: Node,
-    running_mean: Node | None,
-    running_var: Node | None,
-    weight: Node | None = None,
-    bias: Node | None = None,
+    b: Builder,
+    input: Value,
+    running_mean: Array | None,
+    running_var: Array | None,
+    weight: Array | None = None,
+    bias: Array | None = None,
     training: bool = False,
     momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> str:
-    if training:
+    eps: float = 1e-5,
+) -> Value:
+    if training or running_mean is None or running_var is None:
         raise Unsupported("the batch's own statistics")
-    x = builder.tensor(input)
-    average, variance = (_per_channel(builder, input, given) for given in (running_mean, running_var))
-    gain, offset = _gain_and_offset(builder, input, weight, bias)
-    with np.errstate(all="ignore"):
-        scale = gain / np.sqrt(variance + builder.number(eps))
-        return builder.elementwise(functions.normalize, x, average, scale, offset)
+    gain, offset = np.ones(1) if weight is None else weight, np.zeros(1) if bias is None else bias
+    return composites.batch_norm(b, input, running_mean, running_var, gain, offset, eps)
 
 
 def instance_norm(
-    builder: Builder,
-    node: Node,
-    input: Node,
-    running_mean: Node | None = None,
-    running_var: Node | None = None,
-    weight: Node | None = None,
-    bias: Node | None = None,
+    b: Builder,
+    input: Value,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    weight: Array | None = None,
+    bias: Array | None = None,
     use_input_stats: bool = True,
     momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> str:
+    eps: float = 1e-5,
+) -> Value:
     if not use_input_stats:
-        return batch_norm(builder, node, input, running_mean, running_var, weight, bias, eps=eps)
+        return batch_norm(b, input, running_mean, running_var, weight, bias, eps=eps)
     if running_mean is not None or running_var is not None:
         raise Unsupported("running statistics to update")
-    return group_norm(builder, node, input, example(input).shape[1], weight, bias, eps)
+    return group_norm(b, input, input.shape[1], weight, bias, eps)
 
 
 def group_norm(
-    builder: Builder,
-    node: Node,
-    input: Node,
-    num_groups: Any,
-    weight: Node | None = None,
-    bias: Node | None = None,
-    eps: Any = 1e-5,
-) -> str:
-    x, groups, floor = builder.tensor(input), fixed(num_groups), builder.number(eps)
-    rank = example(input).ndim
-    if rank < 3:
-        raise Unsupported("no spatial axes")
-    channels = fixed(example(input).shape[1])
-
-    def mean(source: str) -> str:
-        means = builder.append(Reduce("mean", tuple(range(2, rank))), [source])
-        if groups == channels:
-            return means
-        shares = np.full((channels, channels // groups, *[1] * (rank - 2)), groups / channels, np.float32)
-        over_group = partial(Convolution, shares, None, (Window(1),) * (rank - 2), groups)
-        rough = builder.append(over_group(), [means])
-        # A large mean comes out several roundings off. What is left of the channels' means says by how much.
-        rest = builder.append(over_group(), [builder.elementwise(operator.sub, means, rough)])
-        return builder.elementwise(operator.add, rough, rest)
-
-    average = mean(x)
-    variance = mean(builder.elementwise(lambda x, m: (distance := x - m) * distance, x, average))
-    gain, offset = _gain_and_offset(builder, input, weight, bias)
-    scale = builder.elementwise(lambda v, g: g / functions.sqrt(v + floor), variance, gain)
-    return builder.elementwise(functions.normalize, x, average, scale, offset)
+    b: Builder,
+    input: Value,
+    num_groups: Size,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    gain = 1 if weight is None else per_channel(weight, input)
+    offset = 0 if bias is None else per_channel(bias, input)
+    return composites.group_norm(b, input, num_groups, gain, offset, eps)
 
 
-def _gain_and_offset(
-    builder: Builder, input: Node, weight: Node | None, bias: Node | None
-) -> tuple[Array, Array]:
-    return (
-        np.ones(()) if weight is None else _per_channel(builder, input, weight),
-        np.zeros(()) if bias is None else _per_channel(builder, input, bias),
-    )
+def layer_norm(
+    b: Builder,
+    input: Value,
+    normalized_shape: Ints,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    gain, offset = 1 if weight is None else constant(weight), 0 if bias is None else constant(bias)
+    return composites.layer_norm(b, input, range(input.rank)[-len(normalized_shape) :], gain, offset, eps)
 
 
-def _per_channel(builder: Builder, input: Node, values: Node | None) -> Array:
-    return builder.constant(values).astype(np.float64).reshape(-1, *[1] * (example(input).ndim - 2))
+def softmax(b: Builder, input: Value, dim: int, _stacklevel: Any = 3, dtype: Any = None) -> Value:
+    return composites.softmax(b, input, _axes(input, [dim]))
+
+
+def reduce(statistic: Statistic, b: Builder, input: Value, dim: Ints, keepdim: bool = False) -> Value:
+    return composites.reduce(b, statistic, input, _axes(input, dim), keepdim)
+
+
+def _axes(x: Value, dims: Ints) -> list[int]:
+    if not x.rank or not dims or None in dims:
+        raise Unsupported("axes that are not named")
+    return [axis % x.rank for axis in dims]

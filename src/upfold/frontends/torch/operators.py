@@ -2,26 +2,36 @@
 
 import operator
 from collections.abc import Callable
-from functools import cache, partial
-from inspect import signature
+from functools import partial
 
 from torch.fx import Node
 
-from upfold.support.errors import Unsupported
 from upfold.frontends.torch import elementwise, movement, normalization, resize, windowed
-from upfold.frontends.torch.builder import Builder
+from upfold.frontends.torch.arguments import call_converter
 from upfold.frontends.torch.traced import example, is_plain_float32, operator_name
+from upfold.frontends.torch.translation import Translation
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Expr
-from upfold.support.errors import Error, OutOfMemory
+from upfold.ir.values import Value
+from upfold.support.errors import Error, OutOfMemory, Unsupported
 
 _RANKS = (1, 2, 3)
 
 CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in _RANKS}
 DROPOUTS = {"dropout", "alpha_dropout", *(f"dropout{rank}d" for rank in _RANKS)}
 # These return their input's own memory whenever they can.
-RESHAPES = {"view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "detach"}
-CASTS = {"to", "float", "type_as"}
+RESHAPES = {
+    "view",
+    "view_as",
+    "reshape",
+    "reshape_as",
+    "flatten",
+    "unflatten",
+    "ravel",
+    "squeeze",
+    "unsqueeze",
+}
+CASTS = {"to", "float", "type_as", "contiguous", "detach"}
 
 _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "abs": functions.absolute,
@@ -44,19 +54,18 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "tanh": functions.tanh,
 }
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": operator.add,
     "div": operator.truediv,
     "maximum": functions.maximum,
     "minimum": functions.minimum,
     "mul": operator.mul,
+    "sub": operator.sub,
     "truediv": operator.truediv,
 }
 
-# A converter takes the builder, the node and the call's own arguments, and returns its result's name.
-CONVERTERS: dict[str, Callable[..., str]] = {
+CONVERTERS: dict[str, Callable[..., Value]] = {
     **{name: partial(elementwise.unary, function) for name, function in _UNARY.items()},
     **{name: partial(elementwise.binary, function) for name, function in _BINARY.items()},
-    "add": partial(elementwise.add_or_subtract, operator.add),
-    "sub": partial(elementwise.add_or_subtract, operator.sub),
     "pow": elementwise.power,
     **dict.fromkeys(("clamp", "clip", "clamp_min"), elementwise.clamp),
     "clamp_max": elementwise.clamp_max,
@@ -69,17 +78,23 @@ CONVERTERS: dict[str, Callable[..., str]] = {
     "batch_norm": normalization.batch_norm,
     "instance_norm": normalization.instance_norm,
     "group_norm": normalization.group_norm,
+    "layer_norm": normalization.layer_norm,
+    "softmax": normalization.softmax,
+    "mean": partial(normalization.reduce, "mean"),
+    "amax": partial(normalization.reduce, "max"),
     **{f"conv{rank}d": windowed.convolution for rank in _RANKS},
     **{f"conv_transpose{rank}d": windowed.transposed_convolution for rank in _RANKS},
     "linear": windowed.linear,
+    **dict.fromkeys(("matmul", "mm", "bmm"), windowed.matmul),
     **{f"max_pool{rank}d": partial(windowed.max_pool, rank) for rank in _RANKS},
     **{f"avg_pool{rank}d": partial(windowed.average_pool, rank) for rank in _RANKS},
     **{f"adaptive_max_pool{rank}d": partial(windowed.adaptive_pool, "max") for rank in _RANKS},
     **{f"adaptive_avg_pool{rank}d": partial(windowed.adaptive_pool, "mean") for rank in _RANKS},
-    "mean": partial(windowed.reduction, "mean"),
-    "amax": partial(windowed.reduction, "max"),
     "interpolate": resize.interpolate,
-    **dict.fromkeys((*RESHAPES, *CASTS, "clone"), movement.same_values),
+    **dict.fromkeys((*CASTS, "clone"), movement.same_values),
+    **dict.fromkeys(RESHAPES, movement.reshape),
+    "permute": movement.permute,
+    **dict.fromkeys(("transpose", "t"), movement.transpose),
     **dict.fromkeys(DROPOUTS, movement.dropout),
     **dict.fromkeys(("cat", "concat", "concatenate"), movement.concatenate),
     "pad": movement.pad,
@@ -88,10 +103,8 @@ CONVERTERS: dict[str, Callable[..., str]] = {
     "pixel_shuffle": movement.pixel_shuffle,
 }
 
-signature_of = cache(signature)
 
-
-def convert(builder: Builder, node: Node) -> None:
+def convert(translation: Translation, node: Node) -> None:
     """Adds what computes `node`'s value, or raises `Unsupported`. An in-place operator changes nothing."""
     converter = CONVERTERS.get(operator_name(node))
     if converter is None:
@@ -100,13 +113,9 @@ def convert(builder: Builder, node: Node) -> None:
         raise Unsupported("a result that is not float32 on the CPU")
     if example(node).requires_grad:
         raise Unsupported("gradients, which torch.no_grad() turns off")
+    translation.builder.labels = (node.name,)
     try:
-        call = signature_of(converter).bind(builder, node, *node.args, **node.kwargs)
-    except TypeError as error:
-        raise Unsupported(f"other arguments: {error}") from None
-    builder.labels = (node.name,)
-    try:
-        builder.define(node, converter(*call.args, **call.kwargs))
+        translation.define(node, call_converter(converter, translation, node))
     except OutOfMemory:
         raise
     except Error as error:  # an operator's own check of its arguments and shapes

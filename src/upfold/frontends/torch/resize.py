@@ -1,52 +1,54 @@
 """The converter for `interpolate`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from torch.fx import Node
 
+from upfold.algorithms.resize_taps import Mode
+from upfold.frontends.torch.traced import formula, sizes
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Dims
+from upfold.ir.ops.resize import Resize
+from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
-from upfold.frontends.torch.builder import Builder
-from upfold.frontends.torch.traced import fixed, formula, sizes
-from upfold.ir.ops.resize import Mode, Resize
 
 _MODES: dict[str, Mode] = {
     "nearest": "nearest",
-    "linear": "linear",
-    "bilinear": "linear",
-    "trilinear": "linear",
+    **dict.fromkeys(("linear", "bilinear", "trilinear"), "linear"),
 }
 
 
 def interpolate(
-    builder: Builder,
-    node: Node,
-    input: Node,
+    b: Builder,
+    input: Value,
     size: Any = None,
-    scale_factor: Any = None,
+    scale_factor: Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> str:
+    *,
+    node: Node,
+    result: Dims,
+) -> Value:
     if mode not in _MODES or antialias:
         raise Unsupported(f"mode {mode!r}, antialias={antialias}")
-    axes = list(zip(sizes(input)[2:], sizes(node)[2:], strict=True))
-    scale, wanted = None, None
-    if scale_factor is not None and not recompute_scale_factor:
-        given = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * len(axes)
-        scale = tuple(map(builder.number, given))
-    elif all(factors := [_whole_factor(old, new) for old, new in axes]):
-        scale = tuple(factors)
+    count, nearest = input.rank - 2, mode == "nearest"
+    if scale_factor and not recompute_scale_factor:
+        scale = tuple(scale_factor) * (count // len(scale_factor))
+        if nearest and not all(map(_is_exact_scale, scale)):
+            raise Unsupported("positions that PyTorch rounds to other pixels")
     else:
-        wanted = tuple(fixed(new) for _, new in axes)
-    if mode == "nearest" and not (
-        all(map(_is_exact_scale, scale)) if scale else all(_picks_exactly(*map(fixed, axis)) for axis in axes)
-    ):
-        raise Unsupported("positions that PyTorch rounds to other pixels")
-    op = Resize.like_torch(len(axes), _MODES[mode], scale, wanted, bool(align_corners))
-    return builder.append(op, [builder.tensor(input)])
+        source: Any = node.args[0] if node.args else node.kwargs["input"]
+        scale = tuple(map(_whole_factor, sizes(source)[2:], sizes(node)[2:]))
+    if all(scale) and (not nearest or all(map(_is_exact_scale, scale))):
+        return b.add(Resize.like_torch(count, _MODES[mode], scale, None, bool(align_corners)), input)
+    op = Resize.like_torch(count, _MODES[mode], None, result[2:], bool(align_corners))
+    return b.add(replace(op, float32_positions=nearest, by_reciprocal=nearest), input)
 
 
 def _whole_factor(old: Any, new: Any) -> int:
@@ -62,9 +64,3 @@ def _is_exact_scale(scale: float) -> bool:
     reciprocal = Fraction(float(np.float32(1 / scale)))
     product = reciprocal * Fraction(scale)
     return product >= 1 if scale == int(scale) else product == 1 and reciprocal.denominator == 1
-
-
-def _picks_exactly(old: int, new: int) -> bool:
-    outputs = np.arange(new)
-    rounded = np.floor(outputs.astype(np.float32) * (np.float32(old) / np.float32(new)))
-    return bool((rounded == outputs * old // new).all())

@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
+from upfold.ir.ops.base import Permutation
 from upfold.support.errors import Unsupported
 from upfold.support.types import MAX_RANK, Shape
 
@@ -87,7 +88,17 @@ def fixed(number: Any) -> int:
     return value
 
 
-def per_axis(value: Any, count: int) -> list[int]:
-    """An argument that is one integer for all axes, or one for each."""
-    values = [fixed(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    return values * count if len(values) == 1 else values
+def stride_order(tensor: torch.Tensor) -> Permutation:
+    """Its axes, outermost first. Of two with one stride, the inner has size 1."""
+    shape = [traced_value(size) for size in tensor.shape]
+    strides = [traced_value(stride) or 0 for stride in tensor.stride()]
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
+
+
+def memory_order(node: Node, like: torch.Tensor) -> Permutation:
+    """That of `like`, but with the node's axes of size 1 where the usual formats have them."""
+    own, plain, shape = stride_order(like), tuple(range(like.ndim)), sizes(node)
+    for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):
+        if [axis for axis in order if shape[axis] != 1] == [axis for axis in own if shape[axis] != 1]:
+            return order
+    return own

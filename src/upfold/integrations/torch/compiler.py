@@ -9,8 +9,11 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_constant_source
 from torch.fx import Graph, GraphModule, Node
 
+from upfold.frontends.gain import PYTORCH, seconds_saved
+from upfold.frontends.torch.operators import CONVOLUTIONS
+from upfold.frontends.torch.traced import has_fixed_shape, operator_name
+from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.effects import changes_metadata
-from upfold.integrations.torch.gain import gains, may_gain
 from upfold.integrations.torch.partition import Stretch, log, log_refusal, partition
 from upfold.integrations.torch.region import Region
 from upfold.integrations.torch.tidy import tidy
@@ -39,8 +42,8 @@ def backend(
     for part in partition(traced, weights):
         if isinstance(part, Node):
             host.keep(part)
-        elif gains(part) and (outputs := part.outputs()):
-            host.call(part, Region(part, outputs, weights, method))
+        elif trial := _if_it_gains(part, weights):
+            host.call(part, Region(part, trial, weights, method))
         else:
             host.keep(*part.nodes)
             for node in part.converted:
@@ -86,6 +89,24 @@ class _Host:
         self._if_read += map(self._copies.__getitem__, nodes)
 
 
+def _may_gain(node: Node) -> bool:
+    return operator_name(node) in CONVOLUTIONS or operator_name(node) == "interpolate"
+
+
+def _if_it_gains(stretch: Stretch, weights: set[Node]) -> Translation | None:
+    if not any(map(_may_gain, stretch.converted)) or not (outputs := stretch.outputs()):
+        return None
+    trial = stretch.translated(Translation(weights))
+    nodes = trial.builder.graph(list(map(trial.tensor, outputs))).nodes
+    # A resize gains only by its size, and a free one may be larger at the next call.
+    grows = any(operator_name(n) == "interpolate" and not has_fixed_shape(n) for n in stretch.converted)
+    return (
+        trial
+        if grows or seconds_saved(PYTORCH, nodes, (), trial.traced_sizes()) > PYTORCH.hand_over
+        else None
+    )
+
+
 def _method(options: Mapping[str, Any]) -> Method:
     if unknown := options.keys() - {"method"}:
         raise Error(f"the only option of the upfold back end is 'method', got {sorted(unknown)}")
@@ -96,7 +117,7 @@ def _method(options: Mapping[str, Any]) -> Method:
 
 def _why_untouched(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     nodes = module.graph.nodes
-    if not any(map(may_gain, nodes)):
+    if not any(map(_may_gain, nodes)):
         return "has no convolution and no resize"
     for value in (*inputs, *_attributes(module).values()):
         if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):

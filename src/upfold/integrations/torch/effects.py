@@ -7,7 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from upfold.frontends.torch.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES, signature_of
+from upfold.frontends.torch.arguments import signature_of
+from upfold.frontends.torch.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES
 from upfold.frontends.torch.traced import (
     example,
     formula,
@@ -19,9 +20,7 @@ from upfold.frontends.torch.traced import (
 )
 
 # Whether these copy depends on strides, or is traced differently from how it runs.
-_MAYBE_VIEWS = (
-    RESHAPES | CASTS | DROPOUTS | {"feature_alpha_dropout", "feature_dropout", "reshape_as", "ravel"}
-)
+_MAYBE_VIEWS = RESHAPES | CASTS | DROPOUTS | {"feature_alpha_dropout", "feature_dropout"}
 
 
 def changes_metadata(node: Node) -> bool:
@@ -44,7 +43,7 @@ def overwritten(node: Node) -> Node | None:
     name = operator_name(node)
     if name not in CONVERTERS or name in DROPOUTS:
         return None
-    parameters = list(signature_of(CONVERTERS[name]).parameters)[2:]
+    parameters = list(signature_of(CONVERTERS[name]).parameters)[1:]
     arguments = dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
     return first_input(node) if name != spelling(node) or arguments.get("inplace") else None
 

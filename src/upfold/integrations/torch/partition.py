@@ -11,11 +11,12 @@ from functools import cache
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from upfold.support.errors import Unsupported
-from upfold.frontends.torch import Builder, convert
+from upfold.frontends.torch.operators import convert
 from upfold.frontends.torch.traced import SYMBOLS, example, is_tensor, spelling
+from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.effects import Effects, overwritten
 from upfold.integrations.torch.weights import is_given, is_setting
+from upfold.support.errors import Unsupported
 
 log = logging.getLogger("upfold.torch")
 
@@ -30,6 +31,11 @@ class Stretch:
     def holds(self, node: Node) -> bool:
         """False also for the weights, numbers and views among `nodes` that can be made beforehand."""
         return node in self.converted or node in self.followers
+
+    def translated(self, translation: Translation) -> Translation:
+        for node in self.converted:
+            convert(translation, node)
+        return translation
 
     def followers_read_later(self) -> list[Node]:
         needed: dict[Node, None] = {}
@@ -56,7 +62,7 @@ def partition(graph: Graph, weights: set[Node]) -> list[Stretch | Node]:
     effects, kept = Effects(graph), set[Node]()
 
     @cache
-    def trial(node: Node) -> Builder | None:
+    def trial(node: Node) -> Translation | None:
         return _trial(node, weights, effects)
 
     # A write through a view is harmless inside a stretch, and only the split shows which results leave one.
@@ -72,7 +78,7 @@ def partition(graph: Graph, weights: set[Node]) -> list[Stretch | Node]:
 
 
 def _split(
-    graph: Graph, weights: set[Node], effects: Effects, trial_of: Callable[[Node], Builder | None]
+    graph: Graph, weights: set[Node], effects: Effects, trial_of: Callable[[Node], Translation | None]
 ) -> Iterator[Stretch | Node]:
     stretch = Stretch()
     for node in graph.nodes:
@@ -108,17 +114,17 @@ def _is_number(node: Node) -> bool:
     return not tensors or name in ("size", "numel") or is_setting(node)
 
 
-def _trial(node: Node, weights: set[Node], effects: Effects) -> Builder | None:
+def _trial(node: Node, weights: set[Node], effects: Effects) -> Translation | None:
     """The node converted by itself, or None if it cannot be."""
     if not node.op.startswith("call"):
         return None
     if overwritten(node) in weights or effects.writes_visibly(node):
         log_refusal(node, "a write that shows through another name")
         return None
-    builder = Builder(weights)
+    translation = Translation(weights)
     try:
-        convert(builder, node)
+        convert(translation, node)
     except Unsupported as reason:
         log_refusal(node, reason)
         return None
-    return builder
+    return translation

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from upfold.backends.cpu import Program
-from upfold.ir.graph import Graph
+from upfold.ir.graph import Signature
 
 # Beyond one for each set of weights that is alive. These serve weights that are made anew for each call.
 _SPARE_ENTRIES = 32
@@ -21,7 +21,7 @@ _WAITS = (0, 0, 0, 1, 3, 7, _CALLS_THAT_PAY)
 
 
 class Prepared(NamedTuple):
-    graph: Graph
+    signature: Signature
     program: Program
 
 

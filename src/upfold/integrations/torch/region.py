@@ -12,21 +12,19 @@ from torch.fx.node import map_arg
 
 from upfold.backends.cpu import Program
 from upfold.backends.cpu.execution.fingerprint import Fingerprint
-from upfold.backends.shapes import infer_shapes
-from upfold.support.errors import Unsupported
-from upfold.frontends.torch import Builder, convert
-from upfold.frontends.torch.traced import example, is_tensor, sizes, traced_shape
+from upfold.frontends.torch.traced import example, is_tensor, traced_shape
+from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.partition import Stretch, log
 from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
 from upfold.integrations.torch.storages import StorageOutputs
-from upfold.integrations.torch.tensors import Input, Output, cheaper_layout, has_default_strides, is_dense
+from upfold.integrations.torch.tensors import Input, Output, has_default_strides, is_dense
 from upfold.integrations.torch.threads import Team, current_team
 from upfold.integrations.torch.weights import is_given, is_module_state
 from upfold.ir.passes import optimize
 from upfold.runtime.arrays import tensor_to_numpy
-from upfold.support.errors import Error
+from upfold.support.errors import Error, Unsupported
 from upfold.support.lazy import cached_property
-from upfold.support.types import Array, Layout, Method
+from upfold.support.types import Method
 
 _address_of = torch.Tensor.data_ptr
 
@@ -34,9 +32,8 @@ _address_of = torch.Tensor.data_ptr
 class Region:
     """Takes the values of `arguments`, and returns those of `outputs`."""
 
-    def __init__(self, stretch: Stretch, outputs: Sequence[Node], weights: set[Node], method: Method) -> None:
-        self._stretch, self.outputs, self._weights, self._method = stretch, outputs, weights, method
-        trial = self._converted(Builder(weights))
+    def __init__(self, stretch: Stretch, trial: Translation, weights: set[Node], method: Method) -> None:
+        self._stretch, self.outputs, self._weights, self._method = stretch, stretch.outputs(), weights, method
         # Weights that the stretch derives are worked out only when what they come from has changed.
         derived = weights.intersection(stretch.nodes)
         sources = _sources(trial.built_in, derived)
@@ -49,21 +46,19 @@ class Region:
             source for node in self._steps for source in node.all_input_nodes if not stretch.holds(source)
         ]
         # An input comes once as such, and again if it is watched too.
-        self.arguments = [*trial.inputs, *watched, *settings]
+        self.arguments = [*trial.inputs, *watched, *settings, *trial.parameters]
         self.arguments += [node for node in _sources([*read, *owners], derived) if node not in self.arguments]
         self._watched = slice(len(trial.inputs), len(trial.inputs) + len(watched))
         self._settings = slice(self._watched.stop, self._watched.stop + len(settings))
+        self._parameters = slice(self._settings.stop, self._settings.stop + len(trial.parameters))
         self._owners = [self.arguments.index(node) for node in owners]
         # Only a tensor that is given has its strides guarded, and they may be free even if its sizes are not.
         self._gathered = [
             index for index, node in enumerate(watched) if not (is_given(node) and is_dense(node))
         ]
         self._watched_bytes = [prod(traced_shape(node)) * example(node).itemsize for node in watched]
-        self._layout = cheaper_layout([*trial.inputs, *outputs])
-        self._inputs = [Input(node, self._layout) for node in trial.inputs]
+        self._inputs = list(map(Input, trial.inputs))
         self._results: list[Output] = []
-        spatial = [size for node in trial.inputs if is_tensor(node) for size in sizes(node)[2:]]
-        self._varied = not all(isinstance(size, int) for size in spatial)
         self._prepared = PreparedPrograms([is_module_state(node) for node in owners])
 
     def run(self, *values: Any) -> Sequence[torch.Tensor]:
@@ -74,14 +69,14 @@ class Region:
             return self._refuse("weights that were refused, or are not packed yet", values)
         arrays = tuple([to_array(value) for to_array, value in zip(self._inputs, values, strict=False)])
         try:
-            results = prepared.program.run(arrays)
+            results = prepared.program.run(arrays, None, values[self._parameters])
         except Error:
             # With free sizes, PyTorch has the last word on which ones fit. Any other error is upfold's own.
-            if reason := _misfit(prepared, arrays, self._layout):
-                return self._refuse(reason, values)
+            try:
+                prepared.signature.bind([array.shape for array in arrays], values[self._parameters])
+            except Error as misfit:
+                return self._refuse(str(misfit), values)
             raise
-        if not self._results:
-            self._results = [Output(like, self._layout) for like in self._eager_results(values)]
         return [to_tensor(array) for to_tensor, array in zip(self._results, results, strict=True)]
 
     def _eager_results(self, values: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -125,26 +120,14 @@ class Region:
             return np.array(tensor_to_numpy(value_of(node)), order="C") if is_tensor(node) else value_of(node)
 
         try:
-            builder = self._converted(Builder(self._weights, copy_of))
+            translation = self._stretch.translated(Translation(self._weights, copy_of))
         except Unsupported as reason:
             log.debug("these weights stay in PyTorch: %s", reason)
             return None
-        graph = optimize(builder.finish(self.outputs))
-        program = Program(
-            graph,
-            self._layout,
-            self._method,
-            self._varied,
-            threads=team.threads,
-            pool=team.pool,
-            outputs=StorageOutputs,
-        )
-        return Prepared(graph, program)
-
-    def _converted(self, builder: Builder) -> Builder:
-        for node in self._stretch.converted:
-            convert(builder, node)
-        return builder
+        self._results = self._results or list(map(Output, self.outputs, self._eager_results(values)))
+        graph = optimize(translation.graph(self.outputs, [result.order for result in self._results]))
+        program = Program(graph, self._method, team.threads, pool=team.pool, outputs=StorageOutputs)
+        return Prepared(graph.signature, program)
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
@@ -178,12 +161,3 @@ def _call(node: Node, arguments: Any, keywords: Any) -> Any:
     if isinstance(node.target, str):
         return getattr(arguments[0], node.target)(*arguments[1:], **keywords)
     return node.target(*arguments, **keywords)
-
-
-def _misfit(prepared: Prepared, arrays: Sequence[Array], layout: Layout) -> str | None:
-    """Why the graph does not take arrays of these shapes, if it does not."""
-    try:
-        infer_shapes(prepared.graph, [array.shape for array in arrays], layout)
-    except Error as error:
-        return str(error)
-    return None
