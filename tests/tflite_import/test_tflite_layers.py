@@ -134,6 +134,33 @@ def test_reduction(dtype, name, axes, keep):
 
 
 @every_type
+@pytest.mark.parametrize(("axes", "keep"), [((1, 2), False), ((-1,), True), ((0, 2), False)])
+@pytest.mark.also_on_opencl(every=11)
+def test_sum(dtype, axes, keep):
+    s = Sketch(dtype)
+    y = s.tensor(np.zeros((2, 4, 5, 3)).sum(axes, keepdims=keep).shape, reach=20.0)
+    s.apply("SUM", [s.input(2, 4, 5, 3), axes], y, ("Reducer", {"keepDims": keep}))
+    s.check()
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "options", "shape"),
+    [
+        ((2, 3, 5, 7), (3, 7, 4), {}, (2, 3, 5, 4)),
+        ((2, 5, 7), (4, 7), {"adjY": True}, (2, 5, 4)),
+        ((7, 5), (2, 7, 4), {"adjX": True}, (2, 5, 4)),
+    ],
+)
+@pytest.mark.also_on_opencl(every=5)
+def test_batch_matmul(first, second, options, shape, constant):
+    s = Sketch()
+    factors = [s.input(*first), s.values(second) if constant else s.input(*second)]
+    s.apply("BATCH_MATMUL", factors, shape, ("BatchMatMul", options))
+    s.check()
+
+
+@every_type
 @pytest.mark.parametrize("shape", [(3, 11), (1, 4, 5, 3)])
 @pytest.mark.also_on_opencl(every=11)
 def test_softmax(dtype, shape):

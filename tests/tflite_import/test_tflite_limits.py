@@ -103,14 +103,14 @@ REFUSALS = {
     operators_that_share_many_outputs: "items in its lists",
     tensors_that_share_a_long_name: "bytes of names",
     tensors_that_share_a_buffer: "bytes of constants",
-    layers_that_share_weights_of_a_false_shape: "bytes of constants",
+    layers_that_share_weights_of_a_false_shape: "bytes of computed constants",
     tensors_that_share_many_scales: "bytes of constants",
     one_giant_sparse_constant: "elements in one sparse constant",
     many_sparse_constants: "bytes of constants",
     more_sparse_constants_than_fit_the_memory: "not enough memory",
     sparse_levels_without_end: "indices of a sparse constant",
-    constants_broadcast_and_used_often: "bytes of constants",
-    gathers_from_a_giant_input: "positions to store",
+    constants_broadcast_and_used_often: "bytes of computed constants",
+    gathers_from_a_giant_input: "bytes of computed constants",
 }
 
 

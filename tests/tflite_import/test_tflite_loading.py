@@ -67,12 +67,13 @@ def test_everything_missing_is_listed():
     x = s.input(2, 6)
     for name in ("SIN", "Mystery\x1b", "SIN", "RELU"):
         x = s.apply(name, [x], (2, 6))
-    x = s.apply("STRIDED_SLICE", [x, [0, 0], [2, 6], [1, 2]], (2, 3))
+    x = s.apply("STRIDED_SLICE", [x, [0, 0], [2, 6], [1, 2]], (2, 3), ("StridedSlice", {"ellipsisMask": 1}))
     s.apply("QUANTIZE", [x], s.tensor((2, 3), "int16"))
     with pytest.raises(upfold.Error) as refusal:
         upfold.load(s.bytes())
     assert str(refusal.value).endswith(
-        r"SIN (2 nodes); Mystery\x1b; STRIDED_SLICE with a stride other than 1; QUANTIZE with type int16"
+        r"SIN (2 nodes); Mystery\x1b; STRIDED_SLICE with an ellipsis, new axes or relative ends; "
+        "QUANTIZE with type int16"
     )
 
 

@@ -26,11 +26,11 @@ def test_names_change_no_result(name, dtype):
     np.testing.assert_array_equal(model(*s.inputs), expected)
 
 
-def test_the_graph_that_code_is_generated_from_has_them_only_in_labels():
+def test_the_graph_has_them_only_in_labels_and_as_the_inputs_names():
     graph = import_tflite(with_names(sample_of("CONV_2D", "int8"), HOSTILE).bytes()).graph
     assert all("hostile" in node.labels[0] for node in graph.nodes[1:])
-    names = [*graph.inputs, *graph.constants, *(node.output for node in graph.nodes)]
-    assert not any("hostile" in name for name in names)
+    values = {x for node in graph.nodes for x in node.inputs + node.outputs} - {*graph.inputs}
+    assert "hostile" not in repr([*values, *(node.op for node in graph.nodes)])
 
 
 @pytest.mark.parametrize(

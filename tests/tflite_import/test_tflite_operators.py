@@ -5,7 +5,7 @@ import pytest
 from tflite_sketch import RELU, Sketch, schema
 
 from upfold.frontends.tflite.operators import OPERATORS
-from upfold.frontends.tflite.schema import SIGNATURES, TYPES
+from upfold.frontends.tflite.schema import TYPES
 
 float_and_int8 = pytest.mark.parametrize("dtype", ["float32", "int8"])
 SHAPE = (2, 4, 6, 8)
@@ -13,10 +13,9 @@ PADS = [[0, 0], [1, 2], [3, 0], [0, 2]]
 
 
 def test_our_numbers_are_the_schemas():
-    assert SIGNATURES.keys() == OPERATORS.keys()
-    for name, signature in SIGNATURES.items():
-        assert signature.code == getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
-    assert all(getattr(schema.TensorType, dtype.name.upper()) == code for code, dtype in TYPES.items())
+    for name, kind in OPERATORS.items():
+        assert kind.code == getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
+    assert all(getattr(schema.TensorType, dtype.upper()) == code for code, dtype in TYPES.items())
 
 
 @pytest.mark.parametrize(
@@ -126,6 +125,15 @@ def test_quantize_and_dequantize(source, target):
             (2, 2, 4),
             ("StridedSlice", {"endMask": 4, "shrinkAxisMask": 8}),
         ),
+        ("STRIDED_SLICE", [[0, 1, 0, 1], [2, 4, 6, 7], [1, 2, 4, 3]], (2, 2, 2, 2), ("StridedSlice", {})),
+        (
+            "STRIDED_SLICE",
+            [[0, 3, 9, -2], [0, 0, -9, 1], [-1, 1, -4, -2]],
+            (2, 2, 3),
+            ("StridedSlice", {"beginMask": 1, "endMask": 1, "shrinkAxisMask": 2}),
+        ),
+        ("TRANSPOSE", [[0, 3, 1, 2]], (2, 8, 4, 6), None),
+        ("TRANSPOSE", [[2, -1, 1, 0]], (6, 8, 4, 2), None),
         ("PAD", [PADS], (2, 7, 9, 10), None),
         ("MIRROR_PAD", [PADS], (2, 7, 9, 10), ("MirrorPad", {})),
         ("DEPTH_TO_SPACE", [], (2, 8, 12, 2), ("DepthToSpace", {"blockSize": 2})),

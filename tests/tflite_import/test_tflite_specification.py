@@ -8,7 +8,7 @@ from tflite_samples import operator_names, sample_of
 from tflite_sketch import RELU, VALID, Sketch, run_litert, schema, sparse_level
 
 import upfold
-from upfold.frontends.tflite.schema import SIGNATURES
+from upfold.frontends.tflite.operators import OPERATORS
 
 
 def assert_refused(s, message):
@@ -23,11 +23,11 @@ def tensor_at(s, name, place):
     return s.graph.tensors[[*operator.inputs, *operator.outputs][place]]
 
 
-@pytest.mark.parametrize("name", [name for name, signature in SIGNATURES.items() if signature.options_type])
+@pytest.mark.parametrize("name", [name for name, kind in OPERATORS.items() if kind.options_type])
 def test_options_of_another_operator_are_refused(name):
     s = sample_of(name)
     operator = s.graph.operators[operator_names(s).index(name)]
-    assert operator.builtinOptionsType == SIGNATURES[name].options_type
+    assert operator.builtinOptionsType == OPERATORS[name].options_type
     operator.builtinOptionsType, operator.builtinOptions = (
         schema.BuiltinOptions.SVDFOptions,
         schema.SVDFOptionsT(),
@@ -136,6 +136,11 @@ def test_the_depth_multiplier_follows_from_the_shapes():
         ("SUB", "int32", [2**24 + 1], "past 2"),
         ("RELU", "float32", [0], "takes at most 1"),
         ("MIRROR_PAD", "float32", [[[4, 0]]], "less than each size"),
+        ("STRIDED_SLICE", "float32", [[0], [4], [0]], "step cannot be 0"),
+        ("TRANSPOSE", "float32", [[1]], "axes must be distinct"),
+        ("SUM", "int32", [[0]], "SUM with type int32"),
+        ("BATCH_MATMUL", "int8", [np.int8([[3]])], "BATCH_MATMUL with type int8"),
+        ("BATCH_MATMUL", "float32", [np.float32([[3]])], "at least 2 axes"),
         ("ADD", "float32", [None], "input 1 is missing"),
     ],
 )

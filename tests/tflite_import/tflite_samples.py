@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 from tflite_sketch import RELU, RELU6, VALID, Sketch, schema
 
-from upfold.frontends.tflite.schema import operator_name
+from upfold.frontends.tflite.operators import operator_name
 
 SHAPE = (2, 4, 6, 8)
 PADS = [[0, 0], [1, 2], [3, 0], [0, 2]]
@@ -59,6 +59,12 @@ def narrow_weights(s):
     s.apply("CONV_2D", [s.input(*SHAPE), weight, bias], (2, 2, 6, 4), ("Conv2D", STRIDES))
 
 
+def batch_matmul(s):
+    s.apply(
+        "BATCH_MATMUL", [s.input(*SHAPE), s.input(4, 5, 8)], (2, 4, 6, 5), ("BatchMatMul", {"adjY": True})
+    )
+
+
 def change_of_type(name, target, s):
     s.apply(name, [s.input(*SHAPE)], s.tensor(SHAPE, target, reach=2.0))
 
@@ -104,6 +110,9 @@ _ON_INPUT = [
     ("AVERAGE_POOL_2D", [], (2, 2, 6, 8), ("Pool2D", _WINDOW)),
     ("MAX_POOL_2D", [], (2, 2, 6, 8), ("Pool2D", _WINDOW)),
     ("MEAN", [[1, 2]], (2, 8), ("Reducer", {})),
+    ("SUM", [[0, 3]], (4, 6), ("Reducer", {})),
+    ("TRANSPOSE", [[2, 0, 3, 1]], (6, 2, 8, 4), None),
+    ("STRIDED_SLICE", [[0, -1, 1], [2, 0, 6], [1, -2, 3]], (2, 2, 2, 8), ("StridedSlice", {})),
     ("REDUCE_MAX", [[-1]], (2, 4, 6, 1), ("Reducer", {"keepDims": True})),
     ("RESIZE_BILINEAR", [[7, 4]], (2, 7, 4, 8), ("ResizeBilinear", {"halfPixelCenters": True})),
     ("RESIZE_NEAREST_NEIGHBOR", [[8, 5]], (2, 8, 5, 8), ("ResizeNearestNeighbor", {})),
@@ -147,7 +156,7 @@ _RECIPES = [
     *[(partial(on_input, *row), SIGNED) for row in _ON_INPUT],
     *[(partial(with_weights, *row), EVERY) for row in _WITH_WEIGHTS],
     *[(recipe, EVERY) for recipe in (transposed, split_and_join, unpack_and_pack, pad_with_a_value, arg_max)],
-    *[(recipe, FLOAT) for recipe in (mediapipes_transposed, sparse_weights, narrow_weights)],
+    *[(recipe, FLOAT) for recipe in (mediapipes_transposed, sparse_weights, narrow_weights, batch_matmul)],
     *[(recipe, SIGNED) for recipe in (unit_axes, arithmetic_on_a_shape)],
     (partial(change_of_type, "QUANTIZE", "int8"), EVERY),
     (partial(change_of_type, "DEQUANTIZE", "float32"), ("int8", "uint8", "float16")),

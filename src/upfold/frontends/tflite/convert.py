@@ -1,41 +1,46 @@
 """The walk over a model's operators."""
 
 from collections.abc import Sequence
+from math import prod
 
-from upfold.frontends.cut import cut_nodes
+import numpy as np
+
+from upfold.frontends.cut import Cut, cut_nodes
 from upfold.frontends.refusals import Refusals
-from upfold.support.errors import Unsupported
 from upfold.frontends.source import Source, read_source
-from upfold.frontends.tflite.builder import Builder
-from upfold.frontends.tflite.file import ModelFile, SourceOperator, read_model
-from upfold.frontends.tflite.footprint import constant_bytes
-from upfold.frontends.tflite.integers import tensors_to_watch
+from upfold.frontends.tflite.file import ModelFile, read_model
+from upfold.frontends.tflite.operation import Operation, Operator, Values, sizes
 from upfold.frontends.tflite.operators import OPERATORS
-from upfold.runtime.signature import Imported, TensorInfo
-from upfold.support.errors import Error
+from upfold.frontends.tflite.tensor import Tensor
+from upfold.frontends.unsigned import release
+from upfold.ir.builder import Builder
+from upfold.runtime.signature import EXACT_INTEGERS, Imported, TensorInfo
+from upfold.support.errors import Error, Unsupported
 from upfold.support.limits import MOST_EXPANDED_BYTES, OverLimit, check_limit
+
+_VALUE_BYTES = 4  # narrower weights may be expanded to float32
+_SCALE_BYTES = 64  # with its zero point, as Python numbers
 
 
 def import_tflite(
     source: Source, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
 ) -> Imported:
     """The graph of a model, or of its part between the tensors named in `inputs` and `outputs`."""
-    file = read_model(read_source(source))
+    contents = read_source(source)
+    file = read_model(contents)
     cut = cut_nodes(file.operators, _constants(file), (file.inputs, file.outputs), inputs, outputs)
-    check_limit(
-        "bytes of constants, counting every use", constant_bytes(file.tensors, cut), MOST_EXPANDED_BYTES
-    )
-    builder, refusals = Builder(file.tensors), Refusals()
-    watched: dict[str, None] = {}
+    check_limit("bytes of constants, counting every use", _footprint(file.tensors, cut), MOST_EXPANDED_BYTES)
+    b, refusals = Builder(), Refusals()
+    b.budget.store(len(contents.data))
+    values, watched = Values(b, file.tensors), dict[str, None]()
     for name in cut.inputs:
         try:
-            builder.add_input(name)
+            values.add_input(name)
         except Unsupported as reason:
             refusals.add_input(name, reason)
     for operator in cut.nodes:
         try:
-            _convert(builder, operator)
-            watched.update(dict.fromkeys(tensors_to_watch(builder, operator)))
+            watched.update(dict.fromkeys(_convert(values, operator)))
         except Unsupported as reason:
             refusals.add_operator(operator.name, reason)
         except OverLimit:
@@ -46,10 +51,14 @@ def import_tflite(
     refusals.raise_if_any()
 
     try:
-        graph = builder.finish([*cut.outputs, *watched])
+        results = []
+        for name in (*cut.outputs, *watched):
+            b.labels = (name,)
+            results.append(release(b, values[name], file.tensors[name].dtype))
+        graph = b.graph(results)
     except Unsupported as reason:
         raise Error(f"the model has an output with {reason}, which upfold does not support") from None
-    infos = _describe(builder, cut.inputs), _describe(builder, cut.outputs)
+    infos = _describe(values, cut.inputs), _describe(values, cut.outputs)
     return Imported(graph, *infos, "channels_last", watched=tuple(watched))
 
 
@@ -60,19 +69,41 @@ def _constants(file: ModelFile) -> list[str]:
     return [name for name, tensor in file.tensors.items() if tensor.stored and name not in made]
 
 
-def _convert(builder: Builder, operator: SourceOperator) -> None:
-    if operator.name not in OPERATORS:
+def _footprint(tensors: dict[str, Tensor], cut: Cut[Operator]) -> int:
+    """Tensors may share their bytes in the file, and each use may make a copy."""
+    names = [*cut.inputs, *cut.outputs, *(name for op in cut.nodes for name in op.inputs + op.outputs)]
+    uses = [tensors[name] for name in names if name]
+    return sum(_VALUE_BYTES * prod(x.shape) * x.stored + _SCALE_BYTES * x.scale_count for x in uses)
+
+
+def _convert(values: Values, operator: Operator) -> list[str]:
+    """Returns the tensors that each run must check."""
+    if not (kind := OPERATORS.get(operator.name)):
         raise Unsupported
-    operator.check_signature()
-    builder.draft.labels = (operator.label,)
-    converted = OPERATORS[operator.name](builder, operator)
+    kind.check(operator)
+    values.builder.labels = (operator.label,)
+    converted = kind.convert(values.builder, operation := Operation(operator, values))
     results = converted if isinstance(converted, list) else [converted]
     if len(results) != len(operator.outputs):
         raise Error(f"it has {len(operator.outputs)} outputs, but gives {len(results)}")
     for name, result in zip(operator.outputs, results, strict=True):
-        builder.define(name, result)
+        values.define(name, result)
+    if not any(values.tensors[name].wide_integer for name in operation.data_read):
+        return []
+    if operator.name in ("CONCATENATION", "PACK") and results[0].is_known:
+        return []  # joined exactly, as the open ends of slices are
+    return _to_watch(values, operation.data_read + operator.outputs)
 
 
-def _describe(builder: Builder, names: list[str]) -> list[TensorInfo]:
-    values = map(builder.value, names)
-    return [TensorInfo(n, x.shape, x.dtype, x.quantization) for n, x in zip(names, values, strict=True)]
+def _to_watch(values: Values, names: list[str]) -> list[str]:
+    """int32 and int64 values go through float32, and must have fitted it. Constants are checked here."""
+    wide = {name: values[name] for name in names if values.tensors[name].wide_integer}
+    for x in wide.values():
+        if x.is_known and ((x.array <= -EXACT_INTEGERS) | (x.array >= EXACT_INTEGERS)).any():
+            raise Unsupported("an integer constant at or past 2^24")
+    return [name for name, x in wide.items() if not x.is_known]
+
+
+def _describe(values: Values, names: list[str]) -> list[TensorInfo]:
+    tensors = [values.tensors[name] for name in names]
+    return [TensorInfo(x.name, sizes(values[x.name]), np.dtype(x.dtype), x.quantization) for x in tensors]

@@ -1,140 +1,130 @@
-"""Converters for convolutions and fully connected layers."""
+"""Converters for convolutions and matrix products."""
 
-from collections.abc import Callable
 from math import prod
 
 import numpy as np
 
-from upfold.support.errors import Unsupported
-from upfold.frontends.tflite.builder import Builder
-from upfold.frontends.tflite.elementwise import clamped, fused_bounds, require_real, same_type
-from upfold.frontends.tflite.file import SourceOperator, SourceTensor
-from upfold.frontends.tflite.value import Value
+from upfold.frontends.tflite.elementwise import clamped, fused_bounds
+from upfold.frontends.tflite.operation import Operation, sizes
+from upfold.frontends.tflite.tensor import Tensor
 from upfold.frontends.tflite.windows import picture, sliding_windows, transposed_windows
-from upfold.ir import quantized
-from upfold.ir.encoding import UNBOUNDED, Bounds
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir import composites, quantized
+from upfold.ir.builder import Builder
+from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
+from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.window import Window
-from upfold.support.errors import Error
+from upfold.ir.values import Value
+from upfold.support.errors import Error, Unsupported
 from upfold.support.types import Array
 
 
-def convolution(builder: Builder, operator: SourceOperator) -> Value:
-    x, weight = picture(builder.input(operator, 0)), _weight(builder, operator, rank=4, output_axis=0)
-    windows = sliding_windows(operator, weight.shape[1:3], dilation_field=4)
-    groups = max(x.shape[3] // weight.shape[3], 1)
-    return _convolve(builder, operator, x, _last_axis_second, windows, fused_bounds(operator, 3), groups)
+def convolution(b: Builder, op: Operation) -> Value:
+    x, weight = picture(op.operand(0)), _weight(op, rank=4, output_axis=0)
+    windows = sliding_windows(op.options, weight.shape[1:3], dilation_field=4)
+    groups = max(sizes(x)[3] // weight.shape[3], 1)
+    return _convolve(b, op, x, Conv(windows, groups), weight.transpose(0, 3, 1, 2), fused_bounds(op, 3))
 
 
-def depthwise(builder: Builder, operator: SourceOperator) -> Value:
-    x, weight = picture(builder.input(operator, 0)), _weight(builder, operator, rank=4, output_axis=3)
-    windows = sliding_windows(operator, weight.shape[1:3], dilation_field=5)
-    return _convolve(builder, operator, x, _last_axis_first, windows, fused_bounds(operator, 4), x.shape[3])
+def depthwise(b: Builder, op: Operation) -> Value:
+    x, weight = picture(op.operand(0)), _weight(op, rank=4, output_axis=3)
+    windows = sliding_windows(op.options, weight.shape[1:3], dilation_field=5)
+    return _convolve(b, op, x, Conv(windows, sizes(x)[3]), weight.transpose(3, 0, 1, 2), fused_bounds(op, 4))
 
 
-def transposed(builder: Builder, operator: SourceOperator) -> Value:
-    x, weight = picture(builder.input(operator, 2)), _weight(builder, operator, rank=4, output_axis=0)
-    shape = tuple(builder.input(operator, 0).integers("an output shape", 4))
-    options = operator.options
-    windows = transposed_windows(
-        x.shape, weight.shape, shape, options.integer(0, "b"), (options.integer(2), options.integer(1))
-    )
-    return _convolve(builder, operator, x, _last_axis_first, windows, fused_bounds(operator, 3), bias_index=3)
+def transposed(b: Builder, op: Operation) -> Value:
+    x, weight = picture(op.operand(2)), _weight(op, rank=4, output_axis=0)
+    shape, options = tuple(op.integers(0, "an output shape", 4)), op.options
+    strides = (options.integer(2), options.integer(1))
+    windows = transposed_windows(sizes(x), weight.shape, shape, options.integer(0, "b"), strides)
+    return _convolve(b, op, x, Conv(windows), weight.transpose(3, 0, 1, 2), fused_bounds(op, 3), (2, 3))
 
 
-def transposed_with_bias(builder: Builder, operator: SourceOperator) -> Value:
+def transposed_with_bias(b: Builder, op: Operation) -> Value:
     """MediaPipe's operator. Its options are a C structure, whose padding codes start at 1."""
-    x, weight = picture(builder.input(operator, 0)), _weight(builder, operator, rank=4, output_axis=0)
-    if operator.custom_options.size < 12:
-        raise Error(f"its options must take 12 bytes, got {operator.custom_options.size}")
-    padding, across, down = operator.custom_options[:12].view("<i4").tolist()
-    shape = picture(builder.output_type(operator)).shape
-    windows = transposed_windows(x.shape, weight.shape, shape, padding - 1, (down, across))
-    return _convolve(builder, operator, x, _last_axis_first, windows, UNBOUNDED)
+    x, weight = picture(op.operand(0)), _weight(op, rank=4, output_axis=0)
+    if op.custom_options.size < 12:
+        raise Error(f"its options must take 12 bytes, got {op.custom_options.size}")
+    padding, across, down = op.custom_options[:12].view("<i4").tolist()
+    windows = transposed_windows(sizes(x), weight.shape, op.output.shape, padding - 1, (down, across))
+    return _convolve(b, op, x, Conv(windows), weight.transpose(3, 0, 1, 2), UNBOUNDED)
 
 
-def fully_connected(builder: Builder, operator: SourceOperator) -> Value:
-    if operator.options.integer(1, "b"):
+def fully_connected(b: Builder, op: Operation) -> Value:
+    """A 1x1 convolution, as `composites.matmul` makes of floats."""
+    if op.options.integer(1, "b"):
         raise Unsupported("shuffled weights")
-    x = builder.input(operator, 0)
-    outputs, inputs = _weight(builder, operator, rank=2, output_axis=0).shape
-    rows = prod(x.shape) // inputs
-    row, windows = builder.reshape(x, (1, 1, rows, inputs)), (Window(1), Window(1))
-    y = _convolve(builder, operator, row, lambda w: w[:, :, None, None], windows, fused_bounds(operator, 0))
-    keep_axes = operator.options.integer(2, "B")
-    return builder.reshape(y, (*x.shape[:-1], outputs) if keep_axes else (rows, outputs))
+    x, weight = op.operand(0), _weight(op, rank=2, output_axis=0)
+    outputs, inputs = weight.shape
+    rows = prod(sizes(x)) // inputs
+    pixels = b.reshape(x, (1, 1, rows, inputs))
+    y = _convolve(b, op, pixels, Conv((Window(1),) * 2), weight[..., None, None], fused_bounds(op, 0))
+    keep_axes = op.options.integer(2, "B")
+    return b.reshape(y, (*x.shape[:-1], outputs) if keep_axes else (rows, outputs))
 
 
-def _last_axis_first(weight: Array) -> Array:
-    return weight.transpose(3, 0, 1, 2)
+def batch_matmul(b: Builder, op: Operation) -> Value:
+    def factor(index: int) -> Value:
+        if (x := op.operand(index)).rank < 2:
+            raise Error(f"it needs tensors of at least 2 axes, got shape {x.shape}")
+        adjoint = op.options.integer(index, "B")
+        return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if adjoint else x
+
+    if op.output.dtype != "float32":
+        raise Unsupported(f"type {op.output.dtype}")
+    return composites.matmul(b, factor(0), factor(1))
 
 
-def _last_axis_second(weight: Array) -> Array:
-    return weight.transpose(0, 3, 1, 2)
-
-
-def _weight(builder: Builder, operator: SourceOperator, rank: int, output_axis: int) -> Value:
-    weight = builder.input(operator, 1)
-    if weight.known("weights").ndim != rank or 0 in weight.shape:
+def _weight(op: Operation, rank: int, output_axis: int) -> Array:
+    """In float32, unless the layer is an 8-bit one."""
+    tensor, layer = op.tensor(1), op.output
+    weight = op.array(1, "weights") if layer.eight_bit else op.reals(1, "weights")
+    if weight.ndim != rank or 0 in weight.shape:
         raise Error(f"its weights must have {rank} axes, none empty; got shape {weight.shape}")
-    if weight.quantization and np.ndim(weight.quantization.scale) and weight.quantized_axis != output_axis:
+    if tensor.quantization is None:
+        return weight
+    if tensor.scale_count > 1 and tensor.quantized_axis != output_axis:
         raise Unsupported("weights that are scaled along another axis than their outputs")
+    # LiteRT reads the weights refused below as if they were int8 with no zero point, or like the input.
+    if tensor.dtype != (layer.dtype if layer.eight_bit else "int8"):
+        raise Unsupported(f"{layer.dtype} input and {tensor.dtype} weights")
+    takes_zero_point = op.name == "FULLY_CONNECTED" and layer.eight_bit and tensor.scale_count == 1
+    if tensor.dtype == "int8" and not takes_zero_point and tensor.scales_and_zeros()[1].any():
+        raise Error("its int8 weights must have the zero point 0")
     return weight
 
 
-def _check_weight_encoding(operator: SourceOperator, x: Value, weight: Value) -> None:
-    """LiteRT reads the weights refused here as if they were int8 with no zero point, or like the input."""
-    if weight.quantization is None:
-        return
-    if weight.dtype != (x.dtype if x.eight_bit else np.int8):
-        raise Unsupported(f"{x.dtype} input and {weight.dtype} weights")
-    scale, zero = weight.quantization.scale, weight.quantization.zero_point
-    takes_zero_point = operator.name == "FULLY_CONNECTED" and x.eight_bit and not isinstance(scale, tuple)
-    if weight.dtype == np.int8 and not takes_zero_point and (any(zero) if isinstance(zero, tuple) else zero):
-        raise Error("its int8 weights must have the zero point 0")
+def _convolve(
+    b: Builder,
+    op: Operation,
+    x: Value,
+    conv: Conv,
+    weight: Array,
+    bounds: Bounds,
+    places: tuple[int, int] = (0, 2),
+) -> Value:
+    """`places` are those of the data and the bias among the inputs."""
+    data, bias = places
+    op.require_real(data)
+    x = b.to_channels_first(x)
+    if not op.output.eight_bit:
+        offsets = op.reals(bias, "a bias").flatten() if op.has(bias) else None
+        y = b.conv(x, Filter.of(conv, weight.copy(), offsets))  # a view would keep the whole file alive
+        return b.to_channels_last(clamped(b, y, bounds))
+    if (quantization := op.tensor(1).quantization) is None:
+        raise Unsupported(f"{op.output.dtype} input and weights that are not quantized")
+    source, to = Quantized(x, op.tensor(data).encoding), op.output.encoding
+    offsets = op.array(bias, "a bias").flatten() if op.has(bias) else None
+    sums = quantized.integer_convolution(weight, quantization.zero_point, offsets, conv.windows, conv.groups)
+    if op.has(bias):
+        _check_bias(op.tensor(bias), source.encoding.scale * np.asarray(quantization.scale), to.scale)
+    return b.to_channels_last(quantized.convolve(b, source, sums, quantization.scale, to, bounds).value)
 
 
-def _check_bias_encoding(
-    bias: SourceTensor, input_scale: float, weight_scale: float | tuple[float, ...], like: Value
-) -> None:
+def _check_bias(bias: Tensor, wanted: Array, output_scale: float) -> None:
     """A bias is added to the integer sums, so it must be in their units. The tolerance is LiteRT's."""
-    (scales, zeros), wanted = bias.scales_and_zeros(), input_scale * np.asarray(weight_scale)
+    scales, zeros = bias.scales_and_zeros()
     if not scales.size:
         return
     comparable = 1 in (scales.size, wanted.size) or scales.size == wanted.size
-    if (
-        not comparable
-        or zeros[: scales.size].any()
-        or not np.abs(scales - wanted).max() <= 0.02 * like.encoding.scale
-    ):
+    if not comparable or zeros[: scales.size].any() or not abs(scales - wanted).max() <= 0.02 * output_scale:
         raise Error("its bias must have the input's scale times the weights', and the zero point 0")
-
-
-def _convolve(
-    builder: Builder,
-    operator: SourceOperator,
-    x: Value,
-    arrange: Callable[[Array], Array],
-    windows: tuple[Window, ...],
-    bounds: Bounds,
-    groups: int = 1,
-    bias_index: int = 2,
-) -> Value:
-    """`arrange` puts the axes of the weights, which are the second input, in the graph's order."""
-    like, weight = same_type(builder, operator, x), builder.input(operator, 1)
-    bias = builder.input(operator, bias_index) if operator.has_input(bias_index) else None
-    require_real(x)
-    _check_weight_encoding(operator, x, weight)
-    if not x.eight_bit:
-        values = arrange(weight.real_values("weights")).copy()  # a view would keep the whole file alive
-        op = Convolution(values, bias.real_values("a bias").flatten() if bias else None, windows, groups)
-        return clamped(builder, builder.emit(op, [x], like), bounds)
-    if weight.quantization is None:
-        raise Unsupported(f"{x.dtype} input and weights that are not quantized")
-    scale, zero = weight.quantization.scale, weight.quantization.zero_point
-    sums_start = bias.known("a bias").flatten() if bias else None
-    op = quantized.integer_convolution(arrange(weight.known("weights")), zero, sums_start, windows, groups)
-    if bias:
-        _check_bias_encoding(builder.source_tensor(operator, bias_index), x.encoding.scale, scale, like)
-    result = quantized.convolve(builder.draft, builder.quantized(x), op, scale, like.encoding, bounds)
-    return builder.made(result.name, like)

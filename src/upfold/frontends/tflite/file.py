@@ -1,115 +1,27 @@
-"""The tensors and operators of a model file's main graph."""
+"""Reads the tensors and operators of a model file's main graph."""
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from upfold.support.errors import Unsupported
 from upfold.frontends.source import Contents
 from upfold.frontends.tflite import schema
 from upfold.frontends.tflite.flatbuffer import Table, check_range
-from upfold.frontends.tflite.sparse import densify
-from upfold.ir.quantization import Quantization
+from upfold.frontends.tflite.operation import Operator
+from upfold.frontends.tflite.operators import OPERATORS, custom_operator_name, operator_name
+from upfold.frontends.tflite.tensor import MOST_ELEMENTS, Tensor
 from upfold.support.errors import Error
 from upfold.support.limits import MOST_NODES, OverLimit, check_limit
-from upfold.support.types import Array, Shape
+from upfold.support.types import Array
 
-MOST_ELEMENTS = 2**31 - 1  # TFLite's own limit for a tensor
 _MOST_AXES = 32  # NumPy's
-
-
-@dataclass(frozen=True, eq=False)
-class SourceTensor:
-    name: str
-    shape: Shape
-    type_code: int
-    data: Array  # as bytes; empty unless the tensor is a constant
-    variable: bool
-    external: bool  # its values are in another file
-    parameters: Table  # of quantization
-    scale_count: int
-    sparsity: Table
-
-    @property
-    def stored(self) -> bool:
-        """Whether it has a value without any operator making one."""
-        return bool(self.data.size) or self.variable or self.external or 0 in self.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        if self.type_code not in schema.TYPES:
-            raise Unsupported(f"type {schema.type_name(self.type_code)}")
-        return schema.TYPES[self.type_code]
-
-    @property
-    def quantized_axis(self) -> int:
-        return self.parameters.integer(6)
-
-    def scales_and_zeros(self) -> tuple[Array, Array]:
-        return self.parameters.array(2, "<f4"), self.parameters.array(3, "<i8")
-
-    def quantization(self) -> Quantization | None:
-        """None unless the tensor is 8-bit and has a scale."""
-        if self.dtype.itemsize > 1:
-            return None
-        if self.parameters.integer(4, "B"):
-            raise Unsupported("custom, blockwise or multi-axis quantization")
-        scales, zeros = self.scales_and_zeros()
-        if not scales.any():
-            return None
-        limits = np.iinfo(self.dtype)
-        if zeros.size not in (1, scales.size) or zeros.min() < limits.min or zeros.max() > limits.max:
-            raise Error(f"tensor {self.name!r} needs a zero point that fits {self.dtype} for each scale")
-        if not (np.isfinite(scales) & (scales > 0)).all():
-            raise Error(f"the scales of tensor {self.name!r} must be positive and finite")
-        return Quantization(scales, zeros)
-
-    def array(self) -> Array:
-        if self.variable:
-            raise Unsupported("a variable")
-        if self.external:
-            raise Unsupported("values in another file")
-        dtype = self.dtype.newbyteorder("<")
-        if self.data.size % dtype.itemsize or (
-            not self.sparsity and self.data.size != prod(self.shape) * dtype.itemsize
-        ):
-            raise Error(f"tensor {self.name!r} has {self.data.size} bytes for {self.shape} of {self.dtype}")
-        values = np.require(self.data.view(dtype), self.dtype, ["ALIGNED"])
-        return densify(values, self.shape, self.sparsity) if self.sparsity else values.reshape(self.shape)
-
-
-@dataclass(eq=False)
-class SourceOperator:
-    name: str
-    inputs: list[str]  # empty where one is left out
-    outputs: list[str]
-    options_type: int
-    options: Table  # empty if the operator takes none
-    custom_options: Array
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} {self.outputs[0]}"
-
-    def has_input(self, index: int) -> bool:
-        return index < len(self.inputs) and self.inputs[index] != ""
-
-    def check_signature(self) -> None:
-        signature = schema.SIGNATURES[self.name]
-        if signature.most_inputs and len(self.inputs) > signature.most_inputs:
-            raise Error(f"it has {len(self.inputs)} inputs, but takes at most {signature.most_inputs}")
-        if signature.options_type and self.options_type not in (0, signature.options_type):
-            raise Error("it has the options of another operator")
-        if self.options.has_fields_from(signature.option_count):
-            raise Unsupported("options that upfold does not know")
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    tensors: dict[str, SourceTensor]
-    operators: list[SourceOperator]
+    tensors: dict[str, Tensor]
+    operators: list[Operator]
     inputs: list[str]
     outputs: list[str]
 
@@ -151,10 +63,10 @@ def _read_main_graph(data: bytes) -> ModelFile:
     return ModelFile(tensors, operators, named(graph.integers(1)), named(graph.integers(2)))
 
 
-def _read_operator(operator: Table, name: str, inputs: list[str], outputs: list[str]) -> SourceOperator:
-    options_type, signature = operator.integer(3, "B"), schema.SIGNATURES.get(name)
-    options = operator.table(4) if options_type and signature and signature.options_type else Table.empty()
-    return SourceOperator(name, inputs, outputs, options_type, options, operator.array(5, "u1"))
+def _read_operator(operator: Table, name: str, inputs: list[str], outputs: list[str]) -> Operator:
+    options_type, kind = operator.integer(3, "B"), OPERATORS.get(name)
+    options = operator.table(4) if options_type and kind and kind.options_type else Table.empty()
+    return Operator(name, inputs, outputs, options_type, options, operator.array(5, "u1"))
 
 
 def _read_buffer(data: bytes, buffer: Table) -> Array:
@@ -169,13 +81,11 @@ def _read_buffer(data: bytes, buffer: Table) -> Array:
 def _read_operator_name(code: Table) -> str:
     # Old files have only the first field, which is too narrow for the later operators.
     number = max(code.integer(0, "b"), code.integer(3))
-    return (
-        schema.custom_operator_name(code.text(1)) if number == schema.CUSTOM else schema.operator_name(number)
-    )
+    return custom_operator_name(code.text(1)) if number == schema.CUSTOM else operator_name(number)
 
 
-def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, SourceTensor]:
-    tensors: dict[str, SourceTensor] = {}
+def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     for index, tensor in enumerate(graph.tables(0, "tensors")):
         name, shape, buffer = tensor.text(3), tensor.integers(0), tensor.integer(2, "I")
         while not name or name in tensors:  # the file goes by index, and need not name tensors apart
@@ -186,16 +96,8 @@ def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, SourceTensor]
             raise Error(f"tensor {name!r} refers to buffer {buffer}, but there are {len(buffers)}")
         data = buffers[buffer] if buffer else np.empty(0, np.uint8)
         variable, external = bool(tensor.integer(5, "B")), bool(tensor.integer(10, "I"))
-        parameters = tensor.table(4)
-        tensors[name] = SourceTensor(
-            name,
-            shape,
-            tensor.integer(1, "b"),
-            data,
-            variable,
-            external,
-            parameters,
-            parameters.length(2),
-            tensor.table(6),
+        type_code, parameters, sparsity = tensor.integer(1, "b"), tensor.table(4), tensor.table(6)
+        tensors[name] = Tensor(
+            name, shape, type_code, data, variable, external, parameters, parameters.length(2), sparsity
         )
     return tensors

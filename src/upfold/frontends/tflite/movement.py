@@ -5,173 +5,161 @@ from math import prod
 import numpy as np
 
 from upfold.frontends.axes import positive_axes
-from upfold.support.errors import Unsupported
-from upfold.frontends.tflite.builder import Builder
-from upfold.frontends.tflite.elementwise import check_same_scale, requantized
-from upfold.frontends.tflite.file import SourceOperator
-from upfold.frontends.tflite.value import Value, file_axes, graph_shape
+from upfold.frontends.tflite.elementwise import check_same_scale
+from upfold.frontends.tflite.operation import Operation, sizes
 from upfold.frontends.tflite.windows import picture
-from upfold.ir.ops.movement import DepthToSpace, Pad
-from upfold.support.errors import Error
-from upfold.support.types import Shape
+from upfold.frontends.unsigned import held_offset
+from upfold.ir import composites, quantized
+from upfold.ir.builder import Builder
+from upfold.ir.ops.depth_to_space import DepthToSpace
+from upfold.ir.ops.pad import Pad
+from upfold.ir.values import Value, constant
+from upfold.support.errors import Error, Unsupported
 
 
-def without_axes(shape: Shape, axes: list[int]) -> Shape:
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+def shape_of(b: Builder, op: Operation) -> Value:
+    if not op.output.wide_integer:
+        raise Error(f"its output must be int32 or int64, got {op.output.dtype}")
+    return constant(np.array(op.value(0).shape, op.output.dtype))
 
 
-def densify(builder: Builder, operator: SourceOperator) -> Value:
-    return builder.input(operator, 0)  # a sparse constant is filled in when it is read
+def reshape(b: Builder, op: Operation) -> Value:
+    x, shape = op.operand(0), list(op.options.integers(0))
+    if op.has(1) and op.value(1).rank == 1 and (op.tensor(1).dtype == "int32" or not shape):
+        shape = op.integers(1, "a shape")
+    if shape.count(-1) == 1 and (rest := -prod(shape)) > 0 and prod(sizes(x)) % rest == 0:
+        shape[shape.index(-1)] = prod(sizes(x)) // rest
+    return b.reshape(x, () if shape == [0] else shape)  # old files write a scalar so
 
 
-def shape_of(builder: Builder, operator: SourceOperator) -> Value:
-    like = builder.output_type(operator)
-    if like.dtype not in (np.int32, np.int64):
-        raise Error(f"its output must be int32 or int64, got {like.dtype}")
-    return Value.constant(np.array(builder.input(operator, 0).shape, like.dtype))
+def squeeze(b: Builder, op: Operation) -> Value:
+    x = op.operand(0)
+    axes = positive_axes(list(op.options.integers(0)), x.rank)
+    return composites.squeeze(b, x, axes or [axis for axis, size in enumerate(x.shape) if size == 1])
 
 
-def reshape(builder: Builder, operator: SourceOperator) -> Value:
-    x = builder.input(operator, 0)
-    sizes, given = list(operator.options.integers(0)), operator.has_input(1) and builder.input(operator, 1)
-    if given and given.rank == 1 and (given.dtype == np.int32 or not sizes):
-        sizes = given.integers("a shape")
-    if sizes.count(-1) == 1 and (rest := -prod(sizes)) > 0 and prod(x.shape) % rest == 0:
-        sizes[sizes.index(-1)] = prod(x.shape) // rest
-    return builder.reshape(x, () if sizes == [0] else tuple(sizes))  # old files write a scalar so
+def expand_dims(b: Builder, op: Operation) -> Value:
+    x = op.operand(0)
+    return composites.unsqueeze(b, x, positive_axes(op.integers(1, "an axis", 1), x.rank + 1))
 
 
-def squeeze(builder: Builder, operator: SourceOperator) -> Value:
-    x = builder.input(operator, 0)
-    axes = positive_axes(list(operator.options.integers(0)), x.rank)
-    return builder.reshape(x, without_axes(x.shape, axes) if axes else tuple(n for n in x.shape if n != 1))
+def transpose(b: Builder, op: Operation) -> Value:
+    x = op.operand(0)
+    return b.transpose(x, positive_axes(op.integers(1, "an order", x.rank), x.rank))
 
 
-def expand_dims(builder: Builder, operator: SourceOperator) -> Value:
-    x = builder.input(operator, 0)
-    [axis] = positive_axes(builder.input(operator, 1).integers("an axis", 1), x.rank + 1)
-    return _with_unit_axis(builder, x, axis)
+def concatenation(b: Builder, op: Operation) -> Value:
+    def part(index: int) -> Value:
+        if op.tensor(index).quantization == op.output.quantization:
+            return op.operand(index)
+        return quantized.requantize(b, op.quantized(index), op.output.encoding).value
 
-
-def concatenation(builder: Builder, operator: SourceOperator) -> Value:
-    if operator.options.integer(1, "b"):  # LiteRT either refuses it or leaves it out
+    if op.options.integer(1, "b"):  # LiteRT either refuses it or leaves it out
         raise Unsupported("a fused activation")
-    parts, like = _all_inputs(builder, operator), builder.output_type(operator)
-    [axis] = positive_axes([operator.options.integer(0)], parts[0].rank)
-    parts = [x if x.quantization == like.quantization else requantized(builder, x, like) for x in parts]
-    return builder.concatenate(parts, axis)
+    parts = list(map(part, range(op.input_count or 1)))
+    return b.concat(parts, *positive_axes([op.options.integer(0)], _common_rank(parts)))
 
 
-def pack(builder: Builder, operator: SourceOperator) -> Value:
-    parts = _all_inputs(builder, operator)
-    [axis] = positive_axes([operator.options.integer(1)], parts[0].rank + 1)
-    _check_count_option(operator, len(parts))
-    check_same_scale(builder.output_type(operator), *parts)
-    return builder.concatenate([_with_unit_axis(builder, x, axis) for x in parts], axis)
+def pack(b: Builder, op: Operation) -> Value:
+    parts = list(map(op.operand, range(op.input_count or 1)))
+    [axis] = positive_axes([op.options.integer(1)], _common_rank(parts) + 1)
+    _check_count_option(op, len(parts))
+    check_same_scale(op, *range(len(parts)))
+    return b.concat([composites.unsqueeze(b, x, [axis]) for x in parts], axis)
 
 
-def unpack(builder: Builder, operator: SourceOperator) -> list[Value]:
-    x = builder.input(operator, 0)
-    [axis] = positive_axes([operator.options.integer(1)], x.rank)
-    _check_count_option(operator, len(operator.outputs))
-    parts = equal_parts(builder, x, axis, len(operator.outputs))
-    return [builder.reshape(part, without_axes(x.shape, [axis])) for part in parts]
+def unpack(b: Builder, op: Operation) -> list[Value]:
+    x = op.operand(0)
+    [axis] = positive_axes([op.options.integer(1)], x.rank)
+    _check_count_option(op, op.output_count)
+    return [composites.squeeze(b, part, [axis]) for part in equal_parts(b, x, axis, op.output_count)]
 
 
-def split(builder: Builder, operator: SourceOperator) -> list[Value]:
-    x = builder.input(operator, 1)
-    [axis] = positive_axes(builder.input(operator, 0).integers("an axis", 1), x.rank)
-    _check_count_option(operator, len(operator.outputs))
-    return equal_parts(builder, x, axis, len(operator.outputs))
+def split(b: Builder, op: Operation) -> list[Value]:
+    x = op.operand(1)
+    [axis] = positive_axes(op.integers(0, "an axis", 1), x.rank)
+    _check_count_option(op, op.output_count)
+    return equal_parts(b, x, axis, op.output_count)
 
 
-def equal_parts(builder: Builder, x: Value, axis: int, count: int) -> list[Value]:
-    size, left_over = divmod(x.shape[axis], count)
+def equal_parts(b: Builder, x: Value, axis: int, count: int) -> list[Value]:
+    size, left_over = divmod(sizes(x)[axis], count)
     if left_over:
         raise Error(f"axis {axis} of shape {x.shape} cannot be split into {count} equal parts")
-    whole = [range(n) for n in x.shape]
-    return [
-        builder.crop(x, [*whole[:axis], range(part * size, (part + 1) * size), *whole[axis + 1 :]])
-        for part in range(count)
-    ]
+    return [b.slice(x, axis, part * size, size) for part in range(count)]
 
 
-def slice_by_size(builder: Builder, operator: SourceOperator) -> Value:
-    x = builder.input(operator, 0)
-    starts, sizes = (builder.input(operator, index).integers("bounds", x.rank) for index in (1, 2))
-    ranges = []
-    for start, size, limit in zip(starts, sizes, x.shape, strict=True):
-        ranges.append(range(start, limit if size == -1 else start + size))
-        if not 0 <= start <= ranges[-1].stop <= limit:
-            raise Error(f"a slice of size {sizes} from {starts} does not lie within shape {x.shape}")
-    return builder.crop(x, ranges)
+def slice_by_size(b: Builder, op: Operation) -> Value:
+    x = op.operand(0)
+    starts, counts = (op.integers(index, "bounds", x.rank) for index in (1, 2))
+    for axis, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        x = b.slice(x, axis, start, x.shape[axis] - start if count == -1 else count)
+    return x
 
 
-def strided_slice(builder: Builder, operator: SourceOperator) -> Value:
-    from_start, to_end, ellipsis, new_axes, dropped = (operator.options.integer(field) for field in range(5))
-    if ellipsis or new_axes or operator.options.integer(5, "B"):
+def strided_slice(b: Builder, op: Operation) -> Value:
+    from_start, to_end, ellipsis, new_axes, dropped = map(op.options.integer, range(5))
+    if ellipsis or new_axes or op.options.integer(5, "B"):
         raise Unsupported("an ellipsis, new axes or relative ends")
-    x, starts = builder.input(operator, 0), builder.input(operator, 1).integers("bounds")
-    stops, steps = (builder.input(operator, index).integers("bounds", len(starts)) for index in (2, 3))
-    if set(steps) - {1}:
-        raise Unsupported("a stride other than 1")
+    x, starts = op.operand(0), op.integers(1, "bounds")
+    stops, steps = (op.integers(index, "bounds", len(starts)) for index in (2, 3))
     if len(starts) > x.rank:
         raise Error(f"it has bounds for {len(starts)} axes, but an input of shape {x.shape}")
-    ranges = [range(size) for size in x.shape]
     gone = [axis for axis in range(len(starts)) if dropped >> axis & 1]
-    for axis, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-        rest = slice(None if from_start >> axis & 1 else start, None if to_end >> axis & 1 else stop)
-        kept = ranges[axis][rest.start :][:1] if axis in gone else ranges[axis][rest]
-        ranges[axis] = range(kept.start, kept.start + len(kept))
-    part = builder.crop(x, ranges)
-    return builder.reshape(part, without_axes(part.shape, gone))
+    for axis, step in enumerate(steps):
+        start = None if from_start >> axis & 1 else starts[axis]
+        if axis not in gone:
+            x = composites.index_range(b, x, axis, start, None if to_end >> axis & 1 else stops[axis], step)
+        elif step > 0:
+            x = b.slice(x, axis, range(sizes(x)[axis])[start:].start, 1)
+        else:
+            raise Error(f"an axis that it drops must have a positive stride, got {step}")
+    return composites.squeeze(b, x, gone)
 
 
-def pad(builder: Builder, operator: SourceOperator) -> Value:
-    x = builder.input(operator, 0)
-    check_same_scale(builder.output_type(operator), x)
-    value = float(x.encoding.zero if x.quantization else x.offset)
-    if operator.has_input(2):
-        given = builder.input(operator, 2)
-        if given.known("a value").size != 1 or given.dtype != x.dtype:
-            raise Error(f"it must pad with one {x.dtype} value, got {given.dtype} of shape {given.shape}")
-        check_same_scale(x, given)
-        value = float(given.stored_values().item())
-    return builder.emit(Pad(_pads(builder, operator, x), value=value), [x], x)
+def pad(b: Builder, op: Operation) -> Value:
+    x, source = op.operand(0), op.tensor(0)
+    check_same_scale(op, 0)
+    value = source.encoding.zero if source.quantization else held_offset(source.dtype)
+    if op.has(2):
+        given = op.array(2, "a value")
+        if given.size != 1 or given.dtype != source.dtype:
+            raise Error(f"it must pad with one {source.dtype} value, got {given.size} of {given.dtype}")
+        check_same_scale(op, 2)
+        value = op.operand(2).array.item()
+    return b.add(Pad(_pads(op, x), value=float(value)), x)
 
 
-def mirror_pad(builder: Builder, operator: SourceOperator) -> Value:
-    if operator.options.integer(0, "b"):
+def mirror_pad(b: Builder, op: Operation) -> Value:
+    if op.options.integer(0, "b"):
         raise Unsupported("mode SYMMETRIC")
-    x = builder.input(operator, 0)
-    pads = _pads(builder, operator, x)
-    if any(max(amounts) >= size for amounts, size in zip(pads, graph_shape(x.shape), strict=True)):
+    x = op.operand(0)
+    pads = _pads(op, x)
+    if any(max(amounts) >= size for amounts, size in zip(pads, sizes(x), strict=True)):
         raise Error(f"its padding must be less than each size of shape {x.shape}")
-    return builder.emit(Pad(pads, "reflect"), [x], x)
+    return b.add(Pad(pads, "reflect"), x)
 
 
-def depth_to_space(builder: Builder, operator: SourceOperator) -> Value:
-    x, block = picture(builder.input(operator, 0)), operator.options.integer(0)
+def depth_to_space(b: Builder, op: Operation) -> Value:
+    x, block = picture(op.operand(0)), op.options.integer(0)
     if block < 1:
         raise Error(f"its block size must be at least 1, got {block}")
-    return builder.emit(DepthToSpace(block), [x], x)
+    return b.to_channels_last(b.add(DepthToSpace(block), b.to_channels_first(x)))
 
 
-def _pads(builder: Builder, operator: SourceOperator, x: Value) -> tuple[tuple[int, int], ...]:
-    amounts = builder.input(operator, 1).integers("padding", 2 * x.rank)
+def _pads(op: Operation, x: Value) -> tuple[tuple[int, int], ...]:
+    amounts = op.integers(1, "padding", 2 * x.rank)
     if min(amounts, default=0) < 0:
         raise Error(f"padding must not be negative, got {amounts}")
-    return tuple((amounts[2 * axis], amounts[2 * axis + 1]) for axis in file_axes(x.rank))
+    return tuple(zip(amounts[::2], amounts[1::2], strict=True))
 
 
-def _check_count_option(operator: SourceOperator, count: int) -> None:
-    if (stated := operator.options.integer(0)) != count:
+def _check_count_option(op: Operation, count: int) -> None:
+    if (stated := op.options.integer(0)) != count:
         raise Error(f"its options say {stated} parts, but it has {count}")
 
 
-def _all_inputs(builder: Builder, operator: SourceOperator) -> list[Value]:
-    return [builder.input(operator, index) for index in range(len(operator.inputs) or 1)]
-
-
-def _with_unit_axis(builder: Builder, x: Value, axis: int) -> Value:
-    return builder.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+def _common_rank(parts: list[Value]) -> int:
+    if any(x.rank != parts[0].rank for x in parts):
+        raise Error(f"cannot join shapes {', '.join(str(x.shape) for x in parts)}")
+    return parts[0].rank

@@ -1,8 +1,9 @@
 """TFLite's rules for padding."""
 
-from upfold.frontends.tflite.file import SourceOperator
-from upfold.frontends.tflite.value import Value
+from upfold.frontends.tflite.flatbuffer import Table
+from upfold.ir.conditions import Requirements
 from upfold.ir.ops.window import Padding, TransposedWindow, Window
+from upfold.ir.values import Value
 from upfold.support.errors import Error
 from upfold.support.types import Shape
 
@@ -15,11 +16,8 @@ def picture(x: Value) -> Value:
     return x
 
 
-def sliding_windows(
-    operator: SourceOperator, kernel: Shape, dilation_field: int | None = None
-) -> tuple[Window, ...]:
+def sliding_windows(options: Table, kernel: Shape, dilation_field: int | None = None) -> tuple[Window, ...]:
     """Options start with the padding and the strides, and give a width before its height."""
-    options = operator.options
     return tuple(
         Window(
             size,
@@ -35,14 +33,16 @@ def transposed_windows(
     source: Shape, weight: Shape, output: Shape, padding_code: int, strides: Shape
 ) -> tuple[Window, ...]:
     """What is cropped at the start is what the ordinary convolution from `output` to `source` would pad."""
+    misfit = Error(f"an input of shape {source} and weights of shape {weight} cannot give {output}")
+    if len(output) != 4 or min(output) < 1 or (output[0], output[3]) != (source[0], weight[0]):
+        raise misfit
     windows = []
     for axis, stride in enumerate(strides, 1):
         forward = Window(weight[axis], stride, padding=_padding(padding_code))
-        before = forward.pads(output[axis])[0]
+        before = forward.pads_at(output[axis])[0]
         after = (source[axis] - 1) * stride + weight[axis] - before - output[axis]
-        fits = output[axis] > 0 and forward.output_size(output[axis]) == source[axis]
-        if not fits or (output[0], output[3]) != (source[0], weight[0]):
-            raise Error(f"an input of shape {source} and weights of shape {weight} cannot give {output}")
+        if forward.output_size(Requirements(), output[axis]) != source[axis]:
+            raise misfit
         windows.append(
             TransposedWindow(
                 weight[axis], stride, padding=(before, max(after, 0)), output_padding=max(-after, 0)

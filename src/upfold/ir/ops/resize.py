@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
 from upfold.algorithms.resize_taps import Mode, Rounding, Sampling, Taps, exact_taps, rounding_offset, taps_at
-from upfold.ir.access import Access, Follows, Reach, Whole, in_place
+from upfold.ir.access import LONGEST_PERIOD, Access, Follows, Reach, Whole, in_place
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dim, Dims, Formula, Size, exact_quotient, is_symbolic, size_formula
-from upfold.ir.ops.base import Op
+from upfold.ir.ops.base import Op, with_item
 from upfold.ir.values import Type, Value
 from upfold.support.errors import Error
 from upfold.support.types import Array, Shape
@@ -69,7 +69,7 @@ class Resize(Op):
     aspect_policy: AspectPolicy = "stretch"  # binds only the axes that are given a size
     copy_same_size: bool = False  # leave an axis alone if its scale is too near 1 to change its size
     float32_positions: bool = False  # round each step towards a position to float32, as ONNX Runtime does
-    by_reciprocal: bool = False  # with those, multiply by the ratio of the sizes, as PyTorch's nearest does
+    by_reciprocal: bool = False  # with those, multiply by the sizes' ratio, as PyTorch and LiteRT do
     channels_first = True
 
     def __post_init__(self) -> None:
@@ -121,6 +121,8 @@ class Resize(Op):
 
     def access(self, *shapes: Dims) -> list[Access]:
         def read(axis: int) -> Follows | Whole:
+            if self.float32_positions:
+                return Whole("it rounds its positions along the axis to float32")
             if is_symbolic(ratio := self._ratio(shapes[0], axis)) and self.aspect_policy != "stretch":
                 return Whole("it keeps the aspect ratio of the whole input")
             step, first, denominator = self._positions(shapes[0], axis, *ratio)
@@ -143,6 +145,39 @@ class Resize(Op):
     @property
     def picks(self) -> bool:
         return self.mode == "nearest"
+
+    def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:
+        if not (wanted := self.axes[axis]) or (wanted.size and self.aspect_policy != "stretch"):
+            return self
+        scale: Any = self._scale(shape, axis)
+        if isinstance(wanted.size, int) and isinstance(source := shape[axis], int):
+            scale = Fraction(wanted.size, source)
+        if scale is None or isinstance(scale, Dim):
+            return self
+        return self._with_axis(axis, None if scale == 1 else ResizeAxis(scale))
+
+    def least_input(self, axis: int) -> Size:
+        """A lone output, and an axis that keeps its size, have rules of their own."""
+        scale: Any = wanted.scale if (wanted := self.axes[axis]) else None
+        if not scale:
+            return 1
+        least = math.ceil((2 if self.coordinates == "pytorch_half_pixel" or scale > 1 else 1) / scale)
+        return int(max(least, math.ceil(1 / (scale - 1)) if self.copy_same_size and scale > 1 else 0))
+
+    def anchored(self, shape: Dims, axis: int, start: Size, first_output: Size, count: Size) -> Op | None:
+        if not (wanted := self.axes[axis]) or self.aspect_policy != "stretch":
+            return None
+        simple = wanted.scale and Fraction(cast(float, wanted.scale)).denominator <= LONGEST_PERIOD
+        if self._scale(shape, axis) == 1 or (simple and self.coordinates != "align_corners"):
+            return None
+        _, step, first, denominator = self.sampling(cast(Shape, shape), axis)
+        positions = (step, first + first_output * step - start * denominator, denominator)
+        return self._with_axis(axis, ResizeAxis(size=count, positions=positions))
+
+    def for_stream(self, shape: Dims, axis: int) -> Op:
+        if not (wanted := self.axes[axis]) or self.coordinates != "half_pixel_symmetric":
+            return self
+        return self._with_axis(axis, replace(wanted, positions=self.sampling(cast(Shape, shape), axis)[1:]))
 
     @property
     def spatial_only(self) -> bool:
@@ -195,13 +230,16 @@ class Resize(Op):
     def _float32_positions(self, source: int, size: int, wanted: Any, indices: Array) -> Array:
         """The specification's formulas, step by step. Symmetric half pixels must need no offset."""
         scale, half = np.float32(float((wanted and wanted.scale) or size / source)), np.float32(0.5)
+        if self.by_reciprocal:
+            ends = int(self.coordinates == "align_corners" and size > 1)
+            centre = half * (self.coordinates == "half_pixel")
+            scaled = (indices + centre) * (np.float32(source - ends) / np.float32(size - ends))
+            return np.asarray(scaled, np.float64) - centre
         match self.coordinates:
             case "align_corners" | "pytorch_half_pixel" if size == 1:
                 return np.zeros_like(indices)
             case "align_corners":
                 return indices * np.float32(source - 1) / np.float32(size - 1)
-            case "asymmetric" if self.by_reciprocal:
-                return indices * (np.float32(source) / np.float32(size))
             case "asymmetric":
                 return indices / scale
             case "tf_half_pixel_for_nn":
@@ -215,6 +253,9 @@ class Resize(Op):
         if wanted.size is None or wanted.positions or self.aspect_policy != "stretch":
             return wanted.scale
         return exact_quotient(wanted.size, shape[axis])
+
+    def _with_axis(self, axis: int, wanted: ResizeAxis | None) -> Resize:
+        return replace(self, axes=with_item(self.axes, axis, wanted))
 
     def _resized(self) -> list[int]:
         return [axis for axis, wanted in enumerate(self.axes) if wanted]
