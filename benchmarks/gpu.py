@@ -20,7 +20,7 @@ from benchmarks.libraries import pytorch
 from benchmarks.libraries.upfold import build_layer
 from benchmarks.problems import Array, LayerProblem, ModelProblem, relative_error, to_channels_last
 from benchmarks.tables import cell, microseconds, print_table
-from upfold.backends.gpu.devices import find_device, own_queue
+from upfold.backends.gpu.drivers.opencl.devices import find_device, own_queue
 
 _LAYOUTS = ("channels_first", "channels_last")
 _TOLERANCES = {"float32": (1e-5, 1e-3), "float16": (1e-3, 5e-3)}  # upfold's, and the peer's

@@ -15,8 +15,9 @@ from pyopencl import array as device_array
 from small_models import HEADER
 
 import upfold
-from upfold.backends.gpu import binaries, tuned
-from upfold.backends.gpu.devices import find_device, target_of
+from upfold.backends.gpu import tuned
+from upfold.backends.gpu.drivers.opencl import binaries
+from upfold.backends.gpu.drivers.opencl.devices import find_device, target_of
 from upfold.backends.gpu.lowering.convolution import candidates
 from upfold.backends.object_cache import ObjectCache, clear_objects
 

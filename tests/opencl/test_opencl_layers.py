@@ -12,8 +12,9 @@ from opencl_forcing import LARGE_GPU, SMALL_GPU, forcing_method, has_gpu, posing
 from problems import BYTES, LAYOUTS, OPERATORS, Problem, problems
 
 import upfold
-from upfold.backends.gpu import building, plan, schedule
-from upfold.backends.gpu.codegen.dialects import PORTABLE
+from upfold.backends.gpu import compiler
+from upfold.backends.gpu.dialects.opencl import PORTABLE
+from upfold.backends.gpu.drivers.opencl import building, plan
 
 DTYPES = ["float32", "float16", *BYTES]
 DEVICES = {"as it is": {}, "large": LARGE_GPU, "small": SMALL_GPU}
@@ -65,7 +66,7 @@ def test_a_new_size_builds_nothing_and_uploads_no_weights(problem, layout):
 
 @pytest.mark.parametrize("problem", ONE_OF_EACH, ids=lambda problem: problem.operator)
 def test_64_bit_offsets(problem):
-    with mock.patch.object(schedule, "_is_wide", lambda graph, shapes: True):
+    with mock.patch.object(compiler, "_needs_64_bits", lambda graph, specializer: True):
         problem.check(problem.layer(device="opencl")(problem.x))
 
 

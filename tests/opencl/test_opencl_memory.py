@@ -13,8 +13,8 @@ from processes import run_python
 from pyopencl import array as device_array
 
 import upfold
-from upfold.backends.gpu import allocation, building, devices, plan, program
 from upfold.backends.gpu.codegen import builder
+from upfold.backends.gpu.drivers.opencl import allocation, building, devices, plan, program
 
 
 def failure(code):
@@ -141,7 +141,7 @@ def test_the_context_of_upfold_s_own_queue_is_held():
     """Not every driver does that for a queue."""
     program = """
         import gc, weakref, pyopencl as cl
-        from upfold.backends.gpu.devices import find_device, own_queue
+        from upfold.backends.gpu.drivers.opencl.devices import find_device, own_queue
         made = []
         class Context(cl.Context):
             def __init__(self, devices):

@@ -19,7 +19,7 @@ import atexit, os, pickle, signal, sys, threading, time
 from unittest import mock
 import numpy as np, pyopencl as cl, pyopencl.array, upfold
 from opencl_samples import *
-from upfold.backends.gpu.devices import own_queue
+from upfold.backends.gpu.drivers.opencl.devices import own_queue
 
 def keep_calling(layer):
     def call():
@@ -87,7 +87,7 @@ def test_a_child_of_a_program_that_uses_opencl_by_itself_does_not_hang(used):
         if sys.argv[1] == "True":
             context = cl.create_some_context(interactive=False)
             cl.array.to_device(cl.CommandQueue(context), X).get()
-            upfold.backends.gpu.process._LONGEST_PROBE_SECONDS = 1
+            upfold.backends.gpu.drivers.opencl.process._LONGEST_PROBE_SECONDS = 1
         if not os.fork():
             signal.alarm(60)
             try:
@@ -167,7 +167,7 @@ def test_ctrl_c_ends_a_wait_and_cuts_a_model_short(tmp_path):
 
 def test_ctrl_c_does_not_wait_for_a_build():
     lines = run("""
-        from upfold.backends.gpu import building
+        from upfold.backends.gpu.drivers.opencl import building
 
         layer, may_end = swapping_layer(), threading.Event()
         with mock.patch.object(building, "cached_program", lambda *arguments: may_end.wait()):

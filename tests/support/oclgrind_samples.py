@@ -13,8 +13,8 @@ from problems import LAYOUTS, Problem, with_dtype
 from tensor_core_emulation import emulated_tensor_cores
 
 import upfold
-from upfold.backends.gpu import allocation
 from upfold.backends.gpu.codegen.builder import Builder
+from upfold.backends.gpu.drivers.opencl import allocation
 
 DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
 GROUPED = Problem("conv", (2, 10, 4, 5), (6, 5, 2, 3), {"padding": 1, "groups": 2, "stride": (2, 1)})

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pyopencl as cl
 
-from upfold.backends.gpu import program
-from upfold.backends.gpu.codegen.dialects import PORTABLE
-from upfold.backends.gpu.devices import all_devices, target_of
+from upfold.backends.gpu.dialects.opencl import PORTABLE
+from upfold.backends.gpu.drivers.opencl import program
+from upfold.backends.gpu.drivers.opencl.devices import all_devices, target_of
 from upfold.backends.gpu.lowering.convolution import candidates
 
 # A desktop GPU, so that its tiles get tested on any device, and the least that OpenCL 1.2 phones have.

@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 import upfold
-from upfold.backends.gpu.devices import find_device
+from upfold.backends.gpu.drivers.opencl.devices import find_device
 
 X = np.arange(2 * 4 * 6, dtype=np.float32).reshape(2, 4, 6)
 # Swaps neighbouring channels, so that writing over the input would show.

@@ -10,7 +10,7 @@ from unittest import mock
 from opencl_forcing import LARGE_GPU, posing_as
 
 from upfold.backends.gpu.codegen.builder import Builder
-from upfold.backends.gpu.codegen.dialects import PORTABLE
+from upfold.backends.gpu.dialects.opencl import PORTABLE
 
 FUNCTIONS = """
 #define LANE (get_local_id(0) % 32)

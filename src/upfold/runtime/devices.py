@@ -25,7 +25,7 @@ def devices() -> list[Device]:
     found = [Device("cpu", cpu.describe_device())]
     if find_spec("pyopencl"):
         with importing("pyopencl"):
-            from upfold.backends.gpu.devices import all_devices, describe
+            from upfold.backends.gpu.drivers.opencl.devices import all_devices, describe
 
         found += [Device(f"opencl:{index}", describe(device)) for index, device in enumerate(all_devices())]
     return found
@@ -36,7 +36,7 @@ def check_device(device: str) -> None:
     reserve_for_numpy()
     if (index := _opencl_index(device)) is not None:
         with importing("pyopencl"):
-            from upfold.backends.gpu.devices import find_device
+            from upfold.backends.gpu.drivers.opencl.devices import find_device
 
         find_device(index)
 
@@ -48,7 +48,7 @@ def make_program(
     if (index := _opencl_index(device)) is None:
         return cpu.Program(graph, method, threads, tuned_for)
     with importing("pyopencl"):
-        from upfold.backends.gpu.program import Program
+        from upfold.backends.gpu.drivers.opencl.program import Program
 
     return Program(graph, method, index)
 
@@ -57,11 +57,10 @@ def tune_program(program: Runnable, device: str, arrays: tuple[Array, ...], trie
     if _opencl_index(device) is None:
         raise Error("only OpenCL devices can be tuned: pass device 'opencl'")
     with importing("pyopencl"):
-        from upfold.backends.gpu.program import Program
-        from upfold.backends.gpu.tuning import tune
+        from upfold.backends.gpu.drivers.opencl.program import Program
 
     assert isinstance(program, Program)
-    return tune(program, arrays, tries)
+    return program.tune(arrays, tries)
 
 
 def _opencl_index(device: str) -> int | None:

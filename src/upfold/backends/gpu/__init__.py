@@ -1,4 +1,1 @@
-"""The OpenCL back end: kernels generated as OpenCL C, and run through PyOpenCL.
-
-Nothing is imported here, so that the generators work without that optional package.
-"""
+"""The GPU back end. Only `drivers` needs an optional package: the rest generates kernels as text."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.gpu.codegen.dialects import Dialect
+from upfold.backends.gpu.dialects import Dialect
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From Python to OpenCL C: values, the kernel builder, memory access and the dialects."""
+"""From Python to OpenCL C: values, the kernel builder and memory access."""

@@ -1,60 +1,17 @@
 """Builds the source of one kernel, and what must be passed to it at each size."""
 
-from __future__ import annotations
-
-import struct
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
-from upfold.backends.gpu.codegen.dialects import EXACT_DIVISION, MENDED_DIVISION
 from upfold.backends.gpu.codegen.values import Condition, Term, Value, as_value, call
+from upfold.backends.gpu.dialects.opencl import EXACT_DIVISION, MENDED_DIVISION
+from upfold.backends.gpu.executable import NUMBERS_IN_ARGUMENT, Binding, Kernel
 from upfold.backends.gpu.target import Target
-from upfold.support.errors import Error
-from upfold.support.types import Array, Shape
-
-Shapes = Mapping[str, Shape]
-# What a pointer argument is given: the memory of a named tensor, a constant, or a table for each size.
-Binding = str | Array | Callable[[Shapes], Array]
-# Works out some of a kernel's numbers, from the shapes and the numbers before them.
-_Sizer = Callable[[Shapes, list[int]], Sequence[int]]
+from upfold.ir.dims import Size, ceil_div, size_formula
 
 KERNEL_NAME = "upfold_step"
-# Numbers are passed in vectors, because each argument takes a call of its own.
-_NUMBERS_IN_ARGUMENT = 16
-_USUAL_THREADS = 256
-
-
-class Sized(NamedTuple):
-    numbers: list[bytes]  # the arguments after the pointers
-    work_items: int
-
-
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    description: str
-    source: str
-    bindings: tuple[Binding, ...]
-    sizers: tuple[_Sizer, ...]  # the last number is the count of work-items
-    wide: bool
-    threads: int
-    cooperative: bool  # whether work-groups must have exactly `threads`, and not at most
-
-    def at(self, shapes: Shapes) -> Sized:
-        numbers: list[int] = []
-        for sizer in self.sizers:
-            numbers += sizer(shapes, numbers)
-        work_items = numbers.pop()
-        numbers += [0] * (-len(numbers) % _NUMBERS_IN_ARGUMENT)
-        layout = f"{_NUMBERS_IN_ARGUMENT}{'q' if self.wide else 'i'}"
-        starts = range(0, len(numbers), _NUMBERS_IN_ARGUMENT)
-        try:
-            packed = [struct.pack(layout, *numbers[i : i + _NUMBERS_IN_ARGUMENT]) for i in starts]
-        except struct.error:
-            raise Error(f"a size or offset of {max(map(abs, numbers))} is too large for OpenCL") from None
-        return Sized(packed, work_items)
+_USUAL_THREADS = 256  # which nearly every GPU allows, and which fills its compute units
 
 
 class Builder:
@@ -66,15 +23,14 @@ class Builder:
         self._lines: list[str] = []
         self._depth, self._names = 1, 0
         self._pointers: dict[Hashable, tuple[Value, Binding]] = {}
-        self._sizers: list[_Sizer] = []
-        self._numbers: dict[Value, int] = {}
+        self._numbers: dict[Value, Size] = {}
         self._declarations: list[str] = []
         self._threads, self._cooperative = min(_USUAL_THREADS, target.most_threads), False
-        self._work: Sequence[Term] = ()
+        self._work: Size = 0
 
     def finish(self, description: str) -> Kernel:
         dialect, index = self.target.dialect, "long" if self.wide else "int"
-        vectors = range(-(-len(self._numbers) // _NUMBERS_IN_ARGUMENT))
+        vectors = range(-(-len(self._numbers) // NUMBERS_IN_ARGUMENT))
         arguments = [f"{pointer.type}restrict {pointer}" for pointer, _ in self._pointers.values()]
         arguments += [f"{index}16 p{i}" for i in vectors]
         group = f"__attribute__((reqd_work_group_size({self._threads}, 1, 1)))" if self._cooperative else ""
@@ -94,7 +50,8 @@ class Builder:
             description,
             "\n".join(source),
             tuple(binding for _, binding in self._pointers.values()),
-            (*self._sizers, self._sizer(lambda *counts: prod(counts), self._work)),
+            tuple(self._numbers.values()),
+            self._work,
             self.wide,
             self._threads,
             self._cooperative,
@@ -103,48 +60,47 @@ class Builder:
     # Arguments
 
     def pointer(self, binding: Binding, element: str, writes: bool = False) -> Value:
-        key = (binding if isinstance(binding, str) else id(binding), element, writes)
+        key = (binding, element, writes)
         kind = f"__global {'' if writes else 'const '}{element} *"
         return self._pointers.setdefault(key, (Value(f"a{len(self._pointers)}", kind), binding))[0]
 
-    def sizes(self, count: int, function: Callable[[Shapes], Sequence[int]]) -> list[Value]:
-        """Numbers that the host works out for each input size."""
-        return self._add_numbers(count, lambda shapes, _: function(shapes))
+    def size(self, size: Size) -> Value:
+        """An argument, even if the size is fixed: layers that differ only in sizes then share a source."""
+        argument = Value("p{}.s{:x}".format(*divmod(len(self._numbers), NUMBERS_IN_ARGUMENT)))
+        self._numbers[argument] = size
+        return argument
 
-    def derived(self, function: Callable[..., int], *sizes: Term) -> Term:
-        """What `function` gives on the host, for integers and the results of `sizes` and of this."""
-        if all(isinstance(size, int) for size in sizes):
-            return function(*sizes)
-        return self._add_numbers(1, self._sizer(function, sizes))[0]
+    def derived(self, function: Callable[..., int], *terms: Hashable) -> Term:
+        """What a module's function gives on the host, for plain data and results of `size` and of this."""
+        if any(isinstance(term, Value) for term in terms):
+            return self.size(self._formula(function, terms))
+        return function(*terms)
 
     def blocks(self, size: Term, length: int) -> Term:
         """How many blocks of `length` cover `size`."""
-        return size if length == 1 else self.derived(lambda n: -(-n // length), size)
+        return size if length == 1 else self.derived(ceil_div, size, length)  # type: ignore[arg-type]
 
-    def _sizer(self, function: Callable[..., int], sizes: Sequence[Term]) -> _Sizer:
-        places = [(self._numbers[size], 0) if isinstance(size, Value) else (None, size) for size in sizes]
-        return lambda _, numbers: [function(*[fixed if i is None else numbers[i] for i, fixed in places])]
+    def count(self, *extents: Term) -> Term:
+        """The places in a grid."""
+        return self.derived(_product, *extents)
 
-    def _add_numbers(self, count: int, sizer: _Sizer) -> list[Value]:
-        self._sizers.append(sizer)
-        places = range(len(self._numbers), len(self._numbers) + count)
-        added = {Value("p{}.s{:x}".format(*divmod(place, _NUMBERS_IN_ARGUMENT))): place for place in places}
-        self._numbers.update(added)
-        return list(added)
+    def _formula(self, function: Callable[..., int], terms: Sequence[Hashable]) -> Size:
+        return size_formula(function, *(self._numbers[t] if isinstance(t, Value) else t for t in terms))
 
     # Work-items
 
     def work_items(self, extents: Sequence[Term], threads: int = _USUAL_THREADS) -> list[Term]:
         """This work-item's place in a grid of independent ones. The last axis varies fastest."""
-        self._work, self._threads = extents, min(threads, self.target.most_threads)
+        self._work, self._threads = self._formula(_product, extents), min(threads, self.target.most_threads)
         item = self.let(_built_in("get_group_id") * _built_in("get_local_size") + _built_in("get_local_id"))
-        with self.when(~(item < self.derived(lambda *counts: prod(counts), *extents))):
+        with self.when(~(item < self.count(*extents))):
             self.statement("return")
         return self.split(item, extents)
 
     def work_groups(self, extents: Sequence[Term], threads: int) -> tuple[list[Term], Value]:
         """This work-group's place in a grid, and this work-item's number in the group."""
-        self._work, self._threads, self._cooperative = (*extents, threads), threads, True
+        self._work = self._formula(_product, (*extents, threads))
+        self._threads, self._cooperative = threads, True
         return self.split(_built_in("get_group_id"), extents), self.let(_built_in("get_local_id"))
 
     def split(self, number: Term, extents: Sequence[Term]) -> list[Term]:
@@ -203,20 +159,9 @@ class Builder:
             yield
 
     @contextmanager
-    def otherwise(self) -> Iterator[None]:
-        """Follows a `when` whose condition is not known yet."""
-        with self._block("else"):
-            yield
-
-    @contextmanager
-    def loop(self, start: Term, stop: Term, step: Term = 1, unroll: int = 1) -> Iterator[Term]:
+    def loop(self, start: Term, stop: Term, step: int = 1, unroll: int = 1) -> Iterator[Term]:
         """`for i in range(start, stop, step)`."""
-        if (
-            isinstance(start, int)
-            and isinstance(stop, int)
-            and isinstance(step, int)
-            and 0 < stop - start <= step
-        ):
+        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
             yield start
             return
         index = Value(self._fresh())
@@ -235,6 +180,10 @@ class Builder:
     def _fresh(self) -> str:
         self._names += 1
         return f"v{self._names}"
+
+
+def _product(*counts: int) -> int:
+    return prod(counts)
 
 
 def _built_in(function: str) -> Value:

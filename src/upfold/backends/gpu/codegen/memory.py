@@ -12,9 +12,9 @@ from math import gcd
 
 import numpy as np
 
-from upfold.backends.gpu.codegen.builder import Binding, Builder
+from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.values import Condition, Term, Value, call, select, vector
-from upfold.support.types import Array
+from upfold.backends.gpu.executable import Binding
 
 WORD = 4
 ACCESS_BYTES = 16
@@ -34,14 +34,6 @@ class Memory:
     @staticmethod
     def bound(k: Builder, binding: Binding, dtype: str, writes: bool = False) -> Memory:
         return Memory(k, k.pointer(binding, _UNSIGNED[np.dtype(dtype).itemsize], writes), dtype)
-
-    @staticmethod
-    def constant(k: Builder, array: Array) -> Memory:
-        return Memory.bound(k, array, array.dtype.name)
-
-    @staticmethod
-    def indices(k: Builder, table: Array) -> Memory:
-        return Memory.constant(k, table.astype(k.index_dtype))
 
     @property
     def item(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from upfold.algorithms.phases import Taps
 from upfold.backends.axes import INTERLEAVED, SPATIAL, C, N, X, Y, Z
+from upfold.backends.derived import Derived
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import Memory
 from upfold.backends.gpu.codegen.values import (
@@ -21,11 +22,11 @@ from upfold.backends.gpu.codegen.values import (
 )
 from upfold.backends.gpu.kernels.sums import LONGEST_PLAIN_SUM, CompensatedSum
 from upfold.backends.gpu.kernels.tensors import Finish, Tensor
-from upfold.backends.gpu.kernels.windows import shifts, unpadded_phases
-from upfold.ir.ops.convolution import Convolution
+from upfold.backends.gpu.kernels.windows import Geometry, shifts
+from upfold.ir.ops.conv import Filter, by_group
 from upfold.support.types import Array
 
-_FEWEST_SKIPPED_TAPS = 12
+_FEWEST_SKIPPED_TAPS = 12  # a shorter kernel is one chunk along X, which nearly always has an input
 
 
 @dataclass(frozen=True)
@@ -39,25 +40,21 @@ class DepthwiseTile:
         return f"tile {self.outputs[0]}x{self.outputs[1]}x{self.lanes}"
 
 
-@dataclass(frozen=True, eq=False)
-class DepthwiseWeights:
-    taps: Array  # (z phase, y phase, x phase, z tap, y tap, x tap, channel); zero where a phase has no tap
-    bias: Array
-    phases: tuple[Array, ...]  # for each axis and phase: the first input, and the count of taps
-
-
-def pack_depthwise(op: Convolution) -> DepthwiseWeights:
-    dtype, axes = np.int32 if op.integer else np.float32, unpadded_phases(op)
-    weight = op.grouped_weight().reshape(op.out_channels, *[1] * (5 - op.weight.ndim), *op.weight.shape[2:])
+def _pack(op: Geometry, weight: Array, bias: Array | None = None) -> dict[str, Array]:
+    """The taps are (z phase, y phase, x phase, z tap, y tap, x tap, channel), with zeros for gaps."""
+    dtype, axes = op.sum_dtype, op.phases
+    weight = by_group(weight, op.groups, op.transposed).reshape(op.out_channels, *op.kernel)
     # Index -1 picks the zero that this appends.
     weight = np.pad(np.moveaxis(weight, 0, -1).astype(dtype), [(0, 1)] * 3 + [(0, 0)])
     z, y, x = (
         np.array([[*taps.indices, *[-1] * (most_taps(axis) - taps.count)] for taps in axis]) for axis in axes
     )
     taps = weight[z[:, None, None, :, None, None], y[:, None, None, :, None], x[:, None, None, :]]
-    bias = np.zeros(op.out_channels, dtype) if op.bias is None else op.bias.astype(dtype)
-    phases = tuple(np.array([[taps.in_offset, taps.count] for taps in axis], np.int64) for axis in axes)
-    return DepthwiseWeights(taps, bias, phases)
+    return {"taps": taps, "bias": np.zeros(op.out_channels, dtype) if bias is None else bias.astype(dtype)}
+
+
+def _phase_table(phases: tuple[Taps, ...], dtype: str) -> dict[str, Array]:
+    return {"phases": np.array([[taps.in_offset, taps.count] for taps in phases], dtype)}
 
 
 def most_taps(axis: tuple[Taps, ...]) -> int:
@@ -75,7 +72,7 @@ class _Axis:
         # Each block of outputs takes one work-item for each place between its first two.
         self.extents = [k.blocks(size, outputs * apart), apart if apart < 32 else k.derived(min, size, apart)]
 
-    def start(self, block: Term, place: Term, in_shift: Term, out_shift: Term, table: Array) -> None:
+    def start(self, block: Term, place: Term, in_shift: Term, out_shift: Term) -> None:
         k, taps = self._k, self.taps
         self.output = k.keep(block * (self.outputs * self.apart) + place)
         uncropped = k.let(self.output + out_shift)
@@ -83,7 +80,10 @@ class _Axis:
         first: Term = taps.in_offset
         self.count: Term = taps.count
         if len(self._phases) > 1:
-            first, self.count = Memory.indices(k, table).load_index_pair(self.phase * 2)
+            table = Derived(_phase_table, (self._phases, k.index_dtype))
+            first, self.count = Memory.bound(k, (table, "phases"), k.index_dtype).load_index_pair(
+                self.phase * 2
+            )
         self.input = k.keep(position * taps.in_step + first - in_shift)
 
     def has_tap(self, chunk: Term, tap: int) -> Condition:
@@ -106,14 +106,12 @@ class _Axis:
         return dict(sorted(uses.items()))
 
 
-def depthwise(
-    op: Convolution, packed: DepthwiseWeights, tile: DepthwiseTile, source: Tensor, finish: Finish
-) -> None:
+def depthwise(op: Geometry, conv: Filter, tile: DepthwiseTile, source: Tensor, finish: Finish) -> None:
     k, output, lanes = source.k, finish.output, tile.lanes
     z, y, x = axes = [
         _Axis(k, phases, outputs, length, output.extent[axis])
         for axis, phases, outputs, length in zip(
-            SPATIAL, unpadded_phases(op), (1, *tile.outputs), (1, *tile.taps), strict=True
+            SPATIAL, op.phases, (1, *tile.outputs), (1, *tile.taps), strict=True
         )
     ]
     pixels, vectors = [extent for axis in axes for extent in axis.extents], op.out_channels // lanes
@@ -122,15 +120,17 @@ def depthwise(
     else:
         n, vector, *place = k.work_items([output.extent[N], vectors, *pixels], tile.threads)
     channel = k.let(vector * lanes)
-    for axis, *start in zip(axes, place[::2], place[1::2], *shifts(op, source), packed.phases, strict=True):
+    for axis, *start in zip(axes, place[::2], place[1::2], *shifts(conv.op, source), strict=True):
         axis.start(*start)
 
-    weights = Memory.constant(k, packed.taps)
-    steps = [prod(packed.taps.shape[i + 1 :]) for i in range(6)]
+    packed = source.setting.detach(Derived(_pack, (op, *conv.values)))
+    weights = Memory.bound(k, (packed, "taps"), op.sum_dtype)
+    shape = (*map(len, op.phases), *map(most_taps, op.phases), op.out_channels)
+    steps = [prod(shape[i + 1 :]) for i in range(6)]
     phase = sum((axis.phase * step for axis, step in zip(axes, steps[:3], strict=True)), channel)
-    bias = Memory.constant(k, packed.bias).load_run(channel, lanes)
+    bias = Memory.bound(k, (packed, "bias"), op.sum_dtype).load_run(channel, lanes)
     sums = {pixel: [k.variable(value) for value in bias] for pixel in product(*map(range, tile.outputs))}
-    is_long = not op.integer and prod(packed.taps.shape[3:6]) > LONGEST_PLAIN_SUM
+    is_long = not op.integer and prod(shape[3:6]) > LONGEST_PLAIN_SUM
     long_sums = {pixel: [CompensatedSum(k, total) for total in sums[pixel]] for pixel in sums if is_long}
     with (
         k.loop(0, z.count) as dz,
@@ -157,7 +157,7 @@ def depthwise(
 
 
 def _add_chunk(
-    op: Convolution,
+    op: Geometry,
     source: Tensor,
     corner: list[Term],
     down: tuple[_Axis, Term],

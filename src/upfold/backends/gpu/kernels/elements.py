@@ -12,7 +12,7 @@ from upfold.ir.expr.core import nodes
 # Gives so many channels of the result, from a position on.
 Maker = Callable[[Position, int], Sequence[Value]]
 
-_MOST_LANES = 8
+_MOST_LANES = 8  # of bytes too, since each lane has its own copy of the expression
 # Several rows share the search for a work-item's place, and keep more memory accesses under way.
 ROWS = 4
 _MOST_OPERATIONS = 800  # in all of a work-item's copies of the expression
@@ -52,13 +52,11 @@ def _along_rows(finish: Finish, make: Maker, lanes: int, rows: int) -> None:
     Either way, neighbouring work-items write neighbouring memory.
     """
     output, k = finish.output, finish.output.k
-    channels = output.channels if output.order == INTERLEAVED else 1
+    channels = (output.order == INTERLEAVED and output.channels) or 1
     outer = output.order[: output.order.index(X)]
-    length = k.derived(lambda width: width * channels, output.extent[X])
+    length = k.count(output.extent[X], channels)
     vectors = k.blocks(length, lanes)
-    remainder = k.derived(
-        lambda *n: gcd(*n) % lanes, length, output.start, *(output.stride[a] for a in outer)
-    )
+    remainder = k.derived(_misalignment, lanes, length, output.start, *(output.stride[a] for a in outer))
     *place, number = k.work_items(
         [*(k.blocks(output.extent[a], rows if a == Y else 1) for a in outer), vectors]
     )
@@ -84,6 +82,10 @@ def _along_rows(finish: Finish, make: Maker, lanes: int, rows: int) -> None:
         for index, value in zip(wanted, values, strict=True):
             with k.when(all_hold(exists, ~aligned, index < length)):
                 row.store(index, [value])
+
+
+def _misalignment(lanes: int, *steps: int) -> int:
+    return gcd(*steps) % lanes
 
 
 def _rows(finish: Finish, corner: Position, axis: int, count: int) -> list[tuple[Condition, Position]]:

@@ -5,18 +5,19 @@ a halo of extra positions at its end, and a tile's last rows only serve as the h
 """
 
 from collections.abc import Sequence
-from functools import partial
-from math import prod
 
 from upfold.backends.axes import SPATIAL, N
+from upfold.backends.derived import Derived
 from upfold.backends.gpu.codegen.memory import WORD, Memory
 from upfold.backends.gpu.codegen.values import Term, Value, as_value, call, vector
-from upfold.backends.gpu.kernels.engines import Engine, MultiplyAdds, TensorCores, Tiling
+from upfold.backends.gpu.kernels.engines import UNIT_WORDS, Engine, MultiplyAdds, TensorCores, Tiling
 from upfold.backends.gpu.kernels.matrix import Matrix
+from upfold.backends.gpu.kernels.packing import block_tables, pack_weights
 from upfold.backends.gpu.kernels.product_store import TileStore
 from upfold.backends.gpu.kernels.staging import Depth, InputLoader, Landing, WeightLoader
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor
 from upfold.backends.gpu.kernels.windows import shifts
+from upfold.ir.ops.conv import Filter
 
 
 def local_bytes(matrix: Matrix, tiling: Tiling, wide: bool) -> int:
@@ -29,20 +30,22 @@ def _tile_words(matrix: Matrix, tiling: Tiling) -> int:
     )
 
 
-def product(matrix: Matrix, tiling: Tiling, source: Tensor, finish: Finish) -> None:
-    k, output, packed = source.k, finish.output, matrix.packed
-    shift, made = shifts(matrix.op, source), tiling.rows - matrix.halo
+def product(matrix: Matrix, tiling: Tiling, conv: Filter, source: Tensor, finish: Finish) -> None:
+    k, output = source.k, finish.output
+    packed = source.setting.detach(Derived(pack_weights, (matrix, *conv.values)))
+    tables = Derived(block_tables, (matrix, k.index_dtype))
+    shift, made = shifts(conv.op, source), tiling.rows - matrix.halo
     grid = [
-        k.derived(partial(_positions, matrix, axis), output.extent[SPATIAL[axis]], shift.output[axis])
+        k.derived(_positions, matrix, axis, output.extent[SPATIAL[axis]], shift.output[axis])
         for axis in range(3)
     ]
-    row_tiles = k.derived(lambda *extents: -(-prod(extents) // made), output.extent[N], *grid)
+    row_tiles = k.blocks(k.count(output.extent[N], *grid), made)
     (row_tile, group, column_tile), thread = k.work_groups(
         [row_tiles, matrix.op.groups, -(-matrix.columns // tiling.columns)], tiling.threads(matrix)
     )
     column = k.let(column_tile * tiling.columns)
     block = column // matrix.block_columns
-    blocks = Memory.indices(k, packed.blocks)
+    blocks, chunks = (Memory.bound(k, (tables, name), k.index_dtype) for name in ("blocks", "chunks"))
     span, last_phases = (k.let(blocks.load_indices(block * 2 + i)) for i in (0, 1))
 
     # Each block starts at the first position that has an output in it.
@@ -61,26 +64,25 @@ def product(matrix: Matrix, tiling: Tiling, source: Tensor, finish: Finish) -> N
 
     def corner(row: Term) -> Position:
         place = k.let(places.load_indices(row))
-        along = zip(SPATIAL, matrix.phases, shift.input, strict=True)
+        along = zip(SPATIAL, matrix.op.phases, shift.input, strict=True)
         spatial = [k.let(place.lane(axis) * phases[0].in_step - before) for axis, phases, before in along]
         return [place.lane(N), *spatial, group * matrix.depth]
 
-    inputs = InputLoader(matrix, tiling, source, thread, corner, Depth(k, matrix, span))
-    unit_words = packed.weights[0].nbytes // WORD // max(packed.weights.shape[1], 1)
-    first_word = (group * packed.weights.shape[1] + span.lane(0)) * unit_words
-    words = Memory.bound(k, packed.weights, "uint32").at(first_word)
+    inputs = InputLoader(matrix, tiling, source, thread, corner, Depth(matrix, span, chunks))
+    first_unit = group * sum(map(matrix.padded_units, matrix.blocks)) + span.lane(0)
+    unit_words = matrix.lines * matrix.block_columns * UNIT_WORDS
+    words = Memory.bound(k, (packed, "weights"), "uint32").at(first_unit * unit_words)
     weights = WeightLoader(matrix, tiling, thread, words, column % matrix.block_columns)
     engine: Engine = (
-        TensorCores(k, matrix, tiling, thread, matrix.op.integer and packed.factors is not None)
+        TensorCores(k, matrix, tiling, thread, matrix.op.integer and matrix.has_factors)
         if matrix.for_tensor_cores
         else MultiplyAdds(k, matrix, tiling, thread)
     )
     room, steps = _tile_words(matrix, tiling), k.let((span.lane(1) + tiling.units - 1) // tiling.units)
     memory = Memory(k, k.local_words(room), "uint32")
     _multiply(matrix, tiling, engine, (inputs, weights), memory, steps)
-    TileStore(matrix, tiling, (source, finish, shift), places, (group, column), thread, room).write(
-        engine, memory
-    )
+    store = TileStore(matrix, tiling, (source, finish, shift, packed), places, (group, column), thread, room)
+    store.write(engine, memory)
 
 
 def _positions(matrix: Matrix, axis: int, size: int, shift: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from upfold.backends.axes import SPATIAL, C, N
@@ -21,11 +21,12 @@ from upfold.backends.gpu.codegen.values import (
     number,
     within,
 )
+from upfold.backends.gpu.executable import Tables
 from upfold.backends.gpu.kernels.engines import Engine, Tiling
 from upfold.backends.gpu.kernels.matrix import Matrix
 from upfold.backends.gpu.kernels.sums import CompensatedSum
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
-from upfold.backends.gpu.kernels.windows import Shifts, three_windows
+from upfold.backends.gpu.kernels.windows import Shifts
 
 _MOST_LANES = 8
 _UNROLL = 4
@@ -56,14 +57,14 @@ class TileStore:
         self,
         matrix: Matrix,
         tiling: Tiling,
-        ends: tuple[Tensor, Finish, Shifts],
+        ends: tuple[Tensor, Finish, Shifts, Tables],
         places: Memory,
         tile: tuple[Term, Term],
         thread: Value,
         room: int,
     ) -> None:
         self.matrix, self.tiling, self.places = matrix, tiling, places
-        (self.source, self.finish, self.shift), (self.group, self.first_column) = ends, tile
+        (self.source, self.finish, self.shift, self.packed), (self.group, self.first_column) = ends, tile
         k, threads, slab = places.k, tiling.threads(matrix), tiling.slab_rows(matrix)
         # As many slabs leave the registers at a time as there is room for.
         heights = range(tiling.rows, 0, -slab)
@@ -82,10 +83,7 @@ class TileStore:
 
     def write(self, engine: Engine, memory: Memory) -> None:
         k, matrix, tiling = memory.k, self.matrix, self.tiling
-        sums, pitch = (
-            replace(memory, dtype="int32" if matrix.op.integer else "float32"),
-            tiling.sum_pitch(matrix),
-        )
+        sums, pitch = replace(memory, dtype=matrix.op.sum_dtype), tiling.sum_pitch(matrix)
         finite = k.variable(Value("true", "bool"))
 
         def store(row: Term, position: Position, columns: _Columns, exists: Condition) -> None:
@@ -140,14 +138,15 @@ class TileStore:
                 visit(row, position, columns, all_hold(made, columns.exist, inside))
 
     def _columns(self, index: Term) -> _Columns:
-        k, matrix, packed, lanes = self.source.k, self.matrix, self.matrix.packed, self._lanes
+        k, matrix = self.source.k, self.matrix
         column = k.let(self.first_column + index)
         parts = dict(zip(matrix.column_axes, k.split(column, matrix.column_extents), strict=True))
-        offset = column + self.group * packed.bias.shape[1]
-        factors = (
-            None if packed.factors is None else Memory.constant(k, packed.factors).load_run(offset, lanes)
-        )
-        bias = Memory.constant(k, packed.bias).load_run(offset, lanes)
+        offset = column + self.group * (len(matrix.blocks) * matrix.block_columns)
+
+        def load(name: str) -> list[Value]:
+            return Memory.bound(k, (self.packed, name), matrix.op.sum_dtype).load_run(offset, self._lanes)
+
+        factors, bias = load("factors") if matrix.has_factors else None, load("bias")
         exist = matrix.columns % self.tiling.columns == 0 or column < matrix.columns
         return _Columns(index, exist, [parts[axis] for axis in range(3)], parts[3], bias, factors)
 
@@ -169,7 +168,7 @@ class TileStore:
         sums = [CompensatedSum(k, k.variable(number(0))) for _ in columns.bias]
         with ExitStack() as loops:
             offset, origin = position[C], list(position)
-            for axis, window, *before in zip(SPATIAL, three_windows(matrix.op), *self.shift, strict=True):
+            for axis, window, *before in zip(SPATIAL, matrix.op.three_windows, *self.shift, strict=True):
                 tap = loops.enter_context(k.loop(0, window.kernel))
                 lands: Condition = True
                 if matrix.op.transposed:
@@ -180,13 +179,13 @@ class TileStore:
                     origin[axis] = k.let(position[axis] * window.stride + tap * window.dilation - before[0])
                 loops.enter_context(k.when(all_hold(lands, within(origin[axis], source.extent[axis]))))
                 offset = offset * window.kernel + tap
-            weights = Memory.constant(k, matrix.weight).at(offset * matrix.depth)
+            weights = Memory.bound(k, (self.packed, "plain"), "float32").at(offset * matrix.depth)
             with k.loop(as_value(0), matrix.depth) as c:
                 # Nothing changes a NaN, so a picture full of them costs little.
                 with k.when(all_hold(*(~each.total.equals(each.total) for each in sums))):
                     k.statement("break")
                 (value,) = source.read(moved(origin, {C: self.group * matrix.depth + c}))
                 for lane, each in enumerate(sums):
-                    (weight,) = weights.load(c + lane * matrix.weight[0, 0].size)
+                    (weight,) = weights.load(c + lane * prod(matrix.op.kernel) * matrix.depth)
                     each.add(as_value(value * weight))
         return [each.result() for each in sums]

@@ -1,38 +1,59 @@
 """Resamples through a table for each axis: resizing, and padding that repeats the input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
-from upfold.algorithms.resize_taps import Taps
 from upfold.backends.axes import C
-from upfold.backends.gpu.codegen.builder import Builder, Shapes
+from upfold.backends.derived import Derived
 from upfold.backends.gpu.codegen.memory import Memory
 from upfold.backends.gpu.codegen.values import Term, Value, as_value, multiply_add, number
-from upfold.backends.gpu.kernels.elements import each_element
+from upfold.backends.gpu.executable import Tables
+from upfold.backends.gpu.kernels.elements import ROWS, each_element
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
-from upfold.support.types import Array
+from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.resize import Resize
+from upfold.support.types import Array, Shape
 
 
-class _Table:
-    def __init__(self, k: Builder, taps: Callable[[Shapes], Taps], linear: bool) -> None:
-        def sums(shapes: Shapes) -> Array:
-            first, second, _ = taps(shapes)
-            return (first + second).astype(k.index_dtype)
-
-        table = Memory.bound(k, sums, k.index_dtype)
-        # The two indices differ by one at most, so their sum gives both.
-        self.both: Callable[[Term], Value] = cache(table.load_index)
-        if linear:
-            weights = Memory.bound(k, lambda shapes: taps(shapes).weight, "float32")
-            self.weight: Callable[[Term], Value] = cache(lambda index: weights.load(index)[0])
+def resize(op: Resize, finish: Finish, source: Tensor) -> str:
+    axes, dtype = source.setting.specializer.fact(_changed_axes, op, source.shape), source.k.index_dtype
+    tables = {source.axes[axis]: Derived(_resize_table, (op, source.shape, axis, dtype)) for axis in axes}
+    _resample(source, finish, tables, op.mode == "linear")
+    return f"{op.mode} resize of axes {list(axes)}"
 
 
-def resample(
-    source: Tensor, finish: Finish, taps: Mapping[int, Callable[[Shapes], Taps]], linear: bool
-) -> None:
-    """`taps` go by axis, from the first of the shape to the last."""
+def repeat_padding(op: Pad, finish: Finish, source: Tensor) -> str:
+    (axis,) = op.axes
+    table = Derived(_padding_table, (op, source.shape[axis], axis, source.k.index_dtype))
+    _resample(source, finish, {source.axes[axis]: table}, linear=False)
+    return f"{op.mode} padding of axes {op.axes}"
+
+
+def _changed_axes(op: Resize, shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis, _ in op.changed_axes(shape))
+
+
+def _resize_table(op: Resize, shape: Shape, axis: int, dtype: str) -> dict[str, Array]:
+    """The two indices differ by one at most, so their sum gives both."""
+    first, second, weight = op.taps(shape, axis)
+    return {"sums": (first + second).astype(dtype)} | ({"weights": weight} if op.mode == "linear" else {})
+
+
+def _padding_table(op: Pad, size: int, axis: int, dtype: str) -> dict[str, Array]:
+    return {"sums": (2 * op.taps(size, axis).first).astype(dtype)}
+
+
+def _resample(source: Tensor, finish: Finish, tables: Mapping[int, Tables], linear: bool) -> None:
+    """`tables` go by axis, from the first of the shape to the last."""
     k = source.k
-    tables = {axis: _Table(k, make, linear) for axis, make in taps.items()}
+
+    @cache
+    def index_sum(axis: int, index: Term) -> Value:
+        return Memory.bound(k, (tables[axis], "sums"), k.index_dtype).load_index(index)
+
+    @cache
+    def weight_at(axis: int, index: Term) -> Value:
+        return Memory.bound(k, (tables[axis], "weights"), "float32").load(index)[0]
 
     def blend(a: Value, b: Value, weight: Value) -> Value:
         # Not a + w * (b - a): that difference can overflow, and turns one infinity into NaN.
@@ -44,14 +65,14 @@ def resample(
         if not axes:
             return source.read(position, count)
         axis, *inner = axes
-        both = tables[axis].both(position[axis])
+        both = index_sum(axis, position[axis])
         first = k.let(both >> 1)
         values = sample(moved(position, {axis: first}), count, inner)
         if not linear:
             return values
-        weight = tables[axis].weight(position[axis])
+        weight = weight_at(axis, position[axis])
         pairs = zip(values, sample(moved(position, {axis: both - first}), count, inner), strict=True)
         return [blend(a, b, weight) for a, b in pairs]
 
-    rows = {"rows": 2} if linear and len(taps) > 2 else {}
-    each_element(finish, lambda at, count: sample(at, count, list(taps)), by_channels=C not in taps, **rows)
+    rows = 2 if linear and len(tables) > 2 else ROWS  # each blend of three axes takes eight loads
+    each_element(finish, lambda at, count: sample(at, count, list(tables)), rows, C not in tables)

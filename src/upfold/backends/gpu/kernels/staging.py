@@ -6,7 +6,6 @@ from math import gcd
 from typing import NamedTuple
 
 from upfold.backends.axes import INTERLEAVED, SPATIAL, C, N
-from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES, WORD, Memory
 from upfold.backends.gpu.codegen.values import (
     Condition,
@@ -43,11 +42,12 @@ def _shares(thread: Value, threads: int, count: int) -> list[tuple[Term, Conditi
 
 
 class Depth:
-    """Steps through a block's units in the order of `Matrix`. A table of them would miss the cache."""
+    """Steps through a block's units in the order of its weights. A table of them would miss the cache."""
 
-    def __init__(self, k: Builder, matrix: Matrix, span: Value) -> None:
+    def __init__(self, matrix: Matrix, span: Value, chunks: Memory) -> None:
+        k = chunks.k
         self._k, self._matrix, self._units, self._chunks = k, matrix, span.lane(1), span.lane(3)
-        self._starts = Memory.indices(k, matrix.packed.chunks).at(span.lane(2) * 4)
+        self._starts = chunks.at(span.lane(2) * 4)
         # The units before this step: all of them, those in this line of channels, and that line's first.
         self._done, self._in_line, self._line = (k.variable(0) for _ in range(3))
 

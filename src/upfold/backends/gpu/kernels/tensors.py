@@ -1,18 +1,25 @@
-"""A graph's tensors as a kernel reads and writes them, in either order."""
+"""A graph's tensors as a kernel reads and writes them, through any strides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from upfold.backends.axes import AXES, INTERLEAVED, C, X, as_box, tensor_axes
-from upfold.backends.gpu.codegen.builder import Builder, Shapes
+import numpy as np
+
+from upfold.backends.axes import INTERLEAVED, PLANAR, C, Order, X, tensor_axes
+from upfold.backends.derived import Derived, Detacher
+from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.formula import compute
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES, Memory
 from upfold.backends.gpu.codegen.values import Condition, Term, Value, all_hold, within
+from upfold.backends.gpu.executable import Binding
 from upfold.backends.gpu.target import Target
+from upfold.backends.guards import Specializer
 from upfold.backends.placement import Layouts
-from upfold.ir.expr.core import Expr
+from upfold.ir import values as ir
+from upfold.ir.dims import Dims, Size, exact_quotient, less
 from upfold.ir.graph import Node
+from upfold.support.types import Array
 
 # An index along each of the five axes.
 Position = Sequence[Term]
@@ -20,55 +27,79 @@ Position = Sequence[Term]
 
 @dataclass(frozen=True)
 class Setting:
-    """What kernels are generated for. Of `shapes`, their code takes only ranks and channel counts."""
+    """What kernels are generated for."""
 
     target: Target
-    layouts: Layouts
-    shapes: Shapes
     wide: bool
+    specializer: Specializer
+    layouts: Layouts
+    memory: Mapping[ir.Value, int]
+    detach: Detacher
 
     def builder(self) -> Builder:
         return Builder(self.target, self.wide)
 
-    def alignment(self, name: str) -> int:
-        """How many neighbouring channels of a pixel one access can take."""
-        if self.layouts.orders[name] != INTERLEAVED:
-            return 1
-        _, offset, strides = self.layouts.place(name, self.shapes)
-        return gcd(as_box(self.shapes[name])[C], strides[X], offset % max(strides[X], 1), ACCESS_BYTES)
+    def binding(self, owner: ir.Value) -> Binding:
+        if owner.is_known:
+            return self.detach(Derived(_stored, (owner, self.layouts.order(owner)))), "values"
+        return self.memory[owner]
+
+    def channels(self, value: ir.Value) -> int | None:
+        """None if axis 1 is a length that varies."""
+        size = value.shape[1] if value.rank > 2 else 1
+        return size if isinstance(size, int) else self.specializer.guards.get(size)
+
+
+def _stored(array: Array, order: Order) -> dict[str, Array]:
+    return {"values": np.moveaxis(array, 1, -1) if order == INTERLEAVED else array}
 
 
 class Tensor:
-    """With `broadcasts`, an axis of size 1 may be read at any index."""
+    """If it `broadcasts` to a shape, an axis of size 1 may be read at any index."""
 
     def __init__(
-        self, k: Builder, setting: Setting, name: str, writes: bool = False, broadcasts: bool = False
+        self, k: Builder, setting: Setting, value: ir.Value, writes: bool = False, broadcasts: Dims = ()
     ) -> None:
-        layouts, shape = setting.layouts, setting.shapes[name]
-        self.k, self.name, self.order, self.dtype = k, name, layouts.orders[name], layouts.dtypes[name]
-        self.axes, self.channels = tensor_axes(len(shape)), as_box(shape)[C]
+        order, owner = setting.layouts.orders[value], setting.layouts.owner(value)
+        start, strides = setting.layouts.place(value)
+        self.k, self.setting, self.shape, self.dtype = k, setting, value.shape, value.dtype
+        self.order, self.axes, self.channels = (
+            order or PLANAR,
+            tensor_axes(value.rank),
+            setting.channels(value),
+        )
+        self.is_ordered = order is not None
+        self.memory = Memory.bound(k, setting.binding(owner), self.dtype, writes)
+        self.start: Term = 0 if start == 0 else k.size(start)
+        self.extent: list[Term] = [1] * 5
+        self.stride: list[Term] = [0] * 5
+        # How many neighbouring channels of a pixel one access can take, at every size.
+        self.alignment = 1
+        if order == INTERLEAVED and self.channels:
+            steps = [s for a, n, s in zip(self.axes, self.shape, strides, strict=True) if a != C and n != 1]
+            most = gcd(self.channels, ACCESS_BYTES // self.memory.item)
+            self.alignment = gcd(most, *map(self._divisor, [start, *steps]))
+        for axis, size, stride, to in zip(
+            self.axes, self.shape, strides, broadcasts or self.shape, strict=True
+        ):
+            if order and axis == order[-1]:
+                stride = 1
+            elif order == INTERLEAVED and self.channels and axis == X and stride == self.shape[1]:
+                stride = self.channels
+            fixed = owner.is_known or (order == INTERLEAVED and axis == C)
+            length = self.channels if axis == C and self.channels is not None else size
+            stride *= 1 if size == to else less(1, length)
+            self.extent[axis] = length if fixed and isinstance(length, int) else k.size(length)
+            is_small = fixed or axis == X or stride == 1  # and so the same in many layers
+            self.stride[axis] = stride if is_small and isinstance(stride, int) else k.size(stride)
 
-        def sizes(shapes: Shapes) -> list[int]:
-            box, (_, offset, strides) = as_box(shapes[name]), layouts.place(name, shapes)
-            return [
-                *box,
-                *[0 if broadcasts and n == 1 else s for n, s in zip(box, strides, strict=True)],
-                offset,
-            ]
-
-        known = sizes(setting.shapes)
-        constant = name in layouts.constants
-        numbers: list[Term] = [*known] if constant else [*k.sizes(len(known), sizes)]
-        self.extent, self.stride = numbers[:5], numbers[5:10]
-        for axis in set(AXES) - set(self.axes):
-            self.extent[axis], self.stride[axis] = 1, 0
-        if self.order == INTERLEAVED:
-            self.extent[C], self.stride[C] = known[C], known[5 + C]
-        if not broadcasts:
-            self.stride[X] = known[5 + X]
-        self.memory = Memory.bound(k, layouts.owner(name), self.dtype, writes)
-        self.start = numbers[-1] if name in layouts.inside else 0
-        self.alignment = gcd(setting.alignment(name), ACCESS_BYTES // self.memory.item)
+    def _divisor(self, size: Size) -> int:
+        """A number that is sure to divide it."""
+        if isinstance(size, int):
+            return size
+        if self.channels and exact_quotient(size, self.shape[1]) is not None:
+            return self.channels
+        return gcd(*size.terms.values())
 
     def offset(self, position: Position) -> Term:
         return self.distance(position) + self.start
@@ -106,9 +137,8 @@ class Finish:
 
     def __init__(self, k: Builder, setting: Setting, node: Node) -> None:
         self.output = Tensor(k, setting, node.output, writes=True)
-        self.expr: Expr | None = node.epilogue
-        others = node.inputs[1:] if node.epilogue else ()
-        self._operands = [Tensor(k, setting, name, broadcasts=True) for name in others]
+        self.expr, others = node.epilogue or (None, ())
+        self._operands = [Tensor(k, setting, x, broadcasts=node.output.shape) for x in others]
 
     def apply(self, position: Position, values: Sequence[Value]) -> Sequence[Value]:
         if self.expr is None:

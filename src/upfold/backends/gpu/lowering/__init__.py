@@ -1,1 +1,1 @@
-"""Chooses the kernels for each node, and packs their weights."""
+"""Chooses the kernels for each node."""

@@ -1,6 +1,7 @@
 """The ways to compute a convolution."""
 
 from collections.abc import Sequence
+from math import prod
 
 from upfold.backends.gpu.lowering.depthwise import propose_depthwise
 from upfold.backends.gpu.lowering.problem import Method, Problem
@@ -14,7 +15,7 @@ _MOST_DEPTHWISE_TAPS = 16384
 def candidates(problem: Problem) -> Sequence[Method]:
     """The most promising first."""
     op, target = problem.op, problem.target
-    if op.in_channels == op.groups and op.weight[0, 0].size <= _MOST_DEPTHWISE_TAPS:
+    if op.in_channels == op.groups and prod(op.kernel) <= _MOST_DEPTHWISE_TAPS:
         return propose_depthwise(problem)
     if methods := propose_products(problem):
         return methods

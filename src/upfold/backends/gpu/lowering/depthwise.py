@@ -6,24 +6,17 @@ from math import prod
 
 import numpy as np
 
-from upfold.backends.gpu.codegen.builder import Kernel
-from upfold.backends.gpu.kernels.depthwise import (
-    DepthwiseTile,
-    DepthwiseWeights,
-    depthwise,
-    most_taps,
-    pack_depthwise,
-)
+from upfold.backends.gpu.executable import Kernel
+from upfold.backends.gpu.kernels.depthwise import DepthwiseTile, depthwise, most_taps
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
-from upfold.backends.gpu.kernels.windows import unpadded_phases
 from upfold.backends.gpu.lowering.problem import Problem
 from upfold.ir.graph import Node
-from upfold.support.lazy import cached_property
+from upfold.ir.ops.conv import Filter
 
-_LONGEST_CHUNK = 11
+_LONGEST_CHUNK = 11  # taps along X, so that all but very large kernels have whole rows unrolled
 _MOST_PRODUCTS = 2000  # in a chunk, which is unrolled
-_MOST_SUMS = 32
-_THREADS = 128
+_MOST_SUMS = 32  # pixels in a tile: a larger one overhangs small pictures too far
+_THREADS = 128  # half the usual, since these work-items take many registers
 
 
 @dataclass(frozen=True)
@@ -35,21 +28,17 @@ class DepthwiseMethod:
     def name(self) -> str:
         return repr(self.tile)
 
-    @cached_property
-    def _packed(self) -> DepthwiseWeights:
-        return pack_depthwise(self.problem.op)
-
-    def kernels(self, setting: Setting, node: Node) -> list[Kernel]:
+    def kernels(self, setting: Setting, node: Node, conv: Filter) -> list[Kernel]:
         k = setting.builder()
         source, finish = Tensor(k, setting, node.inputs[0]), Finish(k, setting, node)
-        depthwise(self.problem.op, self._packed, self.tile, source, finish)
+        depthwise(self.problem.op, conv, self.tile, source, finish)
         return [k.finish(f"depthwise, {self.tile}")]
 
 
 def propose_depthwise(problem: Problem) -> list[DepthwiseMethod]:
     """The most promising first."""
     op = problem.op
-    multiplier, (_, y, x) = op.out_channels // op.groups, unpadded_phases(op)
+    multiplier, (_, y, x) = op.out_channels // op.groups, op.phases
     counts = (most_taps(y), most_taps(x))
     advances = (y[0].advance, x[0].advance)
     lanes = [

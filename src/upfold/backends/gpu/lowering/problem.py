@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from upfold.backends.gpu.codegen.builder import Kernel
+from upfold.backends.gpu.executable import Kernel
 from upfold.backends.gpu.kernels.tensors import Setting
+from upfold.backends.gpu.kernels.windows import Geometry
 from upfold.backends.gpu.target import Target
 from upfold.ir.graph import Node
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.ops.conv import Filter
 from upfold.support.types import DType
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Nothing in it depends on the input's size, so one method and one copy of the weights serve all."""
+    """Nothing in it depends on the input's size, so one method and one packing of the weights serve all."""
 
-    op: Convolution
+    op: Geometry
     dtype: DType  # the input's
     planar: bool
     may_round: bool  # whether tensor cores may round float32 operands: to float16, or to a pair of parts
@@ -36,5 +37,5 @@ class Method(Protocol):
     def name(self) -> str:
         """Tells it from the problem's other methods."""
 
-    def kernels(self, setting: Setting, node: Node) -> list[Kernel]:
+    def kernels(self, setting: Setting, node: Node, conv: Filter) -> list[Kernel]:
         """For large inputs, and perhaps another for small ones."""

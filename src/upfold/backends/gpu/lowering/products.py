@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd, prod
 
-from upfold.backends.gpu.codegen.builder import Kernel
+from upfold.backends.gpu.executable import Kernel
 from upfold.backends.gpu.kernels.engines import WARP, Tiling
-from upfold.backends.gpu.kernels.matrix import Matrix, fits_float16
+from upfold.backends.gpu.kernels.matrix import Matrix
 from upfold.backends.gpu.kernels.product import local_bytes, product
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
-from upfold.backends.gpu.kernels.windows import unpadded_phases
 from upfold.backends.gpu.lowering.problem import Problem
 from upfold.ir.graph import Node
+from upfold.ir.ops.conv import Filter
 
 # For each size of a part, the rows and columns of work-groups that are made of it.
 _Shapes = dict[tuple[int, int], list[tuple[int, int]]]
@@ -48,11 +48,11 @@ _FOR_FEW_REGISTERS: _Shapes = {
 }
 # Split products take two registers for each sum.
 _MOST_SPLIT_PART, _MOST_SPLIT_TILE = 64 * 32, 128 * 80
-_MOST_STAGED = 32
-_FEW_CHANNELS = 128
+_MOST_STAGED = 32  # registers for the next step's inputs, beside the sums
+_FEW_CHANNELS = 128  # the widest tile
 # Of a compute unit.
 _REGISTERS, _LOCAL_BYTES = 1 << 16, 220_000
-_LONGEST_RUN, _LONGEST_HALO = 7, 12
+_LONGEST_RUN, _LONGEST_HALO = 7, 12  # a run is unrolled, and a halo's rows make no output
 # With fewer compute units, even a small input has enough large tiles for all.
 _MANY_UNITS = 16
 
@@ -67,13 +67,13 @@ class ProductMethod:
     def name(self) -> str:
         return f"{self.tiling!r} run={self.matrix.run}"
 
-    def kernels(self, setting: Setting, node: Node) -> list[Kernel]:
+    def kernels(self, setting: Setting, node: Node, conv: Filter) -> list[Kernel]:
         kernels, matrix = [], self.matrix
         phases = matrix.columns // matrix.channels
         where = " on tensor cores" if matrix.for_tensor_cores else ""
         for tiling in filter(None, (self.tiling, self.small)):
             k = setting.builder()
-            product(matrix, tiling, Tensor(k, setting, node.inputs[0]), Finish(k, setting, node))
+            product(matrix, tiling, conv, Tensor(k, setting, node.inputs[0]), Finish(k, setting, node))
             kernels.append(
                 k.finish(f"matrix product{f' over {phases} phases' * (phases > 1)}{where}, {tiling}")
             )
@@ -109,9 +109,9 @@ def propose_products(problem: Problem) -> list[ProductMethod]:
 def _product_dtype(problem: Problem) -> str:
     op = problem.op
     narrow = problem.target.dialect.has_tensor_cores and problem.dtype != "float32"
-    if narrow and (op.integer or problem.may_round or (op.finite and fits_float16(op.weight))):
+    if narrow and (op.integer or problem.may_round or (op.finite and op.narrow)):
         return problem.dtype
-    return "int32" if op.integer else "float32"
+    return op.sum_dtype
 
 
 def _shapes(problem: Problem, tensor_cores: bool) -> _Shapes:
@@ -124,7 +124,7 @@ def _shapes(problem: Problem, tensor_cores: bool) -> _Shapes:
 def _runs(problem: Problem) -> Iterator[int]:
     """A run must divide the taps, so that an ordinary convolution has none of zero."""
     yield 1
-    op, taps = problem.op, max(unpadded_phases(problem.op)[2], key=lambda taps: taps.count)
+    op, taps = problem.op, max(problem.op.phases[2], key=lambda taps: taps.count)
     # With many channels, loading the inputs costs less than the halo.
     if taps.in_step == 1 and op.out_channels // op.groups < _FEW_CHANNELS:
         longest = min(taps.count, _LONGEST_RUN, _LONGEST_HALO // taps.gap + 1)

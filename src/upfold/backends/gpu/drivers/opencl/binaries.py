@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
-from upfold.backends.gpu.pyopencl_caches import build_program
+from upfold.backends.gpu.drivers.opencl.pyopencl_caches import build_program
 from upfold.backends.object_cache import ObjectCache, object_key
 
 

@@ -8,14 +8,12 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from upfold.backends.gpu.allocation import check_size
-from upfold.backends.gpu.building import build_kernels, most_threads
-from upfold.backends.gpu.codegen.builder import Builder, Kernel
-from upfold.backends.gpu.codegen.memory import Memory
-from upfold.backends.gpu.codegen.values import Term
-from upfold.backends.gpu.devices import target_of
-from upfold.backends.gpu.queues import Queue
-from upfold.backends.gpu.target import Target
+from upfold.backends.gpu.drivers.opencl.allocation import check_size
+from upfold.backends.gpu.drivers.opencl.building import build_kernels, most_threads
+from upfold.backends.gpu.drivers.opencl.devices import target_of
+from upfold.backends.gpu.drivers.opencl.queues import Queue
+from upfold.backends.gpu.kernels.movement import BYTE_COPY_SIZES, byte_copy
+from upfold.ir.dims import Sizes
 from upfold.support.native_threads import gets_signals
 from upfold.support.types import MAX_RANK, Shape
 
@@ -65,30 +63,15 @@ def copy(queue: Queue, source: Any, target: Any) -> None:
 
 
 def _copy_strided(queue: Queue, source: DeviceArray, target: DeviceArray) -> cl.Event:
-    """Takes an element's bytes one by one, because a view need not be aligned."""
-    missing = MAX_RANK - source.ndim
-    numbers = {
-        name: (array.offset, *[0] * missing, *array.strides, 1)
-        for name, array in (("source", source), ("target", target))
-    }
-    kernel = _strided_kernel(target_of(queue.device))
-    sized = kernel.at({**numbers, "extent": (*[1] * missing, *source.shape, source.dtype.itemsize)})
+    ones, zeros = ([fill] * (MAX_RANK - source.ndim) for fill in (1, 0))
+    numbers = [*ones, *source.shape, source.dtype.itemsize]
+    numbers += [n for array in (source, target) for n in (array.offset, *zeros, *array.strides, 1)]
+    kernel, sizes = (
+        byte_copy(target_of(queue.device)),
+        Sizes(dict(zip(BYTE_COPY_SIZES, numbers, strict=True))),
+    )
     built = build_kernels(queue.context, queue.device, [kernel])[kernel]
     threads = min(kernel.threads, most_threads(built, queue.device))
-    work = -(-sized.work_items // threads) * threads
-    arguments: tuple[Any, ...] = (source.base_data, target.base_data, *sized.numbers)
+    work = -(-sizes[kernel.work_items] // threads) * threads
+    arguments: tuple[Any, ...] = (source.base_data, target.base_data, *kernel.packed_numbers(sizes))
     return built(queue.raw, (work,), (threads,), *arguments, wait_for=[*source.events, *target.events])
-
-
-@lru_cache(maxsize=8)
-def _strided_kernel(target: Target) -> Kernel:
-    k = Builder(target, wide=True)
-    ends = [Memory.bound(k, name, "uint8", writes=name == "target") for name in ("source", "target")]
-    place = k.work_items(k.sizes(MAX_RANK + 1, lambda numbers: numbers["extent"]))
-
-    def offset(name: str) -> Term:
-        start, *strides = k.sizes(MAX_RANK + 2, lambda numbers: numbers[name])
-        return sum((index * stride for index, stride in zip(place, strides, strict=True)), start)
-
-    ends[1].store(offset("target"), ends[0].load(offset("source")))
-    return k.finish("strided copy")

@@ -5,11 +5,11 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from upfold.backends.gpu import arrays as device_arrays
-from upfold.backends.gpu import buffers
-from upfold.backends.gpu.allocation import Pool
-from upfold.backends.gpu.devices import own_queue
-from upfold.backends.gpu.queues import Queue, queue_for
+from upfold.backends.gpu.drivers.opencl import arrays as device_arrays
+from upfold.backends.gpu.drivers.opencl import buffers
+from upfold.backends.gpu.drivers.opencl.allocation import Pool
+from upfold.backends.gpu.drivers.opencl.devices import own_queue
+from upfold.backends.gpu.drivers.opencl.queues import Queue, queue_for
 from upfold.support.errors import Error
 
 

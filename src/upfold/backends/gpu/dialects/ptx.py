@@ -1,29 +1,6 @@
-"""The functions that every kernel may call: in plain OpenCL 1.2, or in NVIDIA's inline PTX."""
+"""OpenCL with NVIDIA's inline PTX."""
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Dialect:
-    functions: str
-    # Functions for tensor cores and for copies to local memory that pass the registers by.
-    tensor_functions: str = ""
-
-    @property
-    def has_tensor_cores(self) -> bool:
-        return bool(self.tensor_functions)
-
-
-# OpenCL 1.2 can store float16 without any extension, but not compute in it.
-PORTABLE = Dialect("""
-float low_half(uint word) { return vload_half(0, (const half *)&word); }
-float high_half(uint word) { return vload_half(1, (const half *)&word); }
-uint halves(float low, float high) {
-  uint word;
-  vstore_half2_rte((float2)(low, high), 0, (half *)&word);
-  return word;
-}
-""")
+from upfold.backends.gpu.dialects import Dialect
 
 
 def _matrix_product(dtype: str, sums: str, instruction: str) -> str:
@@ -91,11 +68,3 @@ uint remainder_and_whole(uint x) {
     + _matrix_product("uint8", "int", "m16n8k32.row.col.s32.u8.s8.s32")
     + _matrix_product("int8", "int", "m16n8k32.row.col.s32.s8.s8.s32"),
 )
-
-EXACT_DIVISION = "float divide(float a, float b) { return a / b; }"
-# Plain OpenCL allows an error of 2.5 units, which would change 8-bit results. The remainder mends it.
-MENDED_DIVISION = """
-float divide(float a, float b) {
-  float quotient = a / b, mended = quotient + fma(-quotient, b, a) / b;
-  return (as_int(mended) & 0x7f800000) < 0x7f800000 ? mended : quotient;
-}"""

@@ -1,7 +1,7 @@
 """A graph made runnable on an OpenCL device, at any input size."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from statistics import median
@@ -11,32 +11,39 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from upfold.backends.gpu import arrays as device_arrays
-from upfold.backends.gpu.call import Call
-from upfold.backends.gpu.codegen.builder import Shapes
-from upfold.backends.gpu.devices import MOST_CONTEXTS, explained, find_device, target_of
+from upfold.backends.derived import known_values
+from upfold.backends.gpu.compiler import compile_graph
+from upfold.backends.gpu.drivers.opencl import arrays as device_arrays
+from upfold.backends.gpu.drivers.opencl.call import Call
+from upfold.backends.gpu.drivers.opencl.devices import MOST_CONTEXTS, explained, find_device, target_of
+from upfold.backends.gpu.drivers.opencl.plan import Plan, Residence
+from upfold.backends.gpu.drivers.opencl.process import check_process, keep_in_forks, using_driver
+from upfold.backends.gpu.drivers.opencl.queues import Queue
+from upfold.backends.gpu.executable import Executable
 from upfold.backends.gpu.lowering.nodes import Lowering
 from upfold.backends.gpu.lowering.problem import Method, Problem
-from upfold.backends.gpu.plan import Plan, Residence
-from upfold.backends.gpu.process import check_process, keep_in_forks, using_driver
-from upfold.backends.gpu.queues import Queue
-from upfold.backends.gpu.schedule import Schedule, schedule_key
 from upfold.backends.gpu.target import Target
 from upfold.backends.gpu.tuned import best_methods
-from upfold.backends.report import StepReport
-from upfold.backends.shapes import infer_shapes, with_own_operators
+from upfold.backends.gpu.tuning import tune
+from upfold.backends.guards import guards_hold
+from upfold.backends.report import StepReport, Tuned
+from upfold.ir.dims import Sizes
 from upfold.ir.graph import Graph
+from upfold.ir.passes.base import run_passes
 from upfold.ir.passes.split_by_axis import split_by_axis
 from upfold.ir.passes.widen_float16 import widen_float16
 from upfold.support.errors import Error
 from upfold.support.native_threads import Lock, gets_signals
-from upfold.support.types import Layout, Shape, from_channels_first
+from upfold.support.recent import Recent
 from upfold.support.types import Method as MethodName
+from upfold.support.types import Shape
 
+# A plan is a few arguments for each step. Only resizes of long signals fill the bytes.
 _MOST_PLANS, _MOST_TABLE_BYTES = 64, 64 << 20
-_MOST_SCHEDULES = 8
+_MOST_EXECUTABLES = 8  # they share packed weights wherever their methods agree
 # The driver's own wait ends soonest, but is deaf to Ctrl-C. It is for runs that last took less than this.
 _QUICK_SECONDS = 0.1
+_TUNING_REPEATS = 9  # their median passes over a few disturbed runs
 
 
 @dataclass(slots=True)
@@ -49,16 +56,11 @@ class _Ready:
 class _Site:
     """All that belongs to one device of one context."""
 
-    def __init__(self, queue: Queue) -> None:
-        self.residence, self.target = Residence(queue.context, queue.device), target_of(queue.device)
-        self.plans: dict[Hashable, _Ready] = {}
+    def __init__(self, queue: Queue, graph: Graph) -> None:
+        self.residence = Residence(queue.context, queue.device, known_values(graph))
+        self.target = target_of(queue.device)
+        self.plans: Recent[_Ready] = Recent(_MOST_PLANS, _MOST_TABLE_BYTES)
         keep_in_forks(self)
-
-    def add(self, key: Hashable, ready: _Ready) -> None:
-        plans = _with_newest(self.plans, key, ready, _MOST_PLANS)
-        while len(plans) > 1 and sum(each.plan.table_bytes for each in plans.values()) > _MOST_TABLE_BYTES:
-            del plans[next(iter(plans))]
-        self.plans = plans
 
 
 class Program:
@@ -70,28 +72,26 @@ class Program:
     def __init__(
         self,
         graph: Graph,
-        layout: Layout = "channels_first",
         method: MethodName = "auto",
         index: int = 0,
         choose: Callable[[Problem], Method] | None = None,
     ) -> None:
-        self._arguments = (graph, layout, method, index, choose)
-        self._graph, self._layout = (
-            with_own_operators(split_by_axis(widen_float16(graph, narrow_products=True))),
-            layout,
-        )
+        self._arguments = (graph, method, index, choose)
+        self._graph = graph = run_passes(graph, (widen_float16(narrow_products=True), split_by_axis))
         self._device, self._where = find_device(index), f"opencl:{index}"
-        self._lowering = Lowering(self._graph, layout, method == "direct", choose or best_methods())
-        self._dtypes = [np.dtype(graph.dtype(name)) for name in graph.outputs]
-        self._schedules: dict[Hashable, Schedule] = {}
-        self._sites: dict[tuple[cl.Context, cl.Device], _Site] = {}
+        self._lowering = Lowering(graph, method == "direct", choose or best_methods())
+        self._dtypes = [np.dtype(y.dtype) for y in graph.outputs]
+        self._executables: Recent[Executable] = Recent(_MOST_EXECUTABLES)
+        self._sites: Recent[_Site] = Recent(MOST_CONTEXTS)
         # Kernels hold their arguments, and all runs share the intermediate tensors.
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, self._arguments
 
-    def run(self, arrays: tuple[Any, ...], out: Any = None) -> tuple[Any, ...]:
+    def run(
+        self, arrays: tuple[Any, ...], out: Any = None, parameters: tuple[int, ...] = ()
+    ) -> tuple[Any, ...]:
         """Arrays must have the graph's types, and NumPy's be C-contiguous. `out` is for a lone output.
 
         The results stay on the device if any input is there.
@@ -101,18 +101,24 @@ class Program:
             try:
                 call = Call(self._device, arrays, out)
                 if not call.other_queues:
-                    return self._run(call, arrays, out)
+                    return self._run(call, arrays, out, parameters)
                 call.queue.follow(call.other_queues)
                 try:
-                    return self._run(call, arrays, out)
+                    return self._run(call, arrays, out, parameters)
                 finally:
                     call.queue.lead(call.other_queues)
             except cl.Error as error:
                 raise self._failure(error, call) from error
 
     def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
-        all_shapes = infer_shapes(self._graph, shapes, self._layout)
-        return self._usual_schedule(all_shapes).reports(all_shapes, self._where)
+        sizes = self._graph.signature.bind(shapes)
+        return self.executable(sizes).reports(sizes, self._where)
+
+    def executable(self, sizes: Sizes) -> Executable:
+        """For the device of NumPy's arrays."""
+        check_process()  # the lock may have been held at the fork
+        with self._lock:
+            return self._executable(sizes, target_of(self._device))
 
     def profile(self, arrays: tuple[Any, ...], repeats: int) -> list[tuple[StepReport, float]]:
         """The median time of each step by the device's own clock, over whole runs."""
@@ -126,21 +132,21 @@ class Program:
         reports = self.explain([array.shape for array in arrays])
         return [(report, 0.0 if 0 in report.shape else next(times)) for report in reports]
 
-    def choosing(self, choose: Callable[[Problem], Method]) -> "Program":
-        """The same program with other methods."""
-        return type(self)(*self._arguments[:-1], choose)
+    def tune(self, arrays: tuple[Any, ...], tries: int) -> Tuned:
+        def trial(choose: Callable[[Problem], Method]) -> tuple[Executable, list[float]]:
+            other = type(self)(*self._arguments[:-1], choose)
+            executable = other.executable(self._graph.signature.bind([array.shape for array in arrays]))
+            return executable, [seconds for _, seconds in other.profile(arrays, _TUNING_REPEATS)]
 
-    def problems(self, arrays: tuple[Any, ...]) -> list[Problem | None]:
-        """For each step, the convolution that it computes."""
-        shapes = infer_shapes(self._graph, [array.shape for array in arrays], self._layout)
-        schedule = self._usual_schedule(shapes)
-        return [self._lowering.problem(schedule.setting, step.node) for step in schedule.steps]
+        return tune(trial, tries)
 
-    def _run(self, call: Call, arrays: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+    def _run(
+        self, call: Call, arrays: tuple[Any, ...], out: Any, parameters: tuple[int, ...]
+    ) -> tuple[Any, ...]:
         queue, start = call.queue, time.perf_counter()
         stays = bool(call.resident) and not isinstance(out, np.ndarray)
         with self._lock:
-            site, ready = self._ready(queue, arrays)
+            site, ready = self._ready(queue, arrays, parameters)
             if out is not None and out.shape != ready.shapes[0]:
                 raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
             paced = not stays and bool(call.resident or ready.seconds > _QUICK_SECONDS) and gets_signals()
@@ -171,7 +177,7 @@ class Program:
         try:
             for _ in range(repeats + 1):
                 with self._lock:
-                    runs.append(self._enqueue(call, *self._ready(queue, arrays), arrays, None, False)[1])
+                    runs.append(self._enqueue(call, *self._ready(queue, arrays, ()), arrays, None, False)[1])
                 # One run ahead keeps the device busy.
                 queue.wait(runs[-2][-1] if len(runs) > 1 and runs[-2] else None)
             queue.finish()
@@ -185,7 +191,7 @@ class Program:
     def _enqueue(
         self, call: Call, site: _Site, ready: _Ready, arrays: tuple[Any, ...], out: Any, paced: bool
     ) -> tuple[list[DeviceArray], list[cl.Event]]:
-        graph, queue = self._graph, call.queue
+        queue = call.queue
         inputs = [call.on_device(array) for array in arrays]
         if out is not None and call.can_write(out, inputs[0]):
             results = [out]
@@ -195,7 +201,7 @@ class Program:
             pairs = zip(ready.shapes, self._dtypes, strict=True)
             results = [device_arrays.empty(queue, shape, dtype, allocator) for shape, dtype in pairs]
         used = [*inputs, *results]
-        memory = dict(zip((*graph.inputs, *graph.outputs), [array.base_data for array in used], strict=True))
+        memory = [array.base_data for array in used]
         after = [event for array in used for event in array.events]
         events = site.residence.run(queue, ready.plan, memory, after, paced)
         if events:
@@ -211,40 +217,32 @@ class Program:
             return explained(error, self._device)
         call.queue.pool.free_idle()
         with self._lock:
-            for site in self._sites.values():
+            for _, site in self._sites.items():
                 site.residence.free_intermediates()
         return explained(error, call.queue.device)
 
-    def _ready(self, queue: Queue, arrays: tuple[Any, ...]) -> tuple[_Site, _Ready]:
-        place, key = (queue.context, queue.device), tuple([array.shape for array in arrays])
-        if (site := self._sites.get(place)) is None:
-            site = _Site(queue)
-            self._sites = _with_newest(self._sites, place, site, MOST_CONTEXTS)
-        return site, site.plans.get(key) or self._prepare(site, key)
+    def _ready(
+        self, queue: Queue, arrays: tuple[Any, ...], parameters: tuple[int, ...]
+    ) -> tuple[_Site, _Ready]:
+        place, key = (queue.context, queue.device), (tuple([array.shape for array in arrays]), parameters)
+        site = self._sites.peek(place) or self._sites.put(place, _Site(queue, self._graph))
+        if (ready := site.plans.peek(key)) is None:
+            ready = self._prepare(site, self._graph.signature.bind(*key))
+            site.plans.put(key, ready, ready.plan.table_bytes)
+        return site, ready
 
-    def _prepare(self, site: _Site, key: tuple[Shape, ...]) -> _Ready:
-        graph, shapes = self._graph, infer_shapes(self._graph, key, self._layout)
-        while (threads := site.residence.build(schedule := self._schedule(shapes, site.target))) is not None:
+    def _prepare(self, site: _Site, sizes: Sizes) -> _Ready:
+        while threads := site.residence.build(executable := self._executable(sizes, site.target)):
             site.target = replace(site.target, most_threads=threads)
-        plan = site.residence.plan(schedule, shapes, (*graph.inputs, *graph.outputs))
-        ready = _Ready(plan, [from_channels_first(shapes[name], self._layout) for name in graph.outputs])
-        site.add(key, ready)
-        if len(self._schedules) == _MOST_SCHEDULES:
-            site.residence.keep_only(list(self._schedules.values()))
-        return ready
+        plan = site.residence.plan(executable, sizes)
+        if len(kept := self._executables.items()) == _MOST_EXECUTABLES:
+            site.residence.keep_only([each for _, each in kept])
+        return _Ready(plan, [sizes.shape(y.shape) for y in self._graph.outputs])
 
-    def _usual_schedule(self, shapes: Shapes) -> Schedule:
-        check_process()  # the lock may have been held at the fork
-        with self._lock:
-            return self._schedule(shapes, target_of(self._device))
-
-    def _schedule(self, shapes: Shapes, target: Target) -> Schedule:
-        key = (target, schedule_key(self._graph, shapes))
-        if key not in self._schedules:
-            schedule = Schedule(self._graph, shapes, self._layout, self._lowering, target)
-            self._schedules = _with_newest(self._schedules, key, schedule, _MOST_SCHEDULES)
-        return self._schedules[key]
-
-
-def _with_newest(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> dict[Any, Any]:
-    return dict([*table.items(), (key, value)][-most:])
+    def _executable(self, sizes: Sizes, target: Target) -> Executable:
+        for _, executable in self._executables.items():
+            if executable.target == target and guards_hold(executable.guards, sizes):
+                break
+        else:
+            executable = compile_graph(self._graph, sizes, self._lowering, target)
+        return self._executables.put(executable, executable)

@@ -8,16 +8,18 @@ from functools import lru_cache, partial
 
 import pyopencl as cl
 
-from upfold.backends.gpu.binaries import cached_program
-from upfold.backends.gpu.codegen.builder import KERNEL_NAME, Kernel
-from upfold.backends.gpu.devices import MOST_CONTEXTS, is_nvidia, target_of
-from upfold.backends.gpu.process import await_at_exit, check_process, keep_in_forks
-from upfold.backends.gpu.pyopencl_caches import keep_invokers_in_memory
+from upfold.backends.gpu.codegen.builder import KERNEL_NAME
+from upfold.backends.gpu.drivers.opencl.binaries import cached_program
+from upfold.backends.gpu.drivers.opencl.devices import MOST_CONTEXTS, is_nvidia, target_of
+from upfold.backends.gpu.drivers.opencl.process import await_at_exit, check_process, keep_in_forks
+from upfold.backends.gpu.drivers.opencl.pyopencl_caches import keep_invokers_in_memory
+from upfold.backends.gpu.executable import Kernel
 from upfold.backends.progress import report_progress
 from upfold.support.memory_limit import MIB, require_room
 from upfold.support.native_threads import Lock, Task, affordable_threads, start_thread
+from upfold.support.recent import Recent
 
-_MOST_PROGRAMS = 1024
+_MOST_PROGRAMS = 1024  # a large network has about a hundred
 _BUILDING_BYTES = 256 * MIB  # drivers compile with Clang, which ends the process if it gets no memory
 
 _lock = Lock()
@@ -55,36 +57,36 @@ class _Programs:
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self._context, self._device = context, device
-        self._built: dict[str, cl.Program] = {}
+        self._built: Recent[cl.Program] = Recent(_MOST_PROGRAMS)
         self._options = ["-w", "-cl-denorms-are-zero"]
         if target_of(device).exact_division:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         keep_in_forks(self)
 
     def kernels(self, sources: list[str]) -> list[cl.Kernel]:
-        self._build([source for source in dict.fromkeys(sources) if source not in self._built])
-        kernels = [cl.Kernel(self._built[source], KERNEL_NAME) for source in sources]
-        for oldest in list(self._built)[:-_MOST_PROGRAMS]:
-            del self._built[oldest]
-        return kernels
+        found = {source: program for source in sources if (program := self._built.get(source))}
+        found |= self._build([source for source in dict.fromkeys(sources) if source not in found])
+        return [cl.Kernel(found[source], KERNEL_NAME) for source in sources]
 
-    def _build(self, sources: list[str]) -> None:
+    def _build(self, sources: list[str]) -> dict[str, cl.Program]:
         """In other threads, so that Ctrl-C need not wait for the driver."""
         if not sources:
-            return
+            return {}
         require_room(_BUILDING_BYTES, "build a kernel")
         build = partial(cached_program, self._context, self._device)
         tasks = [Task(partial(build, source, self._options)) for source in sources]
         builders = _many_builders if is_nvidia(self._device) else _one_builder
+        built = {}
         try:
             builders.start(tasks)
             for done, (source, task) in enumerate(zip(sources, tasks, strict=True)):
                 report_progress(done, len(sources))
                 check_process()
-                self._built[source] = task.result()
+                built[source] = self._built.put(source, task.result())
         finally:
             builders.waiting.clear()
         report_progress(len(sources), len(sources))
+        return built
 
 
 _programs = lru_cache(MOST_CONTEXTS)(_Programs)

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import pyopencl as cl
 
-from upfold.backends.gpu.allocation import Pool
-from upfold.backends.gpu.devices import check_abilities, in_order, is_over
-from upfold.backends.gpu.process import await_at_exit, keep_in_forks
+from upfold.backends.gpu.drivers.opencl.allocation import Pool
+from upfold.backends.gpu.drivers.opencl.devices import check_abilities, in_order, is_over
+from upfold.backends.gpu.drivers.opencl.process import await_at_exit, keep_in_forks
 from upfold.support.native_threads import sleep
 
 _MOST_QUEUES = 8

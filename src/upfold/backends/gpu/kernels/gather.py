@@ -1,27 +1,13 @@
-"""Kernels that find or follow positions."""
+"""Looks values up in a table."""
 
 from upfold.backends.axes import X
 from upfold.backends.gpu.codegen.values import Value, as_value, at_most, call, number, select
 from upfold.backends.gpu.kernels.elements import each_element
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
-
-_UNROLL = 8
-
-
-def find_largest(axis: int, source: Tensor, finish: Finish) -> None:
-    k, output = source.k, finish.output
-    place = k.work_items([output.extent[a] for a in output.order])
-    position = moved([0] * 5, dict(zip(output.order, place, strict=True)))
-    best, found = k.variable(source.read(position)[0]), k.variable(0)
-    with k.loop(1, source.extent[axis], unroll=_UNROLL) as index:
-        (value,) = source.read(moved(position, {axis: index}))
-        with k.when(best < value):
-            k.set(best, value)
-            k.set(found, index)
-    finish.store(position, [found])
+from upfold.ir.ops.gather import Gather
 
 
-def look_up(positions: Tensor, table: Tensor, finish: Finish) -> None:
+def gather(op: Gather, finish: Finish, positions: Tensor, table: Tensor) -> str:
     k = positions.k
 
     def entry(value: Value) -> Value:
@@ -35,3 +21,4 @@ def look_up(positions: Tensor, table: Tensor, finish: Finish) -> None:
         return [entry(value) for value in positions.read(position, count)]
 
     each_element(finish, make)
+    return "look up"

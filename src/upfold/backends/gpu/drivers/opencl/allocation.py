@@ -8,8 +8,8 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES
-from upfold.backends.gpu.devices import LESS_MEMORY, MOST_CONTEXTS, in_order
-from upfold.backends.gpu.process import keep_in_forks
+from upfold.backends.gpu.drivers.opencl.devices import LESS_MEMORY, MOST_CONTEXTS, in_order
+from upfold.backends.gpu.drivers.opencl.process import keep_in_forks
 from upfold.support.errors import Error
 from upfold.support.types import Array
 

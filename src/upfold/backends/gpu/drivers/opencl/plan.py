@@ -1,18 +1,19 @@
-"""A schedule at one exact size, and what a program keeps on one device."""
+"""An executable at one exact size, and what a program keeps on one device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
-from upfold.backends.gpu.allocation import check_size, new_buffer, upload
-from upfold.backends.gpu.building import build_kernels, most_threads
-from upfold.backends.gpu.codegen.builder import Binding, Kernel, Shapes
-from upfold.backends.gpu.devices import LESS_MEMORY
-from upfold.backends.gpu.queues import Queue
-from upfold.backends.gpu.schedule import Schedule
+from upfold.backends.gpu.drivers.opencl.allocation import check_size, new_buffer, upload
+from upfold.backends.gpu.drivers.opencl.building import build_kernels, most_threads
+from upfold.backends.gpu.drivers.opencl.devices import LESS_MEMORY
+from upfold.backends.gpu.drivers.opencl.queues import Queue
+from upfold.backends.gpu.executable import Binding, Executable, Kernel, Tables
+from upfold.ir.dims import Sizes
+from upfold.ir.values import Value
 from upfold.support.errors import Error
-from upfold.support.types import Array
 
 # With fewer under way, the device would idle between steps.
 _STEPS_AHEAD = 2
@@ -22,14 +23,12 @@ class _Launch(NamedTuple):
     kernel: cl.Kernel
     work: tuple[int]
     threads: tuple[int]
-    # A string names one of a run's arrays, and an integer one of the buffers for intermediate tensors.
-    arguments: list[Any]
-    arrays: list[tuple[int, str]]
+    arguments: list[Any]  # an integer is the number of a buffer for intermediate tensors, and None an array
+    arrays: list[tuple[int, int]]  # the arguments that a run's arrays fill, and which each takes
 
 
 class Plan(NamedTuple):
-    schedule: Schedule
-    launches: list[_Launch | None]  # None for a step with nothing to do
+    launches: list[_Launch]  # of the steps that have work
     buffer_sizes: list[int]
     table_bytes: int  # on the device, for this size alone
 
@@ -37,68 +36,65 @@ class Plan(NamedTuple):
 class Residence:
     """A program's kernels, weights and intermediate tensors on one device of one context."""
 
-    def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        self._context, self._device = context, device
+    def __init__(self, context: cl.Context, device: cl.Device, known: Sequence[Value]) -> None:
+        self._context, self._device, self._known = context, device, known
         self._kernels: dict[Kernel, cl.Kernel] = {}
-        # Arrays go by identity, so each entry keeps its array alive.
-        self._uploads: dict[int, tuple[Array, cl.Buffer]] = {}
+        self._weights: dict[Tables, dict[str, cl.Buffer]] = {}
         self._buffers: dict[int, cl.Buffer] = {}
         self._bound: Plan | None = None  # whose arguments the kernels hold
         self._last: tuple[cl.CommandQueue, cl.Event] | None = None
 
-    def build(self, schedule: Schedule) -> int | None:
+    def build(self, executable: Executable) -> int | None:
         """If some kernel cannot have the work-group that it needs, returns the size that it can have."""
-        kernels = [kernel for step in schedule.steps for kernel in step.kernels]
+        kernels = executable.kernels
         if missing := [kernel for kernel in kernels if kernel not in self._kernels]:
             self._kernels.update(build_kernels(self._context, self._device, missing))
         limits = ((k.threads, most_threads(self._kernels[k], self._device)) for k in kernels if k.cooperative)
         return min((most for threads, most in limits if most < threads), default=None)
 
-    def keep_only(self, schedules: Sequence[Schedule]) -> None:
-        kernels = {kernel for schedule in schedules for step in schedule.steps for kernel in step.kernels}
-        used = {id(binding) for kernel in kernels for binding in kernel.bindings}
-        used |= {id(array) for schedule in schedules for array in schedule.constants.values()}
+    def keep_only(self, executables: Sequence[Executable]) -> None:
+        kernels = {kernel for executable in executables for kernel in executable.kernels}
+        used = {b[0] for kernel in kernels for b in kernel.bindings if isinstance(b, tuple)}
         self._kernels = {kernel: built for kernel, built in self._kernels.items() if kernel in kernels}
-        self._uploads = {key: entry for key, entry in self._uploads.items() if key in used}
+        self._weights = {tables: buffers for tables, buffers in self._weights.items() if tables in used}
 
     def free_intermediates(self) -> None:
         """Some drivers grant a buffer that they cannot back, and then fail every run that uses it."""
         self._bound, self._buffers = None, {}
 
-    def plan(self, schedule: Schedule, shapes: Shapes, arrays: Sequence[str]) -> Plan:
-        shapes = schedule.layouts.with_twins(shapes)
-        sizes = [max([schedule.size(name, shapes) for name in names]) for names in schedule.buffers]
-        self._check_room([*sizes, *(schedule.size(name, shapes) for name in arrays)])
-        places = {name: index for index, names in enumerate(schedule.buffers) for name in names}
-        tables: list[cl.Buffer] = []
+    def plan(self, executable: Executable, sizes: Sizes) -> Plan:
+        buffer_sizes, first = (
+            [max(sizes.shape(group)) for group in executable.buffers],
+            len(executable.arrays),
+        )
+        self._check_room([*buffer_sizes, *sizes.shape(executable.arrays)])
+        own: dict[Tables, dict[str, cl.Buffer]] = {}
 
         def argument(binding: Binding) -> Any:
-            if isinstance(binding, str) and binding not in schedule.constants:
-                return places.get(binding, binding)
-            if callable(binding):
-                tables.append(upload(self._context, self._device, binding(shapes)))
-                return tables[-1]
-            array = schedule.constants[binding] if isinstance(binding, str) else binding
-            if id(array) not in self._uploads:
-                self._uploads[id(array)] = array, upload(self._context, self._device, array)
-            return self._uploads[id(array)][1]
+            if isinstance(binding, int):
+                return binding - first if binding >= first else None
+            tables, name = binding
+            if not (buffers := self._weights.get(tables) or own.get(tables)):
+                # Packing may overflow or underflow as kernels do, whatever the caller wants of NumPy.
+                with np.errstate(all="ignore"):
+                    made = tables.make(self._known, sizes)
+                buffers = {key: upload(self._context, self._device, array) for key, array in made.items()}
+                (own if tables.depends_on_sizes else self._weights)[tables] = buffers
+            return buffers[name]
 
-        launches: list[_Launch | None] = []
-        for step in schedule.steps:
-            if 0 in shapes[step.node.output]:
-                launches.append(None)
-                continue
-            kernel, sized = step.at(shapes, schedule.target)
-            built, arguments = self._kernels[kernel], [*map(argument, kernel.bindings), *sized.numbers]
+        launches = []
+        for step in (step for step in executable.steps if 0 not in sizes.shape(step.shape)):
+            kernel = step.kernel(sizes, executable.target)
+            built = self._kernels[kernel]
             threads = min(kernel.threads, most_threads(built, self._device))
-            named = [(index, name) for index, name in enumerate(arguments) if isinstance(name, str)]
-            launches.append(
-                _Launch(built, (-(-sized.work_items // threads) * threads,), (threads,), arguments, named)
-            )
-        return Plan(schedule, launches, sizes, sum(table.size for table in tables))
+            work = -(-sizes[kernel.work_items] // threads) * threads
+            arguments = [*map(argument, kernel.bindings), *kernel.packed_numbers(sizes)]
+            arrays = [(i, b) for i, b in enumerate(kernel.bindings) if isinstance(b, int) and b < first]
+            launches.append(_Launch(built, (work,), (threads,), arguments, arrays))
+        return Plan(launches, buffer_sizes, sum(b.size for buffers in own.values() for b in buffers.values()))
 
     def run(
-        self, queue: Queue, plan: Plan, arrays: Mapping[str, Any], after: list[cl.Event], paced: bool
+        self, queue: Queue, plan: Plan, arrays: Sequence[Any], after: list[cl.Event], paced: bool
     ) -> list[cl.Event]:
         """Enqueues the steps, and returns an event for each that has work.
 
@@ -113,11 +109,11 @@ class Residence:
             self._last[0].flush()
             after = [*after, self._last[1]]
         try:
-            for launch in filter(None, plan.launches):
+            for launch in plan.launches:
                 if paced and len(events) >= _STEPS_AHEAD:
                     queue.wait(events[-_STEPS_AHEAD])
-                for index, name in launch.arrays:
-                    launch.kernel.set_arg(index, arrays[name])
+                for index, number in launch.arrays:
+                    launch.kernel.set_arg(index, arrays[number])
                 events.append(
                     cl.enqueue_nd_range_kernel(
                         queue.raw, launch.kernel, launch.work, launch.threads, None, after
@@ -142,9 +138,9 @@ class Residence:
             if index not in self._buffers or self._buffers[index].size < size:
                 self._buffers.pop(index, None)
                 self._buffers[index] = new_buffer(self._context, self._device, size)
-        for launch in filter(None, plan.launches):
+        for launch in plan.launches:
             for index, value in enumerate(launch.arguments):
-                if not isinstance(value, str):
+                if value is not None:
                     launch.kernel.set_arg(index, self._buffers[value] if isinstance(value, int) else value)
         self._bound = plan
 

@@ -1,0 +1,84 @@
+"""Compiles a graph into kernels that take their sizes at run time."""
+
+from math import prod
+
+import numpy as np
+
+from upfold.backends.axes import INTERLEAVED
+from upfold.backends.derived import Detacher, known_values
+from upfold.backends.gpu.executable import Executable
+from upfold.backends.gpu.kernels.tensors import Setting
+from upfold.backends.gpu.lowering.nodes import HOSTS, Lowering
+from upfold.backends.gpu.target import Target
+from upfold.backends.guards import Specializer
+from upfold.backends.layouts import lay_out
+from upfold.backends.placement import tensors_of
+from upfold.ir.dims import Dims, Size, Sizes, product
+from upfold.ir.graph import Graph
+from upfold.ir.ops.conv import Conv
+from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.window import Window
+from upfold.ir.passes.attach_epilogues import attach_epilogues
+from upfold.ir.values import Value
+from upfold.support.types import Shape
+
+# Kernels work out offsets for outputs a little past the edge too: up to this many strides.
+_OVERHANG = 16
+_MOST_PACKING = 16  # how many times larger than a weight its packed form may be
+
+
+def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target) -> Executable:
+    specializer = Specializer(sizes)
+    fused = attach_epilogues(HOSTS, specializer.same_shape)(graph)
+    layouts = lay_out(fused, specializer, lowering.required_order)
+    # To other operators axis 1 is like any other, and may be a length that varies.
+    for node in layouts.nodes:
+        for value in (node.inputs[0], node.output) if node.op.channels_first else ():
+            if layouts.orders[value] == INTERLEAVED:
+                specializer.assume(value.shape[1])
+    arrays = layouts.inputs + layouts.outputs
+    buffers = layouts.shared_buffers(
+        ((node.output, *tensors_of(node)) for node in layouts.nodes),
+        {value: sizes[_bytes(value)] for value in layouts.orders},
+    )
+    groups = [*([value] for value in arrays), *buffers]
+    memory = {value: number for number, group in enumerate(groups) for value in group}
+    wide = _needs_64_bits(graph, specializer)
+    setting = Setting(target, wide, specializer, layouts, memory, Detacher(known_values(graph)))
+    steps = [lowering.step(setting, node) for node in layouts.nodes if setting.channels(node.output) != 0]
+    return Executable(
+        graph.signature,
+        specializer.guards,
+        target,
+        tuple(steps),
+        tuple(map(_bytes, arrays)),
+        tuple(tuple(dict.fromkeys(map(_bytes, group))) for group in buffers),
+    )
+
+
+def _bytes(value: Value) -> Size:
+    return product(value.shape) * np.dtype(value.dtype).itemsize
+
+
+def _needs_64_bits(graph: Graph, specializer: Specializer) -> bool:
+    """Whether some offset may not fit 32 bits."""
+    tensors: list[tuple[Dims, tuple[Window, ...]]] = [(x.shape, ()) for x in graph.inputs + graph.outputs]
+    for node in graph.nodes:
+        tensors += [(x.shape, ()) for x in node.inputs]
+        if isinstance(node.op, Conv | Pool):
+            tensors += [(x.shape, node.op.windows) for x in (node.inputs[0], node.output)]
+            tensors += [((_MOST_PACKING, *x.shape), ()) for x in node.inputs[1:]]
+    return specializer.fact(_any_is_large, *dict.fromkeys(tensors))
+
+
+def _any_is_large(*tensors: tuple[Shape, tuple[Window, ...]]) -> bool:
+    """Each comes with the windows that slide over it, if any."""
+    # An empty tensor's strides are numbers of a kernel too.
+    largest = max(prod(filter(None, shape)) for shape, _ in tensors)
+    for (batch, channels, *sizes), windows in (tensor for tensor in tensors if tensor[1]):
+        padded = (
+            size + sum(map(abs, w.pads_at(size))) + 2 * w.span + _OVERHANG * w.stride * w.dilation
+            for size, w in zip(sizes, windows, strict=True)
+        )
+        largest = max(largest, (batch + 1) * channels * prod(padded) // 2)
+    return largest >= 2**30

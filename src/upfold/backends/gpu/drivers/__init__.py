@@ -1,0 +1,1 @@
+"""What builds and launches kernels, and owns a device's memory."""
