@@ -51,7 +51,7 @@ def test_names_reach_no_machine_code():
 
 
 def test_names_reach_no_opencl_source():
-    from upfold.backends.gpu import plan
+    from upfold.backends.gpu.drivers.opencl import plan
 
     with mock.patch.object(plan, "build_kernels", wraps=plan.build_kernels) as build:
         upfold.load(renamed(hostile), device="opencl")(np.ones((1, 2, 3, 4), np.float32))

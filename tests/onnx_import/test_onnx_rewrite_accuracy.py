@@ -87,7 +87,7 @@ def test_division_is_correctly_rounded(instruction_set, in_a_store):
 @pytest.mark.parametrize("default_device", ["opencl"], indirect=True)
 @pytest.mark.parametrize("promised", [False, True])
 def test_division_and_roots_are_correctly_rounded_on_a_device(default_device, promised):
-    from upfold.backends.gpu import program
+    from upfold.backends.gpu.drivers.opencl import program
 
     target_of = program.target_of
     with mock.patch.object(program, "target_of", lambda d: replace(target_of(d), exact_division=promised)):
