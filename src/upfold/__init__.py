@@ -10,8 +10,7 @@ from upfold.api.model import Model
 from upfold.backends.cpu import get_num_threads, set_num_threads
 from upfold.ir.expr.activations import Clamp, LeakyRelu
 from upfold.ir.quantization import Quantization
-
-# TODO pieces: from upfold.pieces.stream import Stream
+from upfold.pieces.stream import Stream
 from upfold.runtime.devices import Device, devices
 from upfold.support.errors import Error
 from upfold.support.lazy import importing

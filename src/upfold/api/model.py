@@ -1,6 +1,5 @@
 """Whole networks."""
 
-from upfold.ir.graph import needed_nodes
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,16 @@ from numpy.typing import ArrayLike
 
 from upfold.backends.report import StepReport, Tuned
 from upfold.ir.passes import optimize
+from upfold.pieces.network import Network
+from upfold.pieces.splitter import Splitter
+from upfold.pieces.stream import Stream
+from upfold.pieces.tiles import Progress
+from upfold.pieces.tiling import Tile
 from upfold.runtime.arguments import check_count, check_shape, in_order, integer, shape_of
 from upfold.runtime.arrays import as_array, check_device_array, is_on_device
 from upfold.runtime.devices import make_program, tune_program
 from upfold.runtime.explain import describe_steps
-from upfold.runtime.signature import EXACT_INTEGERS, Imported, TensorInfo
+from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error
 from upfold.support.types import Array, Layout, Method, Shape
 
@@ -27,8 +31,8 @@ class Model:
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
         imported = replace(imported, graph=optimize(imported.graph))
-        self._watched = imported.watched
-        # TODO pieces: self._splitter = Splitter(Network(_unwatched(imported), method, device))
+        self._checked = imported.checked
+        self._splitter = Splitter(Network(imported, method, device))
         self._program = make_program(imported.graph, method, device)
 
     @property
@@ -59,7 +63,7 @@ class Model:
     def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
         """The steps that would run on inputs of these shapes. Nothing is compiled."""
         checked = tuple(map(self._shape, self._inputs, in_order(self._inputs, shapes)))
-        return describe_steps(self._program.explain(checked))
+        return describe_steps(self._program.explain(checked), layout=self._layout)
 
     def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 10) -> list[tuple[StepReport, float]]:
         """Each step, with the seconds that it takes on `inputs`."""
@@ -78,7 +82,7 @@ class Model:
 
     def stream(
         self, *, axis: int | None = None, length: int | None = None, whole: Sequence[str] = ()
-    ) -> Any:  # TODO pieces: Stream
+    ) -> Stream:
         """A stream that takes the inputs in chunks along `axis`, by default the only spatial one.
 
         `length` is that of the whole input, for a model whose padding depends on it. `whole` names inputs
@@ -86,7 +90,7 @@ class Model:
         """
         return self._splitter.stream(axis, length, whole)
 
-    def map_tiles(self, *inputs: Any, tile: Any = None, out: Any = None, progress: Any = True) -> Any:
+    def map_tiles(self, *inputs: Any, tile: Tile = None, out: Any = None, progress: Progress = True) -> Any:
         """What calling the model gives, computed a tile at a time. Dask arrays give lazy Dask arrays.
 
         `tile` counts input pixels, without the halo: one number, or for each spatial axis one or None.
@@ -96,13 +100,7 @@ class Model:
         return self._splitter.map_tiles(inputs, tile, out, progress)
 
     def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-        results = self._program.run(arrays)
-        if not self._watched:
-            return results
-        count = len(self._outputs)
-        for name, values in zip(self._watched, results[count:], strict=True):
-            _check_exact(name, values)
-        return results[:count]
+        return self._checked(self._program.run(arrays))
 
     def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         return self._program.profile(arrays, repeats)
@@ -126,17 +124,3 @@ class Model:
     def _shape(self, info: TensorInfo, value: object) -> Shape:
         check_shape(info, shape := shape_of("an input's shape", value))
         return shape
-
-
-def _unwatched(imported: Imported) -> Imported:
-    if not imported.watched:
-        return imported
-    graph, outputs = imported.graph, imported.graph.outputs[: len(imported.outputs)]
-    graph = replace(graph, outputs=outputs, nodes=needed_nodes(graph.nodes, outputs))
-    return replace(imported, graph=graph, watched=())
-
-
-def _check_exact(name: str, values: Any) -> None:
-    values = values if isinstance(values, np.ndarray) else values.get()  # from a device
-    if not -EXACT_INTEGERS < values.min() <= values.max() < EXACT_INTEGERS:
-        raise Error(f"the tensor {name!r} holds an integer at or past 2^24, which upfold cannot keep exact")

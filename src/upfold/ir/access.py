@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from upfold.ir.dims import Dims, Size
 
+# In inputs. Pieces start at whole periods of a reach's pattern, so a longer one would make them too coarse.
+LONGEST_PERIOD = 1000
+
 
 @dataclass(frozen=True)
 class Reach:

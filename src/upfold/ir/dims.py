@@ -264,6 +264,15 @@ def is_symbolic(thing: object) -> bool:
     return any(_formulas((thing,)))
 
 
+def depends_on(thing: object, free: Iterable[Size]) -> bool:
+    """Whether any of the `free` sizes is in it."""
+    pending, seen = set(_formulas((thing,))), set[Formula]()
+    while pending:
+        seen |= pending
+        pending = {inner for formula in pending for inner in formula.inner} - seen
+    return not seen.isdisjoint(_formulas(free))
+
+
 def _formulas(things: Iterable[object]) -> Iterable[Formula]:
     for thing in things:
         if isinstance(thing, Formula):

@@ -1,137 +1,228 @@
-"""Follows one axis of the inputs through a graph, and refuses what cannot be split along it."""
+"""Follows one axis of the inputs through a graph, and refuses what cannot be split along it.
+
+All that it knows of an operator comes from the operator: `access` says where the axis goes and what is read
+along it, and `infer` at a symbolic length says how long the result is, and what it asks of that length.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import astuple, replace
 from fractions import Fraction
 from math import lcm
+from typing import NamedTuple, cast
 
+from upfold.ir.access import LONGEST_PERIOD, Access, Follows, Reach, Whole
+from upfold.ir.conditions import Condition, Requirements
+from upfold.ir.dims import Dim, Size, Sizes, depends_on, is_symbolic, symbol
 from upfold.ir.graph import Graph, Node
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.indexing import ArgMax, Take
-from upfold.ir.ops.movement import Concat, Copy, DepthToSpace, Pad, UnitAxes
-from upfold.ir.ops.pooling import Pool, Reduce
-from upfold.ir.ops.resize import Resize
-from upfold.ir.ops.window import TransposedWindow, Window
-from upfold.pieces.reach import SAME_PLACE, Reach, padding_reach, resize_reach, window_reach
+from upfold.ir.ops.base import Op, with_item
+from upfold.ir.values import Value
+from upfold.pieces.reach import AxisReach
 from upfold.support.errors import Error
 from upfold.support.types import Shape
 
 # Stands in for an unknown length: more than any kernel spans.
 LONG = 1 << 24
-_LONGEST_PERIOD = 1000  # of a resize, in inputs
+_LENGTH = symbol("the length of a piece")
+_NEEDS_LENGTH = "it depends on the whole length, so pass length= to stream()"
+
+
+def follow(graph: Graph, inputs: Mapping[Value, int]) -> dict[Value, int]:
+    """Which axis it is in each tensor that has it, given which it is in `inputs`."""
+    places = dict(inputs)
+    for node in graph.nodes:
+        if any(x in places for x in node.inputs):
+            # Where a file's own length has shrunk to 1, that is no broadcast.
+            shapes = [
+                with_item(x.shape, places[x], LONG) if x in places and x.shape[places[x]] == 1 else x.shape
+                for x in node.inputs
+            ]
+            with refusing(node):
+                reads = _reads(node, node.op.access(*shapes), places)
+                if len({read.axis for read in reads}) > 1:
+                    raise Error("it joins different axes of its inputs")
+            places[node.output] = reads[0].axis
+    return places
+
+
+class _Rule(NamedTuple):
+    """What a node does along the axis, in terms of `_LENGTH`."""
+
+    reach: Reach
+    size: Size
+    conditions: list[Condition]
 
 
 class SplitAxis:
-    """`inputs` says which axis it is in each input that has it.
+    """`inputs` says which axis it is in each input that has it, and `shapes` are those of all inputs.
 
-    `shapes` are those of all tensors. Without them, what depends on the axis's length is refused.
-    `tiled` says that each piece knows where it lies, which lets any resize be split.
+    Along the axis they may differ from what the file fixes. Unless they are `exact`, what depends on the
+    length is refused. `tiled` says that each piece knows where it lies.
     """
 
     def __init__(
-        self, graph: Graph, inputs: Mapping[str, int], shapes: Mapping[str, Shape] | None, tiled: bool = False
+        self,
+        graph: Graph,
+        inputs: Mapping[Value, int],
+        shapes: tuple[Shape, ...],
+        exact: bool = True,
+        tiled: bool = False,
     ) -> None:
-        self.places = dict(inputs)  # which axis it is, in each tensor that has it
+        self.places = follow(graph, inputs)
+        self.nodes = [node for node in graph.nodes if node.output in self.places]
+        self.sources = {node: [x for x in node.inputs if x in self.places] for node in self.nodes}
+        self.reaches: dict[Node, AxisReach] = {}
         self.rates = dict.fromkeys(inputs, Fraction(1))  # positions for each one of the first input
-        self.nodes = []  # those whose output has it
-        self._reaches: dict[Node, Reach] = {}
-        self._shapes, self._tiled = shapes, tiled
+        given = dict(zip(graph.inputs, shapes, strict=True))
+        self.lengths = {x: given[x][place] for x, place in inputs.items()}
+        self._free = {
+            dim: size
+            for x in given
+            for dim, size in zip(x.shape, given[x], strict=True)
+            if isinstance(dim, Dim)
+        }
+        self.sizes = Sizes(self._free)  # what the file fixes stays as it is
+        self._unknown = [] if exact else [x.shape[place] for x, place in inputs.items()]
+        self._exact, self._tiled = exact, tiled
+        self._as_in_file = all(self.sizes[x.shape[place]] == self.lengths[x] for x, place in inputs.items())
+        self._rules: dict[Node, _Rule] = {}
         # The tensors whose rates are tied to each other. Inputs of different rates meet only later.
-        self._tied = {name: {name} for name in inputs}
+        self._tied = {x: {x} for x in inputs}
         for node in graph.nodes:
-            if any(name in self.places for name in node.inputs):
-                with refusing(node):
-                    self._add(node, graph)
-                self.nodes.append(node)
+            with refusing(node):
+                known = [tuple(x.array.flat) for x in node.inputs if x.is_known and not x.is_constant]
+                if depends_on((*known, None if node in self.sources else node.op), self._unknown):
+                    raise Error(_NEEDS_LENGTH)
+                if node in self.sources:
+                    self._add(node)
         unit = self.rates[next(iter(inputs))]
-        self.rates = {name: rate / unit for name, rate in self.rates.items()}
+        self.rates = {value: rate / unit for value, rate in self.rates.items()}
         # Moving the inputs by this much moves every tensor by a whole number of positions.
         self.period = lcm(*(rate.denominator for rate in self.rates.values()))
-        self._reads = {
-            node: [
-                (index, name, SAME_PLACE if index else self._reaches[node])
-                for index, name in enumerate(node.inputs)
-                if name in self.places
-            ]
-            for node in self.nodes
-        }
 
-    def reach(self, node: Node) -> Reach:
-        """Into the node's first input."""
-        return self._reaches[node]
-
-    def reads(self, node: Node) -> list[tuple[int, str, Reach]]:
-        """The node's inputs that have the axis: their number, name and reach."""
-        return self._reads[node]
-
-    def scaled(self, name: str, positions: int) -> int:
+    def scaled(self, value: Value, positions: int) -> int:
         """So many positions of the first input, in those of this tensor, rounded down."""
-        rate = self.rates[name]
+        rate = self.rates[value]
         return positions * rate.numerator // rate.denominator
 
-    def _add(self, node: Node, graph: Graph) -> None:
-        split = [name for name in node.inputs if name in self.places]
-        place, reach = self._follow(node, self.places[split[0]])
-        self._reaches[node], self.places[node.output] = reach, place
-        self.rates[node.output] = self.rates[split[0]] * reach.rate
-        self._tied[node.output] = self._tied[split[0]]
-        self._tied[node.output].add(node.output)
-        for name in split[1:]:
-            if self.places[name] != place:
-                raise Error("it joins different axes of its inputs")
-            self._tie(name, node.output)
-        for name in () if isinstance(node.op, Take) else set(node.inputs) - set(split):
-            shape = graph.constants[name].shape if name in graph.constants else (self._shapes or {}).get(name)
-            if isinstance(node.op, Concat) or (shape and shape[place] != 1):
-                raise Error(f"its input {name!r} has a length of its own along the axis")
+    def shape(self, value: Value, length: int | None = None) -> Shape:
+        """With `length` along the axis, by default the whole."""
+        shape, place = self.sizes.shape(value.shape), self.places.get(value)
+        return (
+            shape
+            if place is None
+            else with_item(shape, place, self.lengths[value] if length is None else length)
+        )
 
-    def _tie(self, name: str, output: str) -> None:
-        factor, group = self.rates[output] / self.rates[name], self._tied[name]
-        if group is not self._tied[output]:
-            for member in group:
-                self.rates[member] *= factor
-                self._tied[member] = self._tied[output]
-            self._tied[output].update(group)
-        elif factor != 1 or (
-            self._shapes
-            and self._shapes[name][self.places[name]] != self._shapes[output][self.places[output]]
+    def stretched(self, node: Node, op: Op, length: Size) -> Op:
+        """`op`, which is the node's in numbers, for a piece of `length`."""
+        x = self.sources[node][0]
+        return op.stretched(self.sizes.shape(x.shape), self.places[x], self.places[node.output], length)
+
+    def anchored(self, node: Node, op: Op, start: Size, first_output: Size, count: Size) -> Op | None:
+        x = self.sources[node][0]
+        op = op if self._as_in_file else self.stretched(node, op, self.lengths[x])
+        return op.anchored(self.shape(x), self.places[x], start, first_output, count)
+
+    def lengths_for(self, inputs: Mapping[Value, int]) -> dict[Value, int]:
+        """Every tensor's, for inputs of other lengths. Raises where a whole run would, or would differ."""
+        lengths = dict(inputs)
+        for node, sources in self.sources.items():
+            rule, sizes = self._rules[node], self._at(lengths[sources[0]])
+            with refusing(node):
+                if len({lengths[x] for x in sources}) > 1:
+                    raise Error("its inputs end at different lengths")
+                if sizes.bind(rule.reach) != self._at(self.lengths[sources[0]]).bind(rule.reach):
+                    raise Error("the stream was prepared for another length, which is padded differently")
+            lengths[node.output] = _checked_size(rule, sizes)
+        return lengths
+
+    def _add(self, node: Node) -> None:
+        (x, *others), y = self.sources[node], node.output
+        op, length = self.sizes.bind(node.op), self.lengths[x]
+        anchored = self._tiled and self.anchored(node, op, 0, 0, _LENGTH)
+        self._rules[node] = rule = self._rule(
+            node, self.stretched(node, op, _LENGTH) if self._exact else None
+        )
+        self.lengths[y] = _checked_size(rule, self._at(length)) if self._exact else LONG
+        if self._exact and (
+            any(self.lengths[other] != length for other in others)
+            or (self._as_in_file and self.lengths[y] != self.sizes[y.shape[self.places[y]]])
         ):
             raise Error("its inputs do not keep step with each other along the axis")
+        if anchored:
+            reach = self._rule(node, anchored).reach
+            self.reaches[node] = AxisReach(*astuple(reach), rough_rate=_rough_rate(length, self.lengths[y]))
+        else:
+            least = self.stretched(node, op, length).least_input(self.places[x])
+            self.reaches[node] = replace(self._reach(rule, length), least=cast(int, least))
+        self.rates[y], self._tied[y] = self.rates[x] * self.reaches[node].rate, self._tied[x]
+        self._tied[y].add(y)
+        for other in others:
+            self._tie(other, x)
 
-    def _follow(self, node: Node, place: int) -> tuple[int, Reach]:
-        shape = self._shapes[node.inputs[0]] if self._shapes else None
-        match node.op:
-            case Convolution() | Pool() as op if place >= 2:
-                window = op.windows[place - 2]
-                if not shape and _depends_on_length(window):
-                    raise Error("its padding depends on the whole length, so pass length= to stream()")
-                return place, window_reach(window, shape[place] if shape else LONG)
-            case Convolution() | DepthToSpace() if place == 1:
-                raise Error("it takes the axis as its channels")
-            case DepthToSpace(block) if place >= 2:
-                return place, Reach(divisor=block)
-            case Reduce(_, axes) if place in axes:
-                raise Error(f"it takes the {node.op.statistic} over the whole axis")
-            case ArgMax(axis) if axis == place:
-                raise Error("it searches the whole axis")
-            case Concat(axis) if axis == place:
-                raise Error("it joins tensors along the axis")
-            case Pad(pads, mode) if any(pads[place]):
-                if mode == "wrap" and max(pads[place]) > 0:
-                    raise Error("it pads each end with the other")
-                return place, padding_reach(node.op, place)
-            case Resize() as op if op.axes[place]:
-                return place, _resize_reach(op, shape, place, self._tiled)
-            case UnitAxes(sources):
-                if place not in sources:
-                    raise Error("it drops the axis")
-                return sources.index(place), SAME_PLACE
-            case Convolution() | Pool() | DepthToSpace() | Reduce() | ArgMax() | Concat() | Pad() | Resize():
-                return place, SAME_PLACE
-            case Elementwise() | Copy() | Take():
-                return place, SAME_PLACE
-        raise Error("it mixes the axis with others")
+    def _rule(self, node: Node, op: Op | None) -> _Rule:
+        """Of `op` in the node's place. By default of the node's own, with its sizes left symbolic."""
+        x, place = self.sources[node][0], self.places[node.output]
+        op = op or node.op.stretched(x.shape, self.places[x], place, _LENGTH)
+        if depends_on(op, self._unknown):
+            raise Error(_NEEDS_LENGTH)
+        # Other sizes may be guesses, which `infer` would refuse.
+        inputs = [
+            replace(x, shape=with_item(x.shape, self.places[x], _LENGTH)) if x in self.places else x
+            for x in node.inputs
+        ]
+
+        shapes = [
+            self.sizes.shape(old.shape)
+            if old is new
+            else with_item(
+                self.sizes.shape(old.shape) if self._exact else old.shape, self.places[old], _LENGTH
+            )
+            for old, new in zip(node.inputs, inputs, strict=True)
+        ]
+        accesses = op.access(*shapes)
+        for other, access in zip(node.inputs, accesses, strict=True):
+            if other not in self.places and any(isinstance(a, Follows) and a.axis == place for a in access):
+                raise Error("one of its inputs has a length of its own along the axis")
+        first, *reads = _reads(node, accesses, self.places)
+        if any(read != first for read in reads):
+            raise Error("it reads its inputs at different places")
+        require = Requirements()
+        require.label = node.labels[0] if node.labels else None
+        ((_, shape),) = op.infer(require, *inputs)
+        return _Rule(
+            first.reach, shape[place], [c for c in require.conditions() if depends_on(c.margin, [_LENGTH])]
+        )
+
+    def _reach(self, rule: _Rule, length: int) -> AxisReach:
+        """Of an operator whose pattern repeats."""
+        reach = AxisReach(*astuple(self._at(length).bind(rule.reach)))
+        if depends_on((rule.reach.step, rule.reach.divisor), [_LENGTH]):
+            raise Error("every position depends on the whole length" if self._exact else _NEEDS_LENGTH)
+        period = reach.rate.denominator
+        # A short axis may have rules of its own. Two more lengths show whatever does not repeat.
+        samples = {
+            n: self._at(n) for n in range(LONG * period, LONG * period + min(period, LONGEST_PERIOD) + 2)
+        }
+        varies = is_symbolic(rule.reach) and len({sizes.bind(rule.reach) for sizes in samples.values()}) > 1
+        if not self._exact and (varies or period > LONGEST_PERIOD):
+            raise Error(_NEEDS_LENGTH)
+        extra = max(sizes[rule.size] * reach.step - n * reach.divisor for n, sizes in samples.items())
+        return replace(reach, extra=extra)
+
+    def _at(self, length: int) -> Sizes:
+        return Sizes({**self._free, _LENGTH: length})
+
+    def _tie(self, value: Value, to: Value) -> None:
+        factor, group = self.rates[to] / self.rates[value], self._tied[value]
+        if group is not self._tied[to]:
+            for member in group:
+                self.rates[member] *= factor
+                self._tied[member] = self._tied[to]
+            self._tied[to].update(group)
+        elif factor != 1:
+            raise Error("its inputs do not keep step with each other along the axis")
 
 
 @contextmanager
@@ -140,38 +231,23 @@ def refusing(node: Node) -> Iterator[None]:
     try:
         yield
     except Error as reason:
-        name = node.labels[0] if node.labels else node.output
+        name = node.labels[0] if node.labels else type(node.op).__name__
         raise Error(f"the model cannot be split exactly at node {name!r}: {reason}") from None
 
 
-def _depends_on_length(window: Window) -> bool:
-    if isinstance(window, TransposedWindow):
-        return window.wanted_size is not None
-    return len({window.pads(LONG + more)[0] for more in range(window.stride)}) > 1
+def _reads(node: Node, accesses: list[Access], places: Mapping[Value, int]) -> list[Follows]:
+    """Along the axis, of each input that has it."""
+    reads = [access[places[x]] for x, access in zip(node.inputs, accesses, strict=True) if x in places]
+    for read in reads:
+        if isinstance(read, Whole):
+            raise Error(read.reason)
+    return cast(list[Follows], reads)
 
 
-def _resize_reach(op: Resize, shape: Shape | None, place: int, tiled: bool) -> Reach:
-    wanted = op.axes[place]
-    assert wanted
-    if wanted.scale is None and op.aspect_policy != "stretch":
-        raise Error("it keeps the aspect ratio of the whole input")
-    scale = wanted.scale and Fraction(wanted.scale).limit_denominator(_LONGEST_PERIOD)
-    if tiled and shape and (op.coordinates == "align_corners" or not scale or scale != wanted.scale):
-        exact = scale if scale == wanted.scale else None
-        return resize_reach(
-            op, shape, place, exact or _rough_rate(shape[place], op.output_shape(shape)[place])
-        )
-    if wanted.scale is None:
-        raise Error("it resizes the axis to a given size, not by a scale")
-    if op.coordinates == "align_corners":
-        raise Error("with align_corners, every position depends on the whole length")
-    if op.coordinates == "half_pixel_symmetric" and wanted.scale % 1 and not shape:
-        raise Error("its positions depend on the whole length, so pass length= to stream()")
-    period = Fraction(wanted.scale).denominator
-    if period > _LONGEST_PERIOD and not shape:
-        raise Error(f"its scale {wanted.scale} is no simple fraction")
-    # A short axis has rules of its own. Whole periods more change nothing else.
-    return resize_reach(op, ((shape[place] if shape else 0) + LONG * period,) * len(op.axes), place)
+def _checked_size(rule: _Rule, sizes: Sizes) -> int:
+    for condition in rule.conditions:
+        condition.check(sizes)
+    return sizes[rule.size]
 
 
 def _rough_rate(inputs: int, outputs: int) -> Fraction:

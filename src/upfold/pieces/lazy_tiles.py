@@ -11,8 +11,8 @@ import dask.array
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from upfold.pieces.network import Recent
 from upfold.pieces.tiling import Index, Region, Tiling
+from upfold.support.recent import Recent
 from upfold.support.types import Array
 
 # A process keeps its programs between tasks and between computations.
@@ -34,7 +34,7 @@ class _Parcel:
         return self._token
 
     def open(self) -> Tiling:
-        return self._tiling or _tilings.get(self._token, lambda: pickle.loads(self._packed))
+        return self._tiling or _tilings.get_or_make(self._token, lambda: pickle.loads(self._packed))
 
 
 def lazy_tiles(tiling: Tiling, inputs: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from upfold.backends.report import Runnable
-from upfold.pieces.network import Network, Recent
+from upfold.pieces.network import Network
 from upfold.pieces.stream import Stream
 from upfold.pieces.stream_plan import StreamPlan
 from upfold.pieces.tiles import Progress, run_tiles
@@ -17,6 +17,7 @@ from upfold.runtime.arrays import as_array, is_on_device, to_numpy
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
 from upfold.support.lazy import importing
+from upfold.support.recent import Recent
 
 
 class Splitter:
@@ -31,7 +32,7 @@ class Splitter:
             n if n is None else integer(name, n) for name, n in (("axis", axis), ("length", length))
         )
         names = tuple(map(str, (whole,) if (items := sequence(whole)) is None else items))
-        plan = self._stream_plans.get(
+        plan = self._stream_plans.get_or_make(
             (axis, length, names), lambda: StreamPlan(self._network, axis, length, names)
         )
         return Stream(plan)
@@ -40,7 +41,7 @@ class Splitter:
         check_count(self._network.imported.inputs, len(inputs))
         inputs = list(map(_sliceable, self._network.imported.inputs, inputs))
         shapes = tuple(tuple(map(int, x.shape)) for x in inputs)
-        tiling = self._tilings.get(
+        tiling = self._tilings.get_or_make(
             (shapes, repr(tile)), lambda: Tiling(self._network, shapes, tile, self._tile_programs)
         )
         if any(map(_is_lazy, inputs)):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from upfold.backends.report import Runnable
-from upfold.pieces.network import with_size
+from upfold.ir.ops.base import with_item
 from upfold.pieces.stream_plan import StreamPlan
 from upfold.pieces.stream_steps import Lengths, StreamSteps
 from upfold.runtime.arguments import check_count, check_shape
@@ -56,7 +56,7 @@ class Stream:
             if axis is None or array.ndim <= axis:
                 shapes.append(array.shape)
             else:
-                shapes.append(with_size(array.shape, axis, 0))
+                shapes.append(with_item(array.shape, axis, 0))
                 lengths.append(array.shape[axis])
         if tuple(shapes) != self._shapes:
             self._start(arrays, tuple(shapes))
@@ -66,7 +66,7 @@ class Stream:
     def flush(self) -> Array | tuple[Array, ...]:
         """Ends the input, and gives the rest of the output. The next push starts a new signal."""
         if not any(self._received):
-            results = (self._steps or self._plan.steps(self._plan.guessed_shapes())).no_outputs()
+            results = (self._steps or self._plan).timeline.no_outputs()
             self.reset()
             return results[0] if len(results) == 1 else results
         if self._plan.length not in (None, self._total):
@@ -83,7 +83,7 @@ class Stream:
         for index, (info, axis, array) in enumerate(zip(self._infos, self._plan.axes, arrays, strict=True)):
             check_shape(info, array.shape, () if axis is None else (axis,))
             if self._shapes and shapes[index] != self._shapes[index]:
-                wanted = self._shapes[index] if axis is None else with_size(self._shapes[index], axis, None)
+                wanted = self._shapes[index] if axis is None else with_item(self._shapes[index], axis, None)
                 raise Error(
                     f"input {info.name!r} must keep the shape {describe_shape(wanted)} "
                     f"throughout a stream, got {array.shape}"
@@ -93,15 +93,19 @@ class Stream:
 
     def _advance(self, arrays: Sequence[Array], lengths: Lengths, last: bool) -> Array | tuple[Array, ...]:
         assert self._steps
-        count = len(self._plan.timeline.outputs)
+        imported = self._plan.network.imported
+        count = len(imported.graph.outputs)
         if last or any(lengths):
-            settings, received = self._steps.step(self._received, lengths, last)
-            results = self._program_for(self._steps, lengths[0]).run((*arrays, *self._states, *settings))
-            self._states, self._received = results[count:], received
+            parameters, received = self._steps.step(self._received, lengths, last)
+            results = self._program_for(self._steps, lengths[0]).run(
+                (*arrays, *self._states), None, parameters
+            )
+            results, self._states = imported.checked(results[:count]), results[count:]
+            self._received = received
             self._total += lengths[0]
         else:
-            results = self._steps.no_outputs()
-        return results[0] if count == 1 else results[:count]
+            results = self._steps.timeline.no_outputs()
+        return results[0] if len(results) == 1 else results
 
     def _program_for(self, steps: StreamSteps, length: int) -> Runnable:
         """A short last chunk and the flush keep the program, whose weights are in the cache."""

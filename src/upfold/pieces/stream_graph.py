@@ -1,151 +1,121 @@
 """Rewrites a graph so that one run takes a stream one push further.
 
 A tensor that is read with a delay goes through a buffer: what was kept of it, what is new, and the padding
-after the stream's end. Its readers take parts of that, and another part is kept for the next run. All
-lengths come with the inputs, so the first push, the later ones and the flush are one graph.
+after the stream's end. Its readers take parts of that, and another part is kept for the next run. All ranges
+are parameters, so the first push, the later ones and the flush are one graph.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from upfold.ir.dims import Dim
 from upfold.ir.graph import Graph, Node
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.movement import Concat, Copy, Part
-from upfold.ir.ops.pooling import Pool
-from upfold.ir.ops.window import TransposedWindow, Window
+from upfold.ir.ops.base import Permutation, inverse, permute, with_item
+from upfold.ir.ops.concat import Concat
+from upfold.ir.values import Value, constant
 from upfold.pieces.axis import SplitAxis
-from upfold.pieces.network import with_size
-from upfold.pieces.reach import SAME_PLACE, Reach
-from upfold.support.types import Op
+from upfold.pieces.piece_builder import PieceBuilder, Range
+from upfold.pieces.reach import IN_PLACE, AxisReach
 
 
 class Reader(NamedTuple):
-    node: Node
-    reach: Reach
+    output: Value
+    reach: AxisReach
     pads_itself: bool  # if not, any padding comes from the buffer
-    bounds: str  # the input that says which part of the buffer it reads
-    trim: str | None  # the input that says which of its results are new
+    part: Range  # what it reads of the buffer
+    trim: Range | None  # which of its results are new
 
 
 @dataclass
 class Buffer:
-    """`state`, `tail` and `bounds` name inputs, and `kept` the output that is the next run's `state`."""
-
-    tensor: str
+    tensor: Value  # of the model
     fill: int
-    joined: str
-    state: str
-    tail: str | None
-    bounds: str
-    kept: str
+    order: Permutation  # of the axes in its state
+    joined: Value
+    tail: Dim | None  # the length of the padding at its end
+    kept: Range  # what is the next run's state
     readers: list[Reader] = field(default_factory=list)
 
 
 class StreamGraph:
-    """`graph` takes the model's inputs, the states, and then `settings`. It gives the outputs and states."""
+    """`graph` takes the model's inputs and a state for each buffer. It gives the outputs and the states."""
 
     def __init__(self, graph: Graph, axis: SplitAxis) -> None:
-        self._source, self._axis, self._fresh = graph, axis, FreshNames.for_graph(graph)
-        self._nodes: list[Node] = []
-        self._dtypes = dict(graph.dtypes)
-        self._buffers: dict[tuple[str, int], Buffer] = {}
-        self.settings: list[str] = []
-        self._uses = Counter(
-            [*graph.inputs, *graph.outputs, *(n for node in graph.nodes for n in node.inputs)]
-        )
+        self._axis, self._builder = axis, (b := PieceBuilder(graph, axis.sizes, [axis]))
+        self._buffers: dict[tuple[Value, int], Buffer] = {}
+        # These are computed as far as they can be, and all others only as far as they are needed.
+        self.eager = [value for value in (*graph.inputs, *graph.outputs) if value in axis.places]
+        self._views = set(graph.inputs)  # with what only rearranges them, which so takes no buffer
+        for node, sources in axis.sources.items():
+            if (
+                node.op.moves
+                and axis.reaches[node] == IN_PLACE
+                and len(sources) == 1
+                and sources[0] in self._views
+            ):
+                self._views.add(node.output)
+                self.eager.append(node.output)
+        self._uses = Counter([*self.eager, *(x for node in graph.nodes for x in node.inputs)])
         self._fills = {
-            node.inputs[0]: node.op.input_zero for node in axis.nodes if isinstance(node.op, Convolution)
+            axis.sources[node][0]: fill for node in axis.nodes if (fill := node.op.stream_padding) is not None
         }
         self._followed_by_padding = {
-            node.inputs[0] for node in axis.nodes if _may_read_past_end(node, axis.reach(node))
+            x
+            for node in axis.nodes
+            if _may_read_past_end(node, axis.reaches[node])
+            for x in axis.sources[node]
         }
         for node in graph.nodes:
-            if node.output in axis.places:
+            if node in axis.sources:
                 self._add(node)
             else:
-                self._nodes.append(node)
+                b.redo(node, axis.sizes.bind(node.op), [b[x] for x in node.inputs])
         self.buffers = list(self._buffers.values())
-        states, kept = [b.state for b in self.buffers], [b.kept for b in self.buffers]
-        tails = [b.tail for b in self.buffers if b.tail]
-        self.graph = Graph(
-            (*graph.inputs, *states, *self.settings),
-            (*graph.outputs, *kept),
-            tuple(self._nodes),
-            graph.constants,
-            self._dtypes,
-            frozenset([*states, *kept, *tails]),
-        )
+        self.graph = b.graph([*(b[y] for y in graph.outputs), *map(self._next_state, self.buffers)])
 
     def _add(self, node: Node) -> None:
-        place, own = self._axis.places[node.output], self._axis.reach(node)
-        convolves = isinstance(node.op, Convolution)
-        trim = self._setting() if own.divisor > 1 or (own != SAME_PLACE and not convolves) else None
-        inputs = list(node.inputs)
-        for index, name, reach in self._axis.reads(node):
-            # Tensors are computed only as far as they are needed, so a lone reader takes just what is new.
-            if reach == SAME_PLACE and self._uses[name] == 1:
-                continue
-            fill = node.op.input_zero if isinstance(node.op, Convolution) and not index else None
-            buffer = self._buffer(name, self._fills.get(name, 0) if fill is None else fill)
-            pads_itself = reach != SAME_PLACE and not convolves
-            reader = Reader(node, reach, pads_itself, self._setting(), None if index else trim)
-            buffer.readers.append(reader)
-            inputs[index] = self._append(Part(self._axis.places[name]), (buffer.joined, reader.bounds))
-        output = self._like(node.output) if trim else node.output
-        op = _for_pieces(node.op, place, own)
-        self._nodes.append(replace(node, op=op, inputs=tuple(inputs), output=output))
-        if trim and node.output in self._source.outputs:
-            self._append(Copy(), (self._append(Part(place), (output, trim)),), node.output)
-        elif trim:
-            self._append(Part(place), (output, trim), node.output)
+        b, axis, y = self._builder, self._axis, node.output
+        reach, padding = axis.reaches[node], node.op.stream_padding
+        pads_itself = reach != IN_PLACE and padding is None
+        trim = b.range() if pads_itself or reach.divisor > 1 else None
+        inputs = {x: b[x] for x in node.inputs}
+        for x in dict.fromkeys(axis.sources[node]):
+            # A lone reader takes just what is new.
+            if reach != IN_PLACE or (self._uses[x] > 1 and y not in self._views):
+                buffer = self._buffer(x, self._fills.get(x, 0) if padding is None else padding)
+                buffer.readers.append(Reader(y, reach, pads_itself, part := b.range(), trim))
+                inputs[x] = b.slice(buffer.joined, axis.places[x], *part)
+        first = axis.sources[node][0]
+        place = axis.places[first]
+        op = axis.stretched(node, axis.sizes.bind(node.op), inputs[first].shape[place])
+        b.redo(node, op.for_stream(axis.shape(first), place), [inputs[x] for x in node.inputs])
+        if trim:
+            b[y] = b.slice(b[y], axis.places[y], *trim)
 
-    def _buffer(self, name: str, fill: int) -> Buffer:
-        if (name, fill) not in self._buffers:
-            place, state = self._axis.places[name], self._like(name)
-            tail = self._setting(name) if name in self._followed_by_padding else None
-            joined = self._append(Concat(place), (state, name, tail) if tail else (state, name))
-            bounds = self._setting()
-            kept = self._append(Copy(), (self._append(Part(place), (joined, bounds)),))
-            self._buffers[name, fill] = Buffer(name, fill, joined, state, tail, bounds, kept)
-        return self._buffers[name, fill]
+    def _buffer(self, tensor: Value, fill: int) -> Buffer:
+        if (tensor, fill) not in self._buffers:
+            b, place, shape = self._builder, self._axis.places[tensor], self._axis.shape(tensor)
+            # Layers keep channels last in memory, so a state in that order is not converted at each push.
+            order = (0, *range(2, tensor.rank), 1) if place >= 2 else tuple(range(tensor.rank))
+            state = b.input("state", tensor.dtype, permute(with_item(shape, place, None), order))
+            parts, tail = [b.transpose(state, inverse(order)), b[tensor]], None
+            if tensor in self._followed_by_padding:
+                tail, filler = b.parameter("tail"), constant(np.array(fill, tensor.dtype))
+                parts.append(b.broadcast(filler, with_item(b[tensor].shape, place, tail)))
+            self._buffers[tensor, fill] = Buffer(tensor, fill, order, b.concat(parts, place), tail, b.range())
+        return self._buffers[tensor, fill]
 
-    def _append(self, op: Op, inputs: tuple[str, ...], output: str | None = None) -> str:
-        self._nodes.append(Node(op, inputs, output or self._like(inputs[0])))
-        return self._nodes[-1].output
-
-    def _setting(self, like: str = "bounds") -> str:
-        self.settings.append(self._like(like) if like in self._axis.places else self._fresh(like))
-        return self.settings[-1]
-
-    def _like(self, name: str) -> str:
-        fresh = self._fresh(name)
-        self._dtypes[fresh] = self._dtypes.get(name, "float32")
-        return fresh
+    def _next_state(self, buffer: Buffer) -> Value:
+        b, place = self._builder, self._axis.places[buffer.tensor]
+        # Joining one part copies it, before the transpose would make its length look like channels.
+        return b.transpose(b.add(Concat(place), b.slice(buffer.joined, place, *buffer.kept)), buffer.order)
 
 
-def _may_read_past_end(node: Node, reach: Reach) -> bool:
-    """Padding and resizes cannot run on nothing, so they read a filler while they have nothing to do."""
-    if not isinstance(node.op, Convolution):
-        return reach != SAME_PLACE
+def _may_read_past_end(node: Node, reach: AxisReach) -> bool:
+    """An operator that pads itself cannot run on nothing, so it reads a filler while it has nothing to do."""
+    if node.op.stream_padding is None:
+        return reach != IN_PLACE
     return any(reach.stop(reach.size(size)) > size for size in range(reach.step))
-
-
-def _for_pieces(op: Op, place: int, reach: Reach) -> Op:
-    if not isinstance(op, Convolution | Pool) or place < 2:
-        return op
-    window = op.windows[place - 2]
-    piece: Window
-    if isinstance(window, TransposedWindow):
-        # It gives a whole stride of outputs for each input, once it has the earlier ones that these need.
-        overlap = window.span - window.stride
-        crop = (reach.last - reach.first, max(overlap, 0))
-        piece = replace(window, padding=crop, output_padding=max(-overlap, 0), wanted_size=None)
-    elif isinstance(op, Convolution):
-        piece = replace(window, padding=(0, 0))
-    elif isinstance(window.padding, str):
-        piece = replace(window, padding=(-reach.first, reach.last))
-    else:
-        piece = window
-    return replace(op, windows=with_size(op.windows, place - 2, replace(piece, may_be_empty=True)))

@@ -2,102 +2,80 @@
 
 from collections.abc import Sequence
 
-from upfold.ir.graph import Graph
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.elementwise import Elementwise
-from upfold.ir.ops.movement import Pad
-from upfold.pieces.axis import SplitAxis
-from upfold.pieces.network import Network, Recent, with_size
+from upfold.ir.ops.base import with_item
+from upfold.pieces.axis import LONG, SplitAxis
+from upfold.pieces.network import Network
 from upfold.pieces.stream_steps import StreamSteps, Timeline
 from upfold.runtime.explain import describe_shape
-from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
+from upfold.support.recent import Recent
 from upfold.support.types import Shape
 
 _SOME_SIZE = 1536  # for a free axis that is not streamed: the usual strides divide it
+_MOST_CHUNK_SHAPES = 4  # each has its own programs
 
 
 class StreamPlan:
     def __init__(self, network: Network, axis: int | None, length: int | None, whole: Sequence[str]) -> None:
-        imported, self.network = network.imported, network
-        if unknown := set(whole) - {info.name for info in imported.inputs}:
+        infos, self.network = network.imported.inputs, network
+        if unknown := set(whole) - {info.name for info in infos}:
             raise Error(f"whole= takes a list of the model's inputs, got {sorted(unknown)}")
-        # For each input, the axis of its array that is streamed.
-        self.axes = [None if i.name in whole else _time_axis(network, i, axis) for i in imported.inputs]
-        if all(index is None for index in self.axes):
+        # For each input, the axis that is streamed.
+        self.axes = [None if x.name in whole else _time_axis(network, i, axis) for i, x in enumerate(infos)]
+        if all(place is None for place in self.axes):
             raise Error("the model has no input with an axis to stream along")
         if length is not None and length < 1:
             raise Error(f"length must be at least 1, got {length}")
         self.length = length
-        self.timeline = self._timeline(self.guessed_shapes())
-        self._steps: Recent[StreamSteps] = Recent(4)
+        # Until a chunk is pushed, its other sizes are guesses.
+        guesses = [
+            tuple(
+                n if isinstance(n, int) else _SOME_SIZE if i and place is not None else 1
+                for i, n in enumerate(x.shape)
+            )
+            for x, place in zip(network.imported.graph.inputs, self.axes, strict=True)
+        ]
+        self.timeline = self._timeline(guesses)
+        self._steps: Recent[StreamSteps] = Recent(_MOST_CHUNK_SHAPES)
 
     def steps(self, shapes: tuple[Shape, ...]) -> StreamSteps:
         """For chunks of these shapes, whatever their length."""
+        return self._steps.get_or_make(shapes, lambda: StreamSteps(self.network, self._timeline(shapes)))
 
-        def make() -> StreamSteps:
-            timeline = self.timeline if self.length is None else self._timeline(shapes)
-            return StreamSteps(self.network, timeline, shapes)
-
-        return self._steps.get(shapes, make)
-
-    def guessed_shapes(self) -> tuple[Shape, ...]:
-        """Stand-ins for the chunks' shapes, until one is pushed."""
-        imported, shapes = self.network.imported, []
-        for name, info, axis in zip(imported.graph.inputs, imported.inputs, self.axes, strict=True):
-            guesses = (1, _channels(imported.graph, name), *[1 if axis is None else _SOME_SIZE] * 3)
-            places = zip(info.shape, self.network.graph_axes(len(info.shape)), strict=True)
-            shapes.append(tuple(size if isinstance(size, int) else guesses[place] for size, place in places))
-        return tuple(shapes)
-
-    def _timeline(self, chunks: tuple[Shape, ...]) -> Timeline:
-        network, imported, length = self.network, self.network.imported, self.length
-        pairs = list(zip(chunks, self.axes, strict=True))
-        if length is not None:
-            shapes = tuple(shape if axis is None else with_size(shape, axis, length) for shape, axis in pairs)
-        else:
-            shapes = network.declared_shapes() or ()
-        if imported.graph_for and not shapes:
-            raise Error("the model computes with its inputs' sizes, so pass length= to stream()")
-        graph = network.graph_for(shapes) if shapes else imported.graph
-        places = {
-            name: network.graph_axes(len(shape))[axis]
-            for name, (shape, axis) in zip(graph.inputs, pairs, strict=True)
-            if axis is not None
-        }
-        split = SplitAxis(graph, places, network.infer_shapes(graph, shapes) if shapes else None)
-        for info, name in zip(imported.outputs, graph.outputs, strict=True):
-            if name not in split.places:
+    def _timeline(self, chunks: Sequence[Shape]) -> Timeline:
+        imported = self.network.imported
+        graph = imported.graph
+        places = {x: axis for x, axis in zip(graph.inputs, self.axes, strict=True) if axis is not None}
+        own = {x: self.length or x.shape[axis] for x, axis in places.items()}
+        lengths = {x: length for x, length in own.items() if isinstance(length, int)}
+        shapes = tuple(
+            with_item(shape, places[x], lengths.get(x, LONG)) if x in places else shape
+            for x, shape in zip(graph.inputs, chunks, strict=True)
+        )
+        split = SplitAxis(graph, places, shapes, exact=len(lengths) == len(places))
+        outputs = graph.outputs[: len(imported.outputs)]
+        for info, y in zip(imported.outputs, outputs, strict=True):
+            if y not in split.places:
                 raise Error(f"output {info.name!r} does not depend on any input that is streamed")
-        return Timeline(graph, split)
+        return Timeline(split, list(places), outputs)
 
 
-def _time_axis(network: Network, info: TensorInfo, axis: int | None) -> int | None:
+def _time_axis(network: Network, index: int, axis: int | None) -> int | None:
     """None for an input that has no such axis, as a speaker's embedding has not."""
+    info = network.imported.inputs[index]
     shape, rank = info.shape, len(info.shape)
     if axis is not None:
         if not -rank <= axis < rank:
             raise Error(f"input {info.name!r} of shape {describe_shape(shape)} has no axis {axis}")
         return None if shape[axis] == 1 else axis % rank
-    # An input of two axes is a batch of waveforms, unless it is one of several and has a fixed width.
-    spatial = network.array_axes(rank)[2 if rank > 2 else 1 :]
-    free = [index for index in spatial if not isinstance(shape[index], int)]
+    spatial = network.spatial_axes(index)
+    free = [place for place in spatial if not isinstance(shape[place], int)]
+    # An input of two axes is no waveform if it is one of several and has a fixed width.
     may_be_fixed = rank > 2 or len(network.imported.inputs) == 1
-    found = free or [index for index in spatial if shape[index] != 1 and may_be_fixed]
+    found = free or [place for place in spatial if shape[place] != 1 and may_be_fixed]
     if len(found) > 1:
         raise Error(
             f"input {info.name!r} of shape {describe_shape(shape)} has several spatial axes: "
             "name the one to stream along with axis=, or use map_tiles"
         )
     return found[0] if found else None
-
-
-def _channels(graph: Graph, name: str) -> int:
-    """Those that the first convolution after a tensor takes, if only elementwise nodes lie between them."""
-    alike = {name}
-    for node in graph.nodes:
-        if isinstance(node.op, Convolution) and node.inputs[0] in alike:
-            return node.op.in_channels
-        if isinstance(node.op, Elementwise | Pad) and alike.intersection(node.inputs):
-            alike.add(node.output)
-    return 1

@@ -6,19 +6,20 @@ nodes form sections, and each section takes only a part of the tensors that earl
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate
 from math import lcm, prod
 from typing import NamedTuple
 
+from upfold.ir.dims import Dim, Sizes
 from upfold.ir.graph import Graph, Node
-from upfold.ir.names import FreshNames
-from upfold.ir.ops.convolution import Convolution
-from upfold.ir.ops.movement import Concat, Embed, Part
-from upfold.ir.ops.resize import Piece, Resize, ResizeAxis
+from upfold.ir.ops.base import Op, with_item
+from upfold.ir.ops.pad import Pad
+from upfold.ir.values import Value
 from upfold.pieces.axis import LONG, SplitAxis
-from upfold.support.types import Shape
+from upfold.pieces.piece_builder import PieceBuilder, Range
+
+Ranges = Mapping[Value, tuple[int, int]]
 
 # A new section keeps layers from sharing the cache, so it must leave at most this share of the pixels.
 _WORTH_A_SECTION = 0.95
@@ -26,195 +27,175 @@ _WORTH_A_SECTION = 0.95
 _MOST_JOINED_ELEMENTS = 48 << 20
 
 
-class Move(NamedTuple):
-    """A `Part` or an `Embed`, which gives a tensor the range of another section."""
-
-    tensor: str
-    section: int
-    axis: int  # which of the split axes
-
-
-class Offsets(NamedTuple):
-    """Tells a resize how much of its input and its output lies before the tile."""
-
-    source: str
-    result: str
-    axis: int
-
-
 class Span(NamedTuple):
     """One tile along one axis. An input or output that lacks the axis has None."""
 
     inputs: list[slice | None]
-    settings: dict[Move | Offsets, tuple[int, int]]
+    parameters: dict[Dim, int]
     results: list[slice | None]  # what is wanted of the tile's results
     outputs: list[slice | None]  # where that goes
 
 
-class TileGraph:
-    """`graph` takes the model's inputs, and then one for each of `settings`."""
+class _Meaning(NamedTuple):
+    """Of a `Range`: it is the one that `value` has in `section`."""
 
-    def __init__(
-        self, graph: Graph, shapes: Mapping[str, Shape], axes: Sequence[SplitAxis], tile: Sequence[int]
-    ) -> None:
-        self._source, self._shapes, self._axes = graph, shapes, axes
-        self._sizes = [{name: shapes[name][place] for name, place in axis.places.items()} for axis in axes]
-        self._sections = dict.fromkeys(graph.inputs, 0) | _sections(graph, axes, self._sizes, tile)
-        self.settings: dict[Move | Offsets, str] = {}
-        self._fresh, self._dtypes = FreshNames.for_graph(graph), dict(graph.dtypes)
-        self._nodes: list[Node] = []
+    axis: SplitAxis
+    value: Value
+    section: int
+    relative: bool  # whether it starts from the tensor's own range, which lets inner tiles share a plan
+
+
+class TileGraph:
+    """The parameters of `graph` say where a tile lies. Two rewrites of one model are alike if `key` is."""
+
+    def __init__(self, graph: Graph, sizes: Sizes, axes: Sequence[SplitAxis], tile: Sequence[int]) -> None:
+        self._source, self._axes = graph, axes
+        self._sections = dict.fromkeys(graph.inputs, 0) | _sections(graph, axes, tile)
         self._homes = dict(self._sections)  # the section whose range each tensor has
-        self._moved: dict[tuple[str, int], str] = {}
+        self._ranges: dict[Range, _Meaning] = {}
+        self._moved: dict[tuple[Value, int], Value] = {}
+        b = PieceBuilder(graph, sizes, axes)
         for node in graph.nodes:
-            if self._joins_a_skip(node) and self._elements(node.output, tile) <= _MOST_JOINED_ELEMENTS:
-                self._homes[node.output] = min(self._homes[name] for name in node.inputs)
-            inputs = tuple(self._within(self._homes[node.output], name) for name in node.inputs)
-            op = self._for_pieces(node, node.op) if isinstance(node.op, Resize) else node.op
-            self._nodes.append(replace(node, op=op, inputs=inputs))
-        inputs = (*graph.inputs, *self.settings.values())
-        self.graph = replace(graph, inputs=inputs, nodes=tuple(self._nodes), dtypes=self._dtypes)
+            if self._joins_a_skip(node) and self._elements(node.output, sizes, tile) <= _MOST_JOINED_ELEMENTS:
+                self._homes[node.output] = min(self._homes[x] for x in node.inputs)
+            inputs = {x: self._within(b, self._homes[node.output], x) for x in node.inputs}
+            op = sizes.bind(node.op)
+            for axis in (axis for axis in axes if node in axis.sources):
+                op = self._for_pieces(b, node, op, axis, inputs[axis.sources[node][0]])
+            b.redo(node, op, [inputs[x] for x in node.inputs])
+        self.graph, self.key = b.graph([b[y] for y in graph.outputs]), tuple(b.history)
 
     def _joins_a_skip(self, node: Node) -> bool:
         """Such a result is as large as the skip, which is then written into it, not cropped and copied."""
         return (
-            isinstance(node.op, Concat)
+            node.op.moves
+            and len(node.inputs) > 1
             and node.output not in self._source.outputs
-            and all(name in self._homes and name not in self._source.inputs for name in node.inputs)
+            and all(x in self._homes and x not in self._source.inputs for x in node.inputs)
         )
 
-    def _elements(self, name: str, tile: Sequence[int]) -> int:
+    def _elements(self, value: Value, sizes: Sizes, tile: Sequence[int]) -> int:
         """Of a tensor in one tile, without the halo."""
-        shape = list(self._shapes[name])
+        shape = list(sizes.shape(value.shape))
         for axis, size in zip(self._axes, tile, strict=True):
-            if name in axis.places:
-                shape[axis.places[name]] = min(axis.scaled(name, size), shape[axis.places[name]])
+            if value in axis.places:
+                shape[axis.places[value]] = min(axis.scaled(value, size), axis.lengths[value])
         return prod(shape)
 
-    def _within(self, section: int, tensor: str) -> str:
-        home = self._homes.get(tensor, section)
-        if home == section:
-            return tensor
-        if (tensor, section) not in self._moved:
-            name = tensor
-            for index, axis in enumerate(self._axes):
-                if tensor in axis.places:
-                    bounds = self.settings[Move(tensor, section, index)] = self._fresh("bounds")
-                    op = (Part if home < section else Embed)(axis.places[tensor])
-                    self._nodes.append(Node(op, (name, bounds), self._fresh(tensor)))
-                    name = self._nodes[-1].output
-                    self._dtypes[name] = self._source.dtype(tensor)
-            self._moved[tensor, section] = name
-        return self._moved[tensor, section]
+    def _range(self, b: PieceBuilder, axis: SplitAxis, value: Value, section: int, relative: bool) -> Range:
+        self._ranges[new := b.range()] = _Meaning(axis, value, section, relative)
+        return new
 
-    def _for_pieces(self, node: Node, op: Resize) -> Resize:
-        source, axes = self._shapes[node.inputs[0]], list(op.axes)
-        for index, axis in enumerate(self._axes):
-            if node.output in axis.places and (rate := axis.reach(node).rough_rate):
-                offsets = self.settings[Offsets(node.inputs[0], node.output, index)] = self._fresh("offsets")
-                place = axis.places[node.output]
-                whole = op.sampling(source, place)
-                axes[place] = ResizeAxis(
-                    rate, piece=Piece(whole, whole.size - int(source[place] * rate), offsets)
-                )
-        return replace(op, axes=tuple(axes))
+    def _within(self, b: PieceBuilder, section: int, value: Value) -> Value:
+        """A tensor with the range of a section. What that has more than its own is undefined."""
+        home, piece = self._homes.get(value, section), b[value]
+        if home == section or (value, section) in self._moved:
+            return self._moved.get((value, section), piece)
+        for axis in (axis for axis in self._axes if value in axis.places):
+            place, (start, size) = axis.places[value], self._range(b, axis, value, section, relative=True)
+            if home < section:
+                piece = b.slice(piece, place, start, size)
+            else:
+                pads = with_item([(0, 0)] * value.rank, place, (start, size - start - piece.shape[place]))
+                piece = b.add(Pad(pads, "empty"), piece)
+        self._moved[value, section] = piece
+        return piece
 
-    def spans(self, index: int, tile: int) -> list[Span]:
+    def _for_pieces(self, b: PieceBuilder, node: Node, op: Op, axis: SplitAxis, piece: Value) -> Op:
+        x, section = axis.sources[node][0], self._homes[node.output]
+        if not axis.reaches[node].rough_rate:
+            return axis.stretched(node, op, piece.shape[axis.places[x]])
+        source, result = (self._range(b, axis, value, section, relative=False) for value in (x, node.output))
+        anchored = axis.anchored(node, op, source.start, *result)
+        assert anchored
+        return anchored
+
+    def spans(self, axis: SplitAxis, tile: int) -> list[Span]:
         """The tiles along one of the axes."""
-        axis, graph, sizes = self._axes[index], self._source, self._sizes[index]
-        outputs = [name for name in graph.outputs if name in sizes]
-        length = sizes[next(iter(axis.places))]
+        lengths = axis.lengths
+        outputs = [y for y in self._source.outputs if y in lengths]
         starts = [
             start
-            for start in range(0, length, tile)
-            if any(axis.scaled(name, start) < sizes[name] for name in outputs)
+            for start in range(0, lengths[next(iter(axis.places))], tile)
+            if any(axis.scaled(y, start) < lengths[y] for y in outputs)
         ]
-        edges = {n: [*(min(axis.scaled(n, start), sizes[n]) for start in starts), sizes[n]] for n in outputs}
+        edges = {y: [*(min(axis.scaled(y, n), lengths[y]) for n in starts), lengths[y]] for y in outputs}
         return [
-            self._span(index, sizes, {name: (edges[name][i], edges[name][i + 1]) for name in outputs})
-            for i in range(len(starts))
+            self._span(axis, {y: (edges[y][i], edges[y][i + 1]) for y in outputs}) for i in range(len(starts))
         ]
 
-    def _span(self, index: int, sizes: Mapping[str, int], wanted: Mapping[str, tuple[int, int]]) -> Span:
-        axis, graph = self._axes[index], self._source
-        margins = self._margins(axis, sizes, wanted)
+    def _span(self, axis: SplitAxis, wanted: Ranges) -> Span:
+        graph, margins = self._source, self._margins(axis, wanted)
 
-        def held(name: str, section: int | None = None) -> tuple[int, int]:
-            head, tail = margins[self._homes[name] if section is None else section]
-            return axis.scaled(name, head), sizes[name] - axis.scaled(name, tail)
+        def held(value: Value, section: int | None = None) -> tuple[int, int]:
+            head, tail = margins[self._homes[value] if section is None else section]
+            return axis.scaled(value, head), axis.lengths[value] - axis.scaled(value, tail)
 
-        def numbers(setting: Move | Offsets) -> tuple[int, int]:
-            if isinstance(setting, Offsets):
-                return held(setting.source, self._sections[setting.result])[0], held(setting.result)[0]
-            start, stop = held(setting.tensor, setting.section)
-            return abs(start - held(setting.tensor)[0]), stop - start
-
+        parameters = {}
+        for given, (along, value, section, relative) in self._ranges.items():
+            if along is axis:
+                start, stop = held(value, section)
+                parameters[given.start] = abs(start - held(value)[0]) if relative else start
+                parameters[given.size] = stop - start
         return Span(
-            [slice(*held(name)) if name in sizes else None for name in graph.inputs],
-            {setting: numbers(setting) for setting in self.settings if setting.axis == index},
-            [
-                slice(*(n - held(name)[0] for n in wanted[name])) if name in sizes else None
-                for name in graph.outputs
-            ],
-            [slice(*wanted[name]) if name in sizes else None for name in graph.outputs],
+            [slice(*held(x)) if x in axis.places else None for x in graph.inputs],
+            parameters,
+            [slice(*(n - held(y)[0] for n in wanted[y])) if y in wanted else None for y in graph.outputs],
+            [slice(*wanted[y]) if y in wanted else None for y in graph.outputs],
         )
 
-    def _margins(
-        self, axis: SplitAxis, sizes: Mapping[str, int], wanted: Mapping[str, tuple[int, int]]
-    ) -> list[tuple[int, int]]:
+    def _margins(self, axis: SplitAxis, wanted: Ranges) -> list[tuple[int, int]]:
         """For each section, how much of the first input it leaves out at each end.
 
         Both are whole periods, so each operator finds its strides and padding as in a whole run.
         """
-        needs: list[list[tuple[str, int, int]]] = [[] for _ in range(max(self._sections.values()) + 1)]
-        for node, ranges in _needs(axis, sizes, wanted).items():
+        lengths = axis.lengths
+        needs: list[list[tuple[Value, int, int]]] = [[] for _ in range(max(self._sections.values()) + 1)]
+        for node, ranges in _needs(axis, wanted).items():
             needs[self._sections[node.output]] += ranges
-        needs[0] += [(name, sizes[name], 0) for name in self._source.inputs if name in sizes]
+        needs[0] += [(x, *wanted.get(x, (lengths[x], 0))) for x in self._source.inputs if x in lengths]
         margins = [(LONG**2, LONG**2)]
         for ranges in reversed(needs):
             (head, tail), period = margins[-1], 1
-            for name, start, stop in ranges:
-                up, down = axis.rates[name].as_integer_ratio()
-                head, tail = min(head, start * down // up), min(tail, (sizes[name] - stop) * down // up)
+            for value, start, stop in ranges:
+                up, down = axis.rates[value].as_integer_ratio()
+                head, tail = min(head, start * down // up), min(tail, (lengths[value] - stop) * down // up)
                 period = lcm(period, down)
             margins.append((head - head % period, tail - tail % period))
         return margins[:0:-1]
 
 
-def _needs(
-    axis: SplitAxis, sizes: Mapping[str, int], wanted: Mapping[str, tuple[int, int]]
-) -> dict[Node, list[tuple[str, int, int]]]:
+def _needs(axis: SplitAxis, wanted: Ranges) -> dict[Node, list[tuple[Value, int, int]]]:
     """For each node, the range of its output that must be right, and those of its inputs that this takes."""
     # No tensor may be empty, even if nothing of it is wanted.
     needed = {
-        name: (min(start, sizes[name] - 1), max(stop, min(start + 1, sizes[name])))
-        for name, (start, stop) in wanted.items()
+        x: (min(start, axis.lengths[x] - 1), max(stop, min(start + 1, axis.lengths[x])))
+        for x, (start, stop) in wanted.items()
     }
     needs = {}
     for node in reversed(axis.nodes):
-        first, end = needed[node.output]
+        (first, end), reach = needed[node.output], axis.reaches[node]
         needs[node] = [(node.output, first, end)]
-        for _, name, reach in axis.reads(node):
-            stop = reach.piece_stop(end, sizes[name])
+        for x in axis.sources[node]:
+            stop = reach.piece_stop(end, axis.lengths[x])
             start = reach.piece_start(first, stop)
-            needs[node].append((name, start, stop))
-            others = needed.get(name, (start, stop))
-            needed[name] = (min(start, others[0]), max(stop, others[1]))
+            needs[node].append((x, start, stop))
+            others = needed.get(x, (start, stop))
+            needed[x] = (min(start, others[0]), max(stop, others[1]))
     return needs
 
 
-def _sections(
-    graph: Graph, axes: Sequence[SplitAxis], all_sizes: Sequence[Mapping[str, int]], tile: Sequence[int]
-) -> dict[str, int]:
+def _sections(graph: Graph, axes: Sequence[SplitAxis], tile: Sequence[int]) -> dict[Value, int]:
     """The section of each node's output, judged by a tile in the middle."""
     widths = []  # along each axis, what each node and all later ones need
-    for axis, sizes, size in zip(axes, all_sizes, tile, strict=True):
-        start = max(sizes[next(iter(axis.places))] - size, 0) // 2 // axis.period * axis.period
+    for axis, size in zip(axes, tile, strict=True):
+        start = max(axis.lengths[next(iter(axis.places))] - size, 0) // 2 // axis.period * axis.period
         wanted = {
-            name: (axis.scaled(name, start), min(axis.scaled(name, start + size), sizes[name]))
-            for name in graph.outputs
-            if name in sizes
+            x: (axis.scaled(x, start), min(axis.scaled(x, start + size), axis.lengths[x]))
+            for x in graph.outputs
+            if x in axis.places
         }
-        needs = _needs(axis, sizes, wanted)
+        needs = _needs(axis, wanted)
         own = [
             max([Fraction(0), *((stop - start) / axis.rates[n] for n, start, stop in needs.get(node, ()))])
             for node in reversed(graph.nodes)
@@ -223,7 +204,13 @@ def _sections(
     sections, section, held = {}, 0, prod(width[0] for width in widths)
     for position, node in enumerate(graph.nodes):
         pixels = prod(width[position] for width in widths)
-        if isinstance(node.op, Convolution | Resize) and pixels < _WORTH_A_SECTION * held:
+        if pixels < _WORTH_A_SECTION * held and _is_costly(node, axes):
             section, held = section + 1, pixels
         sections[node.output] = section
     return sections
+
+
+def _is_costly(node: Node, axes: Sequence[SplitAxis]) -> bool:
+    """Whether it sums or enlarges. Other work is best left in the store of the node before it."""
+    sums = not node.op.picks and node.op.terms(*(x.shape for x in node.inputs)) != 1
+    return sums or any(node in axis.reaches and axis.reaches[node].rate > 1 for axis in axes)

@@ -1,13 +1,14 @@
 """What every importer returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from upfold.ir.graph import Graph
 from upfold.ir.quantization import Quantization
-from upfold.support.types import Layout, Shape
+from upfold.support.errors import Error
+from upfold.support.types import Array, Layout, Shape
 
 EXACT_INTEGERS = 2**24  # a float32 below this cannot have been rounded from another integer
 
@@ -47,3 +48,15 @@ class Imported:
     layout: Layout = "channels_first"
     # Integer tensors that go through float32, by name. The graph has them after `outputs`, to be checked.
     watched: tuple[str, ...] = ()
+
+    def checked(self, results: tuple[Array, ...]) -> tuple[Array, ...]:
+        """The model's outputs among the graph's, if the watched ones are exact."""
+        if not self.watched:
+            return results
+        for name, result in zip(self.watched, cast(Any, results[len(self.outputs) :]), strict=True):
+            values = result if isinstance(result, np.ndarray) else result.get()  # from a device
+            if not -EXACT_INTEGERS < values.min(initial=0) <= values.max(initial=0) < EXACT_INTEGERS:
+                raise Error(
+                    f"the tensor {name!r} holds an integer at or past 2^24, which upfold cannot keep exact"
+                )
+        return results[: len(self.outputs)]

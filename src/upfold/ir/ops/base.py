@@ -52,6 +52,30 @@ class Op:
         """Whether each output is one of the inputs, chosen by position or by order. 8-bit values can pass."""
         return self.moves
 
+    # Streams and tiles run an operator on pieces of an `axis` of an input, which `access` says it follows.
+    # `shape` is that input's in a whole run. The defaults suit any operator whose settings hold no sizes.
+
+    def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:
+        """The same where the axis has another `length`, with proportions and margins in place of sizes."""
+        return self
+
+    def least_input(self, axis: int) -> Size:
+        """On a shorter axis, the `stretched` operator fails or treats its ends differently."""
+        return 1
+
+    def anchored(self, shape: Dims, axis: int, start: Size, first_output: Size, count: Size) -> Op | None:
+        """Makes `count` outputs of the inputs from `start` on. None where `stretched` does as well."""
+        return None
+
+    def for_stream(self, shape: Dims, axis: int) -> Op:
+        """The `stretched` operator for pieces of any length, 0 included if it works in place on the axis."""
+        return self
+
+    @property
+    def stream_padding(self) -> int | None:
+        """If `for_stream` leaves out the operator's own padding, the value that its input is padded with."""
+        return None
+
 
 def permute(items: Sequence[T], order: Permutation) -> tuple[T, ...]:
     return tuple([items[axis] for axis in order])

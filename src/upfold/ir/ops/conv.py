@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from upfold.ir.access import Access, Whole
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dims, Size
-from upfold.ir.ops.base import Op
+from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.window import Window, each_tap, output_sizes, sliding
 from upfold.ir.values import Type, Value, constant
 from upfold.support.errors import Error, Unsupported
@@ -93,6 +93,19 @@ class Conv(Op):
     def terms(self, *shapes: Dims) -> Size:
         taps = prod(-(-w.kernel // w.stride) if self.transposed else w.kernel for w in self.windows)
         return shapes[0][1] // self.groups * taps
+
+    def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:
+        return self if axis < 2 else self._with_window(axis, self.windows[axis - 2].stretched(shape[axis]))
+
+    def for_stream(self, shape: Dims, axis: int) -> Op:
+        return self if axis < 2 else self._with_window(axis, self.windows[axis - 2].unpadded())
+
+    @property
+    def stream_padding(self) -> int:
+        return self.input_zero
+
+    def _with_window(self, axis: int, window: Window) -> Conv:
+        return replace(self, windows=with_item(self.windows, axis - 2, window))
 
 
 @dataclass(frozen=True)

@@ -73,3 +73,8 @@ class Pad(Op):
 
     def permuted(self, order: Permutation) -> Op:
         return replace(self, pads=permute(self.pads, order))
+
+    def least_input(self, axis: int) -> Size:
+        before, after = self.pads[axis]
+        mirrored = maximum(maximum(before, after), 0) if self.mode == "reflect" else 0
+        return 1 + mirrored - minimum(before, 0) - minimum(after, 0)

@@ -1,15 +1,15 @@
 """Maxima and means over the sliding windows of a (batch, channels, *spatial) input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
 from upfold.ir.access import Access, Follows
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dims, Size
-from upfold.ir.ops.base import Op
+from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.window import Window, each_tap, output_sizes, sliding
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array
@@ -47,6 +47,15 @@ class Pool(Op):
     @property
     def picks(self) -> bool:
         return self.statistic == "max"
+
+    def for_stream(self, shape: Dims, axis: int) -> Op:
+        if axis < 2:
+            return self
+        window = replace(self.windows[axis - 2], may_be_empty=True)
+        if isinstance(window.padding, str):
+            before = cast(int, window.pads(shape[axis])[0])
+            window = replace(window, padding=(before, window.span - 1 - before), ceil_mode=False)
+        return replace(self, windows=with_item(self.windows, axis - 2, window))
 
     def _counts(self, window: Window, size: int, outputs: int) -> Array:
         """The taps that count toward each output's divisor."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from upfold.ir.access import Access, Follows, Reach, Whole, broadcasting, in_place
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dims, Size, less, product
+from upfold.ir.dims import Dims, Size, ceil_div, less, product
 from upfold.ir.ops.base import Op, Permutation, inverse, permute, with_item
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array
@@ -69,6 +69,9 @@ class Reshape(View):
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         return [arrays[0].reshape(self.shape)]  # type: ignore[arg-type]
+
+    def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:
+        return Reshape(with_item(self.shape, result_axis, length))
 
     def strided(self, shape: Dims, source: Strided) -> Strided | None:
         strides: list[Size] = [0] * len(self.shape)
@@ -141,6 +144,12 @@ class Slice(View):
     def permuted(self, order: Permutation) -> Op:
         return Slice(order.index(self.axis), self.start, self.count, self.step)
 
+    def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:
+        if axis != self.axis:
+            return self
+        dropped = ceil_div(shape[axis] - self.start, self.step) - self.count
+        return Slice(axis, self.start, ceil_div(length - self.start, self.step) - dropped, self.step)
+
     def strided(self, shape: Dims, source: Strided) -> Strided:
         stride = source.strides[self.axis]
         return Strided(
@@ -169,6 +178,9 @@ class Broadcast(View):
 
     def permuted(self, order: Permutation) -> Op:
         return Broadcast(permute(self.shape, order))
+
+    def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:
+        return Broadcast(with_item(self.shape, result_axis, length))
 
     def strided(self, shape: Dims, source: Strided) -> Strided:
         along = zip(source.strides, shape, self.shape, strict=True)

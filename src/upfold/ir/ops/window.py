@@ -1,7 +1,7 @@
 """The geometry of a sliding window along one axis, which convolutions and pools share."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, ClassVar, Literal, cast
 
@@ -69,6 +69,14 @@ class Window:
         before = self.pads(size)[0]
         return Reach(self.stride, 1, -before, self.span - 1 - before)
 
+    def stretched(self, size: Size) -> "Window":
+        """The same for an input of `size`, and alike for others."""
+        return self
+
+    def unpadded(self) -> "Window":
+        """For an input that brings its padding along, or is empty."""
+        return replace(self, padding=(0, 0), may_be_empty=True)
+
     def pairs(self, size: int, tap: int) -> tuple[Array, Array]:
         """The outputs that a tap adds to, and the input that it takes for each."""
         outputs = np.arange(cast(int, self._count(size)) if size else 0)
@@ -124,6 +132,19 @@ class TransposedWindow(Window):
     def reach(self, size: Size) -> Reach:
         before = self.pads(size)[0]
         return Reach(1, self.stride, before - (self.span - 1) // self.stride * self.stride, before)
+
+    def stretched(self, size: Size) -> Window:
+        before, after = self.pads(size)
+        if self.wanted_size is None or not (isinstance(before, int) and isinstance(after, int)):
+            return self
+        more = self.output_padding + max(-after, 0)
+        return replace(self, padding=(before, max(after, 0)), output_padding=more, wanted_size=None)
+
+    def unpadded(self) -> Window:
+        """It gives a whole stride of outputs for each input, once it has the earlier ones that these need."""
+        overlap = self.span - self.stride
+        crop = ((self.span - 1) // self.stride * self.stride, max(overlap, 0))
+        return replace(self, padding=crop, output_padding=max(-overlap, 0), may_be_empty=True)
 
     def pairs(self, size: int, tap: int) -> tuple[Array, Array]:
         inputs = np.arange(size)
