@@ -113,7 +113,7 @@ class _Draft:
                         node.output, Slice(axis, start, source.shape[axis])
                     )
                     start += source.shape[axis]
-            case Pad(pads, "empty"):
+            case Pad(pads, "empty") if not node.epilogue:
                 (axis,), (source,) = node.op.axes, node.inputs
                 part = Slice(axis, pads[axis][0], source.shape[axis])
                 self._inside[self._claim(source, node.output)] = Inside(node.output, part)
