@@ -75,6 +75,10 @@ class Builder:
         signature = Signature(shapes, tuple(self._parameters), self.require.conditions())
         return Graph(tuple(self._inputs), tuple(outputs), needed_nodes(self._nodes, outputs), signature)
 
+    def nodes(self) -> Sequence[Node]:
+        """All so far, whether needed or not."""
+        return self._nodes
+
     def producer(self, value: Value) -> Node | None:
         return self._producers.get(value)
 
@@ -147,8 +151,8 @@ class Builder:
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         op = Transpose(tuple(order))
-        op.infer(self.require, x)
         if (before := self.producer(x)) and isinstance(before.op, Transpose):
+            op.infer(self.require, x)
             x, op = before.inputs[0], Transpose(permute(before.op.order, op.order))
         return x if op.order == tuple(range(x.rank)) else self.add(op, x)
 

@@ -222,6 +222,9 @@ class Sizes:
     def __init__(self, free: Mapping[Dim, int]) -> None:
         self._values: dict[Any, Any] = {next(iter(dim.terms))[0]: value for dim, value in free.items()}
 
+    def add(self, free: Dim, value: int) -> None:
+        self._values[next(iter(free.terms))[0]] = value
+
     def __getitem__(self, size: Size) -> int:
         if not isinstance(size, Dim):
             return size
