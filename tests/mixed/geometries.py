@@ -109,7 +109,7 @@ def compare(kind, seed):
     model = s.model(kind(s, s.conv(x, CHANNELS, CHANNELS, [1] * rank), sizes, r))
     feed = {x: s.normal(1, CHANNELS, *sizes)}
     _, expected = outcome(onnxruntime.InferenceSession, model, feed)
-    with mock.patch("upfold.frontends.onnx.partition.seconds_saved", return_value=1e9):
+    with mock.patch("upfold.frontends.onnx.mixed.partition.seconds_saved", return_value=1e9):
         session, got = outcome(upfold.InferenceSession, model, feed)
     if isinstance(expected, type) or isinstance(got, type):
         assert got is expected

@@ -14,9 +14,9 @@ from PIL import Image
 from text_detectors import installed_file
 
 import upfold
-from upfold.frontends.onnx.mixed.host import HostPart
-from upfold.frontends.onnx.mixed.reports import trace
-from upfold.frontends.onnx.submodel import tensor_type
+from upfold.runtime.handover.host import HostPart
+from upfold.runtime.handover.reports import trace
+from upfold.frontends.onnx.mixed.submodel import tensor_type
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXEC = ["-m", "upfold", "exec"]

@@ -115,7 +115,7 @@ def test_a_hugging_face_cache(tmp_path, holder, shared):
 
 @pytest.mark.parametrize("most_moved", [0, 1 << 29])
 def test_data_is_read_at_load(tmp_path, monkeypatch, most_moved):
-    monkeypatch.setattr("upfold.frontends.onnx.handover._MOST_MOVED_BYTES", most_moved)
+    monkeypatch.setattr("upfold.frontends.onnx.mixed.checks._MOST_MOVED_BYTES", most_moved)
     s = Sketch()
     x = s.node("MatMul", s.input(1, WIDTH, "h", 48), s.normal(48, 48) / 7)
     source = s.model(s.node("Add", s.node("Sin", block(s, x)), s.normal(WIDTH, 1, 48)))

@@ -12,7 +12,7 @@ from onnx import helper
 from onnx_sketch import Sketch, assert_close
 
 import upfold
-from upfold.frontends.onnx.mixed.host import HostError
+from upfold.runtime.handover.host import HostError
 from upfold.support.errors import FallbackWarning
 
 FEED = {"x0": picture()}
@@ -21,7 +21,7 @@ FAULTS = [
     ("upfold.frontends.onnx.mixed.program.optimize", KeyError),
     ("upfold.backends.cpu.Program.run", upfold.Error),
     ("upfold.backends.cpu.Program.run", MemoryError),
-    ("upfold.frontends.onnx.mixed.host.HostSession.run", HostError),
+    ("upfold.runtime.handover.host.HostSession.run", HostError),
 ]
 
 

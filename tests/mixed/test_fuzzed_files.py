@@ -6,14 +6,13 @@ import os
 from onnx_fuzzing import SEEDS
 from processes import run_python
 
-from upfold.frontends.onnx.constants import FOLDABLE
 from upfold.frontends.onnx.operators import OPERATORS
 
 COUNT = int(os.environ.get("UPFOLD_TEST_MUTANTS", "900"))
 
 
 def test_the_seeds_hold_every_operator():
-    assert {node.op_type for seed in SEEDS for node in seed.graph.node} >= {*OPERATORS, *FOLDABLE}
+    assert {node.op_type for seed in SEEDS for node in seed.graph.node} >= set(OPERATORS)
 
 
 def test_mutants():

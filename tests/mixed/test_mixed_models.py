@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
-from upfold.frontends.onnx.mixed.host import HostPart
+from upfold.runtime.handover.host import HostPart
 
 
 def check(model, source, *arrays):
@@ -25,7 +25,7 @@ def check(model, source, *arrays):
 @pytest.fixture
 def only_in_parts():
     """A part that fails must not hide behind a run of the whole in ONNX Runtime."""
-    with mock.patch("upfold.frontends.onnx.mixed.program.MixedProgram.whole_part", None):
+    with mock.patch("upfold.runtime.handover.program.MixedProgram.whole_part", None):
         yield
 
 

@@ -53,8 +53,8 @@ def test_parts_give_what_the_whole_gives(seed):
     source = sketch.model(*sorted({tensors[-1], tensors[1], *choices.sample(tensors[1:], 2)}))
     x = sketch.normal(2, CHANNELS, 6, 10)
     with (
-        mock.patch("upfold.frontends.onnx.partition.seconds_saved", return_value=1e3),
-        mock.patch("upfold.frontends.onnx.mixed.program.MixedProgram.whole_part", None),
+        mock.patch("upfold.frontends.onnx.mixed.partition.seconds_saved", return_value=1e3),
+        mock.patch("upfold.runtime.handover.program.MixedProgram.whole_part", None),
     ):
         results = upfold.load(source).run({"x0": x})
     for got, expected in zip(results.values(), run_onnxruntime(source, x), strict=True):

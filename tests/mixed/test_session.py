@@ -10,7 +10,7 @@ from mixed_models import picture, sandwich
 from onnx_sketch import Sketch, assert_close
 
 import upfold
-from upfold.frontends.onnx.mixed.program import Region
+from upfold.runtime.handover.region import Region
 
 Original = onnxruntime.InferenceSession
 FEED = {"x0": picture()}

@@ -15,7 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import upfold
 from upfold.backends.cpu.execution.threads import get_pool
-from upfold.frontends.onnx.mixed.program import Region
+from upfold.runtime.handover.region import Region
 
 Original = onnxruntime.InferenceSession
 FEED = {"x0": picture()}
@@ -76,7 +76,7 @@ def test_onnxruntimes_parts_get_the_options():
     options = options_with(
         {"session.disable_prepacking": "1"}, enable_cpu_mem_arena=False, enable_mem_pattern=False
     )
-    with mock.patch("upfold.frontends.onnx.mixed.host.InferenceSession", side_effect=Original) as made:
+    with mock.patch("upfold.runtime.handover.host.InferenceSession", side_effect=Original) as made:
         assert upfold.InferenceSession(sandwich(), options).is_accelerated
     given = made.call_args.args[1]
     assert given.get_session_config_entry("session.disable_prepacking") == "1"

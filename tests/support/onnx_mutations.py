@@ -4,10 +4,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from upfold.frontends.onnx.constants import FOLDABLE
 from upfold.frontends.onnx.operators import OPERATORS
 
-KINDS = sorted({*OPERATORS, *FOLDABLE, "Constant"})
+KINDS = sorted(OPERATORS)
 SMALL = [-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7]
 HUGE = [2**31 - 1, 2**31, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 NUMBERS = [0.0, 0.25, 0.5, 1.0, -1.0, 1.5, 2.0, 3.0, 1e3, np.inf, -np.inf, np.nan]

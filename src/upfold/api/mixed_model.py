@@ -10,14 +10,17 @@ from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.file import ModelFile
-from upfold.frontends.onnx.mixed.host import HostSettings
-from upfold.frontends.onnx.mixed.program import Declined, MixedProgram, Region, Settings
-from upfold.frontends.onnx.mixed.reports import HOST, explain_parts, profile_parts, trace
+from upfold.frontends.onnx.mixed.program import mixed_program
+from upfold.frontends.onnx.mixed.survey import Survey
 from upfold.frontends.onnx.signature import declared_types, describe_value
 from upfold.runtime.arguments import check_shape, in_order
 from upfold.runtime.arrays import as_array, to_numpy
 from upfold.runtime.devices import tune_program
 from upfold.runtime.explain import printable
+from upfold.runtime.handover.host import HOST, HostSettings
+from upfold.runtime.handover.program import Settings
+from upfold.runtime.handover.region import Declined, Region
+from upfold.runtime.handover.reports import explain_parts, profile_parts, trace
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.types import Array, Method
@@ -28,18 +31,24 @@ class MixedModel(Model):
 
     def __init__(self, file: ModelFile, cut: Cut, method: Method, device: str, refusal: str) -> None:
         self._layout, self._device, self._refusal = "channels_first", device, refusal
+        self._file, self._cut = file, cut
         check_settings()
         try:
-            self._mixed = MixedProgram(file, cut, Settings(HostSettings(get_num_threads()), method, device))
+            self._mixed = mixed_program(file, cut, Settings(HostSettings(get_num_threads()), method, device))
             if not self._mixed.steps and device != "cpu":
                 raise Error(f"No part of it is worth running on {device}: use device='cpu'")
             if not self._mixed.steps:
                 self._mixed.whole_part  # noqa: B018 - a file that cannot run is refused now
         except Error as error:
             raise type(error)(f"{refusal}. {error}") from None
-        types = self._mixed.types | declared_types(file.model.graph, cut.outputs)
-        self._inputs = tuple(describe_value(name, self._mixed.types.get(name)) for name in cut.inputs)
+        types = declared_types(file.model.graph, [*cut.inputs, *cut.outputs])
+        if not all(name in types for name in cut.outputs):
+            types = Survey(file, cut).types | types
+        self._inputs = tuple(describe_value(name, types.get(name)) for name in cut.inputs)
         self._outputs = tuple(describe_value(name, types.get(name)) for name in cut.outputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MixedModel, (self._file, self._cut, self._mixed.settings.method, self._device, self._refusal)
 
     def explain(self, shapes: Mapping[str, Any]) -> str:
         """What runs where, and its share of the products.
@@ -56,13 +65,14 @@ class MixedModel(Model):
         self._refuse_pieces()
 
     def _refuse_pieces(self) -> NoReturn:
-        node = next(iter(self._mixed.survey.refused), None)
+        survey = Survey(self._file, self._cut)
+        node = next(iter(survey.refused), None)
         cause, ends = self._refusal, "the names of tensors"
         if node:
             cause = f"{HOST} runs node {node.label!r} ({printable(node.op_type)})"
-            stored = {*self._mixed.survey.constant_shapes, *(t.name for t in self._mixed.cut.initializers)}
+            stored = {*(it.output for it in survey.free), *(it.name for it in self._cut.initializers)}
             before = [name for name in node.inputs if name and name not in stored]
-            after = [name for name in node.outputs if name in self._mixed.cut.used]
+            after = [name for name in node.outputs if name in self._cut.used]
             ends += f", such as outputs={before} to end before that node, or inputs={after} to start after it"
         raise Error(
             f"only a model that upfold runs by itself can be split, and {cause}. "
@@ -74,8 +84,7 @@ class MixedModel(Model):
         try:
             results = self._mixed.run(inputs)
         except Declined as refusal:
-            whole = self._mixed.whole_instead(refusal)
-            results = dict(zip(whole.outputs, whole.run(inputs), strict=True))
+            results = self._mixed.run_whole(inputs, refusal)
         return tuple([results[info.name] for info in self._outputs])
 
     def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
@@ -85,14 +94,14 @@ class MixedModel(Model):
         steps, values, _ = trace(self._mixed, self._by_name(arrays))
         tuned = [
             tune_program(step.program, self._device, step.arrays(values), tries)
-            for _, step in steps
+            for step in steps
             if isinstance(step, Region)
         ]
         default, best = sum(t.default_seconds for t in tuned), sum(t.best_seconds for t in tuned)
         return Tuned(default, best, tuned[0].file if tuned else None)
 
     def _by_name(self, arrays: tuple[Array, ...]) -> dict[str, Any]:
-        return dict(zip(self._mixed.cut.inputs, arrays, strict=True))
+        return dict(zip(self._cut.inputs, arrays, strict=True))
 
     def _array(self, info: TensorInfo, value: Any) -> Any:
         name = f"input {info.name!r}"

@@ -1,22 +1,24 @@
 """The part of an ONNX graph that lies between the inputs and outputs wanted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from upfold.frontends import cut
-from upfold.frontends.onnx.schema import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from upfold.frontends.onnx.schema import AttributeProto, GraphProto, NodeProto, TensorProto
 from upfold.frontends.onnx.source_node import SourceNode
 from upfold.frontends.refusals import Malformed
-from upfold.ir.names import FreshNames
 from upfold.support.lazy import cached_property
+from upfold.support.limits import MOST_CONNECTIONS, check_limit
 
 
 @dataclass(frozen=True)
 class Cut(cut.Cut[SourceNode]):
     initializers: list[TensorProto]
 
-    def fresh_names(self) -> FreshNames:
-        return FreshNames([*self.used, *self.inputs, *(name for node in self.nodes for name in node.outputs)])
+    def fresh_names(self) -> Iterator[str]:
+        taken = {*self.used, *self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        return (name for number in count() if (name := f"upfold's {number}") not in taken)
 
     @cached_property
     def ranks_from_use(self) -> dict[str, int]:
@@ -39,12 +41,17 @@ class Cut(cut.Cut[SourceNode]):
 
 
 def cut_graph(graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Cut:
+    listed = (graph.input, graph.output, graph.initializer, graph.sparse_initializer, graph.value_info)
+    check_limit("tensors", sum(map(len, listed)), MOST_CONNECTIONS)
     initializers: dict[str, TensorProto] = {}
     for tensor in graph.initializer:
         # Some exporters write a shared weight twice.
         if (first := initializers.setdefault(tensor.name, tensor)) is not tensor and first != tensor:
             raise Malformed(f"the model defines tensor {tensor.name!r} twice")
-    sparse = list(map(_as_constant, graph.sparse_initializer))
+    _check_names([tensor.values.name for tensor in graph.sparse_initializer])
+    sparse = [NodeProto(op_type="Constant", output=[it.values.name]) for it in graph.sparse_initializer]
+    for node, values in zip(sparse, graph.sparse_initializer, strict=True):
+        node.attribute.add(name="sparse_value", type=AttributeProto.SPARSE_TENSOR, sparse_tensor=values)
     # Old files list their weights among the inputs as well.
     weights = {*initializers, *(node.output[0] for node in sparse)}
     file_inputs = [value.name for value in graph.input if value.name not in weights]
@@ -54,13 +61,6 @@ def cut_graph(graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence
     needed = part.used.difference(part.inputs)
     read = [tensor for name, tensor in initializers.items() if name in needed]
     return Cut(part.inputs, part.outputs, part.nodes, part.used, read)
-
-
-def _as_constant(sparse: SparseTensorProto) -> NodeProto:
-    _check_names([sparse.values.name])
-    node = NodeProto(op_type="Constant", output=[sparse.values.name])
-    node.attribute.add(name="sparse_value", type=AttributeProto.SPARSE_TENSOR, sparse_tensor=sparse)
-    return node
 
 
 def _check_names(names: Sequence[object]) -> None:

@@ -1,17 +1,15 @@
 """Reading a model file and the tensors in it."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from upfold.frontends.onnx.external import Stretch, data_folders, is_external, locate
 from upfold.frontends.onnx.schema import GraphProto, ModelProto, NodeProto, TensorProto
-from upfold.frontends.onnx.wire import check_entry_counts
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.source import Source, read_source
 from upfold.support.errors import Error
@@ -80,23 +78,27 @@ class ModelFile:
 
     def arrays(self, tensors: Collection[TensorProto], budget: Budget) -> list[Array]:
         """Their values, which keep no part of the model alive. Other files are counted before any is read."""
-        external = {i: self.locate(tensor) for i, tensor in enumerate(tensors) if is_external(tensor)}
-        for place in external.values():
-            budget.store(place.length)
+        budget.store(sum(self.locate(tensor).length for tensor in tensors if is_external(tensor)))
         arrays = []
-        for index, tensor in enumerate(tensors):
-            arrays.append(_array(tensor, self.external_data(tensor) if index in external else None))
-            if index not in external:
-                budget.store(arrays[-1].nbytes)
+        for tensor in tensors:
+            size, external = byte_count(tensor), self.external_data(tensor) if is_external(tensor) else None
+            try:
+                arrays.append(_array(tensor, external))
+            except (ValueError, TypeError, KeyError, OverflowError) as error:
+                raise error if isinstance(error, Error) else _unreadable(tensor, str(error)) from None
+            budget.store(size if external is None else 0)
         return arrays
 
 
-def byte_count(tensor: TensorProto, shape: Sequence[int] | None = None) -> int:
-    """What its type and shape, or another shape, ask for."""
+def byte_count(tensor: TensorProto) -> int:
+    """What its type and shape ask for."""
     if tensor.data_type not in _BITS:
         raise _unreadable(tensor, f"its type, {tensor.data_type}, is unknown")
-    elements = prod(_checked_shape(tensor, tensor.dims[:] if shape is None else shape))
-    return -(-elements * _BITS[tensor.data_type] // 8)
+    if len(shape := tensor.dims[:]) > MOST_AXES:
+        raise _unreadable(tensor, f"it has {len(shape)} axes")
+    if shape and min(shape) < 0:
+        raise _unreadable(tensor, f"its shape {shape} has a negative size")
+    return -(-prod(shape) * _BITS[tensor.data_type] // 8)
 
 
 def check_filled(tensor: TensorProto) -> None:
@@ -106,41 +108,24 @@ def check_filled(tensor: TensorProto) -> None:
         raise _unreadable(tensor, f"it has too few values for its shape {tensor.dims}")
 
 
-def _checked_shape(tensor: TensorProto, shape: Sequence[int]) -> Sequence[int]:
-    if len(shape) > MOST_AXES:
-        raise _unreadable(tensor, f"it has {len(shape)} axes")
-    if shape and min(shape) < 0:
-        raise _unreadable(tensor, f"its shape {shape} has a negative size")
-    return shape
-
-
 def _array(tensor: TensorProto, external: bytes | None) -> Array:
-    shape = _checked_shape(tensor, tensor.dims[:])
     if tensor.data_type not in _USUAL_TYPES:
         return _unusual_array(tensor, external)
     dtype, listing = _USUAL_TYPES[tensor.data_type]
-    try:
-        if raw := tensor.raw_data if external is None else external:
-            return np.frombuffer(raw, dtype).reshape(shape)
-        listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
-        return np.array(getattr(tensor, listing), listed).view(dtype).reshape(shape)
-    except (ValueError, OverflowError) as error:
-        raise _unreadable(tensor, str(error)) from None
+    if raw := tensor.raw_data if external is None else external:
+        return np.frombuffer(raw, dtype).reshape(tensor.dims[:])
+    listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
+    return np.array(getattr(tensor, listing), listed).view(dtype).reshape(tensor.dims[:])
 
 
 def _unusual_array(tensor: TensorProto, external: bytes | None) -> Array:
     with importing("onnx"):
         import onnx
 
-    whole = onnx.TensorProto.FromString(tensor.SerializeToString())
-    if external is None:
-        check_filled(tensor)  # some versions of onnx make up what is missing
-    try:
-        if external is not None:
-            whole.raw_data, whole.data_location = external, TensorProto.DEFAULT
-        return onnx.numpy_helper.to_array(whole)
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
-        raise _unreadable(tensor, str(error)) from None
+    if external is not None:
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=external)
+    check_filled(tensor)  # some versions of onnx make up what is missing
+    return onnx.numpy_helper.to_array(tensor)
 
 
 def _unreadable(tensor: TensorProto, reason: str) -> Malformed:
@@ -151,18 +136,9 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for a in node.attribute for graph in (*a.graphs, *[a.g] * a.HasField("g"))]
 
 
-def with_inner_nodes(nodes: Iterable[NodeProto]) -> list[NodeProto]:
-    found = list(nodes)
-    for node in found:
-        if node.op_type in WITH_BODIES:
-            found += [inner for graph in subgraphs(node) for inner in graph.node]
-    return found
-
-
 def read_model(source: Source) -> ModelFile:
     contents = read_source(source)
     what = contents.what
-    check_entry_counts(contents.data)
     try:
         model = ModelProto.FromString(contents.data)
     except Exception:  # protobuf's implementations each raise their own
@@ -172,8 +148,3 @@ def read_model(source: Source) -> ModelFile:
     if not model.graph.output or not model.opset_import:
         raise Error(f"{what} is not an ONNX model, or is cut short: it has no outputs or no operator set")
     return ModelFile(model, max(versions, default=0), contents.path)
-
-
-def element_code(dtype: np.dtype[Any]) -> int:
-    """ONNX's number for the type of a tensor that upfold makes."""
-    return next((code for code, name in TENSOR_TYPES.items() if name == dtype), TensorProto.INT32)

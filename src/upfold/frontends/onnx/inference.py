@@ -1,40 +1,38 @@
-"""ONNX's own inference of types and shapes."""
+"""ONNX's own inference of types and shapes, and what must be checked before its native code sees a model."""
+
+from collections.abc import Iterable
 
 from upfold.frontends.onnx.file import WITH_BODIES, subgraphs
-from upfold.frontends.onnx.handover import check_expanded_size
-from upfold.frontends.onnx.schema import GraphProto, ModelProto
+from upfold.frontends.onnx.schema import GraphProto, ModelProto, NodeProto
+from upfold.frontends.refusals import Malformed
 from upfold.support.lazy import importing
-
-_MOST_JOINED = 1000
-_PASSING_VALUES = frozenset(
-    {"Add", "Cast", "Concat", "Gather", "Mul", "Slice", "Squeeze", "Sub", "Unsqueeze"}
-)
+from upfold.support.limits import MOST_NESTING, MOST_NODES, check_limit
 
 
-def with_inferred_types(model: ModelProto, follow_values: bool = False) -> ModelProto:
-    """The model as it came if ONNX finds a fault, which is then left for whoever needs that part."""
+def inferred_graph(model: ModelProto) -> GraphProto:
+    """The graph as it came if ONNX finds a fault, which is then left for whoever needs that part."""
     with importing("onnx"):
         import onnx
 
-    check_expanded_size(model)
-    follow_values = follow_values and not model.functions and _values_stay_short(model.graph, {})
     try:
-        return onnx.shape_inference.infer_shapes(model.SerializeToString(), data_prop=follow_values)
+        return onnx.shape_inference.infer_shapes(model).graph
     except Exception:  # its C++ exceptions arrive as many of Python's
-        return model
+        return model.graph
 
 
-def _values_stay_short(graph: GraphProto, parts: dict[str, int]) -> bool:
-    """ONNX holds each value that it follows, and a Concat may double them. `parts` counts those joined."""
-    for node in graph.node:
-        if node.op_type in WITH_BODIES and not all(
-            _values_stay_short(inner, parts) for inner in subgraphs(node)
-        ):
-            return False
-        if node.op_type in _PASSING_VALUES:
-            counts = [parts.get(name, 1) for name in node.input]
-            count = sum(counts) if node.op_type == "Concat" else max(counts, default=1)
-            if count > _MOST_JOINED:
-                return False
-            parts |= dict.fromkeys(node.output, count)
-    return True
+def expanded_nodes(model: ModelProto, nodes: Iterable[NodeProto]) -> list[NodeProto]:
+    """With those of subgraphs and of each call of a function, by which a few lines can make any size."""
+    functions: dict[tuple[str, str], list[NodeProto]] = {}
+    for function in model.functions:  # overloads count together
+        functions.setdefault((function.domain, function.name), []).extend(function.node)
+    found: list[tuple[NodeProto, tuple[object, ...]]] = [(node, ()) for node in nodes]
+    for node, callers in found:
+        key = node.domain, node.op_type
+        if key in functions or node.domain or node.op_type in WITH_BODIES:
+            if key in functions and key in callers:
+                raise Malformed(f"function {node.op_type!r} calls itself")
+            found += [(inner, (*callers, key)) for inner in functions.get(key, ())]
+            found += [(inner, (*callers, None)) for graph in subgraphs(node) for inner in graph.node]
+            check_limit("or more nodes with those of subgraphs and functions", len(found), MOST_NODES)
+            check_limit("or more levels of functions and subgraphs", len(found[-1][1]), MOST_NESTING)
+    return [node for node, _ in found]

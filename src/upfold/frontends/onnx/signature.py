@@ -6,7 +6,7 @@ import numpy as np
 
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.file import TENSOR_TYPES
-from upfold.frontends.onnx.inference import with_inferred_types
+from upfold.frontends.onnx.inference import expanded_nodes, inferred_graph
 from upfold.frontends.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
 from upfold.frontends.refusals import Malformed
 from upfold.runtime.signature import TensorInfo
@@ -18,9 +18,11 @@ Dimensions = tuple[int | str | None, ...]
 
 
 def describe_inputs(model: ModelProto, cut: Cut) -> list[TensorInfo]:
-    types = declared_types(
-        (model if declares_ranks(model, cut) else with_inferred_types(model)).graph, cut.inputs
-    )
+    graph = model.graph
+    if not declares_ranks(model, cut):
+        expanded_nodes(model, graph.node)  # for its limits
+        graph = inferred_graph(model)
+    types = declared_types(graph, cut.inputs)
     return [describe_tensor(name, types.get(name), cut) for name in cut.inputs]
 
 
@@ -33,7 +35,7 @@ def declares_ranks(model: ModelProto, cut: Cut) -> bool:
 def describe_outputs(
     model: ModelProto, names: list[str], ranks: list[int], dtypes: list[DType]
 ) -> list[TensorInfo]:
-    shapes = {name: _dimensions(kind) for name, kind in _tensor_types(model.graph, names).items()}
+    shapes = {name: _dimensions(it.tensor_type) for name, it in declared_types(model.graph, names).items()}
     infos = []
     for name, rank, dtype in zip(names, ranks, dtypes, strict=True):
         shape = shapes.get(name, ())
@@ -81,10 +83,6 @@ def declared_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto]:
     wanted = set(names)
     values = (*graph.value_info, *graph.output, *graph.input)
     return {value.name: value.type for value in values if value.name in wanted}
-
-
-def _tensor_types(graph: GraphProto, names: list[str]) -> dict[str, TypeProto.Tensor]:
-    return {name: declared.tensor_type for name, declared in declared_types(graph, names).items()}
 
 
 def _dimensions(declared: TypeProto.Tensor) -> Dimensions:

@@ -13,11 +13,12 @@ from upfold.backends.cpu import get_num_threads, rest_workers
 from upfold.backends.cpu.execution.threads import MAX_THREADS
 from upfold.frontends.onnx.cut import Cut, cut_graph
 from upfold.frontends.onnx.file import ModelFile, read_model
-from upfold.frontends.onnx.mixed.host import HostError, HostSettings
-from upfold.frontends.onnx.mixed.program import NO_CONVOLUTION, Declined, MixedProgram, Settings
-from upfold.frontends.onnx.partition import has_convolutions
-from upfold.frontends.onnx.randomness import is_seeded, random_nodes
-from upfold.frontends.onnx.signature import describe_value
+from upfold.frontends.onnx.inference import expanded_nodes
+from upfold.frontends.onnx.mixed.partition import CONVOLUTIONS
+from upfold.frontends.onnx.mixed.program import NO_CONVOLUTION, mixed_program
+from upfold.frontends.onnx.mixed.randomness import is_random, is_seeded
+from upfold.frontends.onnx.schema import NodeProto
+from upfold.frontends.onnx.signature import declared_types, describe_value
 from upfold.frontends.refusals import Malformed
 from upfold.integrations.onnxruntime.options import (
     limits_spinning,
@@ -25,6 +26,9 @@ from upfold.integrations.onnxruntime.options import (
     unobeyed_run_setting,
     unobeyed_setting,
 )
+from upfold.runtime.handover.host import HostError, HostSettings
+from upfold.runtime.handover.program import MixedProgram, Settings
+from upfold.runtime.handover.region import Declined
 from upfold.support.errors import Error
 from upfold.support.limits import OverLimit
 
@@ -41,10 +45,10 @@ class Accelerator:
             raise Declined(f"the session has the provider {min(others)}")
         if setting := unobeyed_setting(options):
             raise Declined(f"the options set {setting}")
-        file, cut = _read(session._model_path or session._model_bytes)
-        if not has_convolutions(cut):
+        file, cut, nodes = _read(session._model_path or session._model_bytes)
+        if not any(node.op_type in CONVOLUTIONS for node in cut.nodes):
             raise Declined(NO_CONVOLUTION)
-        if any(map(is_seeded, random_nodes(file, cut))):
+        if any(is_random(node) and is_seeded(node) for node in nodes):
             raise Declined("only one session can keep the sequence of a random node with a seed")
         if (given := session._sess_options_initial) and replaces_weights(given, file.model, cut):
             raise Declined("the options hold weights")
@@ -52,19 +56,18 @@ class Accelerator:
         threads = min(max(options.intra_op_num_threads, 0), MAX_THREADS) or None
         # The core makes a new copy of its options each time.
         host = HostSettings(threads or get_num_threads(), lambda: core.session_options, disabled_optimizers)
-        self.program = _program(
-            file, cut, Settings(host, threads=threads, repeatable=options.use_deterministic_compute)
-        )
+        repeatable, keeps_memory = options.use_deterministic_compute, options.enable_cpu_mem_arena
+        self.program = _program(file, cut, Settings(host, "auto", "cpu", threads, repeatable, keeps_memory))
         # Its shapes have the free dimensions' overrides.
         shapes = {value.name: tuple(value.shape) for value in Original.get_inputs(session)}
-        infos = [describe_value(name, self.program.types.get(name)) for name in cut.inputs]
+        infos = [describe_value(*item) for item in declared_types(file.model.graph, cut.inputs).items()]
         self._inputs = {info.name: replace(info, shape=shapes[info.name]) for info in infos}
         self._outputs = set(cut.outputs)
         self._can_adapt = bool(Original.get_overridable_initializers(session))
-        self._keeps_memory, self._spins = options.enable_cpu_mem_arena, not limits_spinning(options)
+        self._spins = not limits_spinning(options)
 
     def run(self, output_names: Any, feed: Any, run_options: Any) -> list[Any]:
-        names = output_names or self.program.cut.outputs
+        names = output_names or self.program.outputs
         if not isinstance(names, list | tuple) or not all(
             isinstance(n, str) and n in self._outputs for n in names
         ):
@@ -73,8 +76,6 @@ class Accelerator:
         try:
             results = self.program.run(feed) if run_options is None else self._run_with(feed, run_options)
         finally:
-            if not self._keeps_memory:
-                self.program.release_memory()
             if not self._spins:
                 rest_workers()
         return [results[name] for name in names]
@@ -111,19 +112,20 @@ class Accelerator:
                 raise
 
 
-def _read(source: Any) -> tuple[ModelFile, Cut]:
+def _read(source: Any) -> tuple[ModelFile, Cut, list[NodeProto]]:
     if not isinstance(source, bytes) and not os.path.isfile(source):
         raise Declined("a pipe cannot be read twice")
     try:
         file = replace(read_model(source), like_onnxruntime=True)
-        return file, cut_graph(file.model.graph, None, None)
+        cut = cut_graph(file.model.graph, None, None)
+        return file, cut, expanded_nodes(file.model, [node.proto for node in cut.nodes])
     except Error as error:
         raise Declined(f"upfold refuses the file: {error}") from None
 
 
 def _program(file: ModelFile, cut: Cut, settings: Settings) -> MixedProgram:
     try:
-        program = MixedProgram(file, cut, settings)
+        program = mixed_program(file, cut, settings)
     except (Malformed, OverLimit) as error:
         raise Declined(f"upfold refuses the file: {error}") from None
     except HostError as error:
@@ -132,5 +134,5 @@ def _program(file: ModelFile, cut: Cut, settings: Settings) -> MixedProgram:
             raise Declined("the model has custom operators") from None
         raise
     if not program.steps:
-        raise Declined(program.why_handed_over(cut.nodes))
+        raise Declined(program.why_no_steps)
     return program

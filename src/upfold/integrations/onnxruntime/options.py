@@ -9,8 +9,8 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.external import is_external
-from upfold.frontends.onnx.mixed.host import config_entry
 from upfold.frontends.onnx.schema import ModelProto, TensorProto
+from upfold.runtime.handover.host import config_entry
 
 _UNSET = ("", "0")
 # They concern every node, or all threads or memory of a session.
@@ -63,7 +63,7 @@ def replaces_weights(options: Any, model: ModelProto, cut: Cut) -> bool:
     """
     probe = ModelProto(ir_version=max(model.ir_version, 4), opset_import=model.opset_import)
     constants = [node.output for node in cut.nodes if node.op_type == "Constant"]
-    for name in (*(tensor.name for tensor in cut.initializers), *constants, cut.fresh_names()("probe")):
+    for name in (*(tensor.name for tensor in cut.initializers), *constants, next(cut.fresh_names())):
         tensor = probe.graph.initializer.add(name=name, data_type=TensorProto.FLOAT, float_data=[np.nan])
         probe.graph.output.add(name=name)
     if not any(map(is_external, model.graph.initializer)):

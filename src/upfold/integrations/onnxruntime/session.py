@@ -7,10 +7,11 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
 from upfold.backends.cpu import check_settings
-from upfold.frontends.onnx.mixed.program import Declined, log
-from upfold.frontends.onnx.mixed.reports import explain_parts
 from upfold.integrations.onnxruntime.accelerator import Accelerator
 from upfold.runtime.explain import printable
+from upfold.runtime.handover.program import log
+from upfold.runtime.handover.region import Declined
+from upfold.runtime.handover.reports import explain_parts
 from upfold.support.errors import FallbackWarning
 
 

@@ -1,1 +1,1 @@
-"""ONNX models that upfold and ONNX Runtime run together. Only this package's modules need the latter."""
+"""Cuts a model up into parts for upfold and for ONNX Runtime. `runtime.handover` runs them."""

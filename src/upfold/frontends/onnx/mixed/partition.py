@@ -2,43 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
-from math import prod
+from typing import NamedTuple
 
+from upfold.frontends.gain import ONNX_RUNTIME, seconds_saved
 from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.gain import CONVOLUTIONS, HAND_OVER_SECONDS, seconds_saved, usual_shapes
+from upfold.frontends.onnx.mixed.survey import Survey
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.onnx.survey import Survey
-from upfold.runtime.signature import TensorInfo
 
+CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
 # Each hand-over takes about a microsecond more for every part of ONNX Runtime's.
 _MOST_REGIONS = 256
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     cut: Cut
     own: list[SourceNode]  # without the constants and shapes, which several parts may hold
     is_upfolds: bool = False
-    # Only a part of upfold's has these: its inputs, and the seconds that it saves for each of their elements.
-    inputs: list[TensorInfo] = field(default_factory=list)
-    saving_per_element: float = 0
-
-
-def has_convolutions(cut: Cut) -> bool:
-    return any(node.op_type in CONVOLUTIONS for node in cut.nodes)
+    saving: float = 0  # in seconds, at the usual sizes
 
 
 def partition(cut: Cut, survey: Survey, threads: int) -> list[Part]:
     """In running order."""
     network = _Network(cut, survey, threads)
-    ours = network.near_convolutions() | survey.reserved
+    ours = network.candidates()
     # Giving a region up can join two others, or leave one without its other half.
     while True:
-        regions = sorted(network.regions(ours), key=network.saving, reverse=True)
-        worthwhile = [region for region in regions if network.saving(region) > HAND_OVER_SECONDS]
+        regions = sorted(network.regions(ours), key=network.worth, reverse=True)
+        worthwhile = [region for region in regions[:_MOST_REGIONS] if network.worth(region)]
         reserved = [region for region in regions if not survey.reserved.isdisjoint(region)]
-        kept = {node for region in (*worthwhile[:_MOST_REGIONS], *reserved) for node in region}
+        kept = {node for region in (*worthwhile, *reserved) for node in region}
         if kept == ours:
             return network.parts(ours)
         ours = kept
@@ -49,7 +41,6 @@ class _Network:
 
     def __init__(self, cut: Cut, survey: Survey, threads: int) -> None:
         self._threads, self._survey = threads, survey
-        self._shapes = usual_shapes(cut.nodes, self._survey.tensors)
         self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
         self._stored = {tensor.name: tensor for tensor in cut.initializers}
         self._places = {node: place for place, node in enumerate(cut.nodes)}
@@ -70,10 +61,19 @@ class _Network:
         self._last = self._part([], made_freely) if made_freely else None
         self._returned = {*cut.outputs, *self._behind(made_freely)[0]}
 
-    def near_convolutions(self) -> set[SourceNode]:
-        """The supported nodes that follow a convolution, or only lead to one."""
-        near: set[SourceNode] = set()
+    def candidates(self) -> set[SourceNode]:
+        """A region takes the nodes that upfold runs more slowly only if it is then worth more than its pieces."""
         supported = [node for node in self._nodes if node in self._survey.supported]
+        ours = self._near_convolutions([node for node in supported if self._saving([node]) >= 0])
+        pieces = {piece[0]: self.worth(piece) for piece in self.regions(ours)}
+        for region in self.regions(self._near_convolutions(supported)):
+            if self.worth(region) > sum(pieces.get(node, 0) for node in region):
+                ours.update(region)
+        return ours
+
+    def _near_convolutions(self, supported: list[SourceNode]) -> set[SourceNode]:
+        """Those that follow a convolution or only lead to one, and the reserved nodes."""
+        near: set[SourceNode] = set()
         for node in supported:
             if node.op_type in CONVOLUTIONS or not near.isdisjoint(self._before(node)):
                 near.add(node)
@@ -88,7 +88,7 @@ class _Network:
                 and (node.op_type != "QuantizeLinear" or not self._before(node))
             ):
                 near.add(node)
-        return near
+        return near | self._survey.reserved
 
     def regions(self, ours: Collection[SourceNode]) -> Iterator[list[SourceNode]]:
         """The connected groups of `ours` that can run in one go, around a convolution or a reserved node."""
@@ -105,9 +105,15 @@ class _Network:
                             region.append(other)
                 yield region
 
-    def saving(self, nodes: list[SourceNode]) -> float:
-        ends = [*self._entering(nodes), *self._leaving(nodes)]
-        return seconds_saved(nodes, ends, self._shapes, self._survey.constant_shapes, self._threads)
+    def worth(self, region: list[SourceNode]) -> float:
+        saving = self._saving(region, [*self._entering(region), *self._leaving(region)])
+        return max(saving - ONNX_RUNTIME.hand_over, 0)
+
+    def _saving(self, nodes: list[SourceNode], ends: Iterable[str] = ()) -> float:
+        survey = self._survey
+        made = [inner for node in nodes for inner in survey.supported[node]]
+        values = [survey.values[name] for name in ends]
+        return seconds_saved(ONNX_RUNTIME, made, values, survey.usual_sizes, self._threads)
 
     def parts(self, ours: Collection[SourceNode]) -> list[Part]:
         by_turn: defaultdict[int, list[SourceNode]] = defaultdict(list)
@@ -130,19 +136,12 @@ class _Network:
         wanted = [*(name for node in own for name in node.inputs), *outputs]
         read, free = self._behind(wanted)
         made = {name for node in own for name in node.outputs}
-        inputs, nodes = (
-            [name for name in read if name not in made],
-            sorted({*own, *free}, key=self._places.__getitem__),
-        )
+        inputs = [name for name in read if name not in made]
+        nodes = sorted({*own, *free}, key=self._places.__getitem__)
         used = {*outputs, *(name for node in nodes for name in node.inputs if name)}
-        cut = Cut(
-            inputs, outputs, nodes, used, [tensor for name, tensor in self._stored.items() if name in used]
-        )
-        if not ours:
-            return Part(cut, own)
-        elements = max(sum(prod(self._shapes[name]) for name in inputs), 1)
-        infos = [self._survey.tensors[name] for name in inputs]
-        return Part(cut, own, True, infos, self.saving(own) / elements)
+        stored = [tensor for name, tensor in self._stored.items() if name in used]
+        saving = self._saving(own, [*inputs, *outputs]) if ours else 0
+        return Part(Cut(inputs, outputs, nodes, used, stored), own, ours, saving)
 
     def _behind(self, names: Iterable[str]) -> tuple[list[str], set[SourceNode]]:
         """The run-time tensors that `names` are or come from, and the free nodes on the way."""
@@ -162,9 +161,8 @@ class _Network:
         return [self._producers[name] for name in self._reads[node] if name in self._producers]
 
     def _entering(self, nodes: list[SourceNode]) -> set[str]:
-        return {name for node in nodes for name in self._reads[node]} - {
-            n for node in nodes for n in node.outputs
-        }
+        made = {name for node in nodes for name in node.outputs}
+        return {name for node in nodes for name in self._reads[node]} - made
 
     def _leaving(self, nodes: list[SourceNode]) -> list[str]:
         inside = set(nodes)

@@ -1,7 +1,6 @@
 """Nodes that draw random numbers. Each session of ONNX Runtime's starts their sequences anew."""
 
-from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.file import ModelFile, with_inner_nodes
+from upfold.frontends.onnx.file import ModelFile
 from upfold.frontends.onnx.schema import NodeProto
 
 _DRAWING = frozenset(
@@ -9,14 +8,9 @@ _DRAWING = frozenset(
 )
 
 
-def random_nodes(file: ModelFile, cut: Cut) -> list[NodeProto]:
-    """With those of subgraphs and functions. A Dropout counts if it can be told to train."""
-    nodes = [*(node.proto for node in cut.nodes), *(n for body in file.model.functions for n in body.node)]
-    return [
-        node
-        for node in with_inner_nodes(nodes)
-        if node.op_type in _DRAWING or (node.op_type == "Dropout" and any(node.input[2:]) and is_seeded(node))
-    ]
+def is_random(node: NodeProto) -> bool:
+    """A Dropout counts if it can be told to train."""
+    return node.op_type in _DRAWING or (node.op_type == "Dropout" and any(node.input[2:]) and is_seeded(node))
 
 
 def is_seeded(node: NodeProto) -> bool:

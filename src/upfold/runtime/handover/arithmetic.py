@@ -1,4 +1,4 @@
-"""How many multiply-adds a part of a model takes, in its convolutions and matrix products."""
+"""How many multiply-adds a part of ONNX Runtime's takes, in its convolutions and matrix products."""
 
 import json
 import re
@@ -10,46 +10,25 @@ from typing import Any
 
 import onnxruntime
 
-from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.file import element_code, with_inner_nodes
-from upfold.frontends.onnx.gain import CONVOLUTIONS, multiply_adds
-from upfold.frontends.onnx.mixed.host import HostSession
-from upfold.frontends.onnx.mixed.program import MixedProgram
-from upfold.frontends.onnx.submodel import submodel, tensor_type
-from upfold.frontends.onnx.survey import survey
+from upfold.runtime.handover.host import HostPart, HostSession, HostSettings
 from upfold.support.types import Shape
 
 
-def in_region(program: MixedProgram, cut: Cut, values: Mapping[str, Any]) -> int:
-    given = {name: tensor_type(element_code(values[name].dtype), values[name].shape) for name in cut.inputs}
-    found = survey(program.file, cut, given)
-    shapes: dict[str, Any] = {
-        name: info.shape for name, info in found.tensors.items()
-    } | found.constant_shapes
-    return sum(
-        _multiply_adds(node.op_type, [shapes[name] for name in node.inputs if name], shapes[node.output])
-        for node in cut.nodes
-        if node.op_type in CONVOLUTIONS
-    )
+def host_multiply_adds(part: HostPart, settings: HostSettings, values: Mapping[str, Any]) -> int:
+    """By the profile of a run, which holds the branches, rounds and functions that did run.
 
-
-def in_host(program: MixedProgram, cut: Cut, values: Mapping[str, Any]) -> int:
-    """By ONNX Runtime's profile of a run, which holds the branches, rounds and functions that did run."""
-    model = submodel(program.file, cut, program.types | program.part_types)
-    # The profile shows a node's name, but not its attributes.
-    for number, node in enumerate(with_inner_nodes(model.graph.node)):
-        if node.op_type == "Einsum":
-            node.name = f"{number} <{node.attribute[0].s.decode(errors='replace')}>"
-    options = program.settings.host.options(threaded=False)
+    It shows no attributes, so an Einsum's name must hold its equation, in angle brackets.
+    """
+    options = settings.options(threaded=False)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")  # or weights are not listed
     with TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = HostSession(program.file, model, options)
+        host = HostSession(part.alone(), options)
         try:
-            session.run(list(dict.fromkeys(cut.outputs)), {name: values[name] for name in cut.inputs})
+            host.run(part.outputs, {name: values[name] for name in part.inputs})
         finally:
-            profile = Path(session.end_profiling()).read_text(errors="replace")
+            profile = Path(host.session.end_profiling()).read_text(errors="replace")
     return sum(map(_in_event, profile.splitlines()))
 
 
@@ -80,9 +59,10 @@ def _in_einsum(terms: Sequence[str], shapes: Sequence[Shape]) -> int:
 
 
 def _multiply_adds(kind: str, inputs: Sequence[Shape], output: Shape) -> int:
-    first, second = inputs[0], inputs[CONVOLUTIONS.get(kind, 1)]
-    if kind in (*CONVOLUTIONS, "FusedConv", "DeformConv"):
-        return multiply_adds(kind, first, second, output)
+    first, second = inputs[0], inputs[3 if kind == "QLinearConv" else 1]
+    if "Conv" in kind and len(output) > 2:
+        batch, _, *size = first if kind == "ConvTranspose" else output
+        return batch * prod(size) * prod(second)
     if "Gemm" in kind and len(first) == 2:  # which may be transposed
         return prod(first) * output[-1]
     if "MatMul" in kind:

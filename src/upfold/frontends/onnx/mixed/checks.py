@@ -1,0 +1,79 @@
+"""Makes a model safe to give to ONNX Runtime, which trusts its sizes and the places of its files."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from upfold.frontends.onnx.external import is_external
+from upfold.frontends.onnx.file import STANDARD_DOMAINS, TENSOR_TYPES, ModelFile, byte_count, check_filled
+from upfold.frontends.onnx.schema import AttributeProto, ModelProto, NodeProto, TensorProto
+from upfold.runtime.handover.host import HostModel
+from upfold.support.limits import MOST_FILE_BYTES, Budget, check_limit
+
+_NEEDING_TWO_AXES = ("DFT", "GridSample", "ReverseSequence", "STFT")
+_MOST_MOVED_BYTES = MOST_FILE_BYTES // 4  # a model in the making is held several times over
+
+
+def host_model(file: ModelFile, model: ModelProto) -> HostModel:
+    """`model`, a part of `file`, with no tensor that refers to a file on disk.
+
+    External data moves into the model. If it is too much for that, the main graph's weights go beside it.
+    """
+    bodies: list[Any] = [model.graph, *model.functions]
+    for body in bodies:
+        bodies += [graph for it in _attributes(body) for graph in (*it.graphs, *[it.g] * it.HasField("g"))]
+    if not file.like_onnxruntime:  # a stand-in's whole session would abort all the same
+        _guard_ranks(bodies)
+    budget, external = Budget(), []
+    for tensor in (tensor for body in bodies for tensor in _tensors(body, budget)):
+        if is_external(tensor):
+            budget.store(file.locate(tensor).length)
+            external.append(tensor)
+        else:
+            check_filled(tensor)
+    weights = [it for it in model.graph.initializer if is_external(it) and it.data_type in TENSOR_TYPES]
+    beside = {} if fit_in_a_model(weights) else {id(tensor): tensor for tensor in weights}
+    moved = [tensor for tensor in external if id(tensor) not in beside]
+    check_limit("bytes", sum(map(byte_count, moved)), MOST_FILE_BYTES)
+    for tensor in moved:
+        tensor.raw_data, tensor.data_location = file.external_data(tensor), TensorProto.DEFAULT
+        tensor.ClearField("external_data")
+    arrays = zip(beside.values(), file.arrays(beside.values(), Budget()), strict=True)
+    return HostModel(model.SerializeToString(), {tensor.name: array for tensor, array in arrays})
+
+
+def fit_in_a_model(tensors: Iterable[TensorProto]) -> bool:
+    return sum(map(byte_count, tensors)) <= _MOST_MOVED_BYTES
+
+
+def _guard_ranks(bodies: list[Any]) -> None:
+    """Some of ONNX Runtime's kernels abort the process on an input with too few axes, if only a run tells.
+
+    A Concat along axis 1 before them raises an error instead.
+    """
+    for number, body in enumerate(bodies):
+        for place, node in reversed(list(enumerate(body.node))):
+            if node.op_type in _NEEDING_TWO_AXES and node.domain in STANDARD_DOMAINS and node.input:
+                name = f"check {number}.{place} that {node.op_type} gets two axes or more"
+                guard = NodeProto(op_type="Concat", name=name, input=node.input[:1], output=[name])
+                guard.attribute.add(name="axis", type=AttributeProto.INT, i=1)
+                node.input[0] = name
+                body.node.insert(place, guard)
+
+
+def _attributes(body: Any) -> list[AttributeProto]:
+    """Of a graph's nodes, or of a function's with its defaults."""
+    return [*getattr(body, "attribute_proto", ()), *(it for node in body.node for it in node.attribute)]
+
+
+def _tensors(body: Any, budget: Budget) -> Iterator[TensorProto]:
+    yield from getattr(body, "initializer", ())
+    sparse = list(getattr(body, "sparse_initializer", ()))
+    for attribute in _attributes(body):
+        yield from (*attribute.tensors, *[attribute.t] * attribute.HasField("t"))
+        sparse += (
+            *attribute.sparse_tensors,
+            *[attribute.sparse_tensor] * attribute.HasField("sparse_tensor"),
+        )
+    for whole in sparse:
+        budget.compute(byte_count(TensorProto(data_type=whole.values.data_type, dims=whole.dims)))
+        yield from (whole.values, whole.indices)
