@@ -45,6 +45,8 @@ class Requirements:
             self.equal(select(equal(size, 1), to, size), to, message, *details)
 
     def same_shape(self, a: Dims, b: Dims, message: str, *details: Any) -> None:
+        if a == b:
+            return
         self.equal(len(a), len(b), message, *details)
         for first, second in zip(a, b, strict=True):
             self.equal(first, second, message, *details)

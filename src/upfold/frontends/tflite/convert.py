@@ -101,7 +101,9 @@ def _to_watch(values: Values, names: list[str]) -> list[str]:
     for x in wide.values():
         if x.is_known and ((x.array <= -EXACT_INTEGERS) | (x.array >= EXACT_INTEGERS)).any():
             raise Unsupported("an integer constant at or past 2^24")
-    return [name for name, x in wide.items() if not x.is_known]
+    # What is only moved was checked where it came from.
+    makers = {name: values.builder.producer(x) for name, x in wide.items() if not x.is_known}
+    return [name for name, node in makers.items() if not (node and node.op.moves)]
 
 
 def _describe(values: Values, names: list[str]) -> list[TensorInfo]:

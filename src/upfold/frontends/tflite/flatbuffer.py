@@ -28,6 +28,7 @@ class _File:
         self.data = data
         self.items = Tally("or more items in its lists", 40 * MOST_NODES)
         self.text = Tally("or more bytes of names", 1 << 26)
+        self.vtables: dict[int, tuple[int, ...]] = {}  # each field's offset; like tables share them
 
 
 class Table:
@@ -40,10 +41,11 @@ class Table:
         self._file, self._data, self._start = file, file.data, start or 0
         self._offsets: tuple[int, ...] = ()
         if start is not None:
-            index = start - self._read("<i", start)[0]
-            check_range(self._data, index, 4)
-            count = min(max(self._read("<H", index)[0] // 2 - 2, 0), _MOST_FIELDS)
-            self._offsets = self._read(f"<{count}H", index + 4)
+            if (index := start - self._read("<i", start)[0]) not in file.vtables:
+                check_range(self._data, index, 4)
+                count = min(max(self._read("<H", index)[0] // 2 - 2, 0), _MOST_FIELDS)
+                file.vtables[index] = self._read(f"<{count}H", index + 4)
+            self._offsets = file.vtables[index]
 
     @staticmethod
     def root(data: bytes) -> Table:
@@ -70,7 +72,7 @@ class Table:
         return 0.0 if position is None else self._read("<f", position)[0]
 
     def table(self, field: int) -> Table:
-        return Table(self._file, self._target(field))
+        return Table.empty() if (start := self._target(field)) is None else Table(self._file, start)
 
     def length(self, field: int) -> int:
         """Of a vector."""

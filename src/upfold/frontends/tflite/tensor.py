@@ -81,7 +81,7 @@ class Tensor:
 
     def check_scales(self, shape: Shape) -> None:
         """`shape` is the true one. A computed tensor may declare another."""
-        if self.quantization and (count := self.scale_count) > 1:
+        if self.eight_bit and self.quantization and (count := self.scale_count) > 1:
             axis = self.quantized_axis
             if not 0 <= axis < len(shape) or shape[axis] != count:
                 raise Error(f"a tensor of shape {shape} cannot have {count} scales along axis {axis}")
@@ -92,11 +92,12 @@ class Tensor:
             raise Unsupported("a variable")
         if self.external:
             raise Unsupported("values in another file")
-        dtype = np.dtype(self.dtype).newbyteorder("<")
+        dtype = np.dtype(self.dtype)
         if self.data.size % dtype.itemsize or (
             not self.sparsity and self.data.size != prod(self.shape) * dtype.itemsize
         ):
             raise Error(f"tensor {self.name!r} has {self.data.size} bytes for {self.shape} of {self.dtype}")
-        values = np.require(self.data.view(dtype), self.dtype, ["ALIGNED"])
+        values = self.data.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+        values = values if values.flags.aligned else values.copy()
         self.check_scales(self.shape)
         return densify(values, self.shape, self.sparsity) if self.sparsity else values.reshape(self.shape)

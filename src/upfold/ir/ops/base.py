@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import ClassVar, TypeVar
 
 from upfold.ir.access import Access
@@ -81,6 +82,7 @@ def permute(items: Sequence[T], order: Permutation) -> tuple[T, ...]:
     return tuple([items[axis] for axis in order])
 
 
+@cache
 def inverse(order: Permutation) -> Permutation:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

@@ -163,6 +163,11 @@ class Filter:
     def grouped_weight(self) -> Array:
         return by_group(self.weight, self.op.groups, self.op.transposed)
 
+    def _may_overflow(self) -> bool:
+        """From the count of terms alone, which is much quicker than `largest_sum`."""
+        start = 0 if self.bias is None else max(int(self.bias.max()), -int(self.bias.min()))
+        return 255 * 255 * (self.weight.size // self.out_channels) + start >= 2**31
+
     def check(self) -> None:
         if not all(value.is_constant for value in self.values):
             raise Unsupported("weights computed at run time")
@@ -186,7 +191,7 @@ class Filter:
         # Kernels read zeros beyond the input's edge, which such a weight would turn into NaN.
         if op.transposed and not self.finite:
             raise Error("the weight of a transposed convolution must be finite, but holds NaN or infinity")
-        if self.integer and self.largest_sum >= 2**31:
+        if self.integer and self._may_overflow() and self.largest_sum >= 2**31:
             raise Error(
                 f"the sums of this 8-bit convolution could reach {self.largest_sum}, which is past int32"
             )

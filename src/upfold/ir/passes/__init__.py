@@ -8,6 +8,7 @@ from upfold.ir.passes.fold_resizes import fold_resizes
 from upfold.ir.passes.fold_scales import fold_into_producers, fold_into_readers
 from upfold.ir.passes.fuse_maps import fuse_maps
 from upfold.ir.passes.hoist_means import hoist_means
+from upfold.ir.passes.hoist_slices import hoist_slices
 from upfold.ir.passes.merge_pointwise import merge_pointwise
 
 # Transposes would hide neighbours from the folds, and so would fused expressions.
@@ -17,6 +18,7 @@ _PASSES = (
     fold_into_producers,
     fold_into_readers,
     hoist_means,
+    hoist_slices,
     merge_pointwise,
     fold_resizes,
     fuse_maps,

@@ -101,7 +101,7 @@ def filter_of(node: Node | None) -> Filter | None:
 
 
 def substituted(node: Node, new: Mapping[Value, Value]) -> Node:
-    if not any(value in new for value in node.reads + node.outputs):
+    if not new or new.keys().isdisjoint(node.reads + node.outputs):
         return node
 
     def swapped(values: tuple[Value, ...]) -> tuple[Value, ...]:

@@ -59,13 +59,14 @@ def _frames(graph: Graph) -> dict[Value, Permutation]:
                 frames.setdefault(x, _plain(x))
                 frames[y] = _plain(y)
             elif isinstance(node.op, Transpose):
-                if x in frames:
-                    frames.setdefault(y, permute(inverse(node.op.order), frames[x]))
-                elif y in frames:
+                if x in frames and y not in frames:
+                    frames[y] = permute(inverse(node.op.order), frames[x])
+                elif y in frames and x not in frames:
                     frames[x] = permute(node.op.order, frames[y])
-            elif node.op.permuted(_plain(y)):
+            elif not all(value in frames for value in (y, *node.inputs) if not value.is_known):
                 tied = [y, *(value for value in node.inputs if value.rank == y.rank and not value.is_known)]
-                if frame := next((frames[value] for value in tied if value in frames), None):
+                frame = next((frames[value] for value in tied if value in frames), None)
+                if frame and node.op.permuted(frame):
                     frames.update({value: frame for value in tied if value not in frames})
     return frames
 
