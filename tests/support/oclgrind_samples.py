@@ -6,15 +6,20 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+from graphs import built, normal
 from method_sample import with_weights
 from onnx import parser
 from opencl_forcing import LARGE_GPU, SMALL_GPU, posing_as
+from opencl_samples import attention, channel_slices
 from problems import LAYOUTS, Problem, with_dtype
 from tensor_core_emulation import emulated_tensor_cores
 
 import upfold
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.drivers.opencl import allocation
+from upfold.backends.gpu.drivers.opencl.program import Program
+from upfold.ir import composites
+from upfold.ir.interpreter import interpret
 
 DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
 GROUPED = Problem("conv", (2, 10, 4, 5), (6, 5, 2, 3), {"padding": 1, "groups": 2, "stride": (2, 1)})
@@ -61,6 +66,23 @@ def graph():
     contents = parser.parse_model(GRAPH).SerializeToString()
     x = np.random.default_rng(0).random((1, 4, 5, 7), np.float32)
     np.testing.assert_allclose(upfold.load(contents, device="opencl")(x), upfold.load(contents)(x), rtol=1e-5)
+
+
+def views():
+    def backwards(b, x):
+        flipped = b.transpose(composites.index_range(b, x, 2, None, None, -2), (2, 0, 1))
+        return b.broadcast(composites.reduce(b, "sum", flipped, [1]), flipped.shape)
+
+    for function, dims, shape in [
+        (attention, [None, None, 8], (1, 5, 8)),
+        (channel_slices, [1, 4, None], (1, 4, 5)),
+        (backwards, [None] * 3, (2, 3, 7)),
+    ]:
+        graph, x = built(function, dims), normal(*shape)
+        for device in (LARGE_GPU, SMALL_GPU):
+            with posing_as(**device):
+                for got, wanted in zip(Program(graph).run((x,)), interpret(graph, [x]), strict=True):
+                    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
 
 
 def tensor_cores():
