@@ -26,7 +26,8 @@ from upfold.support.types import DType
 Required = Callable[[Node], Order | Literal["strided"] | None]
 
 
-def lay_out(graph: Graph, specializer: Specializer, required: Required) -> Layouts:
+def lay_out(graph: Graph, specializer: Specializer | None, required: Required) -> Layouts:
+    """Without a `specializer` the result holds at all sizes, even if a free axis 1 now has one element."""
     draft = _Draft(graph, specializer, required)
     for node in graph.nodes:
         draft.add(node)
@@ -36,7 +37,7 @@ def lay_out(graph: Graph, specializer: Specializer, required: Required) -> Layou
 class _Draft:
     """Takes the nodes in running order."""
 
-    def __init__(self, graph: Graph, specializer: Specializer, required: Required) -> None:
+    def __init__(self, graph: Graph, specializer: Specializer | None, required: Required) -> None:
         self._specializer, self._required, self._results = specializer, required, graph.outputs
         self._conversions: dict[tuple[Value, Order], Value] = {}
         self._movable: set[Value] = set()  # results that can still be told to lie inside another tensor
@@ -156,8 +157,9 @@ class _Draft:
         if axis < 0 or 1 in (value.shape[axis], place.strides[axis]):
             return True
         # Steps are made for one count of channels in any case.
-        single = value.rank > 2 and self._specializer.sizes[value.shape[1]] == 1
-        if single and self._specializer.assume(value.shape[1]):
+        specializer = self._specializer
+        if specializer and value.rank > 2 and specializer.sizes[value.shape[1]] == 1:
+            specializer.assume(value.shape[1])
             return axis == 1 or place.strides[axis] == value.shape[1]
         return False
 
