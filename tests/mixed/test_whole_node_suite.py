@@ -1,23 +1,17 @@
-"""All of ONNX's node tests that ONNX Runtime passes by itself."""
+"""Whatever is handed over, the answer is right on all of ONNX's node tests that ONNX Runtime passes.
+
+This says nothing of what upfold can run by itself: onnx_import/test_onnx_node_suite.py does.
+"""
 
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import TensorProto, numpy_helper
-from onnx_cases import all_cases
+from onnx_cases import all_cases, as_value
 
 import upfold
 
-# Their results are random, or depend on a locale that may not be installed.
-UNREPEATABLE = ("test_bernoulli", "test_training_dropout", "test_strnorm")
-CASES = [case for case in all_cases() if not case.name.startswith(UNREPEATABLE)]
+CASES = all_cases()
 SHARES = 16
-
-
-def as_value(value):
-    if isinstance(value, TensorProto):
-        return numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.generic) else value
 
 
 def assert_same(got, expected, case):
@@ -54,7 +48,7 @@ def passes(case, run):
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_suite(share):
+def test_handing_over_keeps_the_answers(share):
     cases = [
         case
         for case in CASES[share::SHARES]

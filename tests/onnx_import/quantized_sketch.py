@@ -7,6 +7,7 @@ from onnx_sketch import Sketch, optimized, run_onnxruntime, steps
 from test_onnx_hard_nodes import convolved
 
 import upfold
+from upfold.ir.ops.conv import Conv
 
 f32 = np.float32
 
@@ -83,4 +84,4 @@ def run_checked(model, expected_steps, *arrays):
 
 def integer_convolutions(model):
     """For each convolution, whether it is an integer one."""
-    return [node.op.integer for node in optimized(model).nodes if hasattr(node.op, "integer")]
+    return [node.inputs[1].is_integer for node in optimized(model).nodes if isinstance(node.op, Conv)]

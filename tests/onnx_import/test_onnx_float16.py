@@ -80,7 +80,7 @@ def test_float16_is_rewritten_like_float32(build):
     assert steps(graph) == steps(optimized(single))
     for node in graph.nodes:
         if type(node.op).__name__ in ("Resize", "Concat", "Pad"):
-            assert {graph.dtype(name) for name in (*node.inputs, node.output)} == {"float16"}
+            assert {value.dtype for value in (*node.inputs, node.output)} == {"float16"}
     assert_within_promise(upfold.load(half)(x), run_onnxruntime(single, x.astype("f4"))[0])
 
 
@@ -89,7 +89,7 @@ def test_casts_at_the_ends_cost_no_step():
     x = s.normal(1, 4, 5, 5)
     y = s.conv(s.node("Cast", s.typed_input(x), to=TensorProto.FLOAT16), 4, 3)
     model = s.model(s.node("Cast", y, to=TensorProto.FLOAT))
-    assert steps(optimized(model)) == ["Convolution"]
+    assert steps(optimized(model)) == ["Conv"]
     got = upfold.load(model)(x)
     assert got.dtype == np.float32
     assert_within_promise(got.astype(np.float16), run_onnxruntime(model, x)[0])

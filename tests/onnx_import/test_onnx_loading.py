@@ -13,7 +13,7 @@ def test_cuts_leave_out_what_is_unsupported():
     s = Sketch()
     start = s.node("Cast", s.input("n", 3, "t", kind=TensorProto.INT64), to=TensorProto.FLOAT)
     end = s.node("Relu", start)
-    model = upfold.load(s.model(s.node("Softmax", end)), inputs=[start], outputs=[end])
+    model = upfold.load(s.model(s.node("LogSoftmax", end)), inputs=[start], outputs=[end])
     assert [(i.name, i.shape, i.dtype) for i in model.inputs] == [(start, ("n", 3, "t"), np.float32)]
     x = s.normal(2, 3, 5)
     np.testing.assert_array_equal(model.run({start: x})[end], np.maximum(x, 0))
@@ -49,7 +49,7 @@ def test_constant_subgraphs_are_folded():
         "Concat", s.node("Slice", s.node("Shape", y), [0], [2]), s.node("Constant", value_ints=[6, 8]), axis=0
     )
     model = s.model(s.node("Resize", y, "", "", sizes))
-    assert steps(optimized(model)) == ["Convolution", "Resize"]
+    assert steps(optimized(model)) == ["Conv", "Resize"]
     assert_matches_onnxruntime(model, [(1, 4, 5, 6)])
 
 
@@ -91,7 +91,7 @@ def test_operators_of_old_opsets(op_type, opset, mode):
 def test_a_scale_is_read_as_the_fraction_that_was_meant():
     s = Sketch()
     model = s.model(s.node("Resize", s.input(1, 1, 10, 10), "", [1, 1, 0.7, 1.3], mode="linear"))
-    assert optimized(model).nodes[0].op.output_shape((1, 1, 10, 10)) == (1, 1, 7, 13)
+    assert optimized(model).nodes[0].output.shape == (1, 1, 7, 13)
     assert_matches_onnxruntime(model, [(1, 1, 10, 10)])
 
 

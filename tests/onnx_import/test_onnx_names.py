@@ -9,7 +9,7 @@ from onnx import helper
 from onnx_sketch import Sketch, assert_matches_onnxruntime
 
 import upfold
-from upfold.backends.cpu import schedule
+from upfold.backends.cpu import linking
 from upfold.backends.cpu.codegen.jit import assembly
 
 MARK = "hostile"
@@ -41,8 +41,8 @@ def test_names_reach_no_machine_code():
         kernels.append([(isa, generator) for generator in dict.fromkeys(generators)])
         return load_functions(isa, generators)
 
-    load_functions = schedule.load_functions
-    with mock.patch.object(schedule, "load_functions", recording):
+    load_functions = linking.load_functions
+    with mock.patch.object(linking, "load_functions", recording):
         for name_for in (str, hostile):
             assert_matches_onnxruntime(renamed(name_for), [(1, 2, 3, 4)])
     plain, odd = kernels

@@ -54,7 +54,7 @@ def test_a_quantized_detector(name, activations, tmp_path):
     in_file = Counter(node.op_type for node in onnx.load_from_string(model).graph.node)
     assert integer_convolutions(model) == [True] * (in_file["Conv"] + in_file["ConvTranspose"])
     graph = optimized(model)
-    floats = [node for node in graph.nodes if not graph.is_integer(node.output)]
+    floats = [node for node in graph.nodes if not node.output.is_integer]
     assert {type(node.op).__name__ for node in floats[:-1]} == {"Reduce"}
     # A step's difference spreads: on PP-OCRv6, ONNX Runtime's float and integer kernels overlap by 0.987.
     assert_same_text(upfold.load(model)(page), run_onnxruntime(model, page)[0], 0.97)
@@ -65,5 +65,5 @@ def test_a_float16_detector(name, dtype):
     page = scanned_page(384, 192).astype(dtype)
     half = convert_float_to_float16(detector(name), keep_io_types=dtype == np.float32).SerializeToString()
     graph = optimized(half)
-    assert Counter(graph.dtype(node.output) for node in graph.nodes)["float16"] > 0.8 * len(graph.nodes)
+    assert Counter(node.output.dtype for node in graph.nodes)["float16"] > 0.8 * len(graph.nodes)
     assert_same_text(upfold.load(half)(page), run_onnxruntime(half, page)[0], 0.99)

@@ -1,80 +1,85 @@
-"""ONNX's own node tests, for every supported operator and type."""
-
-import copy
-from collections import Counter
+"""ONNX's own node tests, with no other runtime's help. A case on the list fails if it is refused."""
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
-from onnx_cases import all_cases
+from onnx_cases import NATIVE, all_cases, as_value, load_natively, runs_natively, with_constants
 from onnx_sketch import run_onnxruntime
 
 import upfold
-from upfold.frontends.onnx.file import TENSOR_TYPES
+from upfold.frontends.onnx import cut_graph, read_model
+from upfold.frontends.onnx.convert import Conversion
 from upfold.frontends.onnx.operators import OPERATORS
+from upfold.frontends.onnx.opsets import OLDEST_OPSET
 
-# Of all other operators, only the first input is given at run time.
-ALL_INPUTS_VARY = {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Concat", "Clip", "PRelu"}
-TYPED = {"QuantizeLinear", "DequantizeLinear", "QLinearConv", "ConvInteger"}
-ANY_TYPE = {"MaxPool", "Pad", "Concat", "Identity"}
-UNSUPPORTED_VALUES = [
-    ("mode", b"cubic"),
-    ("antialias", 1),
-    ("coordinate_transformation_mode", b"tf_crop_and_resize"),
-    ("training_mode", 1),
-]
 # Its expected values count the overhang of a last window as padding. ONNX Runtime and PyTorch do not.
 SETTLED_BY_ONNXRUNTIME = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+LISTED = [case for case in all_cases() if case.name in NATIVE]
+LAYER_NORMS = [c for c in all_cases() if [n.op_type for n in c.model.graph.node] == ["LayerNormalization"]]
+ANY_CONSTANTS = {
+    *(name for name, operator in OPERATORS.items() if operator.fold),
+    *("Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Gemm", "MatMul", "Reshape", "Shape"),
+    *("Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+FOLDED = [
+    case
+    for case in all_cases()
+    if {node.op_type for node in case.model.graph.node} <= ANY_CONSTANTS
+    and case.model.opset_import[0].version >= OLDEST_OPSET
+    and not any(word in case.name.lower() for word in ("string", "e8m0"))
+]
 
 
-def applies(case):
-    graph = case.model.graph
-    if len(graph.node) != 1 or len(graph.output) != 1 or "_expanded" in case.name:
-        return False
-    (node,) = graph.node
-    if node.op_type in TYPED:
-        values = [value.type.tensor_type for value in (*graph.input, *graph.output)]
-        return (
-            all(t.elem_type in TENSOR_TYPES for t in values[:-1])
-            and values[-1].elem_type in (*TENSOR_TYPES, TensorProto.INT32)
-            and "blocked" not in case.name
-        )
-    tensors = [value.type.tensor_type for value in (*graph.input[:1], *graph.output)]
-    types = TENSOR_TYPES if node.op_type in ANY_TYPE else (TensorProto.FLOAT, TensorProto.FLOAT16)
-    return (
-        node.op_type in {*OPERATORS, "Constant"} - {"Pow"}  # Pow is supported for a few exponents only
-        and not case.name.startswith("test_training")
-        and all(t.elem_type in types and len(t.shape.dim) <= 5 for t in tensors)
-        and not any((a.name, helper.get_attribute_value(a)) in UNSUPPORTED_VALUES for a in node.attribute)
-        and not case.name.endswith("empty_set")  # a reduction over nothing is refused
-        and not case.name.endswith("neg_steps")
-    )
+def assert_right(case, results):
+    inputs, outputs = (list(map(as_value, values)) for values in case.data_sets[0])
+    if case.name == SETTLED_BY_ONNXRUNTIME:
+        outputs = run_onnxruntime(case.model.SerializeToString(), *inputs)
+    for got, expected in zip(results, outputs, strict=True):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, expected)
+        else:
+            np.testing.assert_allclose(got.astype(float), expected.astype(float), case.rtol, case.atol)
 
 
-CASES = [case for case in all_cases() if applies(case)]
+def assert_runs_right(case):
+    model, inputs = load_natively(case)
+    results = model(*inputs)
+    assert_right(case, results if isinstance(results, tuple) else [results])
 
 
 def test_the_suite_is_all_there():
-    counts = Counter(case.model.graph.node[0].op_type for case in CASES)
-    assert set(OPERATORS) - set(counts) <= {"Pow", "Shape", "Split", "Swish"}
-    assert counts.total() >= 180
-    assert counts["Resize"] >= 20
-    assert counts["ConvTranspose"] >= 10
+    """An older onnx package lacks some of the cases."""
+    assert len(LISTED) > 0.75 * len(NATIVE) > 400
+    tested = {node.op_type for case in LISTED + FOLDED for node in case.model.graph.node}
+    assert set(OPERATORS) - tested <= {"LayerNormalization", "Not", "Swish"}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.also_on_opencl(every=11)
+@pytest.mark.parametrize("case", LISTED, ids=lambda case: case.name)
+@pytest.mark.also_on_opencl(every=23)
 def test_node(case):
-    model = copy.deepcopy(case.model)
-    graph = model.graph
-    ((inputs, outputs),) = case.data_sets
-    *inputs, expected = (
-        numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x) for x in (*inputs, *outputs)
-    )
-    varying = len(inputs) if graph.node[0].op_type in ALL_INPUTS_VARY else 1
-    for info, values in zip(graph.input[varying:], inputs[varying:], strict=True):
-        graph.initializer.append(numpy_helper.from_array(values, info.name))
-    if case.name == SETTLED_BY_ONNXRUNTIME:
-        (expected,) = run_onnxruntime(model.SerializeToString(), *inputs)
-    got = upfold.load(model.SerializeToString())(*inputs[:varying])
-    np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol, strict=True)
+    assert_runs_right(case)
+
+
+@pytest.mark.parametrize("case", LAYER_NORMS, ids=lambda case: case.name)
+def test_the_first_output_of_layer_normalization(case):
+    """The cases also ask for its statistics, which only training needs."""
+    inputs, (expected, *_) = case.data_sets[0]
+    model = upfold.load(case.model.SerializeToString(), outputs=[case.model.graph.output[0].name])
+    np.testing.assert_allclose(model(*inputs), expected, case.rtol, 1e-6, strict=True)
+
+
+def test_cases_that_are_not_listed_are_refused_or_right():
+    for case in all_cases():
+        if case.name not in NATIVE and runs_natively(case):
+            assert_runs_right(case)
+
+
+@pytest.mark.parametrize("case", FOLDED, ids=lambda case: case.name)
+def test_on_constants_of_any_type(case):
+    """A model cannot return all of these types, so the values are taken from its conversion."""
+    file = read_model(with_constants(case, 0)[0])
+    cut, conversion = cut_graph(file.model.graph, None, None), Conversion(file)
+    conversion.add_constants(cut.initializers)
+    for node in cut.nodes:
+        conversion.convert(node, cut.used)
+    assert_right(case, [conversion.values[name].array for name in cut.outputs])

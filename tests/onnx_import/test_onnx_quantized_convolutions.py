@@ -121,14 +121,14 @@ def test_a_bias_that_is_not_in_steps_is_added_in_float(s, x, real, kind):
         "too large for the sums": lambda: s.dq(np.int32([2**31 - 1, 0, 7]), unit, np.int32(0)),
     }[kind]()
     model = s.model(s.q(s.node("Conv", real, weight, bias), 0.02, np.uint8(128)))
-    run_checked(model, ["Convolution", "Elementwise"], x)
+    run_checked(model, ["Conv", "Map"], x)
     assert integer_convolutions(model) == [True]
 
 
 def test_a_weight_that_the_file_quantizes_itself(s, x, real):
     weight = s.qdq(s.normal(3, 4, 3, 3) / 6, 0.004, np.int8(0))
     model = s.model(s.q(s.node("Conv", real, weight), 0.04, np.uint8(128)))
-    run_checked(model, ["Convolution", "Elementwise"], x)
+    run_checked(model, ["Conv", "Map"], x)
     assert integer_convolutions(model) == [True]
 
 
@@ -141,7 +141,7 @@ def test_other_weights_run_in_float(s, x, real, kind):
         "a scale of zero": lambda: s.dq(raw, [0.001, 0, 0.003, 0.004], zeros, axis=0),
     }[kind]()
     model = s.model(s.q(s.node("Conv", real, weight), 0.04, np.uint8(128)))
-    run_checked(model, ["Elementwise", "Convolution", "Elementwise"], x)
+    run_checked(model, ["Map", "Conv", "Map"], x)
     assert integer_convolutions(model) == [False]
 
 

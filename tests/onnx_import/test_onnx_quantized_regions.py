@@ -8,7 +8,7 @@ from quantized_sketch import TypedSketch, centred, f32, run_checked, store
 
 import upfold
 
-CONV, EACH = "Convolution", "Elementwise"
+CONV, EACH = "Conv", "Map"
 SX, ZX, SY, ZY = f32(0.031), np.uint8(101), f32(0.043), np.uint8(90)
 
 
@@ -73,13 +73,13 @@ def test_a_clamp_needs_no_table(s, x, real):
 def test_a_chain_with_many_roundings_is_one_table(s, x, real):
     gate = s.qdq(s.node("Clip", s.qdq(s.node("Add", real, 3.0), 0.04, np.int8(-90)), 0.0, 6.0), 0.03, ZX * 0)
     model = s.model(s.q(s.node("Div", s.qdq(s.node("Mul", real, gate), 0.15, ZY), 6.0), SY, ZY))
-    np.testing.assert_array_equal(run_checked(model, ["Take"], x), run_onnxruntime(model, x)[0])
+    np.testing.assert_array_equal(run_checked(model, ["Gather"], x), run_onnxruntime(model, x)[0])
 
 
 @pytest.mark.parametrize("op_type", ["Sigmoid", "Tanh", "LeakyRelu", "HardSwish"])
 @pytest.mark.also_on_opencl(every=5)
 def test_an_activation_is_a_table(s, x, real, op_type):
-    run_checked(s.model(s.q(s.node(op_type, real), 0.01, np.uint8(100))), ["Take"], x)
+    run_checked(s.model(s.q(s.node(op_type, real), 0.01, np.uint8(100))), ["Gather"], x)
 
 
 def test_clamps_act_on_the_requantized_sums(s, x, real):
@@ -93,7 +93,7 @@ def test_clamps_act_on_the_requantized_sums(s, x, real):
     ("op_type", "constants", "attributes", "expected_steps"),
     [
         ("MaxPool", [], {"kernel_shape": [3, 3], "pads": [1, 0, 1, 2]}, ["Pool"]),
-        ("ReduceMax", [[2]], {"keepdims": 0}, ["Reduce", "UnitAxes"]),
+        ("ReduceMax", [[2]], {"keepdims": 0}, ["Reduce", "Reshape"]),
         ("Resize", ["", [1.0, 1, 2, 3]], {}, ["Resize"]),
         ("Pad", [[0, 0, 1, 2, 0, 1, 0, 1]], {}, ["Pad"]),
         ("Pad", [[0, 0, 1, 2, 0, 0, 2, 1]], {"mode": "reflect"}, ["Pad"]),
@@ -105,7 +105,7 @@ def test_movement_stays_in_8_bits(s, x, real, op_type, constants, attributes, ex
     model = s.model(s.q(s.node(op_type, real, *constants, **attributes), SX, ZX))
     np.testing.assert_array_equal(run_checked(model, expected_steps, x), run_onnxruntime(model, x)[0])
     graph = optimized(model)
-    assert {graph.dtype(node.output) for node in graph.nodes} == {"uint8"}
+    assert {node.output.dtype for node in graph.nodes} == {"uint8"}
 
 
 def test_concat_requantizes_only_what_differs(s, x, real):
@@ -129,7 +129,7 @@ def test_a_mean_s_padding_is_zero_or_left_out(s, x, real, counted):
 
 def test_a_mean_over_axes_that_are_dropped(s, x, real):
     y = s.q(s.node("ReduceMean", real, [2, 3], keepdims=0), 0.01, ZY)
-    run_checked(s.model(y), ["Reduce", EACH, "UnitAxes"], x)
+    run_checked(s.model(y), ["Reduce", EACH, "Reshape"], x)
 
 
 @pytest.mark.also_on_opencl(every=5)
@@ -152,7 +152,7 @@ def test_int8_is_uint8_inside(s):
     model = s.model(y, y, s.node("Cast", y, to=TensorProto.FLOAT))
     graph, loaded = optimized(model), upfold.load(model)
     assert steps(graph)[:4] == [EACH, "Pad", "Pool", "Concat"]
-    assert [graph.dtype(node.output) for node in graph.nodes[:4]] == ["uint8"] * 4
+    assert [node.output.dtype for node in graph.nodes[:4]] == ["uint8"] * 4
     assert [info.dtype for info in loaded.inputs + loaded.outputs] == ["int8"] * 3 + ["float32"]
     for got, expected in zip(loaded(x), run_onnxruntime(model, x), strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)

@@ -22,7 +22,7 @@ def valid_model():
 def test_everything_unsupported_is_listed_at_once():
     s = Sketch()
     x = s.input(1, 2, 4, 4)
-    y = s.node("Softmax", s.node("Softmax", s.node("Conv", x, x)))
+    y = s.node("LogSoftmax", s.node("LogSoftmax", s.node("Conv", x, x)))
     y = s.node("Resize", s.node("Relu", y), "", [1.0, 1, 2, 2], mode="cubic")
     y = s.node("Relu", s.node("Gelu", y, domain="com.example"), novel=1)
     with pytest.raises(upfold.Error) as caught:
@@ -30,7 +30,7 @@ def test_everything_unsupported_is_listed_at_once():
     assert str(caught.value).partition(": ")[2].split("; ") == [
         "input 'x1' with type int64",
         "Conv with weights computed at run time",
-        "Softmax (2 nodes)",
+        "LogSoftmax (2 nodes)",
         "Resize with mode='cubic'",
         "com.example.Gelu",
         "Relu with attributes ['novel']",
@@ -51,7 +51,10 @@ def test_everything_unsupported_is_listed_at_once():
         ("Add", [np.ones((2,) * 6)], {}, "more than 5 axes"),
         ("Add", [[1, 2]], {}, "Add with type int64"),
         ("Pow", [1.7], {}, "Pow with an exponent other than"),
-        ("Shape", [], {}, "an output with values worked out from free input sizes"),
+        ("Squeeze", [], {}, "a free size that may be 1"),
+        ("Reshape", [[-1, -1]], {}, "cannot reshape"),
+        ("Gather", [[2]], {"axis": 1}, r"indices must lie in \[-2, 2\)"),
+        ("Gemm", [np.ones((2, 2))], {}, "it multiplies matrices"),
         ("Add", ["nowhere"], {}, "does not define"),
         ("Add", ["t0"], {}, "cycle"),
     ],

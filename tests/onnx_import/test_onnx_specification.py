@@ -18,6 +18,7 @@ from upfold.frontends.refusals import Malformed
 
 f32, u8 = np.float32, np.uint8
 KNOWN = range(opsets.OLDEST_OPSET, min(opsets.NEWEST_OPSET, defs.onnx_opset_version()) + 1)
+REFUSED = {"sparse_value", "value_string", "value_strings"}  # of Constant
 
 
 def schemas(name):
@@ -27,7 +28,7 @@ def schemas(name):
 def test_each_version_s_inputs_and_attributes_are_known():
     for name, operator in OPERATORS.items():
         for opset, schema in schemas(name):
-            assert set(schema.attributes) <= set(operator.attributes), (name, opset)
+            assert set(schema.attributes) - REFUSED <= set(operator.attributes), (name, opset)
             inputs = ["x"] * min(schema.max_input, 99)
             node = NodeProto(op_type=name, input=inputs, attribute=[{"name": a} for a in schema.attributes])
             opsets.check_form(SourceNode(node), opset, operator.most_inputs)
@@ -59,7 +60,7 @@ def test_the_defaults_of_activations():
         (10, "Resize", [[1.0, 1, 2, 2]], {"coordinate_transformation_mode": "half_pixel"}, "no attributes"),
         (19, "Add", [1.0, 2.0], {}, "takes at most 2 inputs"),
         (19, "Add", [np.float16(1)], {}, "must have one type"),
-        (19, "Slice", [], {}, "needs starts"),
+        (19, "Slice", [], {}, "input 1 is missing"),
         (19, "Unsqueeze", [], {}, "needs axes"),
         (19, "Pad", [[0] * 8, [1.0, 2.0]], {}, "must be one number"),
         (19, "Split", [], {"num_outputs": 2}, "num_outputs must be"),
@@ -146,5 +147,5 @@ def test_a_sequence_is_not_taken_for_a_tensor():
 
 def test_a_folded_node_s_attributes_are_checked_too():
     s = Sketch()
-    with pytest.raises(upfold.Error, match="Unrecognized attribute: broadcast"):
+    with pytest.raises(upfold.Error, match="Add with attributes ..broadcast"):
         upfold.load(s.model(s.node("Add", [1.0], [2.0], broadcast=1)))

@@ -125,6 +125,31 @@ def _folded_logic(s, x):
     return [s.node("Add", x, s.node("Where", both, s.node("Round", a), b))]
 
 
+def _views(s, x):
+    y = s.node("Transpose", s.node("Reshape", x, [0, 2, -1]), perm=[2, 0, 1])
+    y = s.node("Gather", s.node("Slice", y, [-2], [1], [0], [-3]), [[1, -1], [0, 0]], axis=2)
+    grown = s.node("Expand", s.node("Flatten", x, axis=2), [2, 1, 1])
+    return [y, s.node("Tile", grown, [1, 2, 1])]
+
+
+def _products(s, x):
+    scores = s.node("MatMul", x, s.node("Transpose", x, perm=[0, 1, 3, 2]))
+    features = s.node("ReduceSum", x, [2, 3], keepdims=0)
+    mixed = s.node("MatMul", s.node("Transpose", x, perm=[0, 2, 3, 1]), s.normal(4, 3))
+    dense = s.node("Gemm", features, s.normal(3, 4), s.normal(3), transB=1, alpha=0.5)
+    return [s.node("Softmax", scores, axis=2), mixed, dense]
+
+
+def _normalizations(s, x):
+    gain, offset = s.normal(2, 4)
+    last = s.node("Transpose", x, perm=[0, 2, 3, 1])
+    return [
+        s.node("LayerNormalization", last, gain, offset, axis=-1),
+        s.node("InstanceNormalization", x, gain, offset, epsilon=0.01),
+        s.node("GroupNormalization", x, gain, offset, num_groups=2 if s.opset >= 21 else 4),
+    ]
+
+
 def _old(s, x):
     y = s.node("Pad", s.node("Clip", x, min=-0.5), pads=[0, 0, 1, 0, 0, 0, 0, 2], value=1.5)
     y = s.node("Slice", s.node("Upsample", y, f32([1, 1, 2, 2])), starts=[1], ends=[-1], axes=[3])
@@ -153,7 +178,7 @@ def _integers(s, x):
 
 def _mixed(s, x):
     y = s.conv(s.node("Sin", s.input(1, 48, "h", "w")), 48, 48, (3, 3), transposed=True)
-    return [s.node("Softmax", s.node("Relu", y), axis=1)]
+    return [s.node("LogSoftmax", s.node("Relu", y), axis=1)]
 
 
 def _with_bodies(s, x):
@@ -169,7 +194,7 @@ def seed_models():
     plain = [name for name, operator in OPERATORS.items() if "unary" in repr(operator.convert)]
     plain += ["Celu", "Gelu"]
     floats = [_convolutions, _transposed, _one_axis, _pools, _gate, _resizes, _movement, _halves, _arithmetic]
-    floats += [_sizes, _folded_shapes]
+    floats += [_sizes, _folded_shapes, _views, _products, _normalizations]
     others = [_folded_sums, _folded_logic, _quantized_convolution, _quantized_others, _integers]
     others += [_mixed, _with_bodies, *(_activations(*plain[start::4]) for start in range(4))]
     plans = [

@@ -18,13 +18,14 @@ def matmul(b: Builder, node: Call) -> Value:
 def gemm(b: Builder, node: Call) -> Value:
     alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0)
     x, y, *biases = _factors(node, 3 if node.has_input(2) and beta else 2)
-    if (x.rank, y.rank) != (2, 2):
+    if y.rank != 2 or not x.rank or (x.rank != 2 and node.file.opset < 29):
         raise Malformed(f"it multiplies matrices, got shapes {x.shape} and {y.shape}")
-    x = b.transpose(x, (1, 0)) if node.flag("transA") else x
+    if node.flag("transA") and x.rank > 1:
+        x = b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
     y = b.transpose(y, (1, 0)) if node.flag("transB") else y
-    if biases and alpha == beta == 1 and not x.is_known and biases[0].is_constant:  # noqa: SIM102
-        if biases[0].shape in (y.shape[1:], (1, y.shape[1])):
-            return composites.matmul(b, x, y, biases[0].array.ravel().astype("float32"))
+    by_column = biases and biases[0].is_constant and biases[0].shape == y.shape[1:]
+    if by_column and alpha == beta == 1 and not x.is_known:
+        return composites.matmul(b, x, y, biases[0].array.astype("float32"))
     result = _scaled(b, composites.matmul(b, x, y), alpha)
     for bias in biases:
         check_broadcasts(b, bias, result)
