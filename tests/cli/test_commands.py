@@ -109,6 +109,44 @@ def test_explain(upfold):
     assert "on cpu" in text and "(1, 3, 8, 6)" in text
 
 
+def save_text(path, text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'), path)
+
+
+def test_explain_prints_the_graph_for_all_sizes(upfold):
+    save_text("two steps.onnx", "g (float[n, 4] x) => (float[n, 4] y) { a = Add(x, x) y = Mul(a, x) }")
+    lines = [line.split("  #")[0] for line in upfold("explain", "two steps.onnx", "--graph").splitlines()]
+    assert lines == [
+        "The graph as imported:",
+        "graph(x: float32[n, 4])",
+        "  %0: float32[n, 4] = Map(x, expr=($0 + $0))",
+        "  %1: float32[n, 4] = Map(%0, x, expr=($0 * $1))",
+        "  return %1",
+        "",
+        "The graph after the passes:",
+        "graph(x: float32[n, 4])",
+        "  %0: float32[n, 4] = Map(x, expr=(($0 + $0) * $0))",
+        "  return %0",
+        "",
+    ]
+
+
+def test_explain_prints_each_region_of_a_mixed_model(upfold):
+    save_text(
+        "mixed.onnx",
+        """g (float[1, 64, 256, 256] x) => (float[1, 64, 252, 252] y) <int64[4] shape = {64, 64, 3, 3}> {
+            w = ConstantOfShape <value = float[1] {0.5}> (shape)
+            a = Conv(x, w) b = Hardmax(a) y = Conv(b, w)
+        }""",
+    )
+    text = upfold("explain", "mixed.onnx", "--graph")
+    titles = [line for line in text.splitlines() if line.endswith(":")]
+    assert titles == [f"Region {n} {stage}:" for n in (1, 2) for stage in ("as imported", "after the passes")]
+    assert "graph(b: float32[1, 64, 254, 254])" in text and text.count("= Conv(") == 4
+    save_text("hosted.onnx", "g (float[4] x) => (float[4] y) { y = Hardmax(x) }")
+    assert upfold("explain", "hosted.onnx", "--graph") == "ONNX Runtime runs the whole model.\n"
+
+
 def test_bench_as_json(upfold):
     report = json.loads(upfold("bench", "two.onnx", "--json", "--repeats", "2", "--threads", "1"))
     assert (report["shapes"], report["threads"]) == ({"a": [1, 2, 3], "b": [1, 2, 3]}, 1)
@@ -121,7 +159,12 @@ def test_names_from_a_file_print_as_plain_text(upfold):
     model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.output[0].name = "[red]\x1b[2J\n"
     onnx.save(model, "odd.onnx")
     shape = ["--shape", "1,3,2,4"]
-    for command, *arguments in (["explain", *shape], ["bench", *shape], ["run", "x.npy"]):
+    for command, *arguments in (
+        ["explain", *shape],
+        ["explain", "--graph"],
+        ["bench", *shape],
+        ["run", "x.npy"],
+    ):
         text = upfold(command, "odd.onnx", *arguments)
         assert r"[red]\x1b[2J\n" in text and "\x1b" not in text
 

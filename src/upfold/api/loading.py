@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from upfold.api.model import Model
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.source import Source, is_tflite, read_source
+from upfold.ir.graph import Graph
 from upfold.runtime.arguments import check_target
+from upfold.runtime.signature import Imported
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.lazy import importing
 from upfold.support.limits import OverLimit
 from upfold.support.types import Method
+
+if TYPE_CHECKING:
+    from upfold.api.mixed_model import MixedModel
 
 
 def load(
@@ -29,28 +35,38 @@ def load(
     """
     check_target("channels_first", method, device)
     try:
-        return _load(source, inputs, outputs, method, device, fallback)
+        read = _read(source, inputs, outputs, method, device, fallback)
+        return Model(read, method, device) if isinstance(read, Imported) else read
     except OutOfMemory:
         raise
     except MemoryError:
         raise OutOfMemory("there is not enough memory to load the model") from None
 
 
-def _load(
+def imported_graphs(source: Source, device: str) -> dict[str, Graph]:
+    """What `load` gives to the passes, by title: the model's graph, or that of each region of upfold's."""
+    check_target("channels_first", "auto", device)
+    read = _read(source, None, None, "auto", device, True)
+    if isinstance(read, Imported):
+        return {"The graph": read.graph}
+    return {f"Region {number}": graph for number, graph in enumerate(read._imported_regions(), 1)}
+
+
+def _read(
     source: Source,
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
     method: Method,
     device: str,
     fallback: bool,
-) -> Model:
+) -> "Imported | MixedModel":
     contents = read_source(source)
     # Layers do without the importers, and TFLite models without protobuf.
     if is_tflite(contents):
         with importing("upfold.frontends.tflite"):
             from upfold.frontends.tflite import import_tflite
 
-        return Model(import_tflite(contents, inputs, outputs), method, device)
+        return import_tflite(contents, inputs, outputs)
     with importing("upfold.frontends.onnx"):
         from upfold.frontends.onnx import cut_graph, declares_ranks, import_cut, read_model
 
@@ -58,16 +74,13 @@ def _load(
     del contents  # protobuf has its own copy
     cut = cut_graph(file.model.graph, inputs, outputs)
     try:
-        imported = import_cut(file, cut)
+        return import_cut(file, cut)
     except Error as error:
         # A node may only seem malformed, where an input's rank had to be guessed.
         malformed = isinstance(error, Malformed) and declares_ranks(file.model, cut)
         if not fallback or malformed or isinstance(error, OverLimit | OutOfMemory):
             raise
         refusal = str(error)
-    else:
-        del file, cut  # the graph holds the weights now
-        return Model(imported, method, device)
     if not find_spec("onnxruntime"):
         raise Error(f"{refusal}. With upfold's onnxruntime extra, ONNX Runtime runs what upfold cannot")
     with importing("onnxruntime"):

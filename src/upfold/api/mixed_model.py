@@ -8,11 +8,13 @@ import numpy as np
 from upfold.api.model import Model
 from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
-from upfold.frontends.onnx.cut import Cut
+from upfold.frontends.onnx.convert import import_cut
+from upfold.frontends.onnx.cut import Cut, cut_graph
 from upfold.frontends.onnx.file import ModelFile
 from upfold.frontends.onnx.mixed.program import mixed_program
 from upfold.frontends.onnx.mixed.survey import Survey
 from upfold.frontends.onnx.signature import declared_types, describe_value
+from upfold.ir.graph import Graph
 from upfold.runtime.arguments import check_shape, in_order
 from upfold.runtime.arrays import as_array, to_numpy
 from upfold.runtime.devices import tune_program
@@ -63,6 +65,16 @@ class MixedModel(Model):
 
     def map_tiles(self, *arguments: Any, **keywords: Any) -> NoReturn:
         self._refuse_pieces()
+
+    def _imported_regions(self) -> list[Graph]:
+        """They are imported again, because a region keeps only what the passes made of it."""
+        file, regions = self._file, [step for step in self._mixed.steps if isinstance(step, Region)]
+        return [
+            import_cut(
+                file, cut_graph(file.model.graph, region.inputs, region.outputs), region.expected
+            ).graph
+            for region in regions
+        ]
 
     def _refuse_pieces(self) -> NoReturn:
         survey = Survey(self._file, self._cut)

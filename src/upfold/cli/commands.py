@@ -12,19 +12,21 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from upfold.api.loading import load
+from upfold.api.loading import imported_graphs, load
 from upfold.api.model import Model
 from upfold.backends.cache_folder import cache_folder
 from upfold.backends.cpu import clear_objects, get_num_threads, set_num_threads
 from upfold.cli.files import new_array_file, next_input, read_inputs, replacing, split_name, write_arrays
 from upfold.cli.timing import median_seconds
+from upfold.ir.passes import optimize
+from upfold.ir.printer import graph_lines
 from upfold.pieces.tiling import Tile
 from upfold.runtime import devices as hardware
 from upfold.runtime.arguments import in_order
 from upfold.runtime.explain import describe_methods, describe_shape, printable
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
-from upfold.support.types import Array, Shape, from_channels_first
+from upfold.support.types import Array, Shape
 
 _SIZES = r"[0-9]{1,9}([x,][0-9]{1,9})*"
 
@@ -74,8 +76,18 @@ def run(
         print(printable(f"{info.name} {shape} -> {output}"))
 
 
-def explain(model_file: ModelFile, shapes: Shapes = None, device: Device = "cpu") -> None:
+def explain(
+    model_file: ModelFile,
+    shapes: Shapes = None,
+    device: Device = "cpu",
+    graph: Annotated[
+        bool, typer.Option("--graph", help="Print the graph before and after the passes, for all sizes.")
+    ] = False,
+) -> None:
     """Show a model's steps: their nodes and methods, and where they run."""
+    if graph:
+        _print_graphs(model_file, device)
+        return
     model = load(model_file, device=device)
     steps = model.explain(_input_shapes(shapes or [], model.inputs))
     for role, tensors in (("input", model.inputs), ("output", model.outputs)):
@@ -98,7 +110,7 @@ def bench(
     sizes = _input_shapes(shapes or [], model.inputs)
     inputs = {info.name: _random_input(info, sizes[info.name]) for info in model.inputs}
     steps = [
-        (replace(step, shape=from_channels_first(step.shape, model.layout)), seconds)
+        (replace(step, shape=step.shape_in(model.layout)), seconds)
         for step, seconds in model.profile(inputs, repeats)
     ]
     [whole] = median_seconds([lambda: model.run(inputs)], repeats)
@@ -147,6 +159,15 @@ def clear_cache() -> None:
 def use_threads(threads: int | None) -> None:
     if threads is not None:
         set_num_threads(threads)
+
+
+def _print_graphs(model_file: Path, device: str) -> None:
+    graphs = imported_graphs(model_file, device)
+    if not graphs:
+        print("ONNX Runtime runs the whole model.")
+    for title, graph in graphs.items():
+        for stage, version in (("as imported", graph), ("after the passes", optimize(graph))):
+            print(f"{title} {stage}:", *map(printable, graph_lines(version, labels=True)), "", sep="\n")
 
 
 def _tile_size(text: str) -> Tile:

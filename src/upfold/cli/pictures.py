@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from upfold.runtime.explain import describe_shape
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
-from upfold.support.types import Array, Layout, to_channels_first
+from upfold.support.types import Array, Layout
 
 _MOST_STRETCHED_PIXELS = 1 << 27  # the size comes from the model's file
 
@@ -78,7 +78,7 @@ def picture_sizes(info: TensorInfo, layout: Layout) -> tuple[int | str | None, .
     """An input's channels, height and width."""
     if len(info.shape) != 4:
         raise Error(f"input {info.name!r} has shape {describe_shape(info.shape)}, which is not a picture's")
-    sizes = tuple(info.shape[axis] for axis in to_channels_first((0, 1, 2, 3), layout)[1:])
+    sizes = info.shape[1:] if layout == "channels_first" else (info.shape[3], *info.shape[1:3])
     if isinstance(sizes[0], int) and sizes[0] not in (1, 3):
         raise Error(
             f"input {info.name!r} has shape {describe_shape(info.shape)}, which is {sizes[0]} channels "

@@ -15,7 +15,11 @@ _MOST_PRINTED_ELEMENTS = 8
 
 
 def format_graph(graph: Graph, labels: bool = False) -> str:
-    """With `labels`, each line ends with the file's nodes that it stands for."""
+    return "\n".join(graph_lines(graph, labels))
+
+
+def graph_lines(graph: Graph, labels: bool = False) -> list[str]:
+    """With `labels`, each ends with the file's nodes that it stands for. Names may hold any characters."""
     names = {value: value.name for value in graph.inputs}
     numbers = count()
 
@@ -36,7 +40,7 @@ def format_graph(graph: Graph, labels: bool = False) -> str:
         results = ", ".join(f"{names[output]}: {_typed(output)}" for output in node.outputs)
         comment = f"  # {', '.join(node.labels)}" if labels and node.labels else ""
         lines.append(f"  {results} = {_call(node, name)}{comment}")
-    return "\n".join([*lines, f"  return {', '.join(map(name, graph.outputs))}"])
+    return [*lines, f"  return {', '.join(map(name, graph.outputs))}"]
 
 
 def format_expr(root: Expr) -> str:
