@@ -25,7 +25,7 @@ _INFIX = {operator.floordiv: "//", operator.mul: "*", operator.add: "+", operato
 class Formula:
     """A module's function of numbers, sizes and other formulas. There is one object for each."""
 
-    __slots__ = ("__weakref__", "arguments", "function", "inner", "natural", "serial")
+    __slots__ = ("__weakref__", "arguments", "function", "inner", "natural", "serial", "unbound")
     _all: ClassVar[WeakValueDictionary[object, Formula]] = WeakValueDictionary()
     _serials = count()
 
@@ -33,6 +33,7 @@ class Formula:
     arguments: tuple[Any, ...]
     natural: bool  # whether it is never negative
     inner: tuple[Formula, ...]  # those among its arguments
+    unbound: tuple[int, ...]  # which arguments hold them
     serial: int
 
     def __new__(cls, function: Callable[..., Any], arguments: tuple[Any, ...], natural: bool) -> Formula:
@@ -40,6 +41,7 @@ class Formula:
             self = super().__new__(cls)
             self.function, self.arguments, self.natural = function, arguments, natural
             self.inner = tuple(_formulas(arguments))
+            self.unbound = tuple([i for i, argument in enumerate(arguments) if is_symbolic(argument)])
             self.serial = next(cls._serials)
             cls._all[function, arguments] = self
         return self
@@ -232,7 +234,7 @@ class Sizes:
             total = 0
             for factors, term in size.terms.items():
                 for atom in factors:
-                    term *= int(self.bind(atom))
+                    term *= int(self._values[atom] if atom in self._values else self.bind(atom))
                 total += term
             self._values[size] = total
         return total
@@ -252,13 +254,17 @@ class Sizes:
                 if missing := [inner for inner in pending[-1].inner if inner not in self._values]:
                     pending += missing
                 elif (ready := pending.pop()) not in self._values:
-                    self._values[ready] = ready.function(*map(self.bind, ready.arguments))
+                    arguments = list(ready.arguments)
+                    for index in ready.unbound:
+                        arguments[index] = self.bind(arguments[index])
+                    self._values[ready] = ready.function(*arguments)
             return self._values[symbolic]
+        if type(symbolic) is tuple:
+            return tuple([item if type(item) is int else self.bind(item) for item in symbolic])
         if not is_symbolic(symbolic):
             return symbolic
         if isinstance(symbolic, tuple):
-            items = map(self.bind, symbolic)
-            return type(symbolic)(*items) if hasattr(symbolic, "_fields") else tuple(items)
+            return type(symbolic)(*map(self.bind, symbolic))
         return replace(symbolic, **{f.name: self.bind(getattr(symbolic, f.name)) for f in fields(symbolic)})
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Dim, Sizes
+from upfold.ir.dims import Dims, Size, Sizes
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import Op
 from upfold.ir.values import Value, constant
@@ -12,10 +12,10 @@ from upfold.pieces.axis import SplitAxis, refusing
 
 
 class Range(NamedTuple):
-    """Two parameters of a run."""
+    """Of positions along an axis. The parameters of a run give it."""
 
-    start: Dim
-    size: Dim
+    start: Size
+    size: Size
 
 
 class PieceBuilder(Builder):
@@ -52,3 +52,6 @@ class PieceBuilder(Builder):
         with refusing(node):
             self[node.output] = self.add(op, *inputs, dtype=node.output.dtype)
         self.labels = ()
+
+    def _check_size(self, shape: Dims) -> None:
+        """A piece is of a tensor whose size the model has checked. Checks make each new plan slower."""

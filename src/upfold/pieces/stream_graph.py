@@ -22,6 +22,7 @@ from upfold.pieces.reach import IN_PLACE, AxisReach
 
 
 class Reader(NamedTuple):
+    sources: list[Value]  # all of its inputs that have the axis
     output: Value
     reach: AxisReach
     pads_itself: bool  # if not, any padding comes from the buffer
@@ -36,7 +37,8 @@ class Buffer:
     order: Permutation  # of the axes in its state
     joined: Value
     tail: Dim | None  # the length of the padding at its end
-    kept: Range  # what is the next run's state
+    kept: Range
+    next_state: Value
     readers: list[Reader] = field(default_factory=list)
 
 
@@ -74,24 +76,28 @@ class StreamGraph:
             else:
                 b.redo(node, axis.sizes.bind(node.op), [b[x] for x in node.inputs])
         self.buffers = list(self._buffers.values())
-        self.graph = b.graph([*(b[y] for y in graph.outputs), *map(self._next_state, self.buffers)])
+        self.graph = b.graph(
+            [*(b[y] for y in graph.outputs), *(buffer.next_state for buffer in self.buffers)]
+        )
 
     def _add(self, node: Node) -> None:
         b, axis, y = self._builder, self._axis, node.output
         reach, padding = axis.reaches[node], node.op.stream_padding
         pads_itself = reach != IN_PLACE and padding is None
         trim = b.range() if pads_itself or reach.divisor > 1 else None
-        inputs = {x: b[x] for x in node.inputs}
-        for x in dict.fromkeys(axis.sources[node]):
-            # A lone reader takes just what is new.
-            if reach != IN_PLACE or (self._uses[x] > 1 and y not in self._views):
-                buffer = self._buffer(x, self._fills.get(x, 0) if padding is None else padding)
-                buffer.readers.append(Reader(y, reach, pads_itself, part := b.range(), trim))
-                inputs[x] = b.slice(buffer.joined, axis.places[x], *part)
-        first = axis.sources[node][0]
-        place = axis.places[first]
-        op = axis.stretched(node, axis.sizes.bind(node.op), inputs[first].shape[place])
-        b.redo(node, op.for_stream(axis.shape(first), place), [inputs[x] for x in node.inputs])
+        inputs, sources = {x: b[x] for x in node.inputs}, axis.sources[node]
+        # A lone reader takes just what is new.
+        direct = [x for x in sources if reach == IN_PLACE and (self._uses[x] == 1 or y in self._views)]
+        # With one symbol for all its inputs, no plan has to check that they agree.
+        length = inputs[direct[0]].shape[axis.places[direct[0]]] if direct else b.parameter("count")
+        for x in dict.fromkeys(x for x in sources if x not in direct):
+            buffer = self._buffer(x, self._fills.get(x, 0) if padding is None else padding)
+            part = Range(b.parameter("start"), length)
+            buffer.readers.append(Reader(sources, y, reach, pads_itself, part, trim))
+            inputs[x] = b.slice(buffer.joined, axis.places[x], *part)
+        op = axis.stretched(node, axis.sizes.bind(node.op), length)
+        op = op.for_stream(axis.shape(sources[0]), axis.places[sources[0]])
+        b.redo(node, op, [inputs[x] for x in node.inputs])
         if trim:
             b[y] = b.slice(b[y], axis.places[y], *trim)
 
@@ -105,13 +111,11 @@ class StreamGraph:
             if tensor in self._followed_by_padding:
                 tail, filler = b.parameter("tail"), constant(np.array(fill, tensor.dtype))
                 parts.append(b.broadcast(filler, with_item(b[tensor].shape, place, tail)))
-            self._buffers[tensor, fill] = Buffer(tensor, fill, order, b.concat(parts, place), tail, b.range())
+            joined, kept = b.concat(parts, place), b.range()
+            # Joining one part copies it: at once, so that the buffer's memory is soon free for the next.
+            next_state = b.transpose(b.add(Concat(place), b.slice(joined, place, *kept)), order)
+            self._buffers[tensor, fill] = Buffer(tensor, fill, order, joined, tail, kept, next_state)
         return self._buffers[tensor, fill]
-
-    def _next_state(self, buffer: Buffer) -> Value:
-        b, place = self._builder, self._axis.places[buffer.tensor]
-        # Joining one part copies it, before the transpose would make its length look like channels.
-        return b.transpose(b.add(Concat(place), b.slice(buffer.joined, place, *buffer.kept)), buffer.order)
 
 
 def _may_read_past_end(node: Node, reach: AxisReach) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.backends.report import Runnable
-from upfold.ir.dims import Dim
+from upfold.ir.dims import Size
 from upfold.ir.ops.base import permute
 from upfold.ir.values import Value
 from upfold.pieces.axis import LONG, SplitAxis
@@ -110,11 +110,11 @@ class StreamSteps:
     def _step(self, received: Lengths, lengths: Lengths, last: bool) -> Step:
         total = tuple(map(sum, zip(received, lengths, strict=True)))
         old, new = self._position(received), self._position(total, last)
-        numbers: dict[Dim, int] = {}
+        numbers: dict[Size, int] = {}
         for buffer, origin, kept_from in zip(self._buffers, old.kept_from, new.kept_from, strict=True):
             end = furthest = new.done[buffer.tensor]
             for reader in buffer.readers:
-                start, stop, first_output = _read(reader, buffer.tensor, old, new)
+                start, stop, first_output = _read(reader, old, new)
                 if start == stop:
                     start = stop = origin
                 numbers[reader.part.start], numbers[reader.part.size] = start - origin, stop - start
@@ -150,8 +150,7 @@ class StreamSteps:
                 stop = reach.stop(wanted) if unpadded else reach.piece_stop(wanted, limits[x])
                 done[x] = max(done[x], min(stop, limits[x]))
         kept_from = [
-            min([done[b.tensor], *(_next_start(reader, b.tensor, done) for reader in b.readers)])
-            for b in self._buffers
+            min([done[b.tensor], *(_next_start(reader, done) for reader in b.readers)]) for b in self._buffers
         ]
         return Position(done, kept_from)
 
@@ -164,21 +163,21 @@ class StreamSteps:
         return tuple(length - axis.scaled(x, periods * axis.period) for x, length in pairs)
 
 
-def _read(reader: Reader, tensor: Value, old: Position, new: Position) -> tuple[int, int, int]:
+def _read(reader: Reader, old: Position, new: Position) -> tuple[int, int, int]:
     """The range that `reader` is given, and the position of the first output that it makes of that."""
     reach, done, wanted = reader.reach, old.done[reader.output], new.done[reader.output]
-    start = _next_start(reader, tensor, old.done)
+    start = _next_start(reader, old.done)
     if not reader.pads_itself:
         if done == wanted:
             return start, start, done
         return start, reach.stop(wanted), (start * reach.divisor - reach.first) // reach.step
     if done == wanted:
         return start, start + max(reach.piece_stop(1, LONG), 1), done
-    return start, new.done[tensor], start * reach.divisor // reach.step
+    return start, min([new.done[x] for x in reader.sources]), start * reach.divisor // reach.step
 
 
-def _next_start(reader: Reader, tensor: Value, done: Mapping[Value, int]) -> int:
-    """The first position of `tensor` that `reader` still needs."""
+def _next_start(reader: Reader, done: Mapping[Value, int]) -> int:
+    """The first position that `reader` still needs."""
     if reader.pads_itself:
-        return reader.reach.piece_start(done[reader.output], done[tensor])
+        return reader.reach.piece_start(done[reader.output], min([done[x] for x in reader.sources]))
     return reader.reach.start(done[reader.output])

@@ -11,7 +11,7 @@ from itertools import accumulate
 from math import lcm, prod
 from typing import NamedTuple
 
-from upfold.ir.dims import Dim, Sizes
+from upfold.ir.dims import Size, Sizes
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.pad import Pad
@@ -31,7 +31,7 @@ class Span(NamedTuple):
     """One tile along one axis. An input or output that lacks the axis has None."""
 
     inputs: list[slice | None]
-    parameters: dict[Dim, int]
+    parameters: dict[Size, int]
     results: list[slice | None]  # what is wanted of the tile's results
     outputs: list[slice | None]  # where that goes
 
