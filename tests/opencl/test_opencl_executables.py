@@ -49,7 +49,7 @@ def test_an_executable_runs_after_pickling_and_holds_no_weight():
 
 
 def test_a_new_sequence_length_compiles_nothing():
-    assert compilations(built(attention, [None, None, 8]), [(2, 5, 8), (1, 70, 8), (3, 2, 8), (0, 3, 8)]) == 1
+    assert compilations(built(attention, [None, None, 8]), [(1, 1, 8), (2, 5, 8), (1, 70, 8), (0, 3, 8)]) == 1
 
 
 def test_a_length_along_the_contiguous_axis_1_compiles_nothing():

@@ -53,6 +53,7 @@ def test_changing_sizes_keep_few_plans_and_tables():
     assert len(alive(program._Ready)) - before <= program._MOST_PLANS
     # The table for each of these takes over 800 bytes.
     with mock.patch.object(program, "_MOST_TABLE_BYTES", 2000):
+        layer = upfold.Upsample(2, device="opencl")
         for width in range(100, 110):
             layer(np.ones((1, 1, width), np.float32))
     assert len(alive(program._Ready)) - before <= 2

@@ -30,7 +30,7 @@ _MOST_PACKING = 16  # how many times larger than a weight its packed form may be
 def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target) -> Executable:
     specializer = Specializer(sizes)
     fused = attach_epilogues(HOSTS, specializer.same_shape)(graph)
-    layouts = lay_out(fused, specializer, lowering.required_order)
+    layouts = lay_out(fused, None, lowering.required_order)
     # To other operators axis 1 is like any other, and may be a length that varies.
     for node in layouts.nodes:
         for value in (node.inputs[0], node.output) if node.op.channels_first else ():

@@ -63,12 +63,8 @@ class Tensor:
         order, owner = setting.layouts.orders[value], setting.layouts.owner(value)
         start, strides = setting.layouts.place(value)
         self.k, self.setting, self.shape, self.dtype = k, setting, value.shape, value.dtype
-        self.order, self.axes, self.channels = (
-            order or PLANAR,
-            tensor_axes(value.rank),
-            setting.channels(value),
-        )
-        self.is_ordered = order is not None
+        self.axes, self.channels = tensor_axes(value.rank), setting.channels(value)
+        self.order, self.is_ordered = order or PLANAR, order is not None
         self.memory = Memory.bound(k, setting.binding(owner), self.dtype, writes)
         self.start: Term = 0 if start == 0 else k.size(start)
         self.extent: list[Term] = [1] * 5
@@ -79,9 +75,8 @@ class Tensor:
             steps = [s for a, n, s in zip(self.axes, self.shape, strides, strict=True) if a != C and n != 1]
             most = gcd(self.channels, ACCESS_BYTES // self.memory.item)
             self.alignment = gcd(most, *map(self._divisor, [start, *steps]))
-        for axis, size, stride, to in zip(
-            self.axes, self.shape, strides, broadcasts or self.shape, strict=True
-        ):
+        wanted = broadcasts or self.shape
+        for axis, size, stride, to in zip(self.axes, self.shape, strides, wanted, strict=True):
             if order and axis == order[-1]:
                 stride = 1
             elif order == INTERLEAVED and self.channels and axis == X and stride == self.shape[1]:
@@ -137,7 +132,8 @@ class Finish:
 
     def __init__(self, k: Builder, setting: Setting, node: Node) -> None:
         self.output = Tensor(k, setting, node.output, writes=True)
-        self.expr, others = node.epilogue or (None, ())
+        self.expr = node.epilogue.expr if node.epilogue else None
+        others = node.epilogue.operands if node.epilogue else ()
         self._operands = [Tensor(k, setting, x, broadcasts=node.output.shape) for x in others]
 
     def apply(self, position: Position, values: Sequence[Value]) -> Sequence[Value]:

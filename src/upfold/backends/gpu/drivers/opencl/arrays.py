@@ -1,45 +1,18 @@
-"""Makes arrays on a device, and copies to and from them."""
+"""Copies to, from and between arrays on a device."""
 
-from functools import lru_cache
-from math import prod
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from upfold.backends.gpu.drivers.opencl.allocation import check_size
-from upfold.backends.gpu.drivers.opencl.building import build_kernels, most_threads
+from upfold.backends.gpu.drivers.opencl.building import build_kernels, launch_grid
 from upfold.backends.gpu.drivers.opencl.devices import target_of
 from upfold.backends.gpu.drivers.opencl.queues import Queue
 from upfold.backends.gpu.kernels.movement import BYTE_COPY_SIZES, byte_copy
 from upfold.ir.dims import Sizes
 from upfold.support.native_threads import gets_signals
-from upfold.support.types import MAX_RANK, Shape
-
-
-def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any], allocator: Any) -> DeviceArray:
-    """PyOpenCL's usual constructor takes longer than the rest of a call."""
-    size, strides, flags = _dense_form(queue.device, shape, dtype)
-    return DeviceArray(
-        None,
-        shape,
-        dtype,
-        allocator=allocator,
-        strides=strides,
-        _flags=flags,
-        _fast=True,
-        _size=size,
-        _context=queue.context,
-        _queue=queue.raw,
-    )
-
-
-@lru_cache(maxsize=256)
-def _dense_form(device: cl.Device, shape: Shape, dtype: np.dtype[Any]) -> tuple[int, tuple[int, ...], Any]:
-    check_size(device, prod(shape) * dtype.itemsize)
-    outline = DeviceArray(None, shape, dtype, allocator=lambda size: None)  # type: ignore[arg-type, return-value]
-    return outline.size, outline.strides, outline.flags
+from upfold.support.types import MAX_RANK
 
 
 def copy(queue: Queue, source: Any, target: Any) -> None:
@@ -66,12 +39,9 @@ def _copy_strided(queue: Queue, source: DeviceArray, target: DeviceArray) -> cl.
     ones, zeros = ([fill] * (MAX_RANK - source.ndim) for fill in (1, 0))
     numbers = [*ones, *source.shape, source.dtype.itemsize]
     numbers += [n for array in (source, target) for n in (array.offset, *zeros, *array.strides, 1)]
-    kernel, sizes = (
-        byte_copy(target_of(queue.device)),
-        Sizes(dict(zip(BYTE_COPY_SIZES, numbers, strict=True))),
-    )
+    kernel = byte_copy(target_of(queue.device))
+    sizes = Sizes(dict(zip(BYTE_COPY_SIZES, numbers, strict=True)))
     built = build_kernels(queue.context, queue.device, [kernel])[kernel]
-    threads = min(kernel.threads, most_threads(built, queue.device))
-    work = -(-sizes[kernel.work_items] // threads) * threads
+    grid = launch_grid(kernel, built, queue.device, sizes)
     arguments: tuple[Any, ...] = (source.base_data, target.base_data, *kernel.packed_numbers(sizes))
-    return built(queue.raw, (work,), (threads,), *arguments, wait_for=[*source.events, *target.events])
+    return built(queue.raw, *grid, *arguments, wait_for=[*source.events, *target.events])

@@ -1,5 +1,7 @@
 """The memory behind a caller's device array, which PyOpenCL takes on trust."""
 
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from pyopencl.array import Array as DeviceArray
 
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES
 from upfold.support.errors import Error
+from upfold.support.types import Shape
 
 _FLAGS, _SIZE, _PARENT = cl.mem_info.FLAGS, cl.mem_info.SIZE, cl.mem_info.ASSOCIATED_MEMOBJECT
 _READ_ONLY, _WRITE_ONLY, _ON_HOST = cl.mem_flags.READ_ONLY, cl.mem_flags.WRITE_ONLY, cl.mem_flags.USE_HOST_PTR
@@ -40,7 +43,14 @@ def check_memory(array: DeviceArray, is_out: bool) -> bool:
 
 def is_dense(array: DeviceArray) -> bool:
     """Whether it fills its memory from the start, in C's order."""
-    return not array.offset and array.flags.c_contiguous
+    return not array.offset and _in_c_order(array.shape, array.strides, array.dtype)
+
+
+@lru_cache(maxsize=256)
+def _in_c_order(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> bool:
+    """A new array takes microseconds to work out its `flags`."""
+    spans = (dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return 0 in shape or all(n == 1 or s == span for n, s, span in zip(shape, strides, spans, strict=True))
 
 
 def is_aligned(array: DeviceArray) -> bool:

@@ -15,9 +15,11 @@ from upfold.backends.gpu.drivers.opencl.process import await_at_exit, check_proc
 from upfold.backends.gpu.drivers.opencl.pyopencl_caches import keep_invokers_in_memory
 from upfold.backends.gpu.executable import Kernel
 from upfold.backends.progress import report_progress
+from upfold.ir.dims import Sizes
 from upfold.support.memory_limit import MIB, require_room
 from upfold.support.native_threads import Lock, Task, affordable_threads, start_thread
 from upfold.support.recent import Recent
+from upfold.support.types import Shape
 
 _MOST_PROGRAMS = 1024  # a large network has about a hundred
 _BUILDING_BYTES = 256 * MIB  # drivers compile with Clang, which ends the process if it gets no memory
@@ -101,6 +103,12 @@ def build_kernels(
         keep_invokers_in_memory()
         built = _programs(context, device).kernels([kernel.source for kernel in kernels])
     return dict(zip(kernels, built, strict=True))
+
+
+def launch_grid(kernel: Kernel, built: cl.Kernel, device: cl.Device, sizes: Sizes) -> tuple[Shape, Shape]:
+    """The global and the local size."""
+    threads = min(kernel.threads, most_threads(built, device))
+    return (-(-sizes[kernel.work_items] // threads) * threads,), (threads,)
 
 
 def most_threads(kernel: cl.Kernel, device: cl.Device) -> int:

@@ -37,7 +37,7 @@ class Call:
         """`array` as kernels can read it, copied only if it is not so already."""
         if self._is_plain(array):
             return array  # type: ignore[no-any-return]
-        result = device_arrays.empty(self.queue, array.shape, array.dtype, self.queue.pool)
+        result = self.queue.empty(array.shape, array.dtype, self.queue.pool)
         device_arrays.copy(self.queue, array, result)
         return result
 

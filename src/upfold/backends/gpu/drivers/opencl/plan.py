@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from upfold.backends.gpu.drivers.opencl.allocation import check_size, new_buffer, upload
-from upfold.backends.gpu.drivers.opencl.building import build_kernels, most_threads
+from upfold.backends.gpu.drivers.opencl.building import build_kernels, launch_grid, most_threads
 from upfold.backends.gpu.drivers.opencl.devices import LESS_MEMORY
 from upfold.backends.gpu.drivers.opencl.queues import Queue
 from upfold.backends.gpu.executable import Binding, Executable, Kernel, Tables
@@ -21,8 +21,8 @@ _STEPS_AHEAD = 2
 
 class _Launch(NamedTuple):
     kernel: cl.Kernel
-    work: tuple[int]
-    threads: tuple[int]
+    work: tuple[int, ...]
+    threads: tuple[int, ...]
     arguments: list[Any]  # an integer is the number of a buffer for intermediate tensors, and None an array
     arrays: list[tuple[int, int]]  # the arguments that a run's arrays fill, and which each takes
 
@@ -86,11 +86,10 @@ class Residence:
         for step in (step for step in executable.steps if 0 not in sizes.shape(step.shape)):
             kernel = step.kernel(sizes, executable.target)
             built = self._kernels[kernel]
-            threads = min(kernel.threads, most_threads(built, self._device))
-            work = -(-sizes[kernel.work_items] // threads) * threads
+            grid = launch_grid(kernel, built, self._device, sizes)
             arguments = [*map(argument, kernel.bindings), *kernel.packed_numbers(sizes)]
             arrays = [(i, b) for i, b in enumerate(kernel.bindings) if isinstance(b, int) and b < first]
-            launches.append(_Launch(built, (work,), (threads,), arguments, arrays))
+            launches.append(_Launch(built, *grid, arguments, arrays))
         return Plan(launches, buffer_sizes, sum(b.size for buffers in own.values() for b in buffers.values()))
 
     def run(

@@ -199,7 +199,7 @@ class Program:
             # A result that is only copied to `out` is dropped in flight, which the queue's pool allows.
             allocator = call.allocator if out is None else queue.pool
             pairs = zip(ready.shapes, self._dtypes, strict=True)
-            results = [device_arrays.empty(queue, shape, dtype, allocator) for shape, dtype in pairs]
+            results = [queue.empty(shape, dtype, allocator) for shape, dtype in pairs]
         used = [*inputs, *results]
         memory = [array.base_data for array in used]
         after = [event for array in used for event in array.events]

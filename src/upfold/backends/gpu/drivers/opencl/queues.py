@@ -3,15 +3,23 @@
 import time
 from collections.abc import Iterable
 from functools import lru_cache
+from math import prod
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array as DeviceArray
+from pyopencl.array import empty_like
 
-from upfold.backends.gpu.drivers.opencl.allocation import Pool
+from upfold.backends.gpu.drivers.opencl.allocation import Pool, check_size
 from upfold.backends.gpu.drivers.opencl.devices import check_abilities, in_order, is_over
 from upfold.backends.gpu.drivers.opencl.process import await_at_exit, keep_in_forks
 from upfold.support.native_threads import sleep
+from upfold.support.recent import Recent
+from upfold.support.types import Shape
 
-_MOST_QUEUES = 8
+_MOST_QUEUES = 8  # each has a pool of the device's memory
+_MOST_OUTLINES = 256  # arrays without memory, for the shapes that were last made
 # A sleep takes tens of microseconds at least. After the spin, a wait ends late by a share of its length.
 _SPIN_SECONDS, _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS = 0.001, 0.02, 0.02
 
@@ -24,7 +32,16 @@ class Queue:
         self.raw, self.context, self.device, self.ordered = raw, raw.context, raw.device, in_order(raw)
         self.pool = Pool(raw)
         self.last: cl.Event | None = None  # of what upfold enqueued
+        self._outlines: Recent[DeviceArray] = Recent(_MOST_OUTLINES)
         await_at_exit(keep_in_forks(self))
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any], allocator: Any) -> DeviceArray:
+        """PyOpenCL's constructor takes ten times as long as `empty_like`, and half as long as a call."""
+        if (outline := self._outlines.peek((shape, dtype))) is None:
+            check_size(self.device, prod(shape) * dtype.itemsize)
+            outline = DeviceArray(self.raw, shape, dtype, allocator=lambda size: None)  # type: ignore[arg-type, return-value]
+            self._outlines.put((shape, dtype), outline)
+        return empty_like(outline, self.raw, allocator)
 
     def is_busy(self) -> bool:
         if self.last is None or is_over(self.last):
