@@ -4,6 +4,7 @@ import mmap
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from upfold.cli.disk import reserve
@@ -57,6 +58,6 @@ def _back_with_file(picture: Image.Image, folder: Path) -> None:
     with tempfile.TemporaryFile(dir=folder) as file:
         file.truncate(row_bytes * picture.height)
         reserve(file)
-        memory = mmap.mmap(file.fileno(), 0)
+        memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
     mode = _SHARED_MODES[picture.mode]
-    picture.im = Image.frombuffer(mode, picture.size, memoryview(memory), "raw", mode, row_bytes, 1).im
+    picture.im = Image.frombuffer(mode, picture.size, memory, "raw", mode, row_bytes, 1).im

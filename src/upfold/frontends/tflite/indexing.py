@@ -51,7 +51,7 @@ def _take(b: Builder, x: Value, first: int, indices: list[Value], shape: Shape) 
     whole = sizes(x)
     ahead, behind = whole[:first], whole[first + len(indices) :]
     b.budget.compute(4 * (prod(ahead) + prod(behind)))
-    starts = np.arange(0, prod(whole), prod(whole[first:]), np.int32)[:, None, None]
+    starts = np.arange(0, prod(whole), prod(whole[first:]), dtype=np.int32)[:, None, None]
 
     def position(start: Expr, offset: Expr, *along_axes: Expr) -> Expr:
         for axis, index in enumerate(along_axes, first):
