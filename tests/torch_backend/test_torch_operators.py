@@ -35,7 +35,53 @@ def skips(net, x):
     return net.up(F.interpolate(joined, scale_factor=2))[..., 1:-2]
 
 
+def inverted_bottleneck(net, x):
+    y = net.conv(x)
+    return y + net.mlp(y.permute(0, 2, 3, 1)).permute((0, 3, 1, 2))
+
+
+def attention(net, x):
+    y = net.conv(x)
+    tokens = net.norm(y.flatten(2).transpose(1, 2))
+    heads = net.project(tokens).unflatten(-1, (2, 32)).transpose(1, 2)
+    mixed = (heads @ heads.transpose(-1, -2) / 32).softmax(-1) @ heads
+    scores = F.softmax(torch.bmm(tokens, tokens.permute(0, 2, 1)) / 32, dim=1)
+    return net.last(mixed.transpose(2, 3).reshape(y.shape[0], -1, *y.shape[2:])), scores
+
+
+def shuffled_channels(net, x):
+    y = net.a(x)
+    batch, channels, height, width = y.shape
+    return net.b(y.view(batch, 2, channels // 2, height, width).transpose(1, 2).contiguous().view_as(y))
+
+
+def sized_by_the_input(net, x):
+    height, width = x.shape[2:]
+    y = net.down(F.pad(x, (0, -width % 4, 1, -height % 4), mode="reflect"))
+    near = F.interpolate(y, size=(height + 3, width + 5))
+    smooth = F.interpolate(y, size=(height, width), mode="bilinear")
+    crop = near[:, :, 1 : height + 1].narrow(3, -width - 1, width)
+    return net.last(F.pad(crop + smooth, (width // 2, -1))[..., ::2, :])
+
+
 NETWORKS = {
+    "inverted bottleneck": lambda: (
+        Net(
+            inverted_bottleneck,
+            conv=conv(8, 32),
+            mlp=nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32)),
+        ),
+        (2, 8, 9, 7),
+    ),
+    "attention": lambda: (
+        Net(attention, conv=conv(8, 32), norm=nn.LayerNorm(32), project=nn.Linear(32, 64), last=conv(64)),
+        (2, 8, 9, 7),
+    ),
+    "shuffled channels": lambda: (Net(shuffled_channels, a=conv(), b=conv()), (2, 8, 9, 7)),
+    "sized by the input": lambda: (
+        Net(sized_by_the_input, down=nn.Conv2d(8, 8, 3, 2), last=conv()),
+        (2, 8, 9, 7),
+    ),
     "vocoder": lambda: (
         nn.Sequential(
             nn.ReflectionPad1d(3),
@@ -104,6 +150,37 @@ def test_results_have_the_strides_of_eager_mode(weights, pictures):
 
     model = Net(function, down=conv(), up=conv(16, 4)).to(memory_format=weights)
     check(model, torch.randn(2, 8, 10, 12).contiguous(memory_format=pictures))
+
+
+def test_each_tensor_keeps_its_own_format():
+    model = Net(lambda net, x, y: (net.conv(x), net.conv(y), net.conv(x).transpose(0, 3) + 1), conv=conv())
+    check(model, torch.randn(2, 8, 9, 7), torch.randn(2, 8, 5, 6).to(memory_format=torch.channels_last))
+
+
+def test_amounts_may_follow_from_sizes_and_numbers_that_a_region_does_not_read():
+    def function(net, x, other, amount):
+        y = F.pad(net.a(x), (amount, other.shape[0] // 2))
+        return net.b(F.interpolate(y, size=(other.shape[0] + 1, int(x.shape[3] * 1.5))))
+
+    model = Net(function, a=conv(), b=conv())
+    compiled = compile_with_upfold(model, dynamic=True)
+    for length, amount in ((5, 3), (14, -2), (46, 6)):
+        check(model, torch.randn(2, 8, 9 + length, 11), torch.randn(length), amount, compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda net, y: y.softmax(1), "an axis so short"),
+        (lambda net, y: y.flatten(1) @ net.wide.weight.t(), "PyTorch's product is faster"),
+        (lambda net, y: net.wide(y.flatten(1)), "many weights for few rows"),
+    ],
+)
+def test_what_would_be_slower_in_a_region_ends_it(function, reason, caplog):
+    model = Net(lambda net, x: function(net, net.conv(x)), conv=conv(), wide=nn.Linear(504, 2000))
+    with caplog.at_level("DEBUG", "upfold.torch"):
+        check(model, torch.randn(2, 8, 9, 7))
+    assert reason in caplog.text
 
 
 def test_other_operators_run_between_regions():

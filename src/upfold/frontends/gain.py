@@ -26,7 +26,7 @@ class Host:
     element: float  # for each result of a node that upfold fuses away
     conversion: float = 0  # for an element that enters or leaves a region
     call: float = 0  # to start a node
-    conv_call: float = 0  # to start a convolution
+    conv_call: float = 0  # to start a convolution, other than a linear layer
     matrix_share: float = 0  # what upfold saves of a convolution that is a plain matrix product
     watching: float = 0  # for each weight of such a product, if upfold must read it once more at every call
 
@@ -41,17 +41,18 @@ def seconds_saved(
     host: Host, nodes: Iterable[Node], ends: Iterable[Value], sizes: Sizes, threads: int = 1
 ) -> float:
     """Not counting the hand-over. `ends` are the tensors that enter and leave."""
-    calls, work = 0.0, -host.conversion * sum(prod(sizes.shape(value.shape)) for value in ends)
+    calls: dict[tuple[str, ...], float] = {}  # a composite's nodes share their labels, and are one call
+    work = -host.conversion * sum(prod(sizes.shape(value.shape)) for value in ends)
     for node in nodes:
-        if isinstance(node.op, Conv):
-            weights = Filter(node.op, *node.inputs[1:])
-            calls += host.conv_call
+        if isinstance(op := node.op, Conv):
+            weights, is_matrix = Filter(op, *node.inputs[1:]), op.is_pointwise and op.groups == 1
+            calls[node.labels] = host.call if is_matrix and len(op.windows) == 1 else host.conv_call
             work += multiply_adds(node, sizes) * _PRODUCT_SECONDS * _share_saved(host, weights)
-            work -= host.watching * weights.weight.size * (node.op.is_pointwise and node.op.groups == 1)
-        elif not isinstance(node.op, View):
-            calls += host.call
+            work -= host.watching * weights.weight.size * is_matrix
+        elif not isinstance(op, View):
+            calls[node.labels] = host.call
             work += host.element * prod(sizes.shape(node.output.shape))
-    return calls + work / min(threads, _MOST_HELPFUL_THREADS)
+    return sum(calls.values()) + work / min(threads, _MOST_HELPFUL_THREADS)
 
 
 def multiply_adds(node: Node, sizes: Sizes) -> int:

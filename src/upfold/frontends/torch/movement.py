@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from upfold.frontends.torch.arguments import Index, Ints
+from upfold.frontends.torch.traced import fixed
 from upfold.ir import composites
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Dims, Size, less
@@ -29,8 +30,8 @@ def reshape(b: Builder, input: Value, *arguments: Any, result: Dims, **keywords:
     return b.reshape(input, result)
 
 
-def permute(b: Builder, input: Value, dims: Ints, *more: int) -> Value:
-    return b.transpose(input, [axis % input.rank for axis in (*dims, *more)])
+def permute(b: Builder, input: Value, dims: Ints, *more: Any) -> Value:
+    return b.transpose(input, [axis % input.rank for axis in (*dims, *map(fixed, more))])
 
 
 def transpose(b: Builder, input: Value, dim0: int = 0, dim1: int = -1) -> Value:

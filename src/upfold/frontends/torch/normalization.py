@@ -7,9 +7,11 @@ match.
 from typing import Any
 
 import numpy as np
+from torch.fx import Node
 
 from upfold.frontends.torch.arguments import Ints
 from upfold.frontends.torch.elementwise import per_channel
+from upfold.frontends.torch.traced import traced_shape
 from upfold.ir import composites
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Size
@@ -17,6 +19,9 @@ from upfold.ir.ops.reduce import Statistic
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.types import Array
+
+# Statistics along a shorter axis leave the vectors half empty.
+_LEAST_TERMS = 32
 
 
 def batch_norm(
@@ -74,20 +79,30 @@ def layer_norm(
     weight: Array | None = None,
     bias: Array | None = None,
     eps: float = 1e-5,
+    *,
+    node: Node,
 ) -> Value:
+    if len(normalized_shape) > 1:
+        raise Unsupported("more than one axis")
     gain, offset = 1 if weight is None else constant(weight), 0 if bias is None else constant(bias)
-    return composites.layer_norm(b, input, range(input.rank)[-len(normalized_shape) :], gain, offset, eps)
+    return composites.layer_norm(b, input, [_long_axis(node, -1)], gain, offset, eps)
 
 
-def softmax(b: Builder, input: Value, dim: int, _stacklevel: Any = 3, dtype: Any = None) -> Value:
-    return composites.softmax(b, input, _axes(input, [dim]))
+def softmax(
+    b: Builder, input: Value, dim: int, _stacklevel: Any = 3, dtype: Any = None, *, node: Node
+) -> Value:
+    return composites.softmax(b, input, [_long_axis(node, dim)])
 
 
 def reduce(statistic: Statistic, b: Builder, input: Value, dim: Ints, keepdim: bool = False) -> Value:
-    return composites.reduce(b, statistic, input, _axes(input, dim), keepdim)
+    axes = [axis + input.rank * (axis < 0) for axis in dim or [0]]
+    if min(axes) < 2:
+        raise Unsupported("axes that are not spatial")
+    return composites.reduce(b, statistic, input, axes, keepdim)
 
 
-def _axes(x: Value, dims: Ints) -> list[int]:
-    if not x.rank or not dims or None in dims:
-        raise Unsupported("axes that are not named")
-    return [axis % x.rank for axis in dims]
+def _long_axis(node: Node, axis: int) -> int:
+    shape = traced_shape(node)
+    if not shape or shape[axis] < _LEAST_TERMS:
+        raise Unsupported("an axis so short that PyTorch is faster")
+    return axis % len(shape)

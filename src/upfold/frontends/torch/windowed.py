@@ -1,9 +1,12 @@
 """Converters for convolutions, matrix products and pools."""
 
+from math import prod
 from typing import Any, Literal
 
+from torch.fx import Node
+
 from upfold.frontends.torch.arguments import Ints, per_axis
-from upfold.frontends.torch.traced import fixed
+from upfold.frontends.torch.traced import fixed, traced_shape
 from upfold.ir import composites
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Dims
@@ -13,6 +16,12 @@ from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.types import Array
+
+# With few rows a product waits for its weights, and watching them would double that. The limit leaves room
+# for a squeeze-and-excitation gate.
+_FEW_ROWS, _MOST_IDLE_WEIGHTS = 32, 1 << 19
+# Attention gains from keeping its scores in the cache. Wider products of two tensors gain nothing.
+_WIDEST_HEAD = 128
 
 
 def convolution(
@@ -49,11 +58,16 @@ def transposed_convolution(
     return b.conv(input, Filter.of(Conv(windows, groups), weight, bias))
 
 
-def linear(b: Builder, input: Value, weight: Array, bias: Array | None = None) -> Value:
+def linear(b: Builder, input: Value, weight: Array, bias: Array | None = None, *, node: Node) -> Value:
+    if weight.size > _MOST_IDLE_WEIGHTS and prod(traced_shape(node)[:-1]) < _FEW_ROWS:
+        raise Unsupported("many weights for few rows")
     return composites.matmul(b, input, constant(weight.T), bias)
 
 
-def matmul(b: Builder, input: Value, other: Value) -> Value:
+def matmul(b: Builder, input: Value, other: Value, *, node: Node) -> Value:
+    sides = [size for operand in node.all_input_nodes for size in traced_shape(operand)[-2:]]
+    if min(input.rank, other.rank) < 2 or not _FEW_ROWS <= min(sides) <= _WIDEST_HEAD:
+        raise Unsupported("sizes at which PyTorch's product is faster")
     return composites.matmul(b, input, other)
 
 

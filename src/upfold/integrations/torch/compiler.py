@@ -22,6 +22,8 @@ from upfold.runtime.arguments import check_target
 from upfold.support.errors import Error
 from upfold.support.types import Method
 
+_MAY_GAIN = CONVOLUTIONS | {"linear", "interpolate"}
+
 
 def backend(
     module: GraphModule,
@@ -90,7 +92,7 @@ class _Host:
 
 
 def _may_gain(node: Node) -> bool:
-    return operator_name(node) in CONVOLUTIONS or operator_name(node) == "interpolate"
+    return operator_name(node) in _MAY_GAIN
 
 
 def _if_it_gains(stretch: Stretch, weights: set[Node]) -> Translation | None:
@@ -118,7 +120,7 @@ def _method(options: Mapping[str, Any]) -> Method:
 def _why_untouched(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     nodes = module.graph.nodes
     if not any(map(_may_gain, nodes)):
-        return "has no convolution and no resize"
+        return "has no convolution, linear layer or resize"
     for value in (*inputs, *_attributes(module).values()):
         if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
             return f"takes a {type(value).__name__}, which may give any operator another meaning"
