@@ -88,7 +88,7 @@ class _Draft:
                 if not (order := self._order_of(value, places[value], True)):
                     break
                 self._inside.update(inside)
-                self._orders.update({v: self._order_of(v, at, False) for v, at in places.items()})
+                self._orders.update({v: self._order_of(v, places[v], False) for v in inside})
                 self._orders.update({value: order, y: PLANAR})
                 return y
             source = node.inputs[0]
