@@ -26,6 +26,7 @@ class RandomNetwork(Sketch):
         layers += (
             [self.residual, self.skip, self.gate] + [self.shuffle] * (axes == 2) + [self.skip_by_size] * tiled
         )
+        layers += [self.crop] + [self.mix_channels] * (kind == "float32")
         for _ in range(self.number(1, 5 - axes // 3 * 2)):
             tensors.append(self.stored(self.pick(*layers)(tensors[-1])))
         outputs = sorted({tensors[-1], self.pick(*tensors[1:])})
@@ -102,6 +103,15 @@ class RandomNetwork(Sketch):
         pads = [0, 0, *self.numbers(-2, 4), 0, 0, *self.numbers(-2, 4)]
         return self.node("Pad", x, pads, mode=self.pick("constant", "edge", "reflect"))
 
+    def crop(self, x):
+        start, end, step = self.pick((1, 2**62, 1), (2, -1, 1), (0, 2**62, 2))
+        return self.node("Slice", x, [start], [end], [-1], [step])
+
+    def mix_channels(self, x):
+        order = [0, *range(2, 2 + self.axes), 1]
+        x = self.node("MatMul", self.node("Transpose", x, perm=order), self.normal(CHANNELS, CHANNELS))
+        return self.node("Transpose", self.node("Softmax", x), perm=np.argsort(order).tolist())
+
     def resize(self, x):
         return self.node(
             "Resize",
@@ -168,7 +178,7 @@ class RandomNetwork(Sketch):
         try:
             whole = as_tuple(model(x))
         except upfold.Error as error:
-            if not any(reason in str(error) for reason in ("too small", "no output", "empty")):
+            if not any(reason in str(error) for reason in ("too small", "no output", "empty", "has no")):
                 raise
             whole = ()
         assume(whole and all(y.size for y in whole))

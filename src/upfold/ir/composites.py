@@ -58,6 +58,8 @@ def index_range(
     if step == 1 and not isinstance(size, int) and isinstance(ahead := start or 0, int) and ahead >= 0:  # noqa: SIM102
         if stop is None or (isinstance(stop, int) and stop < 0):
             return b.slice(x, axis, ahead, size - ahead + (stop or 0))
+    if step > 0 and not start and stop is None:
+        return b.slice(x, axis, 0, ceil_div(size, step), step)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def position(index: Size | None, default: Size) -> Size:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, replace
 from fractions import Fraction
+from itertools import chain
 from math import lcm
 from typing import NamedTuple, cast
 
@@ -15,7 +16,7 @@ from upfold.ir.access import LONGEST_PERIOD, Access, Follows, Reach, Whole
 from upfold.ir.conditions import Condition, Requirements
 from upfold.ir.dims import Dim, Size, Sizes, depends_on, is_symbolic, symbol
 from upfold.ir.graph import Graph, Node
-from upfold.ir.ops.base import Op, with_item
+from upfold.ir.ops.base import Op, T, with_item
 from upfold.ir.values import Value
 from upfold.pieces.reach import AxisReach
 from upfold.support.errors import Error
@@ -73,14 +74,9 @@ class SplitAxis:
         self.sources = {node: [x for x in node.inputs if x in self.places] for node in self.nodes}
         self.reaches: dict[Node, AxisReach] = {}
         self.rates = dict.fromkeys(inputs, Fraction(1))  # positions for each one of the first input
-        given = dict(zip(graph.inputs, shapes, strict=True))
-        self.lengths = {x: given[x][place] for x, place in inputs.items()}
-        self._free = {
-            dim: size
-            for x in given
-            for dim, size in zip(x.shape, given[x], strict=True)
-            if isinstance(dim, Dim)
-        }
+        self.lengths = {x: shapes[graph.inputs.index(x)][place] for x, place in inputs.items()}
+        pairs = zip(chain(*graph.signature.shapes), chain(*shapes), strict=True)
+        self._free = {dim: size for dim, size in pairs if isinstance(dim, Dim)}
         self.sizes = Sizes(self._free)  # what the file fixes stays as it is
         self._unknown = [] if exact else [x.shape[place] for x, place in inputs.items()]
         self._exact, self._tiled = exact, tiled
@@ -107,12 +103,8 @@ class SplitAxis:
 
     def shape(self, value: Value, length: int | None = None) -> Shape:
         """With `length` along the axis, by default the whole."""
-        shape, place = self.sizes.shape(value.shape), self.places.get(value)
-        return (
-            shape
-            if place is None
-            else with_item(shape, place, self.lengths[value] if length is None else length)
-        )
+        length = self.lengths.get(value, 0) if length is None else length
+        return self._along(value, self.sizes.shape(value.shape), length)
 
     def stretched(self, node: Node, op: Op, length: Size) -> Op:
         """`op`, which is the node's in numbers, for a piece of `length`."""
@@ -140,19 +132,16 @@ class SplitAxis:
     def _add(self, node: Node) -> None:
         (x, *others), y = self.sources[node], node.output
         op, length = self.sizes.bind(node.op), self.lengths[x]
-        anchored = self._tiled and self.anchored(node, op, 0, 0, _LENGTH)
-        self._rules[node] = rule = self._rule(
-            node, self.stretched(node, op, _LENGTH) if self._exact else None
-        )
+        rule = self._rules[node] = self._rule(node, self._stretched_freely(node, op))
         self.lengths[y] = _checked_size(rule, self._at(length)) if self._exact else LONG
         if self._exact and (
             any(self.lengths[other] != length for other in others)
             or (self._as_in_file and self.lengths[y] != self.sizes[y.shape[self.places[y]]])
         ):
             raise Error("its inputs do not keep step with each other along the axis")
-        if anchored:
-            reach = self._rule(node, anchored).reach
-            self.reaches[node] = AxisReach(*astuple(reach), rough_rate=_rough_rate(length, self.lengths[y]))
+        if self._tiled and (anchored := self.anchored(node, op, 0, 0, _LENGTH)):
+            reach = AxisReach(*astuple(self._rule(node, anchored).reach))
+            self.reaches[node] = replace(reach, rough_rate=_rough_rate(length, self.lengths[y]))
         else:
             least = self.stretched(node, op, length).least_input(self.places[x])
             self.reaches[node] = replace(self._reach(rule, length), least=cast(int, least))
@@ -161,26 +150,22 @@ class SplitAxis:
         for other in others:
             self._tie(other, x)
 
-    def _rule(self, node: Node, op: Op | None) -> _Rule:
-        """Of `op` in the node's place. By default of the node's own, with its sizes left symbolic."""
-        x, place = self.sources[node][0], self.places[node.output]
-        op = op or node.op.stretched(x.shape, self.places[x], place, _LENGTH)
+    def _stretched_freely(self, node: Node, op: Op) -> Op:
+        """To `_LENGTH`. Where the whole length is unknown, the settings stay symbolic and so show its use."""
+        if self._exact:
+            return self.stretched(node, op, _LENGTH)
+        x = self.sources[node][0]
+        op = node.op.stretched(x.shape, self.places[x], self.places[node.output], _LENGTH)
         if depends_on(op, self._unknown):
             raise Error(_NEEDS_LENGTH)
-        # Other sizes may be guesses, which `infer` would refuse.
-        inputs = [
-            replace(x, shape=with_item(x.shape, self.places[x], _LENGTH)) if x in self.places else x
-            for x in node.inputs
-        ]
+        return op
 
-        shapes = [
-            self.sizes.shape(old.shape)
-            if old is new
-            else with_item(
-                self.sizes.shape(old.shape) if self._exact else old.shape, self.places[old], _LENGTH
-            )
-            for old, new in zip(node.inputs, inputs, strict=True)
-        ]
+    def _rule(self, node: Node, op: Op) -> _Rule:
+        """Of `op` in the node's place."""
+        place, shapes = self.places[node.output], []
+        for x in node.inputs:
+            symbolic = x in self.places and not self._exact
+            shapes.append(self._along(x, x.shape if symbolic else self.sizes.shape(x.shape), _LENGTH))
         accesses = op.access(*shapes)
         for other, access in zip(node.inputs, accesses, strict=True):
             if other not in self.places and any(isinstance(a, Follows) and a.axis == place for a in access):
@@ -190,10 +175,11 @@ class SplitAxis:
             raise Error("it reads its inputs at different places")
         require = Requirements()
         require.label = node.labels[0] if node.labels else None
+        # The other sizes stay symbolic: they may be guesses, which `infer` would refuse.
+        inputs = (x if x.is_known else Value(x.dtype, self._along(x, x.shape, _LENGTH)) for x in node.inputs)
         ((_, shape),) = op.infer(require, *inputs)
-        return _Rule(
-            first.reach, shape[place], [c for c in require.conditions() if depends_on(c.margin, [_LENGTH])]
-        )
+        conditions = [one for one in require.conditions() if depends_on(one.margin, [_LENGTH])]
+        return _Rule(first.reach, shape[place], conditions)
 
     def _reach(self, rule: _Rule, length: int) -> AxisReach:
         """Of an operator whose pattern repeats."""
@@ -202,14 +188,16 @@ class SplitAxis:
             raise Error("every position depends on the whole length" if self._exact else _NEEDS_LENGTH)
         period = reach.rate.denominator
         # A short axis may have rules of its own. Two more lengths show whatever does not repeat.
-        samples = {
-            n: self._at(n) for n in range(LONG * period, LONG * period + min(period, LONGEST_PERIOD) + 2)
-        }
+        lengths = range(LONG * period, LONG * period + min(period, LONGEST_PERIOD) + 2)
+        samples = {n: self._at(n) for n in lengths}
         varies = is_symbolic(rule.reach) and len({sizes.bind(rule.reach) for sizes in samples.values()}) > 1
         if not self._exact and (varies or period > LONGEST_PERIOD):
             raise Error(_NEEDS_LENGTH)
         extra = max(sizes[rule.size] * reach.step - n * reach.divisor for n, sizes in samples.items())
         return replace(reach, extra=extra)
+
+    def _along(self, value: Value, shape: tuple[T, ...], length: T) -> tuple[T, ...]:
+        return with_item(shape, self.places[value], length) if value in self.places else shape
 
     def _at(self, length: int) -> Sizes:
         return Sizes({**self._free, _LENGTH: length})
