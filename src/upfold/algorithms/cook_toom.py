@@ -9,19 +9,24 @@ from functools import cache
 
 import numpy as np
 
+from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
-# For a number of pairs, the positive points. All are exact in float32, and were picked from the multiples of
-# 1/16 to keep `amplification` low.
+# For a number of points, the positive ones. They were picked from short binary fractions to keep the worst
+# output's error low. Integers need those of 3 and 4 to be whole.
 _PAIRS = {
-    0: (),
-    1: (1.0,),
-    2: (0.625, 1.5),
-    3: (0.5, 1.0, 2.0),
-    4: (0.375, 0.75, 1.25, 2.5),
-    5: (0.375, 0.6875, 1.0, 1.4375, 2.8125),
+    3: (1.0,),
+    4: (1.0,),
+    5: (0.4375, 1.25),
+    6: (0.6875, 1.4375),
+    7: (0.3125, 0.875, 1.625),
+    8: (0.5, 1.0, 2.0),
+    9: (0.25, 0.71875, 1.09375, 2.03125),
+    10: (0.4375, 0.84375, 1.1875, 2.25),
+    11: (0.21875, 0.59375, 0.9375, 1.28125, 2.4375),
+    12: (0.375, 0.6875, 1.0, 1.4375, 2.8125),
 }
-MAX_POINTS = 2 * max(_PAIRS) + 2
+MAX_POINTS = max(_PAIRS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +34,24 @@ class Transform:
     data: Array  # points x inputs
     kernel: Array  # points x taps
     inverse: Array  # outputs x points
-    amplification: float  # of independent rounding errors in the sums, against the direct method's
+
+    @cached_property
+    def amplification(self) -> Array:
+        """For each output, that of independent rounding errors in the sums, against the direct method's."""
+        points = (self.data**2).sum(axis=1) * (self.kernel**2).mean(axis=1)
+        result: Array = np.sqrt(self.inverse**2 @ points)
+        return result
 
 
 @cache
 def cook_toom(outputs: int, taps: int) -> Transform:
     count = outputs + taps - 1
     if taps == 1:
-        return Transform(np.eye(count), np.ones((count, 1)), np.eye(count), 1.0)
+        return Transform(np.eye(count), np.ones((count, 1)), np.eye(count))
     if outputs == 1:
-        return Transform(np.eye(count), np.eye(count), np.ones((1, count)), 1.0)
+        return Transform(np.eye(count), np.eye(count), np.ones((1, count)))
     # The last point is infinity, and zero fills the place that the pairs leave.
-    points = [0.0] * (1 - count % 2) + [sign * p for p in _PAIRS[(count - 1) // 2] for sign in (1, -1)]
+    points = [0.0] * (1 - count % 2) + [sign * p for p in _PAIRS[count] for sign in (1, -1)]
 
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
@@ -49,6 +60,4 @@ def cook_toom(outputs: int, taps: int) -> Transform:
     data = np.array([[*np.poly(roots)[::-1], 0.0] for roots in others] + [np.poly(points)[::-1]])
     norms = [np.prod([p - root for root in roots]) for p, roots in zip(points, others, strict=True)]
     kernel = evaluation(taps) / np.array([*norms, 1.0])[:, None]
-    inverse = evaluation(outputs).T
-    variance = inverse**2 @ ((data**2).sum(1) * (kernel**2).sum(1))
-    return Transform(data, kernel, inverse, float(np.sqrt(variance.mean() / taps)))
+    return Transform(data, kernel, evaluation(outputs).T)

@@ -35,12 +35,13 @@ class Builder:
         self._block = "entry"
         self._locals: list[str] = []
         self._factors: list[float] = []
+        self._attributes = "nounwind"
 
     def finish(self, name: str, result: Int | None) -> str:
         """The text of a module that holds just this function."""
         return "\n".join(
             [
-                f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind {{",
+                f"define i64 @{name}({', '.join(map(str, self.arguments))}) {self._attributes} {{",
                 "entry:",
                 *self._locals,
                 *self._factor_vectors(),
@@ -92,6 +93,10 @@ class Builder:
         name = self.code.fresh("%s")
         self._locals.append(f"{name} = alloca [{size} x i8], align {CACHE_LINE}")
         return Pointer(self.code, "ptr", 0, name)
+
+    def align_spills(self) -> None:
+        """Keeps spilled vectors from straddling cache lines, at the cost of a general register."""
+        self._attributes += f" alignstack({self.lanes * FLOAT})"
 
     def read(self, kind: type[V], element: str, address: Pointer, lanes: int = 0) -> V:
         ref = self.code.assign(f"load {type_name(element, lanes)}, {address}, align 1")

@@ -70,7 +70,10 @@ class Tile:
         self.first_chunk = inputs  # the next is `chunk_bytes` further
         self.corner = corner  # gives the batch index, and the first output's position on the grid
 
-    def input(self, chunk: Pointer, row: int, column: int, offset: Int, prefetch: bool) -> Pointer:
+    def chunk(self, index: Int) -> Pointer:
+        return self.first_chunk + index * self._lattice.chunk_bytes
+
+    def input(self, chunk: Pointer, row: int, column: int, offset: Int, prefetch: bool = False) -> Pointer:
         """The address of byte `offset` of one input pixel."""
         address = self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD)) + offset
         if prefetch:

@@ -1,6 +1,6 @@
 """Multiplies vectors by small constant matrices, using the symmetry of Cook-Toom's pairs of points."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -20,12 +20,13 @@ def multiply(k: Builder, matrix: Array, values: Sequence[V]) -> list[V]:
     while len(results) < len(matrix):
         rows = matrix[len(results) : len(results) + 2]
         if len(rows) == 2 and _are_mirrored(*rows):
-            same, opposite = (
-                _combine(k, zip((rows[0] + sign * rows[1]) / 2, values, strict=True)) for sign in (1, -1)
-            )
-            results += [same + opposite, same - opposite]
+            same, opposite = (rows[0] + rows[1]) / 2, (rows[0] - rows[1]) / 2
+            # With a factor taken out, one term needs no product, and the last additions take that in.
+            factor = 1 if 1 in abs(opposite) else opposite[np.flatnonzero(opposite)[-1]]
+            a, b = _combine(k, same, values), _combine(k, opposite / factor, values)
+            results += [a + b, a - b] if factor == 1 else [_scaled(k, c, factor, a) for c in (b, -b)]
         else:
-            results.append(_combine(k, zip(rows[0], values, strict=True)))
+            results.append(_combine(k, rows[0], values))
     return results
 
 
@@ -64,7 +65,8 @@ def _merge_values(matrix: Array, values: Sequence[V]) -> list[V]:
     return merged
 
 
-def _combine(k: Builder, terms: Iterable[tuple[float, V]]) -> V:
+def _combine(k: Builder, factors: Array, values: Sequence[V]) -> V:
+    terms = zip(factors, values, strict=True)
     # Starting from a term whose factor is 1 saves a multiplication.
     ordered = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
     factor, total = ordered[0]

@@ -1,13 +1,14 @@
 """Finds the tiles in which a transform may lose small sums among the rounding errors of large inputs."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.builder import FLOAT, Carry
 from upfold.backends.cpu.codegen.records import Address, Number, Record, Single
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.kernel import vectors_between
+from upfold.backends.cpu.kernels.kernel import View, vectors_between
 from upfold.backends.cpu.kernels.lattice import Tile
-from upfold.backends.cpu.kernels.shuffles import add_neighbours
+from upfold.backends.cpu.kernels.shuffles import add_neighbours, joined
 from upfold.backends.cpu.kernels.winograd_space import Workspace
 
 # Added to a tile's energy, it covers all squares that underflow.
@@ -26,11 +27,14 @@ class Watched(NamedTuple):
 class Bounds(Record):
     """What the weights say of errors and sums. See `lowering/error_bounds.py`."""
 
-    # For each chunk and vector of channels: those on heavy squares, on the others, and on the probes.
-    factors = Address()
+    # Factors, for each chunk and vector of channels.
+    on_squares = Address()  # of the heavy inputs, then of the others
+    on_probes = Address()
     scale = Single()  # from the root of a tile's energy to its error
-    pixels = Address()  # a `TilePixel` for each of a tile's, from the largest error to the smallest
-    pixel_count = Number()
+    # Of a tile's pixels, from the largest share of its error to the smallest. Shares of zero end the lists.
+    rows = Address()
+    columns = Address()
+    shares = Address()
     phases = Address()  # see `Phase`
     phase_count = Number()
 
@@ -42,47 +46,43 @@ class RangeWatch:
     pixel for it to be accurate. The probes give the least size that it has at any.
     """
 
-    def __init__(self, k: Builder, space: Workspace, watched: Watched) -> None:
-        self._k, self._space, self._bounds = k, space, Bounds(k, space.record.bounds)
-        self._probes, self._heavy = watched
-        self._squares: tuple[list[Float], list[Float]] = ([], [])  # of the heavy inputs, and of the others
-        # The next factors, the energy, and each probe's sum. Loops over the tile's inputs must carry it.
-        self.state: Carry = [self._bounds.factors, *[k.constant(0)] * (1 + len(self._probes))]
+    def __init__(self, space: Workspace, source: View, width: int, watched: Watched) -> None:
+        self._k, self._space, self._source, self._width, self._watched = (
+            source.k,
+            space,
+            source,
+            width,
+            watched,
+        )
+        self._bounds = Bounds(source.k, space.record.bounds)
+        self.squares: dict[bool, Float] = {}  # of the channels being loaded, by whether they are light
+        # The energy, and the next factors. Loops over the tile's inputs must carry it.
+        self.state: Carry = [source.k.constant(0), self._bounds.on_squares]
 
     def see(self, y: int, x: int, value: Float) -> None:
-        k, state, light = self._k, self.state, (y, x) not in self._heavy
-        totals = self._squares[light]
-        # The light ones are many, and take turns at two totals so that a product need not wait for the last.
-        totals.append(totals.pop(0).plus_product(value, value) if len(totals) > light else value * value)
-        if (y, x) in self._probes:
-            at = 2 + self._probes.index((y, x))
-            state[at] = state[at].plus_product(value.apply("fabs"), k.load(state[0] + 2 * k.lanes * FLOAT))
-
-    def unfinished(self) -> list[Float]:
-        """What must be computed before the inputs seen so far can leave their registers."""
-        return [*self._squares[0], *self._squares[1], *self.state[2:]]
+        light, squares = (y, x) not in self._watched.heavy, self.squares
+        squares[light] = squares[light].plus_product(value, value) if light in squares else value * value
 
     def next_channels(self) -> None:
         k, state = self._k, self.state
-        for row, totals in enumerate(self._squares):
-            for total in totals:
-                state[1] = state[1].plus_product(total, k.load(state[0] + row * k.lanes * FLOAT))
-            totals.clear()
-        state[0] += 3 * k.lanes * FLOAT
+        for light, total in self.squares.items():
+            state[0] = state[0].plus_product(total, k.load(state[1] + light * k.lanes * FLOAT))
+        state[1] += 2 * k.lanes * FLOAT
 
-    def judge(self, tile: Tile, points: Pointer, width: int) -> None:
+    def judge(self, tile: Tile, points: Pointer) -> None:
         """`points` are the tile's transformed inputs."""
         k, space = self._k, self._space
-        energy, *sums = _totals(self.state[1:])
-        error = (energy + k.constant(_LEAST_ENERGY).lane(0)).apply("sqrt") * self._bounds.scale
-        least = sums[0]
-        for other in sums[1:]:
+        sums = self._probe_sizes(tile)
+        totals = lane_sums([self.state[0], *sums])
+        energy, least = totals.lane(0), totals.lane(1)
+        for other in map(totals.lane, range(2, len(sums) + 1)):
             least = k.select(least < other, least, other)
+        error = (energy + k.constant(_LEAST_ENERGY).lane(0)).apply("sqrt") * self._bounds.scale
         bounded = error < k.constant(_MOST_ERROR).lane(0)
         with k.when(~(bounded & (error < least))):
             suspect = [k.integer(1, "i1")]
             with k.when(bounded & (energy < k.constant(_LEAST_ENERGY).lane(0)), suspect):
-                suspect[0] = self._any_nonzero(points, width)
+                suspect[0] = self._any_nonzero(points)
             with k.when(suspect[0]):
                 entry = space.suspect(space.header.suspect_count)
                 space.header.suspect_count += 1
@@ -91,20 +91,53 @@ class RangeWatch:
                 entry.error = k.select(bounded, error, k.constant(float("inf")).lane(0))
                 entry.least, entry.failed = least, 0
 
-    def _any_nonzero(self, points: Pointer, width: int) -> Int:
+    def _probe_sizes(self, tile: Tile) -> list[Float]:
+        """The probes are loaded anew: during the transform, no registers are left for their sums."""
+        k, record, probes = self._k, self._space.record, self._watched.probes
+        state: Carry = [*[k.constant(0)] * len(probes), self._bounds.on_probes]
+        with k.repeat(0, record.chunk_count, 1, state) as chunk:
+            table = tile.chunk(chunk)
+            add_sizes(
+                self._space, self._source, self._width, lambda i, at: tile.input(table, *probes[i], at), state
+            )
+        return state[:-1]
+
+    def _any_nonzero(self, points: Pointer) -> Int:
         k, space = self._k, self._space
         bits, step = [k.constant(0).bits()], space.input_point
         with (
-            vectors_between(k, k.integer(0), space.record.depth, width, bits) as channel,
+            vectors_between(k, k.integer(0), space.record.depth, self._width, bits) as channel,
             k.repeat(0, space.record.points * step, step, bits) as point,
         ):
-            bits[0] |= k.load(points + channel * FLOAT + point, width).bits()
+            bits[0] |= k.load(points + channel * FLOAT + point, self._width).bits()
         return ((bits[0] & 0x7FFFFFFF) > 0).any()
 
 
-def _totals(vectors: list[Float]) -> list[Float]:
-    """The sum of each vector's lanes."""
-    count, lanes = len(vectors), vectors[0].lanes
-    for _ in range(lanes.bit_length() - 1):
+def add_sizes(
+    space: Workspace,
+    source: View,
+    width: int,
+    address: Callable[[int, Int], Pointer],
+    state: Carry,
+    most: float | None = None,
+) -> None:
+    """Sums the weighted sizes of the group's channels. `state` is a sum for each pixel, then the factors.
+
+    `address` finds a byte of a pixel. Sizes above `most` count as that.
+    """
+    k, first = source.k, space.record.in_channel
+    with vectors_between(k, first, first + space.record.channels, width, state) as channel:
+        factors = k.load(state[-1])
+        for pixel, total in enumerate(state[:-1]):
+            size = source.load(address(pixel, channel * source.item), width).apply("fabs")
+            state[pixel] = total.plus_product(
+                k.isa.at_most(k, size, k.constant(most)) if most else size, factors
+            )
+        state[-1] += k.lanes * FLOAT
+
+
+def lane_sums(vectors: Sequence[Float]) -> Float:
+    """A vector whose first lanes hold the sum of each vector's lanes."""
+    for _ in range(vectors[0].lanes.bit_length() - 1):
         vectors = add_neighbours(vectors, Float.__add__)
-    return [vectors[index // lanes].lane(index % lanes) for index in range(count)]
+    return joined([*vectors, *vectors][: 1 << (len(vectors) - 1).bit_length()])

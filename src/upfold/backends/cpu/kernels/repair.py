@@ -3,8 +3,6 @@
 A pixel's fate depends only on the inputs of its own tile, and so not on the box.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,24 +11,22 @@ from upfold.backends.axes import SPATIAL, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Single
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-from upfold.backends.cpu.kernels.correlation import Chunk
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.long_sums import LongSums
-from upfold.backends.cpu.kernels.range_watch import Bounds
-from upfold.backends.cpu.kernels.shuffles import across_lanes
+from upfold.backends.cpu.kernels.range_watch import Bounds, add_sizes, lane_sums
 from upfold.backends.cpu.kernels.winograd_space import Suspect, Workspace
 
-# So many pixels share each load of weights. Each takes a general register.
+# So many pixels are tested, or redone, together. Each takes a general register.
 ROWS = 8
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class TilePixel(Record):
-    row = Number()
-    column = Number()
-    share = Single()  # of the tile's error
+class Tap(Record):
+    start = Numbers(4)  # as a `Chunk`'s
+    on_sizes = Address()  # for each vector of channels, the factors on the inputs' sizes
+    weights = Address()  # of the phase's first column, and a row of all columns apart
 
 
 class Phase(Record):
@@ -42,10 +38,8 @@ class Phase(Record):
 
     first = Number()
     stop = Number()
-    taps = Address()  # a `Chunk` for each
+    taps = Address()
     tap_count = Number()
-    sizes = Address()  # for each tap and vector of channels, the factors on the inputs' sizes
-    weights = Address()  # (tap, channel, column)
 
 
 class _Pixel(Record):
@@ -70,14 +64,8 @@ class Repair(Kernel):
             ends = [k.integer(0), size]
             with k.repeat(0, space.header.suspect_count, 1, ends) as number:
                 tile = space.suspect(number)
-                with (
-                    k.when(index.equals(0) | (tile.failed > 0), ends),
-                    self._doubtful_pixels(k, arguments, space, tile, ends) as (position, error),
-                ):
-                    total = self._window_size(k, arguments, space, phase, position, error)
-                    with k.when(~(error < total), ends):
-                        tile.failed = 1
-                        _list_pixel(k, front, ends, position, total)
+                with k.when(index.equals(0) | (tile.failed > 0), ends):
+                    self._list_failures(k, arguments, space, phase, tile, front, ends)
             with k.when(phase.first < phase.stop), k.repeat(0, 2) as turn:
                 first, stop, taps = (
                     k.select(turn.equals(0), *pair)
@@ -87,29 +75,42 @@ class Repair(Kernel):
                     count = ((stop - at) // _Pixel.size).at_most(ROWS)
                     self._redo(k, arguments, space, phase, front + at, count, taps)
 
-    @contextmanager
-    def _doubtful_pixels(
-        self, k: Builder, arguments: Arguments, space: Workspace, tile: Suspect, carry: Carry
-    ) -> Iterator[tuple[dict[int, Int], Float]]:
-        """Loops over the box's pixels that their tile's probes do not vouch for, with the error of each."""
+    def _list_failures(
+        self,
+        k: Builder,
+        arguments: Arguments,
+        space: Workspace,
+        phase: Phase,
+        tile: Suspect,
+        lists: Pointer,
+        ends: Carry,
+    ) -> None:
+        """Tests the box's pixels that their tile's probes do not vouch for."""
         record, bounds = space.record, Bounds(k, space.record.bounds)
-        carry.append(k.integer(0))
-        with k.until_done(carry) as again:
-            number = carry.pop()
-            pixel = TilePixel.at(k, bounds.pixels, number)
-            error = tile.error * pixel.share
-            doubtful = wanted = ~(error < tile.least)
+        ends.append(k.integer(0))
+        with k.until_done(ends) as again:
+            number = ends.pop()
+            shares = k.read(Float, "float", bounds.shares + number * FLOAT, ROWS)
+            errors = shares * tile.error.splat(ROWS)
+            doubtful = wanted = (_zeros(k) < shares) & ~(errors < tile.least.splat(ROWS))
             position = {N: tile.corner[N], Z: tile.corner[Z]}
-            for axis, place in ((Y, pixel.row), (X, pixel.column)):
-                position[axis] = tile.corner[axis] + place * record.spacing[axis]
+            for axis, places in ((Y, bounds.rows), (X, bounds.columns)):
+                place = k.read(Int, "i64", places + number * WORD, ROWS)
+                position[axis] = place * record.spacing[axis] + tile.corner[axis]
                 wanted &= arguments.output.holds(axis, record.output_index(axis, position[axis]))
-            with k.when(wanted, carry):
-                yield position, error
-            carry.append(number + 1)
-            again.append(doubtful & (carry[-1] < bounds.pixel_count))
-        carry.pop()
+            with k.when(wanted.any(), ends):
+                totals = self._window_sizes(k, arguments, space, phase, position, errors, wanted)
+                failed = (wanted & ~(errors < totals)).resized("i64")
+                with k.when((failed > 0).any(), ends), k.repeat(0, ROWS, 1, ends) as lane:
+                    tile.failed = 1
+                    with k.when(failed.lane(lane) > 0, ends):
+                        pixel = position | {axis: position[axis].lane(lane) for axis in (Y, X)}
+                        _list_pixel(k, lists, ends, pixel, totals.lane(lane), tile.error)
+            ends.append(number + ROWS)
+            again.append(doubtful.lane(ROWS - 1))
+        ends.pop()
 
-    def _window_size(
+    def _window_sizes(
         self,
         k: Builder,
         arguments: Arguments,
@@ -117,22 +118,23 @@ class Repair(Kernel):
         phase: Phase,
         position: dict[int, Int],
         enough: Float,
+        wanted: Int,
     ) -> Float:
-        """A lower bound on the layer on absolute values. It stops at the tap that takes it past `enough`."""
-        source, zero = arguments.source, k.constant(0)
-        state: Carry = [zero.lane(0), phase.sizes, k.integer(0)]
+        """Lower bounds on the layer on absolute values. They end once all that are `wanted` are `enough`."""
+        state: Carry = [_zeros(k), k.integer(0)]
         with k.when(phase.tap_count > 0, state), k.until_done(state) as again:
-            inputs = _input(k, arguments, space, position, Chunk.at(k, phase.taps, state[2]))
-            sums: Carry = [zero, state[1]]
-            with vectors_between(k, k.integer(0), space.record.channels, self.input_width, sums) as channel:
-                size = source.load(inputs + channel * source.item, self.input_width).apply("fabs")
-                # An infinity is left to the products: here it may meet a factor of zero that is no weight's.
-                term = size * k.load(sums[1])
-                term = k.select(k.constant(_LARGEST) < size, size, term)
-                sums[:] = [sums[0] + term, sums[1] + k.lanes * FLOAT]
-            total = state[0] + across_lanes(sums[0], Float.__add__).lane(0)
-            state[:] = [total, sums[1], state[2] + 1]
-            again.append(~(enough < total) & ~total.is_nan() & (state[2] < phase.tap_count))
+            tap = Tap.at(k, phase.taps, state[1])
+            k.write(space.tables, _input(k, arguments, space, position, tap))
+            k.keep_order()  # to load the addresses is faster than to extract them
+            inputs = [k.load_pointer(space.tables + row * WORD) for row in range(ROWS)]
+            sums: Carry = [*[k.constant(0)] * ROWS, tap.on_sizes]
+            # An infinity is left to the products: here it may meet a factor of zero that is no weight's.
+            add_sizes(space, arguments.source, self.input_width, lambda i, at: inputs[i] + at, sums, _LARGEST)
+            totals = state[0] + lane_sums(sums[:-1]).shuffle([*range(ROWS)])
+            state[:] = [totals, state[1] + 1]
+            again.append(
+                (wanted & ~(enough < totals) & ~totals.is_nan()).any() & (state[1] < phase.tap_count)
+            )
         result: Float = state[0]
         return result
 
@@ -157,8 +159,8 @@ class Repair(Kernel):
             position = {axis: pixel.position[axis] for axis in (N, *SPATIAL)}
             k.write(starts + row * FLOAT, pixel.start)
             with k.loop(0, taps) as tap:
-                address = _input(k, arguments, space, position, Chunk.at(k, phase.taps, tap))
-                k.write(space.tables + (tap * ROWS + row) * WORD, address)
+                address = _input(k, arguments, space, position, Tap.at(k, phase.taps, tap))
+                k.write(space.tables + (tap * ROWS + row) * WORD, address + record.in_channel * source.item)
             position |= {axis: record.output_index(axis, position[axis]) for axis in SPATIAL}
             for i, view in enumerate(views):
                 k.write(targets + (i * ROWS * WORD) + row * WORD, view.address_at(position))
@@ -168,15 +170,15 @@ class Repair(Kernel):
                 return k.broadcast(address)
             return source.load(address, 1).shuffle([0] * k.lanes)
 
-        row_bytes = (phase.stop - phase.first) * FLOAT
+        row_bytes = record.columns * FLOAT
         with vectors_between(
             k, phase.first.at_least(space.first), phase.stop.at_most(space.stop), width
         ) as column:
             state: Carry = [k.broadcast(starts + row * FLOAT) for row in range(ROWS)]
-            state.append(phase.weights + (column - phase.first) * FLOAT)
             long_sums = LongSums(k, ROWS, long=True)
-            with k.loop(0, taps * (ROWS * WORD), ROWS * WORD, state) as entry:
-                rows = [k.load_pointer(space.tables + entry + row * WORD) for row in range(ROWS)]
+            with k.loop(0, taps, 1, state) as tap:
+                rows = [k.load_pointer(space.tables + (tap * ROWS + row) * WORD) for row in range(ROWS)]
+                state.append(Tap.at(k, phase.taps, tap).weights + (column - phase.first) * FLOAT)
                 with (
                     long_sums.blocks(
                         k.integer(0), record.channels * source.item, source.item, state
@@ -187,8 +189,9 @@ class Repair(Kernel):
                     for i, inputs in enumerate(rows):
                         state[i] = state[i].plus_product(broadcast(inputs + offset), weights)
                     state[-1] += row_bytes
+                state.pop()
             long_sums.finish(state)
-            for i, total in enumerate(state[:-1]):
+            for i, total in enumerate(state):
                 k.store(results + i * vector_bytes, total)
             channel = record.out_channel + column
             bias = k.load(record.bias + channel * FLOAT, width)
@@ -198,10 +201,16 @@ class Repair(Kernel):
                 epilogue.store([[total]], width, channel, lambda _: addresses)
 
 
-def _list_pixel(k: Builder, lists: Pointer, ends: list[Int], position: dict[int, Int], total: Float) -> None:
+def _zeros(k: Builder) -> Float:
+    return k.constant(0).lane(0).splat(ROWS)
+
+
+def _list_pixel(
+    k: Builder, lists: Pointer, ends: list[Int], position: dict[int, Int], total: Float, error: Float
+) -> None:
     """A window of zeros, or one with a NaN, needs no products. It goes to the back."""
     zero = k.constant(0).lane(0)
-    multiplies = zero < total
+    multiplies = (zero < total) | (~total.is_nan() & (k.constant(_LARGEST).lane(0) < error))
     entry = _Pixel(k, lists + k.select(multiplies, ends[0], ends[1] - _Pixel.size))
     for axis, at in position.items():
         entry.position[axis] = at
@@ -210,12 +219,9 @@ def _list_pixel(k: Builder, lists: Pointer, ends: list[Int], position: dict[int,
     ends[:] = [ends[0] + step, ends[1] + step - _Pixel.size]
 
 
-def _input(
-    k: Builder, arguments: Arguments, space: Workspace, position: dict[int, Int], tap: Chunk
-) -> Pointer:
-    """The group's channels of the pixel that a tap reads, or zeros."""
+def _input(k: Builder, arguments: Arguments, space: Workspace, position: dict[int, Int], tap: Tap) -> Pointer:
+    """The pixel that a tap reads, or zeros. Positions along Y and X may be vectors."""
     record, source = space.record, arguments.source
     at = {axis: position[axis] * record.in_step[axis] + tap.start[axis] for axis in SPATIAL}
-    exists = source.holds(Z, at[Z]) & source.holds(Y, at[Y]) & source.holds(X, at[X])
-    address = k.select(exists, source.address_at({N: position[N], **at}), record.zeros)
-    return address + record.in_channel * source.item
+    exists = source.holds(X, at[X]) & source.holds(Y, at[Y]) & source.holds(Z, at[Z])
+    return k.select(exists, source.address_at({N: position[N], **at}), record.zeros.splat(exists.lanes))

@@ -4,10 +4,14 @@
 `Collect` transforms the products back to pixels. `Repair` then redoes those that rounding may have spoiled.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
 
 from upfold.algorithms.cook_toom import Transform, cook_toom
+from upfold.backends.axes import X
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
 from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
@@ -27,6 +31,17 @@ def transforms(lattice: Lattice) -> tuple[Transform, Transform]:
     return cook_toom(lattice.outputs[0], lattice.taps[0]), cook_toom(lattice.outputs[1], lattice.taps[1])
 
 
+@cache
+def plane_transform(lattice: Lattice) -> Transform:
+    """Both axes' transforms as one, on values listed row by row."""
+    down, across = transforms(lattice)
+    return Transform(
+        np.kron(down.data, across.data),
+        np.kron(down.kernel, across.kernel),
+        np.kron(down.inverse, across.inverse),
+    )
+
+
 def doublings(lattice: Lattice) -> int:
     """How often integer weights are doubled, to keep their transform whole: once for each axis with one."""
     return sum(outputs > 1 for outputs in lattice.outputs)
@@ -38,7 +53,7 @@ def _multiply_both_ways(
     across: Array,
     load: Callable[[int, int], V],
     use: Callable[[list[V]], None],
-    unfinished: Callable[[], list[Float]] = list,
+    unfinished: Callable[[], Iterable[Float]] = list,
 ) -> None:
     """Passes each row of `down @ values @ across.T` to `use`."""
     columns = []
@@ -63,19 +78,21 @@ class Spread(Kernel):
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, lattice = Workspace(k, arguments), self.lattice
         record, (down, across) = space.record, transforms(lattice)
+        k.align_spills()
         space.header.tile_count = space.header.suspect_count = 0
         source, dtype, first = arguments.source, self.arithmetic.input_dtype, record.in_channel
         reading, zero_point = (source, record.zeros), record.zero_point.to_float().splat(k.lanes)
+        next_tile = source.stride[X] * record.gap[X] * (lattice.outputs[1] * lattice.advance[1])
         with (
             k.when(space.first < space.stop),
             tiles(k, lattice, record, arguments.output, space.tables, reading, None) as tile,
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
-            watch = RangeWatch(k, space, self.watched) if self.watched else None
+            watch = RangeWatch(space, source, self.width, self.watched) if self.watched else None
             state = watch.state if watch else []
             with k.repeat(0, record.chunk_count, 1, state) as chunk:
-                table = tile.first_chunk + chunk * lattice.chunk_bytes
+                table = tile.chunk(chunk)
                 row = space.inputs + (
                     index * space.input_row + (chunk * record.channels - first) * item_bytes(dtype)
                 )
@@ -83,9 +100,11 @@ class Spread(Kernel):
                     target = [row + channel * item_bytes(dtype)]
 
                     def load(y: int, x: int) -> Float:
-                        value = source.load(
-                            tile.input(table, y, x, channel * source.item, prefetch=True), self.width
-                        )
+                        address = tile.input(table, y, x, channel * source.item)
+                        if x >= lattice.taps[1] - 1:
+                            # A tile reads more rows than the hardware follows. These are new to the next one.
+                            k.prefetch(address + next_tile, level=1)
+                        value = source.load(address, self.width)
                         if watch:
                             watch.see(y, x, value)
                         return value - zero_point if self.arithmetic.integer else value
@@ -96,12 +115,12 @@ class Spread(Kernel):
                             target[0] += space.input_point
 
                     _multiply_both_ways(
-                        k, down.data, across.data, load, store, watch.unfinished if watch else list
+                        k, down.data, across.data, load, store, watch.squares.values if watch else list
                     )
                     if watch:
                         watch.next_channels()
             if watch:
-                watch.judge(tile, space.inputs + index * space.input_row, self.width)
+                watch.judge(tile, space.inputs + index * space.input_row)
 
 
 @dataclass(frozen=True)
@@ -111,7 +130,7 @@ class Products(Kernel):
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, tile = Workspace(k, arguments), self.tile
         record, count = space.record, space.header.tile_count
-        products, depth = space.products(), record.depth
+        products = space.products()
         first_panel = record.weights + space.first // tile.columns * record.panel_bytes
         with k.when(count > 0), k.repeat(0, record.points) as point:
             inputs = space.inputs + point * space.input_point
@@ -125,20 +144,42 @@ class Products(Kernel):
                     record.point_bytes - (column - space.first) // tile.columns * record.panel_bytes,
                 )
                 with k.repeat(0, count, tile.rows) as row:
-                    ahead = tile.share_ahead(row // tile.rows, next_panel)
-                    left = count - row
-                    for least, rows in self.heights():
-                        with k.when((left >= least) if rows == tile.rows else left.within(least, rows + 1)):
-                            at = [(row + i).at_most(count - 1) for i in range(rows)]
-                            sums = [k.constant(0)] * (rows * tile.vectors)
-                            sources = [inputs + i * space.input_row for i in at]
-                            span = (k.integer(0), depth * FLOAT)
-                            tile.accumulate(k, sums, sources, span, panel[0], ahead)
-                            for i, vectors in zip(at, tile.finish(sums), strict=True):
-                                for v, vector in enumerate(vectors):
-                                    address = target + i * space.product_row + v * k.lanes * FLOAT
-                                    k.store(address, vector, tile.columns - v * k.lanes)
+                    ahead, left = tile.share_ahead(row // tile.rows, next_panel), count - row
+                    corners = (inputs + row * space.input_row, target + row * space.product_row)
+                    for least, height in self.heights():
+                        with k.when(left.at_most(tile.rows).within(least, height + 1)):
+                            rows = [i if i < least else (left - 1).at_most(i) for i in range(height)]
+                            self._multiply(k, space, corners, rows, panel[0], ahead)
                 panel[0] += record.panel_bytes
+
+    def _multiply(
+        self,
+        k: Builder,
+        space: Workspace,
+        corners: tuple[Pointer, Pointer],
+        rows: list[Int | int],
+        panel: Pointer,
+        ahead: Int,
+    ) -> None:
+        """One register tile. `corners` are the first row's inputs and products."""
+        tile, size, block = self.tile, space.record.depth * FLOAT, space.record.block * FLOAT
+        sources = [corners[0] + space.input_row * row for row in rows]
+        weights = [panel]
+        with k.repeat(0, size, block, weights) as start:
+            sums = [k.constant(0)] * (len(rows) * tile.vectors)
+            tile.accumulate(k, sums, sources, (start, (start + block).at_most(size)), weights[0], ahead)
+            weights[0] += block * (tile.step_bytes // (tile.fold * FLOAT))
+            totals = [vector for vectors in tile.finish(sums) for vector in vectors]
+            places = [
+                (corners[1] + space.product_row * row + column * FLOAT, tile.columns - column)
+                for row in rows
+                for column in range(0, tile.columns, k.lanes)
+            ]
+            if not tile.arithmetic.integer:
+                with k.when(start > 0, totals):
+                    totals[:] = [total + k.load(*place) for total, place in zip(totals, places, strict=True)]
+            for total, (address, count) in zip(totals, places, strict=True):
+                k.store(address, total, count)
 
     def heights(self) -> list[tuple[int, int]]:
         """The tiles emitted, as (fewest rows that it is used for, rows): lower ones finish a short list."""
@@ -156,6 +197,7 @@ class Collect(Kernel):
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, lattice = Workspace(k, arguments), self.lattice
         record = space.record
+        k.align_spills()
         epilogue = Epilogue(k, arguments, self.formula, self.arithmetic.integer)
         writing = (epilogue.views, space.tables + lattice.table_bytes(0, len(epilogue.views)))
         products = space.products() + record.out_channel * -FLOAT

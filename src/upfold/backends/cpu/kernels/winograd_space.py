@@ -17,6 +17,7 @@ class WinogradRecord(Correlation):
     zero_point = Number()
     channels = Number()  # of the input, for this group
     depth = Number()  # in words, over all chunks
+    block = Number()  # how many of those words are summed by themselves
     points = Number()
     table_bytes = Number()  # room for the lattice's tables and the dump
     bounds = Address()  # a `Bounds`, if the sums are rounded

@@ -12,17 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, taps_present
-from upfold.backends.cpu.codegen.records import Packed, Single, aligned_copy, aligned_empty
-from upfold.backends.cpu.kernels.correlation import pack_chunks
+from upfold.algorithms.phases import Chunks, Taps, chunk_weights, taps_present
+from upfold.backends.cpu.codegen.records import Packed, Single, aligned_copy
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.range_watch import Bounds, Watched
-from upfold.backends.cpu.kernels.repair import Phase, TilePixel
-from upfold.backends.cpu.kernels.winograd import transforms
+from upfold.backends.cpu.kernels.repair import ROWS, Phase, Tap
+from upfold.backends.cpu.kernels.winograd import plane_transform
 from upfold.support.types import Array
 
 # What upfold promises at each position.
 _TOLERANCE = 1e-4
+# A sum's relative error, as for `Pass`. On uneven data the transforms add more to it.
+_ROUNDING = 1.9e-8
+_TRANSFORM_TERMS = 30
 # Transformed weights may overflow from here on, and then every pixel is redone.
 _MOST_WEIGHT = 1e30
 # An input is heavy if its error's variance is this share of the worst one's. It gives the closest estimates.
@@ -32,105 +34,113 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 class ErrorBounds:
-    """`rounding` is the relative error of one of the pass's sums."""
+    """Each of the pass's sums errs as much as a plain one of `terms` products."""
 
-    def __init__(
-        self, lattice: Lattice, taps: Sequence[Taps], chunks: Sequence[Chunks], rounding: float
-    ) -> None:
-        self._lattice, self._taps, self._chunks, self._rounding = lattice, taps, chunks, rounding
+    def __init__(self, lattice: Lattice, taps: Sequence[Taps], chunks: Sequence[Chunks], terms: int) -> None:
+        self._lattice, self._taps, self._chunks = lattice, taps, chunks
+        self._rounding = _ROUNDING * sqrt(terms + _TRANSFORM_TERMS)
         # Along Y and X, how many of a chunk's first taps some stacked phases may lack.
         self._skipped = tuple(
             int(axis.lacking > 0 and length > 1) for axis, length in zip(taps[1:], lattice.taps, strict=True)
         )
         self.watched = _watched(lattice, self._skipped)
 
-    def usual_doubts(self, terms: int, columns: int) -> float:
-        """How many of a tile's pixels stay in doubt, with random weights and inputs after ReLU."""
+    def usual_tests(self, depth: int, chunks: int, columns: int) -> int:
+        """How many taps `Repair` sums for a tile's groups of pixels, with random weights and after ReLU."""
         phases, taps = prod(axis.stacked or 1 for axis in self._taps), prod(self._lattice.taps)
         noise = 1 / sqrt(columns / phases)
-        # A probe counts with the least of its weights, and an input with the largest of its errors.
-        least = 0.32 * terms * (taps * phases) ** (-0.75 * noise) * max(1 - 2.5 / sqrt(terms), 0.2)
-        error = 0.71 * sqrt(terms * taps) * (1 + 1.5 * noise) * _margin(noise) * self._rounding / _TOLERANCE
-        return int(np.count_nonzero(_even_gains(self._lattice) * error > least))
+
+        def least(terms: int, weights: int) -> float:
+            """Of sums in which each input counts with the least of so many weights."""
+            return float(0.32 * terms * weights ** (-0.75 * noise) * max(1 - 2.5 / sqrt(terms), 0.2))
+
+        # An input counts with the largest of its errors.
+        error = 0.71 * sqrt(depth * chunks * taps) * (1 + 1.5 * noise) * _margin(noise) * self._rounding
+        errors = np.sort(_even_gains(self._lattice), axis=None)[::-ROWS] * error / _TOLERANCE
+        doubtful = errors[errors > least(depth * chunks, taps * phases)]
+        return int(np.ceil(doubtful / least(depth, phases)).sum())
 
     def pack(self, weight: Array, lanes: int) -> Packed:
-        """The `Bounds` for one group's weights, which are (depth, columns, z, y, x)."""
-        present = taps_present(self._taps)
-        # From here on as (depth, phase, column, z, y, x).
-        weight = weight.reshape(len(weight), len(present), -1, *weight.shape[2:])
+        """The `Bounds` for one group's weights, which are (chunk, y tap, x tap, depth, columns)."""
+        present = self._present()
+        # From here on as (chunk, y tap, x tap, depth, phase, column).
+        weight = weight.reshape(*weight.shape[:4], present.shape[-1], -1)
         absolute = np.abs(weight)
-        strengths = np.einsum("dpczyx->dc", absolute, dtype=np.float64)
+        strengths = np.einsum("kyxdpc->dc", absolute, dtype=np.float64)
         sizes, length = _projected(absolute, strengths.sum(axis=0))
-        energies, points = self._energies(weight)
+        # A phase without weights has no error either.
+        least = sizes[..., sizes.any(axis=(0, 1, 2, 3))].min(axis=-1, initial=_FLOAT32.max)
+        on_probes = least[:, self._skipped[0] :, self._skipped[1] :].min(axis=(1, 2))
+
+        energies, points = _energies(self._lattice, weight)
         energies *= _margins(weight, strengths) ** 2
         gains, light = _gains(self._lattice, points)
-
         largest = energies.max() or 1
         on_squares = [
-            np.where(energies > 0, np.maximum(energies / largest * share, _FLOAT32.tiny), 0)
+            _in_vectors(np.maximum(energies / largest * share, _FLOAT32.tiny) * (energies > 0), lanes)
             for share in (1, light)
         ]
-        # A phase without weights has no error either.
-        least = sizes[:, sizes.any(axis=(0, 2, 3, 4))].min(axis=1, initial=_FLOAT32.max)
-        on_probes = chunk_weights(least, self._chunks)[:, 0, self._skipped[0] :, self._skipped[1] :].min(
-            axis=(1, 2)
-        )
-        factors = [_in_vectors(row, lanes) for row in (*on_squares, on_probes)]
         scale = self._rounding * sqrt(largest) * gains.max() * length / _TOLERANCE
-        pixels = [
-            TilePixel.words(row=row, column=column, share=Single.word(gains[row, column] / gains.max()))
-            for row, column in sorted(np.ndindex(gains.shape), key=lambda pixel: -gains[pixel])
+        order = np.argsort(-gains, axis=None, kind="stable")
+        rows, columns = np.unravel_index(np.pad(order, (0, ROWS)), gains.shape)
+
+        phases = [
+            self._phase(i, weight[..., i, :], sizes[..., i], present[..., i], lanes)
+            for i in range(present.shape[-1])
         ]
-        phases = [self._phase(i, weight[:, i], sizes[:, i], present[i], lanes) for i in range(len(present))]
         if len(phases) > 1:
             # A little less, so that whatever passes it would pass each phase, however the sums round.
-            phases.insert(0, self._phase(0, weight[:, 0, :0], 0.99 * least, present.max(axis=0), lanes))
+            phases.insert(0, self._phase(0, weight[..., 0, :0], 0.99 * least, present.any(axis=-1), lanes))
         return Bounds.pack(
-            factors=aligned_copy(np.stack(factors, axis=-2), np.float32),
+            on_squares=aligned_copy(np.stack(on_squares, axis=-2), np.float32),
+            on_probes=aligned_copy(_in_vectors(on_probes, lanes), np.float32),
             scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
-            pixels=Packed([word for pixel in pixels for word in pixel]),
-            pixel_count=len(pixels),
+            rows=aligned_copy(rows, np.int64),
+            columns=aligned_copy(columns, np.int64),
+            shares=aligned_copy(np.pad(gains.flat[order] / gains.max(), (0, ROWS)), np.float32),
             phases=Packed([word for phase in phases for word in phase]),
             phase_count=len(phases),
         )
 
-    def _energies(self, weight: Array) -> tuple[Array, Array]:
-        """A factor for each chunk and channel, and one for each point.
-
-        Their product bounds the squared norm of those transformed weights, in every phase.
-        """
-        kernel, step, parts = _kernel(self._lattice), max(_SLICE // weight[0].size, 1), []
-        for start in range(0, len(weight), step):
-            taps = chunk_weights(weight[start : start + step], self._chunks).astype(np.float64)
-            taps = np.moveaxis(taps.reshape(len(taps), -1, *taps.shape[4:]), 1, 3)
-            products = taps @ taps.swapaxes(-1, -2)
-            parts.append(np.einsum("...pt,pt->...p", kernel @ products, kernel).max(axis=2))
-        squares = np.concatenate(parts, axis=1)
-        points, even = squares.sum(axis=(0, 1)), (kernel**2).sum(axis=1)
-        # No point counts as nearly free of error, for one odd channel would then have a huge factor.
-        points = points / ((points / even).max() or 1) + 0.01 * even
-        return (squares / points).max(axis=-1), points
+    def _present(self) -> Array:
+        """Which taps each stacked phase has, as (chunk, y tap, x tap, phase)."""
+        present, indices = taps_present(self._taps), [axis.indices for axis in self._taps]
+        in_kernel = np.zeros((len(present), *(max(axis) + 1 for axis in indices)), bool)
+        in_kernel[:, *np.ix_(*indices)] = present
+        return chunk_weights(in_kernel, self._chunks)[:, 0]
 
     def _phase(self, index: int, weight: Array, sizes: Array, present: Array, lanes: int) -> list[Any]:
-        """The words of a `Phase`."""
-        singles, columns = [chunk_taps(axis, 1) for axis in self._taps], weight.shape[1]
-        starts = list(product(*(axis.starts for axis in singles)))
-        sizes = chunk_weights(sizes, singles)[:, 0, 0, 0]
-        order = [tap for tap in np.argsort(-sizes.sum(axis=1), kind="stable") if present.flat[tap]]
-        indices = list(product(*(axis.indices for axis in self._taps)))
-        by_tap = aligned_empty(len(order) * len(weight) * columns, np.float32).reshape(
-            len(order), *weight.shape[:2]
-        )
-        for matrix, tap in zip(by_tap, order, strict=True):
-            matrix[...] = weight[..., *indices[tap]]
+        """The words of a `Phase`. The arrays are indexed by chunk, y tap and x tap."""
+        starts, columns = list(product(*(axis.starts for axis in self._chunks))), weight.shape[-1]
+        y_gap, x_gap = (axis.taps.gap for axis in self._chunks[1:])
+        factors, words = aligned_copy(_in_vectors(sizes, lanes), np.float32), []
+        taps = np.argwhere(present)[np.argsort(-sizes[present].sum(axis=1, dtype=np.float64), kind="stable")]
+        for tap in map(tuple, taps.tolist()):
+            z, y, x = starts[tap[0]]
+            start = [0, z, y + tap[1] * y_gap, x + tap[2] * x_gap]
+            words += Tap.words(start=start, on_sizes=factors[tap], weights=weight[tap])
         return Phase.words(
-            first=index * columns,
-            stop=(index + 1) * columns,
-            taps=pack_chunks([starts[tap] for tap in order]),
-            tap_count=len(order),
-            sizes=aligned_copy(_in_vectors(sizes[order], lanes), np.float32),
-            weights=by_tap,
+            first=index * columns, stop=(index + 1) * columns, taps=Packed(words), tap_count=len(taps)
         )
+
+
+def _energies(lattice: Lattice, weight: Array) -> tuple[Array, Array]:
+    """A factor for each chunk and channel, and one for each point.
+
+    Their product bounds the squared norm of those transformed weights, in every phase.
+    """
+    kernel, parts = plane_transform(lattice).kernel, []
+    by_channel = np.moveaxis(weight.reshape(len(weight), -1, *weight.shape[3:]), 1, 3)
+    step = max(_SLICE // by_channel[:, 0].size, 1)
+    for start in range(0, by_channel.shape[1], step):
+        taps = by_channel[:, start : start + step].astype(np.float64, order="C")
+        products = taps @ taps.swapaxes(-1, -2)
+        parts.append(np.einsum("...pt,pt->...p", kernel @ products, kernel).max(axis=2))
+    squares = np.concatenate(parts, axis=1)
+    points, even = squares.sum(axis=(0, 1)), (kernel**2).sum(axis=1)
+    # No point counts as nearly free of error, for one odd channel would then have a huge factor.
+    points = points / ((points / even).max() or 1) + 0.01 * even
+    return (squares / points).max(axis=-1), points
 
 
 @cache
@@ -144,25 +154,16 @@ def _watched(lattice: Lattice, skipped: tuple[int, int]) -> Watched:
     return Watched(tuple(product(rows, columns)), tuple((y, x) for y, x in heavy))
 
 
-@cache
-def _kernel(lattice: Lattice) -> Array:
-    """From a chunk's taps to the points."""
-    down, across = transforms(lattice)
-    return np.kron(down.kernel, across.kernel)
-
-
 def _variances(lattice: Lattice, points: Array) -> Array:
     """What each input adds to the variance of each pixel's error, given the weights' squares by point."""
-    down, across = transforms(lattice)
-    result: Array = (np.kron(down.inverse, across.inverse) ** 2 * points) @ np.kron(
-        down.data, across.data
-    ) ** 2
+    transform = plane_transform(lattice)
+    result: Array = (transform.inverse**2 * points) @ transform.data**2
     return result
 
 
 def _even_points(lattice: Lattice) -> Array:
     """For taps of equal strength, whose squares add up to 1."""
-    result: Array = (_kernel(lattice) ** 2).mean(axis=1)
+    result: Array = (plane_transform(lattice).kernel ** 2).mean(axis=1)
     return result
 
 
@@ -197,10 +198,11 @@ def _margin(noise: Any) -> Any:
 
 def _margins(weight: Array, strengths: Array) -> Array:
     """For each channel. Equal columns round alike, and the errors of equal channels add up."""
-    totals = np.einsum("dpczyx->dc", weight, dtype=np.float64)
+    totals = np.einsum("kyxdpc->dc", weight, dtype=np.float64)
     _, kinds, copies = np.unique(totals.sum(axis=0), return_inverse=True, return_counts=True)
-    shares = strengths**2 / np.maximum((strengths**2).sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)
-    noise = np.sqrt((shares**2 * copies[kinds]).sum(axis=1))
+    squares = strengths**2
+    noise = np.sqrt(np.einsum("dc,dc,c->d", squares, squares, copies[kinds].astype(np.float64)))
+    noise /= np.maximum(squares.sum(axis=1), np.finfo(np.float64).tiny)
     repeats = np.unique(totals.sum(axis=1)[strengths.any(axis=1)], return_counts=True)[1].max(initial=1)
     result: Array = _margin(noise) * max(sqrt(repeats) / 4, 1)
     return result
@@ -213,7 +215,7 @@ def _projected(sizes: Array, strengths: Array) -> tuple[Array, float]:
     elements are at least 1, so that a projected product is zero only if all products are.
     """
     vector = np.maximum(4 * strengths / (strengths.mean() or 1), 1).astype(np.float32)
-    projected = np.einsum("dpc...,c->dp...", sizes, vector)
+    projected = np.einsum("...c,c->...", sizes, vector)
     return np.minimum(projected, _FLOAT32.max), float(np.linalg.norm(vector))
 
 

@@ -69,7 +69,7 @@ class WinogradMethod(Method):
         bias = aligned_copy(weights.bias, self.tile.arithmetic.sum_dtype)
         zeros = problem.padding_pixel(problem.groups * problem.depth)
         for one in self.passes:
-            packed = one.pack(weights.weight, self.tile)
+            packed, bounds = one.pack(weights.weight, self.tile)
             records += [
                 WinogradRecord.pack(
                     **problem.record_fields(one.chunks, group),
@@ -81,9 +81,10 @@ class WinogradMethod(Method):
                     zero_point=int(problem.numbers.zero),
                     channels=problem.depth,
                     depth=one.words,
+                    block=one.block(self.tile),
                     points=one.points,
                     table_bytes=one.table_bytes,
-                    bounds=one.bounds.pack(weights.weight[group], self.tile.lanes) if one.bounds else 0,
+                    bounds=bounds[group],
                 )
                 for group in range(problem.groups)
             ]
@@ -139,14 +140,14 @@ class WinogradMethod(Method):
         width = min(problem.depth, tile.lanes)
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for number, (one, _) in enumerate(product(self.passes, range(problem.groups))):
-            record, watched = PackedWeights(packing, number), one.bounds.watched if one.bounds else None
-            yield Call(Spread(one.lattice, width, tile.arithmetic, watched), record)
+            record, bounds = PackedWeights(packing, number), one.bounds(tile)
+            yield Call(Spread(one.lattice, width, tile.arithmetic, bounds and bounds.watched), record)
             yield Call(Products(tile), record)
             yield Call(
                 Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),
                 record,
             )
-            if one.bounds:
+            if bounds:
                 yield Call(Repair(width, min(phase_columns, tile.lanes), finish.formula), record)
 
 
@@ -192,13 +193,12 @@ def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
     for _, share, y, x in sorted(
         (round(2 * sqrt(y.points * x.points)), y.share * x.share, y, x) for y, x in pairs
     ):
+        if share >= least or y.points * x.points > _MOST_POINTS_IN_PLANE:
+            continue
         method = WinogradMethod(problem, (y.outputs, x.outputs), (y.length, x.length))
-        if (
-            share < least
-            and y.points * x.points <= _MOST_POINTS_IN_PLANE
-            and all(one.is_accurate() for one in method.passes)
-            and method.weight_bytes * problem.groups * problem.columns <= _MOST_WEIGHT_BYTES
-        ):
+        if (tiles := min(one.tile_count(size, aligned=True) for one in method.passes)) < _FEW_TILES:
+            method = replace(method, rows=tiles)
+        accurate = all(one.block(method.tile) for one in method.passes)
+        if accurate and method.weight_bytes * problem.groups * problem.columns <= _MOST_WEIGHT_BYTES:
             least = share
-            tiles = min(one.tile_count(size, aligned=True) for one in method.passes)
-            yield replace(method, rows=tiles) if tiles < _FEW_TILES else method
+            yield method

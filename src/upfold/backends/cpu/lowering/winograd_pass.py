@@ -1,7 +1,7 @@
 """One phase of a Winograd convolution: its tiles, its error, its cost and its weights."""
 
 from functools import cache
-from math import prod, sqrt
+from math import isqrt, prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -9,25 +9,28 @@ import numpy as np
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
-from upfold.backends.cpu.codegen.records import aligned_empty
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy, aligned_empty
 from upfold.backends.cpu.kernels import repair
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.linear_maps import operation_count
-from upfold.backends.cpu.kernels.winograd import doublings, transforms
+from upfold.backends.cpu.kernels.winograd import doublings, plane_transform, transforms
 from upfold.backends.cpu.lowering.error_bounds import ErrorBounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
-from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
-# A sum of n float32 products errs by about this much times sqrt(n + _TRANSFORM_TERMS), in relative norm.
-_ROUNDING = 1.9e-8
-_TRANSFORM_TERMS = 30
+# On zero-mean data, a sum of n float32 products errs by this much times sqrt(n + _TRANSFORM_TERMS), in
+# relative norm. Both are measured.
+_ROUNDING = 1.8e-8
+_TRANSFORM_TERMS = 13
 # Half of what upfold promises.
-_MOST_ERROR = 5e-6
+_MOST_MEAN_ERROR = 5e-6
+# At a tile's worst output. The largest of a layer's errors is some seven times this.
+_MOST_WORST_ERROR = 4.6e-6
+_SHORTEST_BLOCK = 32  # steps of a register tile; shorter ones cost more than a larger tile gains
 
-_DOUBT_CYCLES = 50  # for `Repair` to clear a pixel
+_TEST_CYCLES = 60  # for `Repair` to find a tap of a group of pixels, and to compare their sums
 _FINDING_CYCLES = 18  # for `Products` to find the rows of a register tile
 # Weights are transformed so many at a time. That needs little memory, and keeps NumPy's BLAS from waking its
 # threads, which would spin beside ours.
@@ -77,23 +80,29 @@ class Pass:
         size = max(size, prod(taps.count for taps in self.taps) * repair.ROWS * WORD)
         return -(-size // CACHE_LINE) * CACHE_LINE
 
-    @cached_property
-    def bounds(self) -> ErrorBounds | None:
+    def bounds(self, tile: DotTile) -> ErrorBounds | None:
         """None if it rounds no more than the direct method."""
         if self._problem.numbers.integer or self.points == 1:
             return None
-        return ErrorBounds(self.lattice, self.taps, self.chunks, self._rounding)
+        return ErrorBounds(self.lattice, self.taps, self.chunks, self._roundings(tile, self.block(tile)))
 
-    @property
-    def _rounding(self) -> float:
-        return _ROUNDING * sqrt(self.words + _TRANSFORM_TERMS)
-
-    def is_accurate(self) -> bool:
+    def block(self, tile: DotTile) -> int:
+        """The most words that may be summed at a time for the result to be accurate, or else 0."""
         numbers = self._problem.numbers
         if numbers.integer:
-            return doublings(self.lattice) <= numbers.spare_bits
-        amplification = prod(transform.amplification for transform in transforms(self.lattice))
-        return self._rounding * amplification * numbers.sensitivity <= _MOST_ERROR
+            return self.words if doublings(self.lattice) <= numbers.spare_bits else 0
+        mean, worst = _amplifications(self.lattice)
+        most_error = min(_MOST_MEAN_ERROR / (mean * numbers.sensitivity), _MOST_WORST_ERROR / worst)
+        steps = self.words // tile.fold
+        for count in range(1, min(max(steps // _SHORTEST_BLOCK, 1), isqrt(steps)) + 1):
+            block = -(-steps // count) * tile.fold
+            if _ROUNDING * sqrt(self._roundings(tile, block) + _TRANSFORM_TERMS) <= most_error:
+                return block
+        return 0
+
+    def _roundings(self, tile: DotTile, block: int) -> int:
+        """The length of a plain sum that errs as much."""
+        return block // tile.fold + -(-self.words // block) + tile.fold.bit_length() - 2
 
     def tile_count(self, box: Box, aligned: bool) -> int:
         """A box that is not aligned may touch one more block of tiles along each axis."""
@@ -114,25 +123,30 @@ class Pass:
         spread *= 1.4 if problem.depth % target.lanes else 1
         collect *= 1.4 if problem.columns % target.lanes else 1
         panels = -(-problem.columns // tile.columns)
-        products = points * panels * (_FINDING_CYCLES + tile_cycles(tile, self.words, target)) / tile.rows
-        if self.bounds:
-            spread += target.vectors(problem.depth) * len(self.bounds.watched.probes)
-            doubts = self.bounds.usual_doubts(self.words, problem.columns)
-            collect += doubts * (_DOUBT_CYCLES + 2 * target.vectors(problem.depth))
+        block = self.block(tile)
+        summing = self.words / block * tile_cycles(tile, block, target)
+        products = points * panels * (_FINDING_CYCLES + summing) / tile.rows
+        if bounds := self.bounds(tile):
+            spread += target.vectors(problem.depth) * len(bounds.watched.probes)
+            tests = bounds.usual_tests(problem.depth, self.chunk_count, problem.columns)
+            collect += tests * (_TEST_CYCLES + 2 * repair.ROWS * target.vectors(problem.depth))
         return TileCycles(
             self.chunk_count * (spread + 8) + 15, products / problem.columns, collect / problem.columns
         )
 
-    def pack(self, weight: Array, tile: DotTile) -> Array:
-        """(groups, depth, columns, z, y, x) as (point, group, panel, ...)."""
-        problem, (down, across) = self._problem, transforms(self.lattice)
-        taps = chunk_weights(weight, self.chunks).reshape(self.chunk_count, -1, *weight.shape[:3])
-        by_tap = np.moveaxis(taps, 0, 2).reshape(*self.lattice.taps, problem.groups, -1, problem.columns)
+    def pack(self, weight: Array, tile: DotTile) -> tuple[Array, list[Packed | int]]:
+        """(groups, depth, columns, z, y, x) as (point, group, panel, ...), and each group's `Bounds`."""
+        down, across = transforms(self.lattice)
+        # As (group, chunk, y tap, x tap, depth, column).
+        taps = aligned_copy(np.moveaxis(chunk_weights(weight, self.chunks)[:, 0], 3, 0), weight.dtype)
+        bounds = self.bounds(tile)
+        records = [bounds.pack(group, tile.lanes) if bounds else 0 for group in taps]
+        by_tap = taps.transpose(2, 3, 0, 1, 4, 5).reshape(*self.lattice.taps, len(taps), -1, taps.shape[-1])
         if not tile.arithmetic.integer:
-            return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap))
-        whole = (np.kron(down.kernel, across.kernel) * 2 ** doublings(self.lattice)).astype(np.int16)
+            return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap)), records
+        whole = (plane_transform(self.lattice).kernel * 2 ** doublings(self.lattice)).astype(np.int16)
         points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
-        return tile.pack(tile.arithmetic.as_words(points))
+        return tile.pack(tile.arithmetic.as_words(points)), records
 
 
 def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
@@ -146,6 +160,13 @@ def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
             rows = across @ flat[:, :, start : start + _SLICE].astype(np.float64)
             points[:, :, start : start + _SLICE] = (down @ rows.swapaxes(0, 1)).swapaxes(0, 1)
     return points.reshape(-1, *taps.shape[2:])
+
+
+@cache
+def _amplifications(lattice: Lattice) -> tuple[float, float]:
+    """The mean over a tile's outputs, and the worst, which is at a corner."""
+    factors = np.outer(*(transform.amplification for transform in transforms(lattice)))
+    return sqrt(np.mean(factors**2)), factors.max()
 
 
 @cache
