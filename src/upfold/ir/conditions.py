@@ -37,7 +37,7 @@ class Requirements:
             self._add(a - b, True, message, details)
 
     def at_least(self, size: Size, least: Size, message: str, *details: Any) -> None:
-        if not is_natural(margin := size - least):
+        if not is_natural(margin := size - least if least else size):
             self._add(margin, False, message, details)
 
     def broadcasts(self, size: Size, to: Size, message: str, *details: Any) -> None:
@@ -58,4 +58,5 @@ class Requirements:
     def _add(self, margin: Size, exact: bool, message: str, details: tuple[Any, ...]) -> None:
         if isinstance(margin, int):
             raise Error(message.format(*details))
-        self._conditions.setdefault((margin, exact), Condition(margin, exact, message, details, self.label))
+        if (margin, exact) not in self._conditions:
+            self._conditions[margin, exact] = Condition(margin, exact, message, details, self.label)

@@ -11,6 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
+from functools import lru_cache
 from itertools import count
 from math import gcd
 from typing import Any, ClassVar, TypeAlias
@@ -77,8 +78,11 @@ class Dim:
         return _printed(self, _MOST_PRINTED)
 
     def __add__(self, other: Size) -> Size:
-        if other == 0:
-            return self
+        if type(other) is int:  # most sums, which need no collecting
+            terms = {**self.terms, (): self.terms.get((), 0) + other}
+            if not terms[()]:
+                del terms[()]
+            return Dim(terms) if other else self
         if len(self.terms) + len(terms := _terms(other)) > _MOST_TERMS:
             return size_formula(operator.add, self, other)
         return _collected([*self.terms.items(), *terms.items()])
@@ -105,6 +109,8 @@ class Dim:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
+        if other == 1:
+            return self
         if isinstance(other, Dim) or other <= 0:
             quotient = exact_quotient(self, other)
             return size_formula(_safe_floordiv, self, other) if quotient is None else quotient
@@ -312,6 +318,7 @@ def _leading(size: Size) -> tuple[_Monomial, int]:
     return max(_terms(size).items(), key=lambda term: (len(term[0]), [-atom.serial for atom in term[0]]))
 
 
+@lru_cache(maxsize=256)  # a network's layers come in a few sizes
 def _divided(size: Dim, divisor: int) -> Size:
     """Whole multiples leave the division, so that sizes which differ by a number get the same atom."""
     whole = _collected([(factors, n // divisor) for factors, n in size.terms.items()])

@@ -6,18 +6,18 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from upfold.ir.expr.core import Expr, Operand, Term, where_less
 from upfold.ir.expr.evaluate import evaluate
 from upfold.ir.quantization import Quantization, multipliers, settled, to_steps
 from upfold.ir.values import Value
 from upfold.support.errors import Error
+from upfold.support.lazy import cached_property
 from upfold.support.types import DType
 
 # The least and the largest real value that a result may have. None leaves a side open.
 Bounds = tuple[float | None, float | None]
 UNBOUNDED: Bounds = (None, None)
+_ONE = Quantization(1.0)
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,15 @@ class Encoding:
             raise Error(f"a quantized tensor must be uint8 or int8, got {dtype}")
         if isinstance(scale, tuple) or isinstance(zero, tuple):
             raise Error("only a weight may have more than one scale or zero point")
-        if not np.iinfo(dtype).min <= zero <= np.iinfo(dtype).max:
+        if not 0 <= zero + 128 * (dtype == "int8") <= 255:
             raise Error(f"the zero point {zero} does not fit {dtype}")
         return Encoding(dtype, scale, zero)
 
     @property
     def least(self) -> int:
-        return int(np.iinfo(self.dtype).min)
+        return -128 if self.dtype == "int8" else 0
 
-    @property
+    @cached_property
     def quantization(self) -> Quantization:
         return Quantization(self.scale, self.zero)
 
@@ -68,7 +68,7 @@ class Encoding:
 
     def rescaled(self, q: Expr, to: Encoding) -> Expr:
         """`q` in steps of `to`, not yet rounded."""
-        factor = float(multipliers(self.quantization, Quantization(1.0), to.quantization))
+        factor = float(multipliers(self.quantization, _ONE, to.quantization))
         return self.steps(q) if factor == 1 else self.steps(q) * factor
 
     def nearest(self, value: float) -> int:

@@ -1,5 +1,6 @@
 """How 8-bit values stand for real ones, and the formulas that turn the one into the other."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,9 +22,10 @@ class Quantization:
         scales, zeros = np.asarray(scale), np.asarray(zero_point)
         if scales.dtype.kind not in "fiu" or scales.ndim > 1 or not scales.size:
             raise Error(f"scale must be a number or a vector of numbers, got {scale!r}")
-        with np.errstate(over="ignore"):
-            scales = scales.astype(np.float32)
-        if not (np.isfinite(scales) & (scales > 0)).all():
+        if scales.dtype != np.float32:
+            with np.errstate(over="ignore"):
+                scales = scales.astype(np.float32)
+        if not all(0 < value < math.inf for value in scales.ravel().tolist()):
             raise Error(f"scale must be positive and finite in float32, got {scale!r}")
         if zeros.dtype.kind not in "iu" or zeros.ndim > 1 or not zeros.size:
             raise Error(f"zero_point must be an integer or a vector of integers, got {zero_point!r}")

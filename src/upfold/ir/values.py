@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -79,4 +79,4 @@ def constant(values: Any, dtype: str | None = None) -> Value:
 
 
 # NumPy takes microseconds to name a type.
-_TYPE_NAMES = {np.dtype(name): name for name in ("float32", "int64")}
+_TYPE_NAMES = {np.dtype(name): name for name in get_args(DType)}

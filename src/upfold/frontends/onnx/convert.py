@@ -1,6 +1,6 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection
 
 from upfold.frontends.onnx.call import BYTES, FLOATS, Blocked, Call
 from upfold.frontends.onnx.constants import from_file
@@ -19,7 +19,7 @@ from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error, Unsupported
 
 _RUN_TIME_TYPES = (*FLOATS, *BYTES)
-_WITH_WEIGHTS = ("Conv", "Gemm", "MatMul")
+_WITH_WEIGHTS = ("Conv", "QLinearConv", "Gemm", "MatMul")
 
 
 def import_cut(file: ModelFile, cut: Cut, input_infos: list[TensorInfo] | None = None) -> Imported:
@@ -72,7 +72,7 @@ class Conversion:
         self.values[info.name] = self.builder.input(info.name, info.dtype.name, info.shape)
         self._known.discard(info.name)
 
-    def convert(self, node: SourceNode, used: Container[str]) -> None:
+    def convert(self, node: SourceNode, used: set[str]) -> None:
         """Adds its outputs to `values`. Raises `Unsupported`, or `Blocked` if an input is not among them."""
         if (operator := OPERATORS.get(node.op_type)) is None:
             raise Unsupported
@@ -85,7 +85,7 @@ class Conversion:
             convert = operator.convert
         if convert is None:
             raise Unsupported
-        if node.op_type != "Split" and any(name in used for name in node.outputs[1:]):
+        if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
             raise Unsupported("more than one output")
         if unknown := [name for name in node.attributes if name not in operator.attributes]:
             raise Unsupported(f"attributes {unknown}")
@@ -103,11 +103,11 @@ class Conversion:
     def _results(self, convert: Converter, node: SourceNode, known: bool) -> list[Value]:
         b, inputs = self.builder, [self.values[name] for name in node.inputs if name in self.values]
         b.labels = (node.label,)
-        if any(x.dtype == "string" for x in inputs):
+        if "string" in [x.dtype for x in inputs]:
             raise Unsupported("type string")
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
-        for array in () if known else (x.array for x in inputs if x.is_constant):
-            waits = not any(array.strides) and not any(kind in node.op_type for kind in _WITH_WEIGHTS)
+        for array in () if known else [x.array for x in inputs if x.is_constant]:
+            waits = not any(array.strides) and not node.op_type.startswith(_WITH_WEIGHTS)
             (b.budget.expand if waits else b.budget.compute)(array.nbytes)
         try:
             result = convert(b, Call(node, self.values, self._file))

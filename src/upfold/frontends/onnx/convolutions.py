@@ -19,9 +19,12 @@ _SAME_SCALE = 2.0**-22
 
 
 def convolution(b: Regions, node: Call) -> Value:
-    weight = node.floats(1, "weights", bulk=True)
-    bias = node.floats(2, "a bias") if node.has_input(2) else None
-    conv = Filter.of(Conv(kernel_windows(node, weight), node.integer("group", 1)), weight, bias)
+    windows = kernel_windows(node, node.constant(1, "weights", bulk=True))
+    if node.has_input(2):
+        node.constant(2, "a bias")
+    weights = [node.real(index) for index in ((1, 2) if node.has_input(2) else (1,))]
+    wide = [x if x.dtype == "float32" else constant(x.array, "float32") for x in weights]
+    conv = Filter(Conv(windows, node.integer("group", 1)), *wide)
     source = b.dequantized.get(node.real())
     return (source and _in_integers(b, node, source, conv)) or b.conv(node.real(), conv)
 

@@ -8,10 +8,16 @@ from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.frontends.onnx.regions import Packed, Regions
 from upfold.frontends.refusals import Malformed
 from upfold.ir.encoding import Encoding, Quantized, in_steps
+from upfold.ir.expr.core import Operand
+from upfold.ir.ops.map import Map
 from upfold.ir.quantization import Quantization, settled, to_steps
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.types import Array, DType
+
+# With a scale and a zero point for each position along an axis, these are operands.
+_X, _SCALE, _ZERO = map(Operand, range(3))
+_TO_REAL, _TO_BYTES = Map(settled((_X - _ZERO) * _SCALE)), Map(to_steps(in_steps(_X, _SCALE), _ZERO, "uint8"))
 
 
 def quantize_linear(b: Regions, node: Call) -> Value:
@@ -22,10 +28,8 @@ def quantize_linear(b: Regions, node: Call) -> Value:
     x = node.real()
     if scale.size == 1 and not x.is_constant:
         return b.stored_as(dtype, b.quantize(x, unsigned_encoding(dtype, scale, zero)).value)
-    terms = x, constant(scale), constant(zero.astype(np.float32) - np.iinfo(dtype).min)
-    return b.stored_as(
-        dtype, b.map(lambda x, s, z: to_steps(in_steps(x, s), z, "uint8"), *terms, dtype="uint8")
-    )
+    unsigned_zero = constant(zero.astype(np.float32) - np.iinfo(dtype).min)
+    return b.stored_as(dtype, b.add(_TO_BYTES, x, constant(scale), unsigned_zero, dtype="uint8"))
 
 
 def dequantize_linear(b: Regions, node: Call) -> Value:
@@ -38,8 +42,7 @@ def dequantize_linear(b: Regions, node: Call) -> Value:
         raise Malformed(f"its input must have an integer type, got {x.dtype}")
     elif scale.size == 1 and x.dtype in BYTES:
         return b.dequantize(Quantized(b.unsigned(x), unsigned_encoding(x.dtype, scale, zero)), dtype)
-    terms = x, constant(scale), constant(zero, "float32")
-    y = b.map(lambda x, scale, zero: settled((x - zero) * scale), *terms, dtype=dtype)
+    y = b.add(_TO_REAL, x, constant(scale), constant(zero, "float32"), dtype=dtype)
     if x.is_known:
         b.packed[y] = packed
     return y
@@ -67,7 +70,7 @@ def _parameters(b: Regions, node: Call) -> tuple[Array, Array]:
         size = x.shape[axis := positive_axis(node.integer("axis", 1), x.rank)]
         shape[axis] = scale.size
         check_size(b, scale.size, size, "{} scales do not fit axis {}, of size {}", scale.size, axis, size)
-    return scale.reshape(shape), np.broadcast_to(zero.ravel(), scale.size).reshape(shape)
+    return scale.reshape(shape), zero.reshape(shape if zero.size > 1 else [1] * x.rank)
 
 
 def _check_zero_type(node: Call, wanted: str) -> None:

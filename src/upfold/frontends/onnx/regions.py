@@ -27,9 +27,9 @@ from upfold.ir.ops.resize import Resize
 from upfold.ir.values import Value
 from upfold.support.types import Array, DType
 
-_SIGNED = Encoding("int8", 1.0, 0)
-_UNSIGNED = _SIGNED.unsigned()
 _X = Operand(0)
+_UNSIGNED = Encoding("int8", 1.0, 0).unsigned()
+_TO_UNSIGNED, _TO_SIGNED = Map(_X + _UNSIGNED.zero), Map(_X - _UNSIGNED.zero)
 _DEEPEST_SEARCH = 32  # nodes back from a QuantizeLinear; a longer chain stays in float
 _EVERY_BYTE = np.arange(256)
 _BINARY: dict[str, Callable[..., Quantized]] = {
@@ -77,31 +77,29 @@ class Regions(Builder):
             if len({x.encoding for x in parts}) == 1:
                 return (self.dequantize(quantized.move(self, op, parts, parts[0].encoding), first.dtype),)
         results = super().add_node(op, inputs, dtype)
-        if isinstance(op, Map) and not results[0].is_integer and all(x in self._tabulated for x in inputs):
-            roots, values = zip(*(self._tabulated[x] for x in inputs), strict=True)
-            if len({root.value for root in roots}) == 1:
+        if isinstance(op, Map) and all(x in self._tabulated or x in self.dequantized for x in inputs):
+            roots, values = zip(*map(self._table, inputs), strict=True)
+            if len({root.value for root in roots}) == 1 and not results[0].is_integer:
                 self._tabulated[results[0]] = _Tabulated(roots[0], evaluate(op.expr, values))
         return results
 
     def unsigned(self, x: Value) -> Value:
         """An int8 tensor as uint8, 128 higher. Any other as it is."""
         if x.dtype == "int8" and x not in self._unsigned:
-            self._unsigned[x] = quantized.requantize(self, Quantized(x, _SIGNED), _UNSIGNED).value
+            self._unsigned[x] = self.add(_TO_UNSIGNED, x, dtype="uint8")
         return self._unsigned.get(x, x)
 
     def stored_as(self, dtype: DType, x: Value) -> Value:
         """The reverse."""
         if dtype != "int8":
             return x
-        signed = quantized.requantize(self, Quantized(x, _UNSIGNED), _SIGNED).value
+        signed = self.add(_TO_SIGNED, x, dtype="int8")
         self._unsigned[signed] = x
         return signed
 
     def dequantize(self, x: Quantized, dtype: DType) -> Value:
         y = quantized.dequantize(self, x, dtype)
         self.dequantized[y] = x
-        root, stored = self._tabulated.get(x.value, (x, _EVERY_BYTE))
-        self._tabulated[y] = _Tabulated(root, evaluate(x.encoding.real(_X), [stored]))
         return y
 
     def quantize(self, x: Value, to: Encoding) -> Quantized:
@@ -138,6 +136,13 @@ class Regions(Builder):
             case Pool() | Reduce("mean") | Resize() as op, [source]:
                 return quantized.blend(self, op, source, to, bounds)
         return None
+
+    def _table(self, y: Value) -> _Tabulated:
+        if y not in self._tabulated:
+            x = self.dequantized[y]
+            root, stored = self._tabulated.get(x.value, (x, _EVERY_BYTE))
+            self._tabulated[y] = _Tabulated(root, evaluate(x.encoding.real(_X), [stored]))
+        return self._tabulated[y]
 
     def _sources(self, values: Sequence[Value]) -> list[Quantized]:
         """The 8-bit tensors behind `values`, if there is one behind each."""

@@ -78,7 +78,7 @@ class Apply(Expr):
 
 
 def apply(primitive: Primitive, *arguments: Term) -> Expr:
-    return Apply(primitive, tuple(a if isinstance(a, Expr) else Scalar(float(a)) for a in arguments))
+    return Apply(primitive, tuple([a if isinstance(a, Expr) else Scalar(float(a)) for a in arguments]))
 
 
 def where_less(a: Term, b: Term, then: Term, otherwise: Term) -> Expr:

@@ -61,7 +61,7 @@ class Window:
 
     def output_size(self, require: Requirements, size: Size) -> Size:
         count, some = self._count(size), less(0, size) if self.may_be_empty else 1
-        for length in (size, count):
+        for length in (size,) if count is size else (size, count):
             require.at_least(length * some, some, self._too_small(), size, self.pads(size))
         return count * some
 
@@ -88,12 +88,9 @@ class Window:
         if isinstance(self.padding, str):
             return ceil_div(size, self.stride)
         before, after = self.padding
-        room = size + before + after - self.span
-        if not self.ceil_mode:
-            return room // self.stride + 1
         # The last window must start within the input, which bounds how far it can overhang.
-        overhang = min(self.stride - 1, max(self.span - 1 - after, 0))
-        return (room + overhang) // self.stride + 1
+        overhang = min(self.stride - 1, max(self.span - 1 - after, 0)) if self.ceil_mode else 0
+        return (size + (before + after - self.span + overhang + self.stride)) // self.stride
 
     def _too_small(self) -> str:
         return f"an input of size {{}} with padding {{}} is too small for a kernel that spans {self.span}"

@@ -31,7 +31,10 @@ _LOW_BITS = 2**20 - 1
 def may_be_exact(conv: Filter) -> bool:
     """Whether some output channel is no mix of arbitrary weights: it has just one, or only simple ones."""
     weight = _by_output(conv, conv.weight.astype(np.float32, copy=False))
-    arbitrary = np.count_nonzero(weight.view(np.uint32) & _LOW_BITS, axis=1)
+    bits = weight.view(np.uint32)
+    if bits.shape[1] > 1 and (bits[:, :2] & _LOW_BITS).all():  # as in nearly every trained layer
+        return False
+    arbitrary = np.count_nonzero(bits & _LOW_BITS, axis=1)
     return bool(weight[arbitrary < 2].any())
 
 
