@@ -144,9 +144,11 @@ class Layer:
     def _admit(self, x: ArrayLike) -> tuple[Array, _Known]:
         """`x` as kernels can read it, with its type and the program for that."""
         if is_on_device(x):
-            dtype = check_device_array("the input", x, self._dtypes, self._device)
-            return x, (x.dtype, self._program(self._select(x.shape), dtype))
-        array, dtype = as_one_of("the input", x, self._dtypes)
+            array, dtype = x, check_device_array("the input", x, self._dtypes, self._device)
+            if (known := self._known_inputs.get(x.shape)) and known[0] == x.dtype:
+                return x, known
+        else:
+            array, dtype = as_one_of("the input", x, self._dtypes)
         program = self._program(self._select(array.shape), dtype)
         if len(self._known_inputs) >= _MOST_KNOWN_INPUTS:
             self._known_inputs = {}

@@ -13,7 +13,7 @@ from upfold.backends.gpu.target import Target
 from upfold.backends.guards import Specializer
 from upfold.backends.layouts import lay_out
 from upfold.backends.placement import tensors_of
-from upfold.ir.dims import Dims, Size, Sizes, product
+from upfold.ir.dims import Dims, Size, Sizes, product, size_formula
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 from upfold.ir.ops.pool import Pool
@@ -62,23 +62,22 @@ def _bytes(value: Value) -> Size:
 
 def _needs_64_bits(graph: Graph, specializer: Specializer) -> bool:
     """Whether some offset may not fit 32 bits."""
-    tensors: list[tuple[Dims, tuple[Window, ...]]] = [(x.shape, ()) for x in graph.inputs + graph.outputs]
+    shapes = {x.shape for x in (*graph.outputs, *(x for node in graph.nodes for x in node.inputs))}
+    slid = set[tuple[Dims, tuple[Window, ...]]]()
     for node in graph.nodes:
-        tensors += [(x.shape, ()) for x in node.inputs]
         if isinstance(node.op, Conv | Pool):
-            tensors += [(x.shape, node.op.windows) for x in (node.inputs[0], node.output)]
-            tensors += [((_MOST_PACKING, *x.shape), ()) for x in node.inputs[1:]]
-    return specializer.fact(_any_is_large, *dict.fromkeys(tensors))
+            slid.update((x.shape, node.op.windows) for x in (node.inputs[0], node.output))
+            shapes.update((_MOST_PACKING, *x.shape) for x in node.inputs[1:])
+    padded = {(batch + 1, depth, *map(_padded, sizes, windows)) for (batch, depth, *sizes), windows in slid}
+    # A bit is spared for sums of offsets, which a padded shape has allowed for already.
+    return specializer.fact(_reaches, 2**30, *shapes) or specializer.fact(_reaches, 2**31, *padded)
 
 
-def _any_is_large(*tensors: tuple[Shape, tuple[Window, ...]]) -> bool:
-    """Each comes with the windows that slide over it, if any."""
-    # An empty tensor's strides are numbers of a kernel too.
-    largest = max(prod(filter(None, shape)) for shape, _ in tensors)
-    for (batch, channels, *sizes), windows in (tensor for tensor in tensors if tensor[1]):
-        padded = (
-            size + sum(map(abs, w.pads_at(size))) + 2 * w.span + _OVERHANG * w.stride * w.dilation
-            for size, w in zip(sizes, windows, strict=True)
-        )
-        largest = max(largest, (batch + 1) * channels * prod(padded) // 2)
-    return largest >= 2**30
+def _padded(size: Size, window: Window) -> Size:
+    pads = sum(size_formula(abs, amount) for amount in window.pads(size))
+    return size + pads + 2 * window.span + _OVERHANG * window.stride * window.dilation
+
+
+def _reaches(limit: int, *shapes: Shape) -> bool:
+    """An empty tensor's strides are numbers of a kernel too."""
+    return any(prod(filter(None, shape)) >= limit for shape in shapes)

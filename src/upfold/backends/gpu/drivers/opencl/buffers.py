@@ -43,13 +43,13 @@ def check_memory(array: DeviceArray, is_out: bool) -> bool:
 
 def is_dense(array: DeviceArray) -> bool:
     """Whether it fills its memory from the start, in C's order."""
-    return not array.offset and _in_c_order(array.shape, array.strides, array.dtype)
+    return not array.offset and _in_c_order(array.shape, array.strides, array.dtype.itemsize)
 
 
 @lru_cache(maxsize=256)
-def _in_c_order(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> bool:
+def _in_c_order(shape: Shape, strides: Shape, item: int) -> bool:
     """A new array takes microseconds to work out its `flags`."""
-    spans = (dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    spans = (item * prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return 0 in shape or all(n == 1 or s == span for n, s, span in zip(shape, strides, spans, strict=True))
 
 

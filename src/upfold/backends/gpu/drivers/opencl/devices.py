@@ -21,8 +21,8 @@ _OUT_OF_MEMORY = (
     cl.status_code.INVALID_BUFFER_SIZE,
 )
 _DRIVER_BYTES = 512 * MIB  # PoCL maps 450 on two cores
-_POLL_SECONDS = 0.02
-_LONGEST_LOG = 2000
+_POLL_SECONDS = 0.02  # it is waited for once, and only in a forked process
+_LONGEST_LOG = 2000  # about a screenful, which holds the first errors
 LESS_MEMORY = "pass a smaller batch or input, free other arrays on the device, or use device='cpu'"
 # Tables keep things for so many contexts. Each that stays alive takes some of the device's memory.
 MOST_CONTEXTS = 8

@@ -224,8 +224,8 @@ class Program:
     def _ready(
         self, queue: Queue, arrays: tuple[Any, ...], parameters: tuple[int, ...]
     ) -> tuple[_Site, _Ready]:
-        place, key = (queue.context, queue.device), (tuple([array.shape for array in arrays]), parameters)
-        site = self._sites.peek(place) or self._sites.put(place, _Site(queue, self._graph))
+        key = (tuple([array.shape for array in arrays]), parameters)
+        site = self._sites.peek(queue.place) or self._sites.put(queue.place, _Site(queue, self._graph))
         if (ready := site.plans.peek(key)) is None:
             ready = self._prepare(site, self._graph.signature.bind(*key))
             site.plans.put(key, ready, ready.plan.table_bytes)

@@ -30,6 +30,7 @@ class Queue:
     def __init__(self, raw: cl.CommandQueue) -> None:
         check_abilities(raw.device)
         self.raw, self.context, self.device, self.ordered = raw, raw.context, raw.device, in_order(raw)
+        self.place = (self.context.int_ptr, self.device.int_ptr)  # quicker to hash than the objects
         self.pool = Pool(raw)
         self.last: cl.Event | None = None  # of what upfold enqueued
         self._outlines: Recent[DeviceArray] = Recent(_MOST_OUTLINES)
@@ -41,7 +42,7 @@ class Queue:
             check_size(self.device, prod(shape) * dtype.itemsize)
             outline = DeviceArray(self.raw, shape, dtype, allocator=lambda size: None)  # type: ignore[arg-type, return-value]
             self._outlines.put((shape, dtype), outline)
-        return empty_like(outline, self.raw, allocator)
+        return empty_like(outline, self.raw, allocator)  # type: ignore[no-any-return]
 
     def is_busy(self) -> bool:
         if self.last is None or is_over(self.last):
