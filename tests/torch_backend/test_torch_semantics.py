@@ -213,6 +213,14 @@ def test_strides_are_those_of_eager_mode_where_the_trace_predicts_others():
     check(model.to(memory_format=torch.channels_last_3d), torch.randn(2, 1, 6, 3, 5))
 
 
+def test_strides_are_those_of_eager_mode_after_a_transpose():
+    def function(net, x):
+        y = net.a(x)
+        return net.norm(y.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(y.shape)[:1] * 2
+
+    check(Net(function, a=nn.Conv2d(8, 32, 3), norm=nn.LayerNorm(32)), picture()[:1])
+
+
 def test_an_axis_of_size_one_keeps_the_stride_of_eager_mode():
     check(Net(lambda net, x: net.a(x)[:, 1:].clone(), a=conv()), picture()[:1])
 

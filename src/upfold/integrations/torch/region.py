@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from upfold.backends.cpu import Program
 from upfold.backends.cpu.execution.fingerprint import Fingerprint
-from upfold.frontends.torch.traced import example, is_tensor, traced_shape
+from upfold.frontends.torch.traced import example, is_tensor, stride_order, traced_shape
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.partition import Stretch, log
 from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
@@ -81,7 +81,9 @@ class Region:
 
     def _eager_results(self, values: Sequence[Any]) -> Sequence[torch.Tensor]:
         """Tensors with eager mode's strides. A trace predicts them reliably only for the default format."""
-        if all(has_default_strides(value) for value in values if isinstance(value, torch.Tensor)):
+        orders = [stride_order(example(node)) for node in self._steps if is_tensor(node)]
+        transposes = any(list(order) != sorted(order) for order in orders)
+        if not transposes and all(has_default_strides(v) for v in values if isinstance(v, torch.Tensor)):
             return [example(node) for node in self.outputs]
         return self._in_pytorch(*values)  # type: ignore[no-any-return]
 
