@@ -20,6 +20,15 @@ def test_a_nearest_resize_takes_litert_s_neighbours(dtype, options, before, afte
     s.check(steps=0)
 
 
+def test_only_an_axis_on_which_float32_moves_a_neighbour_cannot_be_split():
+    s = Sketch()
+    s.apply("RESIZE_NEAREST_NEIGHBOR", [s.input(1, 2, 14, 3), [82, 28]], (1, 82, 28, 3))
+    model, (x,) = upfold.load(s.bytes()), s.inputs
+    np.testing.assert_array_equal(model.map_tiles(x, tile=(None, 5)), model(x))
+    with pytest.raises(upfold.Error, match="float32"):
+        model.map_tiles(x, tile=(1, None))
+
+
 def product_less(a, b, dtype):
     s = Sketch(dtype)
     x, y = (s.input(values=np.array(values, dtype)) for values in (a, b))

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from tflite_sketch import RELU, RELU6, SAME, VALID, Sketch, schema
 
+import upfold
+
 every_type = pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
 STRIDES = {"strideH": 2, "strideW": 1}
 WINDOWS = pytest.mark.parametrize(
@@ -182,3 +184,14 @@ def test_resize(dtype, name, kind, options):
     s = Sketch(dtype)
     s.apply(name, [s.input(1, 5, 6, 3), [9, 4]], (1, 9, 4, 3), (kind, options))
     s.check()
+
+
+@every_type
+def test_a_pool_makes_only_the_channels_that_are_kept(dtype):
+    s = Sketch(dtype)
+    options = ("Pool2D", {"strideH": 2, "strideW": 2, "filterHeight": 2, "filterWidth": 2})
+    pooled = s.apply("MAX_POOL_2D", [s.input(1, 8, 6, 40)], (1, 4, 3, 40), options)
+    s.apply("SLICE", [pooled, [0, 0, 0, 3], [1, 4, 3, 20]], (1, 4, 3, 20))
+    s.check(steps=0)
+    step, _ = upfold.load(s.bytes()).profile({"t0": s.inputs[0]}, 1)[-1]
+    assert any("max pooling" in method for method in step.methods)

@@ -189,6 +189,10 @@ class Builder:
 
     def _folded(self, op: Op, inputs: Sequence[Value], types: Sequence[Type]) -> list[Array] | None:
         """None for what is better left to the kernels, or must wait for the sizes."""
+        # Most that is folded only rearranges a weight, and has no sizes but its result's.
+        rearranges = isinstance(op, Reshape | Transpose) and inputs[0].is_constant
+        if rearranges and inputs[0].array.flags.c_contiguous and Dim not in map(type, types[0].shape):
+            return op.evaluate(inputs[0].array)
         if is_symbolic((op, *types)):
             return None
         elements = sum(_elements(shape) for _, shape in types)
@@ -206,8 +210,7 @@ class Builder:
         elif not isinstance(op, View) or (isinstance(op, Reshape) and _must_copy(first)):
             self.budget.work(terms * elements)
             # Each primitive's result is held until the last is done.
-            self.budget.expect(4 * elements * len(nodes(op.expr)) if isinstance(op, Map) else 0)
-            self.budget.compute(size)
+            self.budget.compute(size, 4 * elements * len(nodes(op.expr)) if isinstance(op, Map) else 0)
         with np.errstate(all="ignore"):
             results = op.evaluate(*(x.array for x in inputs))
             return [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from upfold.ir.conditions import Condition
@@ -90,7 +91,7 @@ class Graph:
 
     def use_counts(self) -> Counter[Value]:
         """How many nodes read each value. Being an output counts as one more."""
-        return Counter([*(value for node in self.nodes for value in set(node.reads)), *self.outputs])
+        return Counter(chain(self.outputs, *[set(node.reads) for node in self.nodes]))
 
 
 def joined_labels(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from upfold.support.limits import MOST_NODES, OverLimit, check_limit
 from upfold.support.types import Array
 
 _MOST_AXES = 32  # NumPy's
+_NO_DATA = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,9 @@ def _read_operator(operator: Table, name: str, inputs: list[str], outputs: list[
 
 def _read_buffer(data: bytes, buffer: Table) -> Array:
     # Large models keep their constants after the FlatBuffer.
-    start, size = buffer.integer(1, "Q"), buffer.integer(2, "Q")
-    if start <= 1 or buffer.length(0):
-        return buffer.array(0, "u1")
-    check_range(data, start, size)
+    if (own := buffer.array(0, "u1")).size or (start := buffer.integer(1, "Q")) <= 1:
+        return own
+    check_range(data, start, size := buffer.integer(2, "Q"))
     return np.frombuffer(data, np.uint8, size, start)
 
 
@@ -94,7 +94,7 @@ def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, Tensor]:
             raise Error(f"tensor {name!r} has the impossible shape {shape}")
         if buffer and buffer >= len(buffers):
             raise Error(f"tensor {name!r} refers to buffer {buffer}, but there are {len(buffers)}")
-        data = buffers[buffer] if buffer else np.empty(0, np.uint8)
+        data = buffers[buffer] if buffer else _NO_DATA
         variable, external = bool(tensor.integer(5, "B")), bool(tensor.integer(10, "I"))
         type_code, parameters, sparsity = tensor.integer(1, "b"), tensor.table(4), tensor.table(6)
         tensors[name] = Tensor(

@@ -113,8 +113,7 @@ class Table:
 
     def _vector(self, field: int, item_bytes: int) -> tuple[int, int]:
         """Where the items start, and how many there are."""
-        position = self._target(field)
-        if position is None:
+        if (position := self._target(field)) is None:
             return 0, 0
         count = self._read("<I", position)[0]
         check_range(self._data, position + 4, count * item_bytes)

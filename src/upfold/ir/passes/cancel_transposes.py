@@ -30,6 +30,8 @@ def cancel_transposes(graph: Graph) -> Graph:
 
     def in_frame(value: Value, frame: Permutation | None = None) -> Value:
         source, own = held.get(value) or (value, _plain(value))
+        if own == (frame or _plain(value)):
+            return source
         key = source, permute(inverse(own), frame or _plain(value))
         if key not in transposed:
             transposed[key] = b.transpose(*key)
