@@ -83,7 +83,7 @@ def matmul(b: Builder, x: Value, y: Value, bias: Array | None = None) -> Value:
     if y.rank == 2 and y.is_constant and not x.is_known and 0 not in y.shape:
         b.require.equal(x.shape[-1], y.shape[0], "cannot multiply shapes {} and {}", x.shape, y.shape)
         pixels = b.to_channels_first(b.raise_rank(x, 3))
-        weight = np.ascontiguousarray(y.array.T, np.float32)[..., *[None] * (pixels.rank - 2)]
+        weight = np.asarray(y.array.T, np.float32)[..., *[None] * (pixels.rank - 2)]
         result = b.conv(pixels, Filter.of(Conv((Window(1),) * (pixels.rank - 2)), weight, bias))
         return b.reshape(b.to_channels_last(result), (*x.shape[:-1], y.shape[1]))
     rank = max(x.rank, y.rank)
