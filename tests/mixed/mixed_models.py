@@ -13,11 +13,11 @@ def block(sketch, x):
 
 
 def sandwich():
-    """Two regions around a softmax, and a connection past both."""
+    """Two regions around a normalization, and a connection past both."""
     sketch = Sketch()
     x = sketch.input("n", WIDTH, "h", "w")
     first = block(sketch, sketch.node("Sin", x))
-    second = block(sketch, sketch.node("Softmax", first, axis=1))
+    second = block(sketch, sketch.node("LpNormalization", first, axis=1))
     return sketch.model(sketch.node("Cos", sketch.node("Add", second, x)), first)
 
 

@@ -14,9 +14,11 @@ from PIL import Image
 from text_detectors import installed_file
 
 import upfold
-from upfold.runtime.handover.host import HostPart
-from upfold.runtime.handover.reports import trace
+from upfold.frontends.onnx import cut_graph
+from upfold.frontends.onnx.mixed.sessions import open_alone
 from upfold.frontends.onnx.mixed.submodel import tensor_type
+from upfold.runtime.handover.region import Region
+from upfold.runtime.handover.reports import trace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXEC = ["-m", "upfold", "exec"]
@@ -83,12 +85,14 @@ def test_kokoro_runs():
     assert got.shape == expected.shape
     assert np.isfinite(got).all()
     # Its phases wrap, so a change of 1e-7 gives another wave in ONNX Runtime too. Regions can be compared.
-    mixed, errors = model._mixed, []
-    steps, values, _ = trace(mixed, feed)
-    for part, step in steps:
-        if part.is_upfolds:
+    file, errors = model._file, []
+    steps, values, _ = trace(model._mixed, feed)
+    for step in steps:
+        if isinstance(step, Region):
             types = dict.fromkeys(step.inputs, tensor_type(TensorProto.FLOAT))
-            theirs = HostPart.alone(mixed.file, part.cut, types, mixed.settings.host).run(values)
+            cut = cut_graph(file.model.graph, step.inputs, step.outputs)
+            session = open_alone(file, cut, types, model._mixed.settings.host).session
+            theirs = session.run(step.outputs, {name: values[name] for name in step.inputs})
             errors += [
                 np.linalg.norm(values[name] - y) / np.linalg.norm(y)
                 for name, y in zip(step.outputs, theirs, strict=True)

@@ -68,7 +68,7 @@ def test_refusals_are_explained_and_logged(opener, caplog):
     caplog.set_level(logging.INFO, "upfold.onnxruntime")
     model, tiny = opener(sandwich()), {"x0": picture(2, 2)}
     model.run(tiny) if opener is upfold.load else model.run(None, tiny)
-    for feed, reason in ((FEED, "upfold does not run Softmax"), (tiny, "the inputs are too small")):
+    for feed, reason in ((FEED, "upfold does not run LpNormalization"), (tiny, "the inputs are too small")):
         assert f"because {reason}" in model.explain(feed)
         assert f"because {reason}" in caplog.text
 

@@ -12,6 +12,7 @@ from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
 from upfold.runtime.handover.host import HostPart
+from upfold.support.errors import OutOfMemory
 
 
 def check(model, source, *arrays):
@@ -44,6 +45,38 @@ def test_control_flow(flag):
 
 
 @pytest.mark.usefixtures("only_in_parts")
+def test_a_region_computes_with_its_sizes():
+    s = Sketch()
+    x = s.node("Sin", s.input("n", WIDTH, "h", "w"))
+    rows = s.node("Reshape", block(s, x), [0, WIDTH, -1])
+    source = s.model(block(s, s.node("Reshape", rows, s.node("Shape", x))))
+    model = upfold.load(source)
+    for x in (picture(), picture(57, 33, batch=2)):
+        check(model, source, x)
+        assert model.explain({"x0": x}).count("upfold, ") == 1
+
+
+def test_a_node_that_needs_to_know_two_inputs_sizes_is_left():
+    """Only the whole model shows that the resize doubles. At other ratios ONNX Runtime has its own way."""
+    s = Sketch()
+    small = block(s, s.input(1, WIDTH, "h", "w"))
+    large = s.node("Resize", small, "", np.float32([1, 1, 2, 2]))
+    later = s.node("Add", small, s.node("Sin", s.node("ReduceMax", large, keepdims=0)))
+    source = s.model(block(s, s.node("Resize", later, "", "", s.node("Shape", large))))
+    session = upfold.InferenceSession(source)
+    assert_close(session.run(None, {"x0": picture()})[0], run_onnxruntime(source, picture())[0])
+    assert "Resize with positions that may be near a tie" in session.explain({"x0": picture()})
+
+
+def test_running_out_of_memory_is_no_refusal():
+    with (
+        mock.patch("upfold.frontends.onnx.mixed.survey.Survey._add_input", side_effect=OutOfMemory("full")),
+        pytest.raises(OutOfMemory, match="full"),
+    ):
+        upfold.load(sandwich())
+
+
+@pytest.mark.usefixtures("only_in_parts")
 def test_weights_in_another_file(tmp_path):
     path = tmp_path / "módel.onnx"
     onnx.save(
@@ -60,7 +93,7 @@ def test_explain_gives_places_and_shares():
         *[("ONNX Runtime", "0.0%"), ("upfold", "50.0%")] * 2,
         ("ONNX Runtime", "0.0%"),
     ]
-    assert "Softmax on ONNX Runtime -> (1, 96, 40, 48)" in text
+    assert "LpNormalization on ONNX Runtime -> (1, 96, 40, 48)" in text
     assert text.endswith("upfold runs 100.0% of the arithmetic.")
 
 
@@ -77,6 +110,20 @@ def test_a_region_that_saves_too_little_is_not_taken():
     check(model, source, np.ones((1, 4, 8, 8), np.float32))
 
 
+@pytest.mark.parametrize(("side", "regions"), [(8, 1), (48, 2)])
+def test_a_slower_node_is_taken_only_where_that_spares_more(side, regions):
+    s = Sketch()
+    x = s.input(1, WIDTH, 48, 48)
+    y = block(s, s.node("Sin", x))
+    small = s.node("MaxPool", y, kernel_shape=[48 // side] * 2, strides=[48 // side] * 2)
+    rows = s.node("Reshape", small, [WIDTH, -1])
+    scores = s.node("MatMul", s.node("Transpose", rows), rows)
+    source = s.model(block(s, s.node("Add", y, s.node("ReduceMean", scores, keepdims=0))))
+    model = upfold.load(source)
+    check(model, source, picture(48))
+    assert model.explain({x: picture(48)}).count("upfold, ") == regions
+
+
 def test_tiny_inputs_stop_being_handed_over():
     model = upfold.load(sandwich())
     with mock.patch.object(HostPart, "run", autospec=True, side_effect=HostPart.run) as run:
@@ -87,11 +134,11 @@ def test_tiny_inputs_stop_being_handed_over():
 
 
 def test_refusals_list_the_operators():
-    with pytest.raises(upfold.Error, match=r"does not support: Sin; Softmax; Cos$"):
+    with pytest.raises(upfold.Error, match=r"does not support: Sin; LpNormalization; Cos$"):
         upfold.load(sandwich(), fallback=False)
     with (
         mock.patch("upfold.api.loading.find_spec", return_value=None),
-        pytest.raises(upfold.Error, match=r"Sin; Softmax; Cos.*onnxruntime extra"),
+        pytest.raises(upfold.Error, match=r"Sin; LpNormalization; Cos.*onnxruntime extra"),
     ):
         upfold.load(sandwich())
 

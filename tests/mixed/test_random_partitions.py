@@ -29,12 +29,14 @@ def moves(s, random):
     return [
         *[lambda x, _: s.conv(x, CHANNELS, CHANNELS, (3, 3), pads=[1] * 4)] * 5,
         lambda x, _: s.conv(x, CHANNELS, CHANNELS, (3, 3), CHANNELS, True, pads=[1] * 4),
-        lambda x, _: node(random.choice(["Relu", "Tanh", "Identity", "Sin", "Softmax"]), x),
+        lambda x, _: node(
+            random.choice(["Relu", "Tanh", "Identity", "Sin", "Softmax", "LpNormalization"]), x
+        ),
         *[lambda x, y: node(random.choice(["Add", "Sub", "Max"]), x, y)] * 3,
         lambda x, y: node("Reshape", node("Flatten", x), node("Shape", y)),
         lambda x, y: node("Add", x, node("ConstantOfShape", node("Shape", y))),
         lambda x, y: node("Mul", x, node("Cos", node("GlobalAveragePool", y))),
-        lambda x, y: node("Add", x, node("ReduceSum", node("Sin", y), keepdims=0)),
+        lambda x, y: node("Add", x, node("ReduceMean", node("Sin", y), keepdims=0)),
         lambda x, y: node("Div", x, node("Cast", node("Gather", node("Shape", y), 2), to=TensorProto.FLOAT)),
         lambda x, y: node("Where", node("Less", s.normal(CHANNELS, 1, 1), 0.0), x, y),
         lambda x, _: node("Slice", x, [-1], [-99], [1], [-1]),

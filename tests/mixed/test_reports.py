@@ -21,6 +21,12 @@ def share(model, x):
     return float(re.search(r"upfold runs (.*)% of", upfold.load(model).explain({"x0": x}))[1]) / 100
 
 
+def in_doubles(s, op_type, y, weight, **attributes):
+    """upfold leaves those to ONNX Runtime."""
+    doubles = (s.node("Cast", it, to=onnx.TensorProto.DOUBLE) for it in (y, weight))
+    return s.node("Cast", s.node(op_type, *doubles, **attributes), to=onnx.TensorProto.FLOAT)
+
+
 def in_a_branch(s, y):
     weight = s.constant(s.normal(48, 900))
     result = helper.make_tensor_value_info("inner", onnx.TensorProto.FLOAT, None)
@@ -38,9 +44,9 @@ def recurrent(s, y):
 @pytest.mark.parametrize(
     ("foreign", "work"),
     [
-        (lambda s, y: s.node("MatMul", y, s.normal(48, 900)), WIDTH * PIXELS * 900),
+        (lambda s, y: in_doubles(s, "MatMul", y, s.normal(48, 900)), WIDTH * PIXELS * 900),
         (
-            lambda s, y: s.node("Gemm", s.node("Reshape", y, [48, -1]), s.normal(48, 900), transA=1),
+            lambda s, y: in_doubles(s, "Gemm", s.node("Reshape", y, [48, -1]), s.normal(48, 900), transA=1),
             WIDTH * PIXELS * 900,
         ),
         (lambda s, y: s.node("Einsum", y, s.normal(48, 900), equation="...w,wv->...v"), WIDTH * PIXELS * 900),
@@ -59,7 +65,7 @@ def test_shares_where_onnx_cannot_infer_the_sizes():
     pads = s.node("Reshape", s.node("Transpose", np.zeros((4, 2), int)), [-1])
     y = block(s, s.node("Pad", s.conv(s.input(1, WIDTH, "h", "w"), WIDTH, WIDTH), pads))
     ours, theirs = IN_A_BLOCK + WIDTH * WIDTH * PIXELS, WIDTH * PIXELS * 900
-    model = s.model(s.node("MatMul", y, s.normal(48, 900)))
+    model = s.model(in_doubles(s, "MatMul", y, s.normal(48, 900)))
     assert share(model, picture()) == pytest.approx(ours / (ours + theirs), abs=1e-3)
 
 
@@ -67,28 +73,30 @@ def test_inputs_that_run_wholly_in_onnxruntime_give_upfold_no_share():
     assert (share(sandwich(), picture(2, 2)), share(sandwich(), picture())) == (0, 1)
 
 
-def test_free_sizes_are_blamed_only_where_there_are_some():
-    def model(*shape):
-        s = Sketch()
-        x = s.input(*shape)
-        size = s.node(
-            "Cast", s.node("Gather", s.node("Shape", s.node("Sin", x)), 2), to=onnx.TensorProto.FLOAT
-        )
-        return s.model(s.node("Div", x, size))
+def test_a_regions_matrix_products_count():
+    s = Sketch()
+    y = block(s, s.node("MatMul", block(s, s.input(1, WIDTH, "h", 48)), s.normal(48, 48)))
+    ours, theirs = 2 * IN_A_BLOCK + WIDTH * PIXELS * 48, WIDTH * PIXELS * 900
+    model = s.model(in_doubles(s, "MatMul", y, s.normal(48, 900)))
+    assert share(model, picture()) == pytest.approx(ours / (ours + theirs), abs=1e-3)
 
+
+@pytest.mark.parametrize("length", [8, "n"])
+def test_sizes_behind_a_refused_node_are_not_blamed(length):
+    s = Sketch()
+    x = s.input(1, 2, length)
+    size = s.node("Cast", s.node("Gather", s.node("Shape", s.node("Sin", x)), 2), to=onnx.TensorProto.FLOAT)
     with pytest.raises(upfold.Error, match=r"support: Sin$"):
-        upfold.load(model(1, 2, 8), fallback=False)
-    with pytest.raises(upfold.Error, match="free input sizes"):
-        upfold.load(model(1, 2, "n"), fallback=False)
+        upfold.load(s.model(s.node("Div", x, size)), fallback=False)
 
 
 def test_errors_about_cuts_name_tensors():
     with pytest.raises(upfold.Error, match=r"outputs=\['x0'\] to end before .* inputs=\['t0'\]"):
         upfold.load(sandwich()).stream()
     with pytest.raises(
-        upfold.Error, match=r"'Softmax t4' is a node, which reads \['t3'\] and makes \['t4'\]"
+        upfold.Error, match=r"'LpNormalization t4' is a node, which reads \['t3'\] and makes \['t4'\]"
     ):
-        upfold.load(sandwich(), outputs=["Softmax t4"])
+        upfold.load(sandwich(), outputs=["LpNormalization t4"])
 
 
 def test_amx_is_named_only_for_steps_that_use_it():

@@ -78,7 +78,7 @@ def test_thread_count_is_honoured_for_the_session_alone(regions):
     upfold.set_num_threads(1)
     with mock.patch("upfold.runtime.devices.cpu.Program", wraps=upfold.backends.cpu.Program) as program:
         session = upfold.InferenceSession(sandwich(), options)
-    assert {call.kwargs["threads"] for call in program.call_args_list} == {3}
+    assert {call.args[2] for call in program.call_args_list} == {3}
     assert_all_close(session.run(None, FEED), Original(sandwich()).run(None, FEED))
     assert (regions.call_count, upfold.get_num_threads()) == (2, 1)
 

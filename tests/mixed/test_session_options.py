@@ -142,12 +142,17 @@ def test_a_loaded_model_does_not_repeat_its_noise():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
-@pytest.mark.parametrize("op_type", ["Softmax", "MatMul"])
+@pytest.mark.parametrize("op_type", ["LpNormalization", "Einsum"])
 def test_threads_do_not_multiply(op_type):
     s = Sketch()
     x = s.input(1, WIDTH, "h", 48)
     for _ in range(8):
-        x = s.node(op_type, block(s, x), *[np.eye(48)] * (op_type == "MatMul"))
+        x = block(s, x)
+        x = (
+            s.node(op_type, x, np.eye(48), equation="...w,wv->...v")
+            if op_type == "Einsum"
+            else s.node(op_type, x)
+        )
     before = len(os.listdir("/proc/self/task"))
     session = upfold.InferenceSession(s.model(x), options_with(intra_op_num_threads=4))
     session.run(None, FEED)

@@ -89,12 +89,14 @@ def _nested(depth):
 def refused_files():
     """Each file's name, its bytes, and words from its refusal."""
     valid = _with(lambda s: s.node("Neg", s.input(2)))
-    words = {"slow MatMul": "over constants", "ConstantOfShape": "bytes of uniform constants"}
+    words = {"slow MatMul": "over constants"}
+    words |= dict.fromkeys(["ConstantOfShape", "Expand", "Tile"], "bytes of uniform constants")
     for name, build in GIANTS.items():
         yield name, _with(build), words.get(name, "bytes of computed constants")
     yield "sparse", _sparse(), "bytes of computed constants"
     yield "nodes", valid + _sized(7, _sized(1, b"") * MOST_NODES), "100,001 nodes"
-    yield "millions of nodes", valid + _sized(7, _sized(1, b"") * 30_000_000), "or more nodes"
+    yield "millions of nodes", valid + _sized(7, _sized(1, b"") * 3_000_000), "3,000,001 nodes"
+    yield "tensors", valid + _sized(7, _sized(5, b"") * MOST_CONNECTIONS), "tensors, and the limit"
     yield "inputs", valid + _sized(7, _sized(1, _sized(1, b"x0") * MOST_CONNECTIONS)), "inputs and outputs"
     yield "doubling functions", calling(40, calls=2), "with those of subgraphs and functions"
     yield "deep functions", calling(3000), "levels of functions"

@@ -5,7 +5,7 @@ from upfold.support.errors import Error
 MOST_FILE_BYTES = 1 << 31  # as in protobuf and FlatBuffers
 MOST_NODES = 100_000
 MOST_CONNECTIONS = 1_000_000  # the inputs and outputs of all nodes
-MOST_CONSTANT_BYTES = 1 << 37  # in all, with those in other files and those computed at load
+MOST_CONSTANT_BYTES = 1 << 37  # stored, with those in other files
 # Of constants that stand for more than they store, as sparse and uniform ones do, counting every use.
 MOST_EXPANDED_BYTES = 1 << 33
 # So that a small file cannot fill the memory, what it computes is also bound to what it stores.
@@ -48,14 +48,10 @@ class Budget:
 
     def store(self, size: int) -> None:
         self._stored += size
-        check_limit("bytes of constants", self._stored + self._computed, MOST_CONSTANT_BYTES)
+        check_limit("bytes of constants", self._stored, MOST_CONSTANT_BYTES)
 
-    def expect(self, size: int) -> None:
-        """Checks that so many bytes could still be computed."""
-        computed = self._computed + size
-        check_limit("bytes of computed constants", computed, MOST_UNBACKED_BYTES + MOST_GROWTH * self._stored)
-        check_limit("bytes of constants", self._stored + computed, MOST_CONSTANT_BYTES)
-
-    def compute(self, size: int) -> None:
-        self.expect(size)
+    def compute(self, size: int, passing: int = 0) -> None:
+        """`passing` bytes are held only meanwhile."""
         self._computed += size
+        most = MOST_UNBACKED_BYTES + MOST_GROWTH * self._stored
+        check_limit("bytes of computed constants", self._computed + passing, most)

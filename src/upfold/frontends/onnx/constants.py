@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from upfold.frontends.onnx.call import Call
-from upfold.frontends.onnx.file import TENSOR_TYPES
-from upfold.frontends.onnx.schema import TensorProto
+from upfold.frontends.onnx.file import numpy_type
 from upfold.frontends.onnx.statistics import reduced_axes
 from upfold.frontends.refusals import Malformed
 from upfold.ir import composites
@@ -17,18 +16,9 @@ from upfold.ir.builder import Builder
 from upfold.ir.dims import product
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
-from upfold.support.lazy import importing
 from upfold.support.types import Array
 
 _STRING: Any = "string"
-# The onnx package knows the others, but is slower to import than a model is to load.
-_USUAL_TYPES = {
-    **TENSOR_TYPES,
-    TensorProto.INT32: "int32",
-    TensorProto.INT64: "int64",
-    TensorProto.BOOL: "bool",
-    TensorProto.DOUBLE: "float64",
-}
 
 
 def from_file(array: Array) -> Value:
@@ -111,7 +101,7 @@ def clip(b: Builder, node: Call) -> Value:
 
 def cast(b: Builder, node: Call) -> Value:
     x = node.value()
-    to = node.value(1).dtype if node.op_type == "CastLike" else _type_name(node.integer("to"))
+    to = node.value(1).dtype if node.op_type == "CastLike" else numpy_type(node.integer("to")).name
     if to in ("object", "string", "float8_e8m0fnu"):
         raise Unsupported(f"type {to}")
     if to.startswith("float8") and node.flag("saturate", True):
@@ -136,15 +126,3 @@ def reduction(function: Callable[..., Any], b: Builder, node: Call) -> Value:
 
 def norm(values: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     return np.asarray(np.hypot.reduce(values, axes, np.float64, keepdims=keepdims, initial=0))
-
-
-def _type_name(code: int) -> str:
-    if code in _USUAL_TYPES:
-        return _USUAL_TYPES[code]
-    with importing("onnx"):
-        import onnx
-
-    try:
-        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)).name
-    except KeyError:
-        raise Malformed(f"the type {code} is unknown") from None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from upfold.frontends.onnx.external import Stretch, data_folders, is_external, l
 from upfold.frontends.onnx.schema import GraphProto, ModelProto, NodeProto, TensorProto
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.source import Source, read_source
-from upfold.support.errors import Error
+from upfold.support.errors import Error, OutOfMemory
 from upfold.support.lazy import cached_property, importing
 from upfold.support.limits import MOST_NODES, Budget, check_limit
 from upfold.support.types import Array, DType
@@ -26,12 +27,15 @@ TENSOR_TYPES: dict[int, DType] = {
     TensorProto.UINT8: "uint8",
     TensorProto.INT8: "int8",
 }
+# Each with the field that lists its values. The onnx package knows the others, but is slow to import.
 _USUAL_TYPES: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("<f4", "float_data"),
+    TensorProto.DOUBLE: ("<f8", "double_data"),
     TensorProto.INT64: ("<i8", "int64_data"),
     TensorProto.INT32: ("<i4", "int32_data"),
     TensorProto.UINT8: ("u1", "int32_data"),
     TensorProto.INT8: ("i1", "int32_data"),
+    TensorProto.BOOL: ("?", "int32_data"),
     TensorProto.FLOAT16: ("<f2", "int32_data"),
 }
 # A type's name holds its width, as in FLOAT8E4M3FN.
@@ -79,26 +83,40 @@ class ModelFile:
     def arrays(self, tensors: Collection[TensorProto], budget: Budget) -> list[Array]:
         """Their values, which keep no part of the model alive. Other files are counted before any is read."""
         budget.store(sum(self.locate(tensor).length for tensor in tensors if is_external(tensor)))
-        arrays = []
-        for tensor in tensors:
-            size, external = byte_count(tensor), self.external_data(tensor) if is_external(tensor) else None
-            try:
-                arrays.append(_array(tensor, external))
-            except (ValueError, TypeError, KeyError, OverflowError) as error:
-                raise error if isinstance(error, Error) else _unreadable(tensor, str(error)) from None
-            budget.store(size if external is None else 0)
+        arrays = [_array(it, self.external_data(it) if is_external(it) else None) for it in tensors]
+        budget.store(sum(x.nbytes for x, it in zip(arrays, tensors, strict=True) if not is_external(it)))
         return arrays
+
+
+def numpy_type(code: int) -> np.dtype[Any]:
+    if code in _USUAL_TYPES:
+        return np.dtype(_USUAL_TYPES[code][0])
+    try:
+        return cast(np.dtype[Any], import_onnx().helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise Malformed(f"the type {code} is unknown") from None
+
+
+def import_onnx() -> Any:
+    with importing("onnx"):
+        import onnx
+    return onnx
 
 
 def byte_count(tensor: TensorProto) -> int:
     """What its type and shape ask for."""
     if tensor.data_type not in _BITS:
         raise _unreadable(tensor, f"its type, {tensor.data_type}, is unknown")
-    if len(shape := tensor.dims[:]) > MOST_AXES:
+    return -(-prod(_checked_shape(tensor)) * _BITS[tensor.data_type] // 8)
+
+
+def _checked_shape(tensor: TensorProto) -> list[int]:
+    shape: list[int] = tensor.dims[:]
+    if len(shape) > MOST_AXES:
         raise _unreadable(tensor, f"it has {len(shape)} axes")
     if shape and min(shape) < 0:
         raise _unreadable(tensor, f"its shape {shape} has a negative size")
-    return -(-prod(shape) * _BITS[tensor.data_type] // 8)
+    return shape
 
 
 def check_filled(tensor: TensorProto) -> None:
@@ -109,23 +127,22 @@ def check_filled(tensor: TensorProto) -> None:
 
 
 def _array(tensor: TensorProto, external: bytes | None) -> Array:
-    if tensor.data_type not in _USUAL_TYPES:
-        return _unusual_array(tensor, external)
-    dtype, listing = _USUAL_TYPES[tensor.data_type]
-    if raw := tensor.raw_data if external is None else external:
-        return np.frombuffer(raw, dtype).reshape(tensor.dims[:])
-    listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
-    return np.array(getattr(tensor, listing), listed).view(dtype).reshape(tensor.dims[:])
-
-
-def _unusual_array(tensor: TensorProto, external: bytes | None) -> Array:
-    with importing("onnx"):
-        import onnx
-
-    if external is not None:
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=external)
-    check_filled(tensor)  # some versions of onnx make up what is missing
-    return onnx.numpy_helper.to_array(tensor)
+    shape = _checked_shape(tensor)
+    if tensor.data_type not in _USUAL_TYPES and external is None:
+        check_filled(tensor)  # some versions of onnx make up what is missing
+    try:
+        if tensor.data_type not in _USUAL_TYPES:
+            inline = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=external)
+            return np.asarray(import_onnx().numpy_helper.to_array(tensor if external is None else inline))
+        dtype, listing = _USUAL_TYPES[tensor.data_type]
+        if raw := tensor.raw_data if external is None else external:
+            return np.frombuffer(raw, dtype).reshape(shape)
+        listed = "<u2" if dtype == "<f2" else dtype  # float16 is listed by its bits
+        return np.array(getattr(tensor, listing), listed).view(dtype).reshape(shape)
+    except OutOfMemory:
+        raise
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise _unreadable(tensor, str(error)) from None
 
 
 def _unreadable(tensor: TensorProto, reason: str) -> Malformed:

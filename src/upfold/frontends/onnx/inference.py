@@ -1,23 +1,20 @@
 """ONNX's own inference of types and shapes, and what must be checked before its native code sees a model."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
-from upfold.frontends.onnx.file import WITH_BODIES, subgraphs
+from upfold.frontends.onnx.file import WITH_BODIES, import_onnx, subgraphs
 from upfold.frontends.onnx.schema import GraphProto, ModelProto, NodeProto
 from upfold.frontends.refusals import Malformed
-from upfold.support.lazy import importing
 from upfold.support.limits import MOST_NESTING, MOST_NODES, check_limit
 
 
 def inferred_graph(model: ModelProto) -> GraphProto:
     """The graph as it came if ONNX finds a fault, which is then left for whoever needs that part."""
-    with importing("onnx"):
-        import onnx
-
-    try:
-        return onnx.shape_inference.infer_shapes(model).graph
-    except Exception:  # its C++ exceptions arrive as many of Python's
-        return model.graph
+    infer_shapes = import_onnx().shape_inference.infer_shapes
+    with suppress(Exception):  # its C++ exceptions arrive as many of Python's
+        model = infer_shapes(model)
+    return model.graph
 
 
 def expanded_nodes(model: ModelProto, nodes: Iterable[NodeProto]) -> list[NodeProto]:

@@ -1,7 +1,7 @@
 """ONNX's message types, without importing the `onnx` package.
 
 That import takes half a second, longer than loading a model and running it. So only the module that protobuf
-generated is run. Protobuf keeps one class for each message, so the package gets the same ones if it comes later.
+generated is run. Protobuf keeps one class for each message, so a later import gets the same ones.
 """
 
 from importlib.machinery import PathFinder

@@ -62,7 +62,7 @@ class _Network:
         self._returned = {*cut.outputs, *self._behind(made_freely)[0]}
 
     def candidates(self) -> set[SourceNode]:
-        """A region takes the nodes that upfold runs more slowly only if it is then worth more than its pieces."""
+        """A region takes nodes that upfold runs more slowly only if it is then worth more than its pieces."""
         supported = [node for node in self._nodes if node in self._survey.supported]
         ours = self._near_convolutions([node for node in supported if self._saving([node]) >= 0])
         pieces = {piece[0]: self.worth(piece) for piece in self.regions(ours)}

@@ -70,7 +70,7 @@ def _divide(
         try:
             graph = import_cut(file, part.cut, inputs).graph
         except Error:
-            # By itself, a region does not know how its inputs' sizes are related. A node may have needed that.
+            # By itself, a region does not know how its inputs' sizes are related, which a node may need.
             types = {info.name: tensor_type(element_code(info.dtype.name), info.shape) for info in inputs}
             if not (more := Survey(file, part.cut, inputs=types).refused):
                 raise

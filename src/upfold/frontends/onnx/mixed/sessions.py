@@ -33,11 +33,12 @@ def open_parts(
 ) -> list[Entry]:
     """Adds to `types` what only ONNX Runtime can tell.
 
-    Parts that pass sequences or the like cannot share a session. They get a single thread, all but the largest.
+    Parts that pass sequences or the like cannot share a session. All but the largest get a single thread.
     """
     if len(cuts) <= 1:
         return [open_alone(file, cut, types, settings) for cut in cuts]
-    shared, apart = {}, {}
+    shared: dict[int, Cut] = {}
+    apart: dict[int, Cut] = {}
     for index, cut in enumerate(cuts):
         if not all(name in types for name in cut.outputs):
             types.update(_output_types(open_alone(file, cut, types, settings, False).session) | types)

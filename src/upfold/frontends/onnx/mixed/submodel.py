@@ -61,4 +61,4 @@ def tensor_type(element: int, shape: Sequence[object] | None = None) -> TypeProt
 def element_code(dtype: str) -> int:
     """ONNX's number for NumPy's type."""
     name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
-    return TensorProto.DataType.Value(name.upper().replace("_", ""))
+    return int(TensorProto.DataType.Value(name.upper().replace("_", "")))
