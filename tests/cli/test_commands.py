@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,7 +16,8 @@ from PIL import Image
 from processes import python_command
 from small_models import blur, double, sum_and_difference
 
-from upfold import __version__, load
+from upfold import __version__
+from upfold.backends.gpu import tuning
 from upfold.backends.gpu.lowering.convolution import candidates
 from upfold.cli import main, progress
 
@@ -338,11 +340,11 @@ def test_opencl_tuning_stores_choices_that_later_loads_use(upfold, monkeypatch, 
     monkeypatch.setenv("UPFOLD_CACHE_DIR", str(tmp_path / "cache"))
     explain = ("explain", "blur.onnx", "--shape", "1x2x99999", "--device", "opencl")
     default = upfold(*explain)
-    assert "ms tuned" in upfold("tune", "blur.onnx", "--shape", "1x2x500", "--tries", "2")
+    with mock.patch.object(tuning, "candidates", wraps=candidates) as asked:
+        assert "ms tuned" in upfold("tune", "blur.onnx", "--shape", "1x2x500", "--tries", "2")
     (file,) = (tmp_path / "cache" / "opencl").iterdir()
     (signature,) = json.loads(file.read_text())
-    graph = load("blur.onnx", device="opencl")._program
-    (problem,) = graph.problems((np.empty((1, 2, 9)),))
+    (problem,) = asked.call_args.args
     other = next(method for method in candidates(problem) if str(method.tiling) not in default)
     file.write_text(json.dumps({signature: other.name}))
     assert str(other.tiling) in upfold(*explain)
