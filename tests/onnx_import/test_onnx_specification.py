@@ -147,5 +147,5 @@ def test_a_sequence_is_not_taken_for_a_tensor():
 
 def test_a_folded_node_s_attributes_are_checked_too():
     s = Sketch()
-    with pytest.raises(upfold.Error, match="Add with attributes ..broadcast"):
+    with pytest.raises(upfold.Error, match=r"Add with attributes \['broadcast"):
         upfold.load(s.model(s.node("Add", [1.0], [2.0], broadcast=1)))

@@ -91,6 +91,13 @@ def test_sizes_as_results_and_operands():
             np.testing.assert_array_equal(got, expected, strict=True)
 
 
+@pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceProd", "ReduceL2", "ReduceMean", "Exp", "Round"])
+def test_sizes_as_floats(op_type):
+    s = Sketch()
+    sizes = s.node("Cast", s.node("Shape", s.input(*FREE)), to=TensorProto.FLOAT)
+    assert_matches_onnxruntime(s.model(s.node(op_type, sizes)), *SHAPES)
+
+
 def test_scales_that_are_worked_out_from_sizes():
     s = Sketch()
     x = s.input(*FREE)

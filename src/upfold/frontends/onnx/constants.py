@@ -1,8 +1,7 @@
 """Converters for constants and sizes. They are exact in any type, and leave no node."""
 
-from collections.abc import Callable
-from functools import reduce
-from math import ceil
+from functools import partial, reduce
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
@@ -84,7 +83,7 @@ def power(b: Builder, node: Call) -> Value:
 
 
 def where(b: Builder, node: Call) -> Value:
-    if node.value(0).dtype != "bool" or node.value(1).dtype != node.value(2).dtype:
+    if str(node.value(0).dtype) != "bool" or node.value(1).dtype != node.value(2).dtype:
         raise Malformed("it needs a condition of type bool, and two inputs of one type")
     return b.compute("where", *map(node.value, range(3)))
 
@@ -111,18 +110,17 @@ def cast(b: Builder, node: Call) -> Value:
     return x if x.dtype == to else b.compute("cast", x, dtype=to)
 
 
-def reduction(function: Callable[..., Any], b: Builder, node: Call) -> Value:
-    """`function` is like `np.sum`."""
-    x, axes = node.value(), reduced_axes(node)
-    values = node.known(0, "its input", True) if x.is_integer else node.constant(0, "its input", True)
-    b.budget.work(values.size)
-    b.budget.compute(
-        8 * np.prod([n for axis, n in enumerate(values.shape) if axis not in axes], dtype=object)
-    )
-    with np.errstate(all="ignore"):
-        y = constant(function(values, tuple(axes), keepdims=True), x.dtype)
-    return y if node.flag("keepdims", True) else composites.squeeze(b, y, axes)
-
-
-def norm(values: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    return np.asarray(np.hypot.reduce(values, axes, np.float64, keepdims=keepdims, initial=0))
+def reduction(name: str, b: Builder, node: Call) -> Value:
+    """By NumPy's function `name` of two arguments."""
+    x, axes, function = node.value(), reduced_axes(node), getattr(np, name)
+    b.budget.work(x.array.size)
+    b.budget.compute(8 * prod(size for axis, size in enumerate(x.array.shape) if axis not in axes))
+    if x.is_constant:
+        with np.errstate(all="ignore"):
+            wide = None if x.is_integer else np.float64
+            x = constant(function.reduce(x.array, tuple(axes), wide, keepdims=True), x.dtype)
+    else:
+        for axis in axes:
+            terms = (b.slice(x, axis, index, 1) for index in range(x.array.shape[axis]))
+            x = reduce(partial(b.compute, name), terms, constant(function.identity, x.dtype))
+    return x if node.flag("keepdims", True) else composites.squeeze(b, x, axes)

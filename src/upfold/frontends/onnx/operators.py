@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from upfold.frontends.onnx import (
     constants,
     convolutions,
@@ -90,7 +88,7 @@ OPERATORS: dict[str, Operator] = {
     "ReduceMean": Operator(partial(statistics.reduction, "mean"), _REDUCTION, 2),
     "ReduceMax": Operator(partial(statistics.reduction, "max"), _REDUCTION, 2),
     "ReduceSum": Operator(
-        partial(statistics.reduction, "sum"), _REDUCTION, 2, partial(constants.reduction, np.sum)
+        partial(statistics.reduction, "sum"), _REDUCTION, 2, partial(constants.reduction, "add")
     ),
     "Softmax": Operator(statistics.softmax, ("axis",)),
     "BatchNormalization": Operator(
@@ -130,8 +128,8 @@ OPERATORS: dict[str, Operator] = {
     "Not": _unary(None, "logical_not"),
     "Or": _comparison("logical_or"),
     "Range": Operator(None, ("stash_type",), 3, constants.range_),
-    "ReduceL2": Operator(None, _REDUCTION, 2, partial(constants.reduction, constants.norm)),
-    "ReduceProd": Operator(None, _REDUCTION, 2, partial(constants.reduction, np.prod)),
+    "ReduceL2": Operator(None, _REDUCTION, 2, partial(constants.reduction, "hypot")),
+    "ReduceProd": Operator(None, _REDUCTION, 2, partial(constants.reduction, "multiply")),
     "Round": _unary(None, "rint"),
     "Where": Operator(None, (), 3, constants.where),
     # Elementwise

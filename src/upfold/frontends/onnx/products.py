@@ -12,7 +12,8 @@ from upfold.support.errors import Unsupported
 
 
 def matmul(b: Builder, node: Call) -> Value:
-    return composites.matmul(b, *_factors(node, 2))
+    x, y = _factors(node, 2)
+    return composites.matmul(b, x, y)
 
 
 def gemm(b: Builder, node: Call) -> Value:

@@ -9,7 +9,7 @@ from upfold.frontends.onnx.call import Call
 from upfold.frontends.refusals import Malformed
 from upfold.ir import composites
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Size, ceil_div, is_natural, maximum, minimum, product
+from upfold.ir.dims import Size, ceil_div, is_natural, maximum, minimum
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
 
@@ -51,14 +51,9 @@ def split(b: Builder, node: Call) -> list[Value]:
     elif not lengths:
         check_size(b, size % count, 0, "an axis of size {} does not split into {} equal parts", size, count)
         lengths = [size // count] * count
-    complaint = (
-        "the lengths {} do not split an axis of size {} into {} outputs",
-        tuple(lengths),
-        size,
-        count,
-    )
-    for pair in ((len(lengths), count), (sum(lengths), size), *((minimum(n, 0), 0) for n in lengths)):
-        check_size(b, *pair, *complaint)
+    message = "the lengths {} do not split an axis of size {} into {} outputs"
+    for got, wanted in ((len(lengths), count), (sum(lengths), size), *((minimum(n, 0), 0) for n in lengths)):
+        check_size(b, got, wanted, message, tuple(lengths), size, count)
     return [b.slice(x, axis, end - n, n) for n, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
@@ -67,17 +62,17 @@ def gather(b: Builder, node: Call) -> Value:
     if positions.dtype.kind != "i":
         raise Malformed(f"indices must be signed integers, got {positions.dtype}")
     size = x.shape[axis := positive_axis(node.integer("axis", 0), x.rank)]
-    shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
-    if x.is_known:
-        b.budget.compute(max(product(shape), positions.size) * x.array.itemsize)
+    b.budget.compute(positions.nbytes)  # they may stand for many more than they store
     if positions.size and isinstance(size, int) and not -size <= positions.min() <= positions.max() < size:
         raise Error(f"indices must lie in [{-size}, {size}), got {positions.min()} to {positions.max()}")
     if x.is_known:
+        b.budget.compute(x.array.nbytes // max(x.array.shape[axis], 1) * positions.size)
         return constant(np.take(x.array, positions, axis), x.dtype)
     parts = [
         b.slice(x, axis, first + size * (first < 0), count, step)
         for first, count, step in _runs(positions.ravel().tolist())
     ]
+    shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
     return b.reshape(b.concat(parts or [b.slice(x, axis, 0, 0)], axis), shape)
 
 
