@@ -8,8 +8,8 @@ from onnx_sketch import Sketch
 import upfold
 from upfold import reference
 from upfold.backends.cpu import Program
-from upfold.ir.graph import Graph, Node
-from upfold.ir.ops.convolution import Convolution
+from upfold.ir.builder import Builder
+from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.window import Window
 
 
@@ -40,6 +40,34 @@ def test_very_long_sums(method):
     assert relative_error(upfold.conv(x, weight, method=method), reference.conv(x, weight)) <= 1e-5
 
 
+def largest_error(shape, weight_shape, seed):
+    """As a share of the outputs' deviation."""
+    random = np.random.default_rng(seed)
+    x, weight = (random.standard_normal(size, np.float32) for size in (shape, weight_shape))
+    exact = reference.conv(x, weight)
+    return abs(upfold.conv(x, weight) - exact).max() / exact.std()
+
+
+def test_corners_of_tiles_stay_accurate_on_any_seed():
+    assert max(largest_error((1, 32, 16, 16), (32, 32, 3, 3), seed) for seed in range(300)) < 4e-5
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((1, 16, 74, 74), (3, 3)),
+        ((1, 64, 58, 58), (3, 3)),
+        ((1, 128, 38, 38), (3, 3)),
+        ((1, 500, 32, 32), (3, 3)),
+        ((1, 32, 44, 44), (5, 5)),
+        ((1, 64, 2000), (7,)),
+        ((1, 256, 1000), (3,)),
+    ],
+)
+def test_largest_error_of_large_tiles(shape, kernel):
+    assert largest_error(shape, (64, shape[1], *kernel), seed=0) < 4e-5
+
+
 def test_no_data_marker_stays_local():
     random = np.random.default_rng(0)
     x, weight = (random.standard_normal(shape, np.float32) for shape in ((1, 32, 64, 64), (32, 32, 3, 3)))
@@ -66,6 +94,15 @@ def test_holes_and_padding_give_exactly_the_bias():
     y = np.moveaxis(layer(mask)[0], 0, -1)
     for empty in (y[26:42, 26:42], y[:3], y[:, -3:]):
         assert (empty == bias).all()
+
+
+def test_infinity_reaches_only_its_windows_even_through_zero_weights():
+    random = np.random.default_rng(0)
+    x, weight = np.zeros((1, 24, 40, 40), np.float32), random.standard_normal((32, 24, 3, 3), np.float32)
+    x[0, 9, 20, 20], weight[:, 9, 0, 0] = np.inf, 0
+    with forcing_method("winograd", seed=0) as used, np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(upfold.conv(x, weight), reference.conv(x, weight))
+    assert used
 
 
 def test_redone_pixels_go_through_the_whole_epilogue():
@@ -129,10 +166,9 @@ def test_padding_around_a_single_column():
     np.testing.assert_array_equal(y[0, 0], np.pad([[5], [7], [9]], [(0, 0), (10, 10)]))
 
 
-def test_one_operator_serves_inputs_of_two_types():
-    op = Convolution(np.full((4, 4, 1), 0.5, np.float32), None, (Window(1),))
-    graph = Graph(
-        ("a", "b"), ("y", "z"), (Node(op, ("a",), "y"), Node(op, ("b",), "z")), dtypes={"a": "float16"}
-    )
+def test_one_filter_serves_inputs_of_two_types():
+    b, weights = Builder(), Filter.of(Conv((Window(1),)), np.full((4, 4, 1), 0.5, np.float32), None)
+    inputs = [b.input(dtype, dtype, (1, 4, 9)) for dtype in ("float16", "float32")]
+    graph = b.graph([b.conv(x, weights) for x in inputs])
     y, z = Program(graph).run((np.ones((1, 4, 9), np.float16), np.full((1, 4, 9), 3, np.float32)))
     assert (y == 2).all() and (z == 6).all()

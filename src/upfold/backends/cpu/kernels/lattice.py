@@ -81,10 +81,15 @@ class Tile:
             self._k.prefetch(address + 2 * CACHE_LINE, level=1)
         return address
 
-    def prefetch_outputs(self, offset: Int) -> None:
-        """Asks for the line after byte `offset` of each pixel. Stores alone wait for one at a time."""
+    def prefetch_outputs(self, offset: Int, operands: Sequence[Int] = ()) -> None:
+        """Asks for the line after byte `offset` of each pixel. Stores alone wait for one at a time.
+
+        `operands` are the bytes to ask for in the other views.
+        """
+        offsets = [offset + CACHE_LINE, *operands]
         for pixel in range(self._lattice.outputs[0] * self._lattice.outputs[1]):
-            self._k.prefetch(self.outputs(pixel)[0] + offset + CACHE_LINE, level=1)
+            for address, ahead in zip(self.outputs(pixel), offsets, strict=False):
+                self._k.prefetch(address + ahead, level=1)
 
     def outputs(self, pixel: Int | int) -> list[Pointer]:
         """The addresses in each output view of the tile's pixel number `pixel`, counted along rows."""

@@ -20,7 +20,7 @@ _MOST_ERROR = 1e26
 class Watched(NamedTuple):
     """Inputs of a tile, by row and column."""
 
-    probes: tuple[tuple[int, int], ...]  # each output reads one of these
+    probes: tuple[tuple[int, int], ...]  # moved by `probe_offset`, each output reads one of these
     heavy: tuple[tuple[int, int], ...]  # their rounding errors are magnified most
 
 
@@ -30,6 +30,7 @@ class Bounds(Record):
     # Factors, for each chunk and vector of channels.
     on_squares = Address()  # of the heavy inputs, then of the others
     on_probes = Address()
+    probe_offset = Number()  # in a chunk's table
     scale = Single()  # from the root of a tile's energy to its error
     # Of a tile's pixels, from the largest share of its error to the smallest. Shares of zero end the lists.
     rows = Address()
@@ -96,7 +97,7 @@ class RangeWatch:
         k, record, probes = self._k, self._space.record, self._watched.probes
         state: Carry = [*[k.constant(0)] * len(probes), self._bounds.on_probes]
         with k.repeat(0, record.chunk_count, 1, state) as chunk:
-            table = tile.chunk(chunk)
+            table = tile.chunk(chunk) + self._bounds.probe_offset
             add_sizes(
                 self._space, self._source, self._width, lambda i, at: tile.input(table, *probes[i], at), state
             )

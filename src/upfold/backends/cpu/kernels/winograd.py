@@ -212,7 +212,9 @@ class Collect(Kernel):
             with vectors_between(k, *channels, self.width) as channel:
                 points = products + (index * space.product_row + channel * FLOAT)
                 if k.lanes * arguments.output.item >= CACHE_LINE:
-                    tile.prefetch_outputs(channel * arguments.output.item)
+                    next_tile = record.spacing[X] * record.out_step[X] * lattice.outputs[1]
+                    ahead = [channel * view.item + next_tile * view.stride[X] for view in epilogue.views[1:]]
+                    tile.prefetch_outputs(channel * arguments.output.item, ahead)
                 bias = k.load(record.bias + channel * FLOAT, self.width)
                 if self.arithmetic.integer:
                     exact = self._transform(k, Int, "i32", points, space.product_point)

@@ -5,19 +5,24 @@ layer on absolute values is a weighted sum of the sizes of its window's. This wo
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from math import prod, sqrt
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_weights, taps_present
+from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.records import Packed, Single, aligned_copy
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.range_watch import Bounds, Watched
 from upfold.backends.cpu.kernels.repair import ROWS, Phase, Tap
 from upfold.backends.cpu.kernels.winograd import plane_transform
+from upfold.backends.cpu.lowering.problem import Problem
+from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
 # What upfold promises at each position.
@@ -29,40 +34,71 @@ _TRANSFORM_TERMS = 30
 _MOST_WEIGHT = 1e30
 # An input is heavy if its error's variance is this share of the worst one's. It gives the closest estimates.
 _HEAVY_SHARE = 0.25
+_TEST_CYCLES = 60  # for `Repair` to find a tap of a group of pixels, and to compare their sums
 _SLICE = 1 << 16  # weights at a time, so that they stay in cache
 _FLOAT32 = np.finfo(np.float32)
 
 
+@dataclass(frozen=True)
 class ErrorBounds:
-    """Each of the pass's sums errs as much as a plain one of `terms` products."""
+    lattice: Lattice
+    taps: Sequence[Taps]
+    chunks: Sequence[Chunks]
+    problem: Problem
+    terms: int  # each of the pass's sums errs as much as a plain one of so many
 
-    def __init__(self, lattice: Lattice, taps: Sequence[Taps], chunks: Sequence[Chunks], terms: int) -> None:
-        self._lattice, self._taps, self._chunks = lattice, taps, chunks
-        self._rounding = _ROUNDING * sqrt(terms + _TRANSFORM_TERMS)
-        # Along Y and X, how many of a chunk's first taps some stacked phases may lack.
-        self._skipped = tuple(
-            int(axis.lacking > 0 and length > 1) for axis, length in zip(taps[1:], lattice.taps, strict=True)
+    @property
+    def watched(self) -> Watched:
+        heavy = np.argwhere(_heavy(self.lattice).reshape(self.lattice.inputs)).tolist()
+        return Watched(self._probes(self._spans), tuple((y, x) for y, x in heavy))
+
+    @property
+    def cycles(self) -> float:
+        """For a tile's tests."""
+        return self._cycles(self._spans)
+
+    @property
+    def _rounding(self) -> float:
+        return _ROUNDING * sqrt(self.terms + _TRANSFORM_TERMS)
+
+    @cached_property
+    def _spans(self) -> tuple[int, ...]:
+        """Along Y and X, how many outputs share a probe. Fewer make for more probes, and a closer bound."""
+        options = []
+        for outputs, length, axis in zip(self.lattice.outputs, self.lattice.taps, self.taps[1:], strict=True):
+            probes = -(-outputs // max(length - (axis.lacking > 0), 1))
+            options.append(sorted({-(-outputs // probes), 1}))
+        return min(product(*options), key=self._cycles)
+
+    def _probes(self, spans: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+        """Each output reads one of them, by one of its first `spans` taps."""
+        rows, columns = (
+            [min(first + span, outputs) - 1 for first in range(0, outputs, span)]
+            for outputs, span in zip(self.lattice.outputs, spans, strict=True)
         )
-        self.watched = _watched(lattice, self._skipped)
+        return tuple(product(rows, columns))
 
-    def usual_tests(self, depth: int, chunks: int, columns: int) -> int:
-        """How many taps `Repair` sums for a tile's groups of pixels, with random weights and after ReLU."""
-        phases, taps = prod(axis.stacked or 1 for axis in self._taps), prod(self._lattice.taps)
-        noise = 1 / sqrt(columns / phases)
+    def _cycles(self, spans: tuple[int, ...]) -> float:
+        """For the probes and for `Repair`, with random weights and inputs after ReLU."""
+        depth, chunks = self.problem.depth, prod(len(axis.starts) for axis in self.chunks)
+        phases, vectors = prod(axis.stacked or 1 for axis in self.taps), self.problem.target.vectors(depth)
+        noise = 1 / sqrt(self.problem.columns / phases)
 
         def least(terms: int, weights: int) -> float:
             """Of sums in which each input counts with the least of so many weights."""
             return float(0.32 * terms * weights ** (-0.75 * noise) * max(1 - 2.5 / sqrt(terms), 0.2))
 
         # An input counts with the largest of its errors.
-        error = 0.71 * sqrt(depth * chunks * taps) * (1 + 1.5 * noise) * _margin(noise) * self._rounding
-        errors = np.sort(_even_gains(self._lattice), axis=None)[::-ROWS] * error / _TOLERANCE
-        doubtful = errors[errors > least(depth * chunks, taps * phases)]
-        return int(np.ceil(doubtful / least(depth, phases)).sum())
+        error = 0.71 * sqrt(depth * chunks * prod(self.lattice.taps)) * (1 + 1.5 * noise) * _margin(noise)
+        errors = [gain * error * self._rounding / _TOLERANCE for gain in _even_gains(self.lattice)[::ROWS]]
+        vouched = least(depth * chunks, prod(spans) * phases)
+        tests = sum(max(error / least(depth, phases), 1) for error in errors if error > vouched)
+        probing = len(self._probes(spans)) * (chunks * vectors + 1)
+        return probing + tests * (_TEST_CYCLES + 2 * ROWS * vectors)
 
-    def pack(self, weight: Array, lanes: int) -> Packed:
+    def pack(self, weight: Array) -> Packed:
         """The `Bounds` for one group's weights, which are (chunk, y tap, x tap, depth, columns)."""
-        present = self._present()
+        present, lanes = self._present(), self.problem.target.lanes
         # From here on as (chunk, y tap, x tap, depth, phase, column).
         weight = weight.reshape(*weight.shape[:4], present.shape[-1], -1)
         absolute = np.abs(weight)
@@ -70,11 +106,13 @@ class ErrorBounds:
         sizes, length = _projected(absolute, strengths.sum(axis=0))
         # A phase without weights has no error either.
         least = sizes[..., sizes.any(axis=(0, 1, 2, 3))].min(axis=-1, initial=_FLOAT32.max)
-        on_probes = least[:, self._skipped[0] :, self._skipped[1] :].min(axis=(1, 2))
+        # The probes are put where the weights are strongest.
+        on_probes = sliding_window_view(least, self._spans, axis=(1, 2)).min(axis=(-2, -1))
+        y, x = np.unravel_index(on_probes.sum(axis=(0, 3), dtype=np.float64).argmax(), on_probes.shape[1:3])
 
-        energies, points = _energies(self._lattice, weight)
+        energies, points = _energies(self.lattice, weight)
         energies *= _margins(weight, strengths) ** 2
-        gains, light = _gains(self._lattice, points)
+        gains, light = _gains(self.lattice, points)
         largest = energies.max() or 1
         on_squares = [
             _in_vectors(np.maximum(energies / largest * share, _FLOAT32.tiny) * (energies > 0), lanes)
@@ -93,7 +131,8 @@ class ErrorBounds:
             phases.insert(0, self._phase(0, weight[..., 0, :0], 0.99 * least, present.any(axis=-1), lanes))
         return Bounds.pack(
             on_squares=aligned_copy(np.stack(on_squares, axis=-2), np.float32),
-            on_probes=aligned_copy(_in_vectors(on_probes, lanes), np.float32),
+            on_probes=aligned_copy(_in_vectors(on_probes[:, y, x], lanes), np.float32),
+            probe_offset=int(y * self.lattice.pitch + x * WORD),
             scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
             rows=aligned_copy(rows, np.int64),
             columns=aligned_copy(columns, np.int64),
@@ -104,15 +143,15 @@ class ErrorBounds:
 
     def _present(self) -> Array:
         """Which taps each stacked phase has, as (chunk, y tap, x tap, phase)."""
-        present, indices = taps_present(self._taps), [axis.indices for axis in self._taps]
+        present, indices = taps_present(self.taps), [axis.indices for axis in self.taps]
         in_kernel = np.zeros((len(present), *(max(axis) + 1 for axis in indices)), bool)
         in_kernel[:, *np.ix_(*indices)] = present
-        return chunk_weights(in_kernel, self._chunks)[:, 0]
+        return chunk_weights(in_kernel, self.chunks)[:, 0]
 
     def _phase(self, index: int, weight: Array, sizes: Array, present: Array, lanes: int) -> list[Any]:
         """The words of a `Phase`. The arrays are indexed by chunk, y tap and x tap."""
-        starts, columns = list(product(*(axis.starts for axis in self._chunks))), weight.shape[-1]
-        y_gap, x_gap = (axis.taps.gap for axis in self._chunks[1:])
+        starts, columns = list(product(*(axis.starts for axis in self.chunks))), weight.shape[-1]
+        y_gap, x_gap = (axis.taps.gap for axis in self.chunks[1:])
         factors, words = aligned_copy(_in_vectors(sizes, lanes), np.float32), []
         taps = np.argwhere(present)[np.argsort(-sizes[present].sum(axis=1, dtype=np.float64), kind="stable")]
         for tap in map(tuple, taps.tolist()):
@@ -143,17 +182,6 @@ def _energies(lattice: Lattice, weight: Array) -> tuple[Array, Array]:
     return (squares / points).max(axis=-1), points
 
 
-@cache
-def _watched(lattice: Lattice, skipped: tuple[int, int]) -> Watched:
-    """The probes are the fewest inputs of which each output reads one, by a tap that is not `skipped`."""
-    rows, columns = (
-        [min(first + length - 1, outputs - 1 + skip) for first in range(0, outputs, length - skip)]
-        for outputs, length, skip in zip(lattice.outputs, lattice.taps, skipped, strict=True)
-    )
-    heavy = np.argwhere(_heavy(lattice).reshape(lattice.inputs)).tolist()
-    return Watched(tuple(product(rows, columns)), tuple((y, x) for y, x in heavy))
-
-
 def _variances(lattice: Lattice, points: Array) -> Array:
     """What each input adds to the variance of each pixel's error, given the weights' squares by point."""
     transform = plane_transform(lattice)
@@ -182,10 +210,10 @@ def _gains(lattice: Lattice, points: Array) -> tuple[Array, float]:
 
 
 @cache
-def _even_gains(lattice: Lattice) -> Array:
-    """From the size of inputs that are all alike."""
+def _even_gains(lattice: Lattice) -> list[float]:
+    """From the size of inputs that are all alike, the largest first."""
     gains, light = _gains(lattice, _even_points(lattice))
-    return gains * sqrt(np.where(_heavy(lattice), 1, light).sum())
+    return sorted((gains * sqrt(np.where(_heavy(lattice), 1, light).sum())).ravel().tolist(), reverse=True)
 
 
 def _margin(noise: Any) -> Any:

@@ -30,7 +30,6 @@ _MOST_MEAN_ERROR = 5e-6
 _MOST_WORST_ERROR = 4.6e-6
 _SHORTEST_BLOCK = 32  # steps of a register tile; shorter ones cost more than a larger tile gains
 
-_TEST_CYCLES = 60  # for `Repair` to find a tap of a group of pixels, and to compare their sums
 _FINDING_CYCLES = 18  # for `Products` to find the rows of a register tile
 # Weights are transformed so many at a time. That needs little memory, and keeps NumPy's BLAS from waking its
 # threads, which would spin beside ours.
@@ -84,7 +83,9 @@ class Pass:
         """None if it rounds no more than the direct method."""
         if self._problem.numbers.integer or self.points == 1:
             return None
-        return ErrorBounds(self.lattice, self.taps, self.chunks, self._roundings(tile, self.block(tile)))
+        return ErrorBounds(
+            self.lattice, self.taps, self.chunks, self._problem, self._roundings(tile, self.block(tile))
+        )
 
     def block(self, tile: DotTile) -> int:
         """The most words that may be summed at a time for the result to be accurate, or else 0."""
@@ -126,12 +127,11 @@ class Pass:
         block = self.block(tile)
         summing = self.words / block * tile_cycles(tile, block, target)
         products = points * panels * (_FINDING_CYCLES + summing) / tile.rows
-        if bounds := self.bounds(tile):
-            spread += target.vectors(problem.depth) * len(bounds.watched.probes)
-            tests = bounds.usual_tests(problem.depth, self.chunk_count, problem.columns)
-            collect += tests * (_TEST_CYCLES + 2 * repair.ROWS * target.vectors(problem.depth))
+        tests = bounds.cycles if (bounds := self.bounds(tile)) else 0
         return TileCycles(
-            self.chunk_count * (spread + 8) + 15, products / problem.columns, collect / problem.columns
+            self.chunk_count * (spread + 8) + 15 + tests,
+            products / problem.columns,
+            collect / problem.columns,
         )
 
     def pack(self, weight: Array, tile: DotTile) -> tuple[Array, list[Packed | int]]:
@@ -140,7 +140,7 @@ class Pass:
         # As (group, chunk, y tap, x tap, depth, column).
         taps = aligned_copy(np.moveaxis(chunk_weights(weight, self.chunks)[:, 0], 3, 0), weight.dtype)
         bounds = self.bounds(tile)
-        records = [bounds.pack(group, tile.lanes) if bounds else 0 for group in taps]
+        records = [bounds.pack(group) if bounds else 0 for group in taps]
         by_tap = taps.transpose(2, 3, 0, 1, 4, 5).reshape(*self.lattice.taps, len(taps), -1, taps.shape[-1])
         if not tile.arithmetic.integer:
             return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap)), records
