@@ -71,6 +71,15 @@ def test_the_session_leaves_a_backward_slice_to_the_largest_integer():
         like_onnxruntime(data)
 
 
+def test_the_session_resizes_a_constant_in_its_own_way_too():
+    s = Sketch()
+    resized = s.node("Resize", s.normal(1, 1, 10), "", [1, 1, 0.7], nearest_mode="floor")
+    data = s.model(s.node("Add", s.input(1), resized))
+    assert upfold.load(data)(s.normal(1)).shape == (1, 1, 7)
+    with pytest.raises(upfold.Error, match="in its own way"):
+        like_onnxruntime(data)
+
+
 def test_squeeze_without_axes():
     s = Sketch()
     assert_matches_onnxruntime(s.model(s.node("Squeeze", s.input(1, 3, 1, 2))), [(1, 3, 1, 2)])

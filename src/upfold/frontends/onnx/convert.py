@@ -77,12 +77,10 @@ class Conversion:
         if (operator := OPERATORS.get(node.op_type)) is None:
             raise Unsupported
         check_version(node, self._file.opset)
-        if known := self._known.issuperset(filter(None, node.inputs)):
-            convert = operator.fold or operator.convert
-        elif self._file.like_onnxruntime:
-            convert = LIKE_ONNXRUNTIME.get(node.op_type, operator.convert)
-        else:
-            convert = operator.convert
+        known = self._known.issuperset(filter(None, node.inputs))
+        convert = operator.fold if known and operator.fold else operator.convert
+        if self._file.like_onnxruntime:
+            convert = LIKE_ONNXRUNTIME.get(node.op_type, convert)
         if convert is None:
             raise Unsupported
         if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
@@ -106,7 +104,9 @@ class Conversion:
         if "string" in [x.dtype for x in inputs]:
             raise Unsupported("type string")
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
-        for array in () if known else [x.array for x in inputs if x.is_constant]:
+        for array in (
+            () if known and "Conv" not in node.op_type else [x.array for x in inputs if x.is_constant]
+        ):
             waits = not any(array.strides) and not node.op_type.startswith(_WITH_WEIGHTS)
             (b.budget.expand if waits else b.budget.compute)(array.nbytes)
         try:

@@ -7,6 +7,7 @@ from upfold.frontends.onnx.call import BYTES, FLOATS, Call
 from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.frontends.onnx.regions import Packed, Regions
 from upfold.frontends.refusals import Malformed
+from upfold.frontends.unsigned import held_offset
 from upfold.ir.encoding import Encoding, Quantized, in_steps
 from upfold.ir.expr.core import Operand
 from upfold.ir.ops.map import Map
@@ -28,7 +29,7 @@ def quantize_linear(b: Regions, node: Call) -> Value:
     x = node.real()
     if scale.size == 1 and not x.is_constant:
         return b.stored_as(dtype, b.quantize(x, unsigned_encoding(dtype, scale, zero)).value)
-    unsigned_zero = constant(zero.astype(np.float32) - np.iinfo(dtype).min)
+    unsigned_zero = constant(zero.astype(np.float32) + held_offset(dtype))
     return b.stored_as(dtype, b.add(_TO_BYTES, x, constant(scale), unsigned_zero, dtype="uint8"))
 
 

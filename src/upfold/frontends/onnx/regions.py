@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upfold.frontends.unsigned import hold, release
 from upfold.ir import quantized
 from upfold.ir.builder import Builder
 from upfold.ir.encoding import UNBOUNDED, Bounds, Encoding, Quantized
@@ -29,7 +30,6 @@ from upfold.support.types import Array, DType
 
 _X = Operand(0)
 _UNSIGNED = Encoding("int8", 1.0, 0).unsigned()
-_TO_UNSIGNED, _TO_SIGNED = Map(_X + _UNSIGNED.zero), Map(_X - _UNSIGNED.zero)
 _DEEPEST_SEARCH = 32  # nodes back from a QuantizeLinear; a longer chain stays in float
 _EVERY_BYTE = np.arange(256)
 _BINARY: dict[str, Callable[..., Quantized]] = {
@@ -84,18 +84,14 @@ class Regions(Builder):
         return results
 
     def unsigned(self, x: Value) -> Value:
-        """An int8 tensor as uint8, 128 higher. Any other as it is."""
-        if x.dtype == "int8" and x not in self._unsigned:
-            self._unsigned[x] = self.add(_TO_UNSIGNED, x, dtype="uint8")
-        return self._unsigned.get(x, x)
+        if x not in self._unsigned:
+            self._unsigned[x] = hold(self, x)
+        return self._unsigned[x]
 
     def stored_as(self, dtype: DType, x: Value) -> Value:
-        """The reverse."""
-        if dtype != "int8":
-            return x
-        signed = self.add(_TO_SIGNED, x, dtype="int8")
-        self._unsigned[signed] = x
-        return signed
+        """The reverse. Unless it is an output or is cast, nothing reads an int8 tensor."""
+        self._unsigned[released := release(self, x, dtype)] = x
+        return released
 
     def dequantize(self, x: Quantized, dtype: DType) -> Value:
         y = quantized.dequantize(self, x, dtype)
