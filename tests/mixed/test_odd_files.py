@@ -8,6 +8,7 @@ import pytest
 from onnx import AttributeProto
 from onnx_hostile import calling
 from onnx_sketch import Sketch
+from processes import run_python
 
 import upfold
 from upfold.frontends.refusals import Malformed
@@ -85,3 +86,16 @@ def test_the_name_of_a_function_is_plain_text():
     with pytest.raises(upfold.Error, match="ONNX Runtime runs node") as caught:
         loaded.stream()
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize("implementation", ["upb", "python"])
+def test_the_messages_are_those_of_onnx_when_it_is_imported_later(implementation):
+    program = """
+        import pickle, sys
+        from upfold.frontends.onnx.schema import ModelProto
+        assert "onnx" not in sys.modules
+        model = pickle.loads(pickle.dumps(ModelProto(ir_version=7)))
+        import onnx
+        print(type(model) is ModelProto is onnx.onnx_ml_pb2.ModelProto, model.ir_version)
+    """
+    assert run_python(program, PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=implementation) == "True 7\n"
