@@ -62,7 +62,8 @@ def test_binary(s, x, real, op_type):
         "Sub": a * (SX / SY) - b * (scale / SY),
         "Mul": a * b * (SX * scale / SY),
     }
-    check(s, y, [EACH], store(expected[op_type], ZY), x, other)
+    # What is broadcast becomes uint8 in a step of its own.
+    check(s, y, [EACH, EACH], store(expected[op_type], ZY), x, other)
 
 
 def test_a_clamp_needs_no_table(s, x, real):

@@ -1,6 +1,7 @@
 """ONNX's own node tests. `python onnx_cases.py` writes the list of those that upfold runs by itself."""
 
 import copy
+import re
 import warnings
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,8 @@ NATIVE_LIST = Path(__file__).with_name("onnx_native_cases.txt")
 NATIVE = frozenset(NATIVE_LIST.read_text().split())
 # Their results are random, or depend on a locale that may not be installed.
 UNREPEATABLE = ("test_bernoulli", "test_training_dropout", "test_strnorm")
+# They expect log(1 + 3e-8) of a float32 sum, which only the operator that is not expanded can give.
+_IMPOSSIBLE = re.compile("test_logsoftmax_small_log_probability_float32.*_expanded")
 
 
 @cache
@@ -22,7 +25,8 @@ def all_cases():
     """The collector only works once in a process."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the generators overflow on purpose
-        return [case for case in collect_testcases(None) if not case.name.startswith(UNREPEATABLE)]
+        cases = collect_testcases(None)
+    return [c for c in cases if not c.name.startswith(UNREPEATABLE) and not _IMPOSSIBLE.match(c.name)]
 
 
 def as_value(value):
