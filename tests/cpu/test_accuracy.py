@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from forcing import forcing_method
+from instruction_sets import INSTRUCTION_SETS, using
 from onnx_sketch import Sketch
 
 import upfold
@@ -66,6 +67,13 @@ def test_corners_of_tiles_stay_accurate_on_any_seed():
 )
 def test_largest_error_of_large_tiles(shape, kernel):
     assert largest_error(shape, (64, shape[1], *kernel), seed=0) < 4e-5
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_sums_in_uneven_blocks(isa):
+    with using(isa):
+        assert "F(6,7)" in upfold.Conv(np.ones((70, 101, 7), np.float32)).explain((1, 101, 3000))
+        assert largest_error((1, 101, 3000), (70, 101, 7), seed=0) < 4e-5
 
 
 def test_no_data_marker_stays_local():

@@ -128,7 +128,7 @@ class ErrorBounds:
         ]
         if len(phases) > 1:
             # A little less, so that whatever passes it would pass each phase, however the sums round.
-            phases.insert(0, self._phase(0, weight[..., 0, :0], 0.99 * least, present.any(axis=-1), lanes))
+            phases.insert(0, self._phase(0, weight[..., 0, :0], 0.99 * least, present.max(axis=-1), lanes))
         return Bounds.pack(
             on_squares=aligned_copy(np.stack(on_squares, axis=-2), np.float32),
             on_probes=aligned_copy(_in_vectors(on_probes[:, y, x], lanes), np.float32),
@@ -145,7 +145,8 @@ class ErrorBounds:
         """Which taps each stacked phase has, as (chunk, y tap, x tap, phase)."""
         present, indices = taps_present(self.taps), [axis.indices for axis in self.taps]
         in_kernel = np.zeros((len(present), *(max(axis) + 1 for axis in indices)), bool)
-        in_kernel[:, *np.ix_(*indices)] = present
+        z, y, x = np.ix_(*indices)
+        in_kernel[:, z, y, x] = present
         return chunk_weights(in_kernel, self.chunks)[:, 0]
 
     def _phase(self, index: int, weight: Array, sizes: Array, present: Array, lanes: int) -> list[Any]:

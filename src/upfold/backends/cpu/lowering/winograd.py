@@ -141,7 +141,9 @@ class WinogradMethod(Method):
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for number, (one, _) in enumerate(product(self.passes, range(problem.groups))):
             record, bounds = PackedWeights(packing, number), one.bounds(tile)
-            yield Call(Spread(one.lattice, width, tile.arithmetic, bounds and bounds.watched), record)
+            yield Call(
+                Spread(one.lattice, width, tile.arithmetic, bounds.watched if bounds else None), record
+            )
             yield Call(Products(tile), record)
             yield Call(
                 Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),

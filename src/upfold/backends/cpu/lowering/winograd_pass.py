@@ -26,7 +26,7 @@ _ROUNDING = 1.8e-8
 _TRANSFORM_TERMS = 13
 # Half of what upfold promises.
 _MOST_MEAN_ERROR = 5e-6
-# At a tile's worst output. The largest of a layer's errors is some seven times this.
+# At a tile's worst output. The largest of a layer's errors is six to nine times this.
 _MOST_WORST_ERROR = 4.6e-6
 _SHORTEST_BLOCK = 32  # steps of a register tile; shorter ones cost more than a larger tile gains
 
