@@ -13,15 +13,16 @@ from upfold.backends.cpu.stage import SAME, Reach, Stage, Tensor, dtype_of
 from upfold.backends.cpu.target import Target
 from upfold.ir.values import Value
 
+# Rough rates for x86. They only rank box sizes, so an error costs time and never a result.
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
 _HANDOVER_CYCLES = 3000  # to deal a step out to the threads and wait for them
 _RUN_CYCLES = 150  # for the prefetcher to pick up a new run of memory
-_CONTENDED_CYCLES_PER_BYTE = 0.12
+_CONTENDED_CYCLES_PER_BYTE = 0.12  # where two threads write neighbouring runs
 _MOST_CONTENDED_CYCLES = 1500  # in one run
 _EXPOSED = 0.8  # the share of the time for fetching weights that arithmetic does not hide
 _SAFE_SHARE = 0.5  # of the second-level cache, that data can fill without any being pushed out
 _LAG = 0.1  # by this share of a task, the last thread finishes late
-_MOST_SCRATCH = 6 << 20
+_MOST_SCRATCH = 6 << 20  # for each thread; above it, saving memory may cost time
 _MOST_TASK_CYCLES = 50_000_000  # because Ctrl-C waits for a task to end
 
 

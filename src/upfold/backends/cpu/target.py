@@ -16,6 +16,7 @@ from upfold.backends.cpu.isa.features import HOST_PROCESSOR
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 
+# Usual for x86 cores since Skylake and Zen 2, and unchecked on Arm. They only rank methods and tiles.
 FMAS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2
 FMA_LATENCY = 4

@@ -33,9 +33,9 @@ from upfold.support.types import Array
 
 # The key is as long as a piece, and must stay in the first cache.
 _PIECE_BYTES = 16 << 10
-_PIECES_IN_TASK = 16
+_PIECES_IN_TASK = 16  # so that dealing out a task costs little beside reading it
 _PREFETCHED_BYTES = 4096  # a page, at whose end the processor's own prefetching stops
-_HASHES = 2
+_HASHES = 2  # with different keys, so that chance must fool both
 _LOW_HALF = (1 << 32) - 1
 
 

@@ -21,7 +21,7 @@ from upfold.support.errors import Error
 from upfold.support.native_threads import RLock, affordable_threads, usual_stack_size
 from upfold.support.types import Array
 
-MAX_THREADS = 1024
+MAX_THREADS = 1024  # more than any machine's cores, but few enough to catch a mistyped setting
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:

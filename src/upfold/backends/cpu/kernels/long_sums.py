@@ -8,7 +8,7 @@ from upfold.backends.cpu.codegen.values import Int
 
 # Each addition errs by up to 6e-8 of the sum, and upfold promises 1e-4.
 LONGEST_PLAIN_SUM = 1500
-_BLOCK = 512
+_BLOCK = 512  # terms: few beside the longest plain sum, but many beside the cost of setting them aside
 
 
 class LongSums:

@@ -14,7 +14,7 @@ from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, copy_run, for_
 from upfold.support.types import Array
 
 _Origin = Callable[[dict[int, Int]], Pointer]
-_PART = 1 << 15
+_PART = 1 << 15  # positions worked out at once, which bounds NumPy's temporary arrays
 
 
 def blending_table(size: int, taps: Callable[[slice], Taps]) -> Array:

@@ -26,11 +26,11 @@ from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_sta
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles
 from upfold.backends.cpu.stage import SAME, Call, Input, PackedWeights, PackingRecipe, Stage, edges_of
 
-_MOST_TAPS_IN_ROW = 32
+_MOST_TAPS_IN_ROW = 32  # a row is unrolled, so longer ones are taken in equal chunks
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
 # Aligning the accesses to an unaligned array takes one more vector for each pixel.
 _FEWEST_REALIGNED_VECTORS = 8
-_CALL_CYCLES = 200
+_CALL_CYCLES = 200  # roughly, to list a box's addresses and enter the loops
 
 
 @dataclass(frozen=True)

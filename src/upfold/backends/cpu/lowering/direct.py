@@ -32,11 +32,11 @@ from upfold.backends.cpu.stage import (
 )
 from upfold.support.types import Array
 
-_CALL_CYCLES = 150
+_CALL_CYCLES = 150  # roughly, to list a box's addresses and enter the loops
 _MATRIX_STEP_CYCLES = 22  # for 16 x 16 sums, with loading the weights from the second cache
-_MOST_INSIDE = 0.8
+_MOST_INSIDE = 0.8  # of the taps; with more outside the padding, skipping cannot pay for its regions
 _REGIONS = 4  # in a box whose padding is skipped, as a rule
-_PREFETCHED_BYTES = 64 << 10
+_PREFETCHED_BYTES = 64 << 10  # smaller weights stay in the caches between boxes
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from upfold.backends.cpu.stage import (
 )
 
 _MOST_VECTORS = 8  # each takes a general register
-_MOST_PHASES = 8
+_MOST_PHASES = 8  # each takes registers for its sums, and shuffles to interleave them
 # Planes often lie a power of two apart, and more of them than this would evict each other from the cache.
 _MOST_DEPTH = 96
 

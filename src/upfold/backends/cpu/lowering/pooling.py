@@ -23,7 +23,7 @@ from upfold.ir.ops.window import LONGEST_SPAN, Window
 from upfold.ir.values import Value
 from upfold.support.types import Shape
 
-_MOST_VECTORS = 4
+_MOST_VECTORS = 4  # independent sums enough to hide an addition's latency
 _MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those that lie in the padding
 
 

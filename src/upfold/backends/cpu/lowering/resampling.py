@@ -14,7 +14,7 @@ from upfold.ir.ops.resize import Resize
 from upfold.ir.values import Value
 from upfold.support.types import Array, Shape
 
-_RUN = 8
+_RUN = 8  # a footprint's slope is a fraction with this denominator, rounded up
 
 
 class ResizedAxis(NamedTuple):

@@ -12,7 +12,7 @@ from upfold.backends.cpu.target import Target
 
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
-_MOST_VECTORS = 6
+_MOST_VECTORS = 6  # a wider tile leaves registers for too few rows
 # From this many rows on, their number makes no difference to the tile.
 MANY_ROWS = 256
 # Rounding errors grow with the length of a sum, and folding makes it several shorter ones.

@@ -28,8 +28,8 @@ from upfold.backends.gpu.kernels.sums import CompensatedSum
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
 from upfold.backends.gpu.kernels.windows import Shifts
 
-_MOST_LANES = 8
-_UNROLL = 4
+_MOST_LANES = 8  # 16 bytes of float16; more bytes at once would only take registers
+_UNROLL = 4  # stores in flight, without repeating the epilogue's code for each output
 
 
 class _Columns(NamedTuple):
