@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.jit import native_function
-from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa import select_isa
+from upfold.backends.cpu.llvm.values import Int
 
 # More independent sums than any core has in flight, and about 30 ms of work.
 SUMS = 12

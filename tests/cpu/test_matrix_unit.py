@@ -19,9 +19,9 @@ from problems import BYTES, Problem, problems
 from upfold.backends.cpu import program
 from upfold.backends.cpu.codegen.jit import assembly, compile_object
 from upfold.backends.cpu.codegen.listing import inner_loops
-from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa import ALL_SETS, available_sets
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.llvm.values import Int
 
 AMX = next(isa for isa in ALL_SETS if isa.matrix_unit)
 

@@ -13,11 +13,11 @@ from instruction_sets import INSTRUCTION_SETS, MACOS, SYSTEMS, WINDOWS, using
 from object_files import ELF, MACH_O, symbols
 
 import upfold
-from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.jit import assembly, compile_object, load_functions, symbol
 from upfold.backends.cpu.execution.system import yield_function
 from upfold.backends.cpu.isa import ALL_SETS, available_sets, select_isa
 from upfold.backends.cpu.isa.features import arm_features
+from upfold.backends.cpu.llvm.emitter import WORD
 
 
 @dataclass(frozen=True)

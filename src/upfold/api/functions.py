@@ -2,10 +2,10 @@
 
 from numpy.typing import ArrayLike
 
+from upfold.algorithms.resize_taps import Mode
 from upfold.api.layer_cache import LayerCache
 from upfold.api.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
 from upfold.ir.expr.activations import Activation
-from upfold.algorithms.resize_taps import Mode
 from upfold.ir.quantization import Quantization
 from upfold.runtime.arguments import Integers, PaddingArgument, Scales
 from upfold.support.types import Array, Layout, Method

@@ -6,13 +6,13 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from upfold.backends.axes import Box, C, N, X, Y, Z, as_box
-from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import Packed, address_of
 from upfold.backends.cpu.executable import Buffer, CompiledStep, Placed
 from upfold.backends.cpu.execution.buffers import check_room
 from upfold.backends.cpu.execution.tables import ARENA, NONE, Launch, PlanHeader
 from upfold.backends.cpu.execution.threads import Pool
 from upfold.backends.cpu.linking import Linked
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE
 from upfold.backends.cpu.slices import Work, in_slices
 from upfold.backends.derived import Derived
 from upfold.ir.dims import Sizes

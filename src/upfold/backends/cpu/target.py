@@ -10,9 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import HOST_PROCESSOR
+from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 

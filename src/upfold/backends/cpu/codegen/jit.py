@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, ClassVar, Protocol
 
-import llvmlite.binding as llvm
-
-from upfold.backends.cpu.codegen.builder import Builder, assembly_function
-from upfold.backends.cpu.codegen.llvm_thread import undisturbed
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.toolchain import TOOLCHAIN
-from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.isa.features import HOST, matrix_unit_is_refused
+from upfold.backends.cpu.llvm.emitter import assembly_function
+from upfold.backends.cpu.llvm.library import llvm
+from upfold.backends.cpu.llvm.thread import undisturbed
+from upfold.backends.cpu.llvm.values import Int
 from upfold.backends.object_cache import ObjectCache, object_key
 from upfold.backends.progress import report_progress
 from upfold.support.errors import Error

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, WORD
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import Array
 
 

@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import __version__ as llvmlite_version
+
+from upfold.backends.cpu.llvm.library import llvm, llvmlite_version
 
 
 def _sources(package: Path) -> list[bytes]:

@@ -7,8 +7,8 @@ from math import prod
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE
 from upfold.backends.cpu.codegen.records import address_of, aligned_empty
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE
 from upfold.support.native_threads import Local, Lock
 from upfold.support.types import Array, DType, Shape
 

@@ -8,11 +8,12 @@ asleep or descheduled holds nobody up.
 from dataclasses import dataclass
 from typing import ClassVar
 
-from upfold.backends.cpu.codegen.builder import WORD, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Shared
-from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.execution.tables import HEADER, SCRATCH, Launch, PlanHeader
 from upfold.backends.cpu.execution.task import Job, array_data
+from upfold.backends.cpu.llvm.emitter import WORD
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 # A waiting thread offers its core to others after each round of spins, which takes a few microseconds. A
 # worker goes to sleep after about a millisecond of rounds.

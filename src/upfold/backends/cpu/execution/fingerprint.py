@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
 from upfold.backends.cpu.codegen.records import (
     Address,
@@ -25,10 +25,11 @@ from upfold.backends.cpu.codegen.records import (
     address_of,
     aligned_copy,
 )
-from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.execution.openmp import OpenMpPool
 from upfold.backends.cpu.execution.threads import Pool
 from upfold.backends.cpu.isa import select_isa
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD
+from upfold.backends.cpu.llvm.values import Int, Pointer
 from upfold.support.types import Array
 
 # The key is as long as a piece, and must stay in the first cache.

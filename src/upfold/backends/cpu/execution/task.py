@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from upfold.backends.axes import AXES, C, N, X, Y, Z
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Record
-from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.execution.tables import (
     NONE,
     CallRecipe,
@@ -18,6 +17,8 @@ from upfold.backends.cpu.execution.tables import (
 )
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.resample import Table
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, WORD
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 # Tasks are numbered with channels varying slowest, so that a thread keeps to the same weights.
 TASK_ORDER = (C, N, Z, Y, X)

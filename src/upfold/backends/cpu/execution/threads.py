@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
 from upfold.backends.cpu.codegen.records import Record, address_of, aligned_empty
 from upfold.backends.cpu.execution.cores import usable_cores
@@ -17,6 +16,7 @@ from upfold.backends.cpu.execution.executor import Executor, PoolState, WorkerLo
 from upfold.backends.cpu.execution.system import yield_function
 from upfold.backends.cpu.execution.task import TaskRunner
 from upfold.backends.cpu.isa import available_sets
+from upfold.backends.cpu.llvm.emitter import WORD
 from upfold.support.errors import Error
 from upfold.support.native_threads import RLock, affordable_threads, usual_stack_size
 from upfold.support.types import Array

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.codegen.values import Float, Int
 from upfold.backends.cpu.isa.base import Isa, NativeFloats
+from upfold.backends.cpu.llvm.emitter import Emitter
+from upfold.backends.cpu.llvm.values import Float, Int
 
 # FPCR: flush-to-zero for float32 but not for float16, rounding to nearest, no traps.
 _KERNEL_MODE = 1 << 24
@@ -24,15 +24,15 @@ class Arm(Isa):
     cpu: str = "generic"
     registers: int = 32
 
-    def flush_subnormals(self, k: Builder) -> Int:
+    def flush_subnormals(self, k: Emitter) -> Int:
         mode = k.integer(0).named(k.code.intrinsic("llvm.aarch64.get.fpcr", "i64"))
         self.restore_mode(k, k.integer(_KERNEL_MODE))
         return mode
 
-    def restore_mode(self, k: Builder, mode: Int) -> None:
+    def restore_mode(self, k: Emitter, mode: Int) -> None:
         k.code.intrinsic("llvm.aarch64.set.fpcr", "void", mode)
 
-    def pause(self, k: Builder) -> None:
+    def pause(self, k: Emitter) -> None:
         # Most cores ignore `yield`. Draining the pipeline takes about as long as x86's pause.
         k.code.intrinsic("llvm.aarch64.isb", "void", k.integer(15, "i32"))
 
@@ -53,13 +53,13 @@ class Neon(Arm, NativeFloats):
         picked = _neon(f"tbl1.{picks.suffix}", picks, vector.bits().split("i8"), picks)
         return picked.split("i32").as_float()
 
-    def larger(self, k: Builder, a: Float, b: Float) -> Float:
+    def larger(self, k: Emitter, a: Float, b: Float) -> Float:
         return a.apply("maximum", b)
 
-    def at_least(self, k: Builder, x: Float, bound: Float) -> Float:
+    def at_least(self, k: Emitter, x: Float, bound: Float) -> Float:
         return x.apply("maximum", bound)
 
-    def at_most(self, k: Builder, x: Float, bound: Float) -> Float:
+    def at_most(self, k: Emitter, x: Float, bound: Float) -> Float:
         return x.apply("minimum", bound)
 
     def add_widened(self, total: Int, a: Int, b: Int) -> Int:

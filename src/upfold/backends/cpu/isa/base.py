@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
-
-if TYPE_CHECKING:
-    from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.llvm.emitter import Emitter
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 
 @dataclass(frozen=True)
@@ -48,24 +46,24 @@ class Isa:
             result = result.with_lane(lane, vector.lane(indices.lane(lane)))
         return result
 
-    def round(self, k: Builder, x: Float) -> Float:
+    def round(self, k: Emitter, x: Float) -> Float:
         # Without a rounding instruction, LLVM's own would call the C library.
         whole = k.constant(2.0**23).apply("copysign", x)
         return k.select(x.apply("fabs") < k.constant(2.0**23), (x + whole - whole).apply("copysign", x), x)
 
-    def floor(self, k: Builder, x: Float) -> Float:
+    def floor(self, k: Emitter, x: Float) -> Float:
         nearest = self.round(k, x)
         return k.select(x < nearest, nearest - k.constant(1), nearest)
 
-    def larger(self, k: Builder, a: Float, b: Float) -> Float:
+    def larger(self, k: Emitter, a: Float, b: Float) -> Float:
         """NaN if either is."""
         return k.select(b.is_nan(), b, self.at_least(k, a, b))
 
-    def at_least(self, k: Builder, x: Float, bound: Float) -> Float:
+    def at_least(self, k: Emitter, x: Float, bound: Float) -> Float:
         """NaN if `x` is. Arbitrary if `bound` is."""
         return k.select(x < bound, bound, x)
 
-    def at_most(self, k: Builder, x: Float, bound: Float) -> Float:
+    def at_most(self, k: Emitter, x: Float, bound: Float) -> Float:
         return k.select(bound < x, bound, x)
 
     def dot_pairs(self, total: Int, a: Int, b: Int) -> Int:
@@ -84,12 +82,12 @@ class Isa:
         """Adds, row by row, the product of two rows of eight bytes in `a` and two such columns in `b`."""
         raise NotImplementedError
 
-    def using_matrices(self, k: Builder) -> AbstractContextManager[None]:
+    def using_matrices(self, k: Emitter) -> AbstractContextManager[None]:
         """Must surround `multiply_matrices`."""
         raise NotImplementedError
 
     def multiply_matrices(
-        self, k: Builder, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
+        self, k: Emitter, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
     ) -> None:
         """Writes `vectors` vectors of sums for each of `2 * lanes` rows of uint8.
 
@@ -98,14 +96,14 @@ class Isa:
         """
         raise NotImplementedError
 
-    def from_half(self, k: Builder, bits: Int) -> Float:
+    def from_half(self, k: Emitter, bits: Int) -> Float:
         """The float16 in the low half of each lane. No step makes a subnormal float32: it would be lost."""
         size = bits & 0x7FFF
         normal = (size << 13) + k.select(size < 0x7C00, size.like(112 << 23), size.like(224 << 23))
         magnitude = k.select(size < 0x400, (size.to_float() * k.constant(2.0**-24)).bits(), normal)
         return (magnitude | (bits & 0x8000) << 16).as_float()
 
-    def to_half(self, k: Builder, x: Float) -> Int:
+    def to_half(self, k: Emitter, x: Float) -> Int:
         size = x.bits() & 0x7FFFFFFF
         # Beside one half, the last bit of a float32 is worth the least float16.
         small = (size.as_float() + k.constant(0.5)).bits() - (126 << 23)
@@ -113,31 +111,31 @@ class Isa:
         magnitude = k.select(x.is_nan(), size.like(0x7E00), k.select(size < 113 << 23, small, normal))
         return magnitude | x.bits() >> 16 & 0x8000
 
-    def flush_subnormals(self, k: Builder) -> Int:
+    def flush_subnormals(self, k: Emitter) -> Int:
         """Makes this thread treat subnormals as zero. Returns the mode to restore."""
         return k.integer(0)
 
-    def restore_mode(self, k: Builder, mode: Int) -> None:
+    def restore_mode(self, k: Emitter, mode: Int) -> None:
         """Undoes `flush_subnormals`."""
 
-    def pause(self, k: Builder) -> None:
+    def pause(self, k: Emitter) -> None:
         """One turn of a spinning wait."""
 
 
 class NativeFloats(Isa):
     """For sets with instructions that round and that convert float16."""
 
-    def floor(self, k: Builder, x: Float) -> Float:
+    def floor(self, k: Emitter, x: Float) -> Float:
         return x.apply("floor")
 
-    def round(self, k: Builder, x: Float) -> Float:
+    def round(self, k: Emitter, x: Float) -> Float:
         return x.apply("roundeven")
 
-    def from_half(self, k: Builder, bits: Int) -> Float:
+    def from_half(self, k: Emitter, bits: Int) -> Float:
         halves = k.code.assign(f"bitcast {bits.resized('i16')} to <{self.lanes} x half>")
         return k.constant(0).derive(f"fpext <{self.lanes} x half> {halves} to <{self.lanes} x float>")
 
-    def to_half(self, k: Builder, x: Float) -> Int:
+    def to_half(self, k: Emitter, x: Float) -> Int:
         halves = k.code.assign(f"fptrunc {x} to <{self.lanes} x half>")
         bits = k.code.assign(f"bitcast <{self.lanes} x half> {halves} to <{self.lanes} x i16>")
         return Int(k.code, "i16", self.lanes, bits)

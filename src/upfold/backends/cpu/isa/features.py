@@ -5,12 +5,8 @@ import sys
 from functools import cache
 from typing import NamedTuple
 
-from upfold.backends.cpu.codegen.llvm_thread import undisturbed
-from upfold.support.lazy import importing
-
-# The first import of LLVM. Without room, llvmlite would report that its library is missing.
-with importing("llvmlite"):
-    import llvmlite.binding as llvm
+from upfold.backends.cpu.llvm.library import llvm
+from upfold.backends.cpu.llvm.thread import undisturbed
 
 HOST: str = llvm.get_process_triple()
 HOST_PROCESSOR: str = llvm.get_host_cpu_name()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, ClassVar
 
-from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.isa.base import Isa, NativeFloats
+from upfold.backends.cpu.llvm.emitter import Emitter
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 # MXCSR: flush-to-zero and denormals-are-zero, rounding to nearest, all exceptions masked.
 _KERNEL_MODE = 0x9FC0
@@ -23,14 +23,14 @@ class X86(Isa):
         "1: sub $4096, %r10; test %eax, (%r10); sub $4096, %r11; jg 1b; ret"
     )
 
-    def flush_subnormals(self, k: Builder) -> Int:
+    def flush_subnormals(self, k: Emitter) -> Int:
         slot = k.local(4)
         k.code.intrinsic("llvm.x86.sse.stmxcsr", "void", slot)
         mode = k.read(Int, "i32", slot)
         self.restore_mode(k, k.integer(_KERNEL_MODE, "i32"))
         return mode
 
-    def restore_mode(self, k: Builder, mode: Int) -> None:
+    def restore_mode(self, k: Emitter, mode: Int) -> None:
         slot = k.local(4)
         k.write(slot, mode)
         k.code.intrinsic("llvm.x86.sse.ldmxcsr", "void", slot)
@@ -41,7 +41,7 @@ class X86(Isa):
             a.code.intrinsic(f"llvm.x86.{name}", total.type, a.split("i16"), b.split("i16"))
         )
 
-    def pause(self, k: Builder) -> None:
+    def pause(self, k: Emitter) -> None:
         k.code.intrinsic("llvm.x86.sse2.pause", "void")
 
 
@@ -79,7 +79,7 @@ class Amx(Vnni):
     matrix_unit: bool = True
 
     @contextmanager
-    def using_matrices(self, k: Builder) -> Iterator[None]:
+    def using_matrices(self, k: Emitter) -> Iterator[None]:
         palette, row_bytes, rows, shapes = (
             [1] + [0] * 15,
             [64, 0] * 8 + [0] * 16,
@@ -93,7 +93,7 @@ class Amx(Vnni):
         k.code.intrinsic("llvm.x86.tilerelease", "void")
 
     def multiply_matrices(
-        self, k: Builder, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
+        self, k: Emitter, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
     ) -> None:
         def run(instruction: str, *registers: int, memory: tuple[Pointer, Int | int] | None = None) -> None:
             where = (memory[0], k.integer(memory[1])) if memory else ()

@@ -7,10 +7,11 @@ from enum import Enum
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
-from upfold.backends.cpu.codegen.values import Float
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.storage import item_bytes
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.llvm.values import Float
 from upfold.support.types import Array, DType
 
 

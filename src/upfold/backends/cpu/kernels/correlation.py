@@ -5,8 +5,8 @@ from typing import Any
 
 from upfold.algorithms.phases import Taps
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Packed, Record
-from upfold.backends.cpu.codegen.values import Int
 from upfold.backends.cpu.kernels.kernel import View
+from upfold.backends.cpu.llvm.values import Int
 
 
 class Correlation(Record):

@@ -8,9 +8,8 @@ from math import prod
 from typing import NamedTuple
 
 from upfold.backends.axes import C, X
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder, Carry
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
@@ -18,6 +17,8 @@ from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, vectors_between
 from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 from upfold.backends.cpu.kernels.long_sums import LongSums
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Carry
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 # NumPy aligns its arrays to this many bytes.
 ARRAY_ALIGNMENT = 16

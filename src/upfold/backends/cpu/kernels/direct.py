@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
-from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
 from upfold.backends.cpu.kernels.long_sums import LongSums
+from upfold.backends.cpu.llvm.emitter import FLOAT, WORD
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 # Address lists are written a vector at a time and read a tile at a time; both may pass the end.
 _LIST_SLACK = 16

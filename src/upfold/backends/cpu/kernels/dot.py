@@ -7,12 +7,13 @@ from itertools import chain
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder, Carry
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import aligned_empty
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather, pair_up
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, Carry
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from upfold.backends.axes import Order
-from upfold.backends.cpu.codegen.builder import Builder, Count
-from upfold.backends.cpu.codegen.values import Int
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
+from upfold.backends.cpu.llvm.emitter import Count
+from upfold.backends.cpu.llvm.values import Int
 
 
 @dataclass(frozen=True)

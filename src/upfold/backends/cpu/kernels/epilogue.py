@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, View
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 # Past this many operations in all, a tile goes through a loop: unrolled, it would be slow to compile.
 _UNROLL_LIMIT = 150

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.shuffles import joined
+from upfold.backends.cpu.llvm.emitter import FLOAT, Count
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
 from upfold.ir.expr.division import has_exact_reciprocal, split_reciprocal
 

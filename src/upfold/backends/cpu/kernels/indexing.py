@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 
 from upfold.backends.axes import Order, X
-from upfold.backends.cpu.codegen.builder import Builder, Carry
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.kernels.storage import load_bits
+from upfold.backends.cpu.llvm.emitter import Carry
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 
 @dataclass(frozen=True)

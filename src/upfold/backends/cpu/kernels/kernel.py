@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from upfold.backends.axes import Order
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Carry, Count
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Numbers, Record
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_numbers, store_bits, store_numbers
+from upfold.backends.cpu.llvm.emitter import FLOAT, Carry, Count
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import DType
 
 # From this many vectors on, aligning the stores is worth one more.

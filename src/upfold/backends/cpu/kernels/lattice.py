@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from upfold.backends.axes import N, X, Y, Z
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.kernel import View
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 # Tables cover about this many pixels of a row at a time, to stay small in the first-level cache.
 _SEGMENT_PIXELS = 64

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.codegen.values import Float, Int
+from upfold.backends.cpu.llvm.values import Float, Int
 from upfold.support.types import Array
 
 # Integers can only take matrices of 0, 1 and -1.

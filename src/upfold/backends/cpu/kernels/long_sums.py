@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
-from upfold.backends.cpu.codegen.values import Int
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.llvm.emitter import FLOAT, WORD, Carry
+from upfold.backends.cpu.llvm.values import Int
 
 # Each addition errs by up to 6e-8 of the sum, and upfold promises 1e-4.
 LONGEST_PLAIN_SUM = 1500

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, WORD, Builder
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term
 from upfold.backends.cpu.kernels.epilogue import Epilogue
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 # The epilogue takes so many pixels at a time, which share its numbers and its operands by channel.
 _STORED_ROWS = 4

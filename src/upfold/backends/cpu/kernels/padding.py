@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from upfold.backends.axes import Order
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
-from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, copy_run, sweep
+from upfold.backends.cpu.llvm.emitter import FLOAT, Count
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 
 class ShiftRecord(Record):

@@ -7,15 +7,16 @@ is 1, and each row of a box must fill a vector.
 from dataclasses import dataclass
 
 from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
-from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
 from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.kernels.shuffles import transpose_flat
+from upfold.backends.cpu.llvm.emitter import FLOAT, WORD, Carry
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 
 class PlanarRecord(Correlation):

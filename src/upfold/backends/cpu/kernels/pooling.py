@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from upfold.backends.axes import C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
 from upfold.backends.cpu.kernels.totals import Totals
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 
 class PoolRecord(Record):

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from upfold.backends.axes import INTERLEAVED, C, N, Order, X, Y, Z
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, Builder
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
 from upfold.backends.cpu.kernels.shuffles import transpose, transpose_flat
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 
 @dataclass(frozen=True)

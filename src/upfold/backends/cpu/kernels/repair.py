@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from upfold.backends.axes import SPATIAL, N, X, Y, Z
-from upfold.backends.cpu.codegen.builder import FLOAT, WORD, Builder, Carry
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Single
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.kernels.range_watch import Bounds, add_sizes, lane_sums
 from upfold.backends.cpu.kernels.winograd_space import Suspect, Workspace
+from upfold.backends.cpu.llvm.emitter import FLOAT, WORD, Carry
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 # So many pixels are tested, or redone, together. Each takes a general register.
 ROWS = 8

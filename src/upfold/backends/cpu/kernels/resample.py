@@ -8,9 +8,10 @@ import numpy as np
 
 from upfold.algorithms.resize_taps import Taps
 from upfold.backends.axes import Order, Y
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder, Count
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, copy_run, for_moving, sweep
+from upfold.backends.cpu.llvm.emitter import FLOAT, Count
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import Array
 
 _Origin = Callable[[dict[int, Int]], Pointer]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from upfold.backends.cpu.codegen.values import Float
+from upfold.backends.cpu.llvm.values import Float
 
 
 def gather(vectors: Sequence[Float], indices: Sequence[int]) -> Float:

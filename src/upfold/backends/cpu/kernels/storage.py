@@ -4,8 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from upfold.backends.cpu.codegen.builder import Builder, Count
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.llvm.emitter import Count
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import DType
 
 

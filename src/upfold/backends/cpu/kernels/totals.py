@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.codegen.values import Float, Int
+from upfold.backends.cpu.llvm.values import Float, Int
 from upfold.ir.ops.reduce import Statistic
 
 

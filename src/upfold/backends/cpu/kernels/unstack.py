@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from upfold.backends.axes import INTERLEAVED, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
-from upfold.backends.cpu.codegen.values import Pointer
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, copy_run, for_moving, vectors_between
 from upfold.backends.cpu.kernels.shuffles import gather
+from upfold.backends.cpu.llvm.values import Pointer
 
 
 class UnstackRecord(Record):

@@ -12,8 +12,7 @@ import numpy as np
 
 from upfold.algorithms.cook_toom import Transform, cook_toom
 from upfold.backends.axes import X
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
@@ -24,6 +23,8 @@ from upfold.backends.cpu.kernels.linear_maps import V, multiply
 from upfold.backends.cpu.kernels.range_watch import RangeWatch, Watched
 from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
 from upfold.backends.cpu.kernels.winograd_space import Workspace
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import Array
 
 

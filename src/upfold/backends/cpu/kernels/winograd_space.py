@@ -1,11 +1,12 @@
 """What the kernels of a Winograd convolution share: their record, and the layout of their workspace."""
 
 from upfold.backends.axes import C
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, Builder
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Single
-from upfold.backends.cpu.codegen.values import Int, Pointer
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.kernel import Arguments
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
+from upfold.backends.cpu.llvm.values import Int, Pointer
 
 
 class WinogradRecord(Correlation):

@@ -10,7 +10,6 @@ import numpy as np
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, C, N, X, Y, Z
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.depthwise import (
     ARRAY_ALIGNMENT,
@@ -22,6 +21,7 @@ from upfold.backends.cpu.kernels.depthwise import (
 )
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles
 from upfold.backends.cpu.stage import SAME, Call, Input, PackedWeights, PackingRecipe, Stage, edges_of

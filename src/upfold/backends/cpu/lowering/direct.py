@@ -9,13 +9,13 @@ import numpy as np
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, taps_present
 from upfold.backends.axes import INTERLEAVED, Box, C, X, Z, pixels
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import ABSENT, DotTile
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect
+from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles

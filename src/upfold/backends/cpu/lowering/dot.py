@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from upfold.backends.axes import AXES, PLANAR, Box, X, tensor_axes
-from upfold.backends.cpu.codegen.builder import FLOAT, Builder
-from upfold.backends.cpu.codegen.values import Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.llvm.values import Int, Pointer
 from upfold.backends.cpu.lowering.basic import shift_stage
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage

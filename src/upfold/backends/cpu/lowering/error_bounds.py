@@ -15,12 +15,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_weights, taps_present
-from upfold.backends.cpu.codegen.builder import WORD
 from upfold.backends.cpu.codegen.records import Packed, Single, aligned_copy
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.range_watch import Bounds, Watched
 from upfold.backends.cpu.kernels.repair import ROWS, Phase, Tap
 from upfold.backends.cpu.kernels.winograd import plane_transform
+from upfold.backends.cpu.llvm.emitter import WORD
 from upfold.backends.cpu.lowering.problem import Problem
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array

@@ -10,11 +10,11 @@ import numpy as np
 from upfold.algorithms.phases import chunk_taps, chunk_weights, stack_phases
 from upfold.backends.axes import PLANAR, Box, C, Order, X, pixels
 from upfold.backends.cpu import target as rates
-from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.planar import Planar, PlanarRecord
+from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights
 from upfold.backends.cpu.stage import (

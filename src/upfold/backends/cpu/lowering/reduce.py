@@ -5,11 +5,12 @@ from functools import partial
 from math import prod
 
 from upfold.backends.axes import Order, tensor_axes
-from upfold.backends.cpu.codegen.builder import Builder, Count
-from upfold.backends.cpu.codegen.values import Float, Int, Pointer
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.kernels.totals import Totals
+from upfold.backends.cpu.llvm.emitter import Count
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.backends.cpu.stage import Call, Input, Stage, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
 from upfold.ir.ops.reduce import Reduce

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from upfold.algorithms.cook_toom import MAX_POINTS
 from upfold.algorithms.phases import Taps
 from upfold.backends.axes import Box, C, X, Y, Z
-from upfold.backends.cpu.codegen.builder import FLOAT
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.repair import Repair
 from upfold.backends.cpu.kernels.winograd import Collect, Products, Spread
 from upfold.backends.cpu.kernels.winograd_space import WinogradRecord, workspace_bytes
+from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile

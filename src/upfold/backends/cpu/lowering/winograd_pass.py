@@ -8,13 +8,13 @@ import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, N, X, Y, Z
-from upfold.backends.cpu.codegen.builder import CACHE_LINE, WORD
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy, aligned_empty
 from upfold.backends.cpu.kernels import repair
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.linear_maps import operation_count
 from upfold.backends.cpu.kernels.winograd import doublings, plane_transform, transforms
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, WORD
 from upfold.backends.cpu.lowering.error_bounds import ErrorBounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles

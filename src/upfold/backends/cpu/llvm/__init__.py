@@ -1,0 +1,1 @@
+"""LLVM IR as Python values, for any instruction set."""
