@@ -20,8 +20,8 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.depthwise import Depthwise
 from upfold.backends.cpu.kernels.direct import Direct
 from upfold.backends.cpu.kernels.formula import Formula
+from upfold.backends.cpu.kernels.indirection import TileShape
 from upfold.backends.cpu.kernels.kernel import Kernel, TypedKernel
-from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile
 from upfold.backends.cpu.target import host_target
 
@@ -69,7 +69,7 @@ def loops() -> Iterator[Loop]:
         yield main_loop(f"matrix tile {tile}", isa, kernel, arithmetic.sum_dtype, arithmetic.input_dtype)
     for dtype, arithmetic in [("float32", Arithmetic.FLOATS), ("int8", Arithmetic.PAIRS)]:
         for taps in (3, 5):
-            depthwise = Depthwise(Lattice((4, 4), (taps, taps)), neon.lanes, Formula(), arithmetic)
+            depthwise = Depthwise(TileShape((4, 4), (taps, taps)), neon.lanes, Formula(), arithmetic)
             yield main_loop(
                 f"depthwise {taps}x{taps} of {dtype}", neon, depthwise, arithmetic.sum_dtype, dtype
             )

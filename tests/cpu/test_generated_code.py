@@ -12,7 +12,7 @@ from method_sample import SAMPLES
 from object_files import symbols, undefined_symbols
 from problems import Problem, with_dtype
 
-from upfold.backends.axes import PLANAR, X, Y
+from upfold.backends.axes import NCHW, X, Y
 from upfold.backends.cpu.codegen.jit import assembly, compile_object
 from upfold.backends.cpu.codegen.listing import inner_loops
 from upfold.backends.cpu.execution.executor import Executor, WorkerLoop
@@ -26,8 +26,8 @@ from upfold.backends.cpu.kernels.direct import Direct
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula, compile_formula
+from upfold.backends.cpu.kernels.indirection import TileShape
 from upfold.backends.cpu.kernels.kernel import TypedKernel
-from upfold.backends.cpu.kernels.lattice import Lattice
 from upfold.backends.cpu.kernels.pooling import Pooling
 from upfold.backends.cpu.kernels.relayout import StridedCopy
 from upfold.backends.cpu.kernels.totals import Totals
@@ -123,8 +123,8 @@ def test_winograd_products_stay_in_registers(isa, arithmetic):
 )
 def test_depthwise_keeps_its_sums_in_registers(isa, size, stride, dtype, arithmetic):
     kernel, wanted = kernel_named("Depthwise", depthwise(size, stride, dtype), isa), product(isa, arithmetic)
-    lattice, [loop] = kernel.kernel.lattice, loops_with(wanted, isa, kernel)
-    assert count(wanted, loop) == prod(lattice.outputs) * prod(lattice.taps)
+    tile_shape, [loop] = kernel.kernel.tile_shape, loops_with(wanted, isa, kernel)
+    assert count(wanted, loop) == prod(tile_shape.outputs) * prod(tile_shape.taps)
     if arithmetic.is_unfused(isa) and count(SPILL, loop):
         pytest.xfail("LLVM regroups the additions of unfused products, and then runs out of registers")
     assert not count(SPILL, loop)
@@ -188,7 +188,7 @@ def test_neon_clamps_and_narrows_four_vectors_to_one():
 @pytest.mark.parametrize(("primitive", "instruction"), [("round", "frintn"), ("floor", "frintm")])
 def test_neon_rounds_in_one_instruction(primitive, instruction):
     formula, _ = compile_formula(apply(primitive, Operand(0)), ("full",))
-    [loop] = loops_with(instruction, NEON, TypedKernel(Map(PLANAR, formula), "float32", ("float32",)))
+    [loop] = loops_with(instruction, NEON, TypedKernel(Map(NCHW, formula), "float32", ("float32",)))
     assert count(r"\.4s", loop) == 1
 
 
@@ -198,8 +198,8 @@ def test_statistics_products_and_copies_call_no_library(isa, dtype):
     mean, top = Totals("mean", in_float64=True), Totals("max", in_float64=False)
     kernels = [
         Pooling(mean, isa.lanes, 4, False),
-        *(Reduction(totals, PLANAR, axis) for totals in (mean, top) for axis in (Y, X)),
-        StridedCopy(PLANAR),
+        *(Reduction(totals, NCHW, axis) for totals in (mean, top) for axis in (Y, X)),
+        StridedCopy(NCHW),
         MatrixProduct(DotTile(4, 2 * isa.lanes, 1, isa, Arithmetic.FLOATS), Y),
     ]
     for kernel in kernels:
@@ -212,9 +212,7 @@ def test_statistics_products_and_copies_call_no_library(isa, dtype):
 def test_formulas_call_no_library(isa, dtype):
     x = Operand(0)
     expr = apply("round", functions.gelu(x) + functions.log(x) + functions.sigmoid(functions.sqrt(x)))
-    kernel = TypedKernel(
-        Map(PLANAR, compile_formula(apply("floor", expr * x), ("full",))[0]), dtype, (dtype,)
-    )
+    kernel = TypedKernel(Map(NCHW, compile_formula(apply("floor", expr * x), ("full",))[0]), dtype, (dtype,))
     assert not undefined_symbols(compile_object(isa, kernel, LINUX))
 
 
@@ -232,8 +230,8 @@ def test_kernels_have_no_undefined_symbols(isa):
 
 @every_set
 def test_the_largest_frames_need_no_symbol_of_any_system(isa):
-    lattice = Lattice((6, 6), (3, 3), anchored=True)
-    kernel = typed(Collect(lattice, isa.lanes, Formula(), Arithmetic.FLOATS), Arithmetic.FLOATS)
+    tile_shape = TileShape((6, 6), (3, 3), anchored=True)
+    kernel = typed(Collect(tile_shape, isa.lanes, Formula(), Arithmetic.FLOATS), Arithmetic.FLOATS)
     for system in systems_for(isa):
         assert not undefined_symbols(compile_object(isa, kernel, system))
 

@@ -106,9 +106,9 @@ def test_attention_copies_nothing_but_its_merged_heads():
         return composites.matmul(b, merged, constant(normal(width, width)))
 
     steps = program(built(network, ["N", "T", 32])).explain([(2, 50, 32)])
-    assert [
-        method for step in steps for method in step.methods if "copy" in method or "planes" in method
-    ] == ["copy"]
+    assert [method for step in steps for method in step.methods if "copy" in method or "to N" in method] == [
+        "copy"
+    ]
 
 
 def two_maps():

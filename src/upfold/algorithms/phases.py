@@ -11,6 +11,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 
@@ -46,12 +47,12 @@ class Taps:
 
     @property
     def spacing(self) -> int:
-        """How far apart, in `g`, outputs must be to read from one lattice of inputs, `gap` apart."""
+        """How far apart, in `g`, outputs must be to read from one grid of inputs, `gap` apart."""
         return self.gap // gcd(self.gap, self.in_step)
 
     @property
     def advance(self) -> int:
-        """How many points of that lattice lie between two such outputs."""
+        """How many points of that grid lie between two such outputs."""
         return self.in_step // gcd(self.gap, self.in_step)
 
 
@@ -77,7 +78,7 @@ def stacked_taps(window: Window, before: int) -> Taps:
 
     Its position `g` holds the outputs from `g * stride - before % stride` on.
     """
-    count = -(-window.kernel // window.stride)
+    count = ceil_div(window.kernel, window.stride)
     return Taps(
         tuple(range(count)),
         before // window.stride - (count - 1),

@@ -9,9 +9,10 @@ N, Z, Y, X, C = AXES = range(5)
 SPATIAL = (Z, Y, X)
 
 # The axes from outermost to innermost in memory. The innermost is always contiguous.
+# The names stand for any number of spatial axes.
 Order = tuple[int, int, int, int, int]
-INTERLEAVED: Order = (N, Z, Y, X, C)
-PLANAR: Order = (N, C, Z, Y, X)
+NHWC: Order = (N, Z, Y, X, C)
+NCHW: Order = (N, C, Z, Y, X)
 
 # Sizes along (N, Z, Y, X, C).
 Box = tuple[int, ...]
@@ -37,6 +38,6 @@ def pixels(box: Box) -> int:
 def dense_strides(extent: Box, order: Order) -> list[int]:
     """In elements."""
     _, z, y, x, c = extent
-    if order == PLANAR:
+    if order == NCHW:
         return [z * y * x * c, y * x, x, 1, z * y * x]
     return [z * y * x * c, y * x * c, x * c, c, 1]

@@ -1,4 +1,4 @@
-"""Recipes for what an executable does not hold: packed weights, and tables that depend on the sizes."""
+"""How to make what an executable does not hold: packed weights, and tables that depend on the sizes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def known_values(graph: Graph) -> list[Value]:
 
 
 class Detacher:
-    """Takes the weights out of recipes."""
+    """Takes the weights out of a `Derived`."""
 
     def __init__(self, known: Sequence[Value]) -> None:
         # By their data, which a value shares with its twins in other orders.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from upfold.backends.axes import INTERLEAVED, PLANAR, Order
+from upfold.backends.axes import NCHW, NHWC, Order
 from upfold.backends.guards import Specializer
 from upfold.backends.placement import Copy, Inside, Layouts, dense, tensors_of
 from upfold.ir.dims import Size
@@ -22,7 +22,7 @@ from upfold.ir.values import Value
 from upfold.support.types import DType
 
 # The order of a node's tensors. With None it takes either. With "strided" it reads any strides as they are,
-# and writes in planes.
+# and writes in NCHW.
 Required = Callable[[Node], Order | Literal["strided"] | None]
 
 
@@ -41,7 +41,7 @@ class _Draft:
         self._specializer, self._required, self._results = specializer, required, graph.outputs
         self._conversions: dict[tuple[Value, Order], Value] = {}
         self._movable: set[Value] = set()  # results that can still be told to lie inside another tensor
-        self._layouts = Layouts(graph.inputs, (), orders=dict.fromkeys(graph.inputs, PLANAR))
+        self._layouts = Layouts(graph.inputs, (), orders=dict.fromkeys(graph.inputs, NCHW))
         self._orders, self._inside = self._layouts.orders, self._layouts.inside
         producers = graph.producers()
         self._layouts = replace(
@@ -50,16 +50,16 @@ class _Draft:
 
     def add(self, node: Node) -> None:
         op, output = node.op, node.output
-        self._orders.update((x, PLANAR) for x in tensors_of(node) if x.is_known)
+        self._orders.update((x, NCHW) for x in tensors_of(node) if x.is_known)
         if isinstance(op, View):
             if output not in self._orders:
                 self._add_view(op, node.inputs[0], output)
             return
         order = self._required(node)
         if order != "strided":
-            order = PLANAR if output.rank <= 2 else order or self._order_of_inputs(node)
+            order = NCHW if output.rank <= 2 else order or self._order_of_inputs(node)
             node = substituted(node, {x: self._converted(x, order) for x in tensors_of(node)})
-        order = PLANAR if order == "strided" else order
+        order = NCHW if order == "strided" else order
         if output not in self._orders:
             self._orders[output] = order
             self._movable.add(output)
@@ -76,20 +76,20 @@ class _Draft:
     def finish(self) -> Layouts:
         for result, output in zip(self._results, self._layouts.outputs, strict=True):
             if output is not result:
-                self._orders.setdefault(result, PLANAR)
+                self._orders.setdefault(result, NCHW)
                 self._copy(result, output)
         return self._layouts
 
     def _place_output(self, y: Value, producers: dict[Value, Node]) -> Value:
         """The caller's array: `y` if a node can write it, even through views, and else a new tensor."""
-        value, inside, places = y, dict[Value, Inside](), {y: dense(y.shape, PLANAR)}
+        value, inside, places = y, dict[Value, Inside](), {y: dense(y.shape, NCHW)}
         while (node := producers.get(value)) and value not in self._orders:
             if not isinstance(node.op, View):
                 if not (order := self._order_of(value, places[value], True)):
                     break
                 self._inside.update(inside)
                 self._orders.update({v: self._order_of(v, places[v], False) for v in inside})
-                self._orders.update({value: order, y: PLANAR})
+                self._orders.update({value: order, y: NCHW})
                 return y
             source = node.inputs[0]
             undone: View
@@ -103,7 +103,7 @@ class _Draft:
             if not (viewed := undone.strided(value.shape, places[value])):
                 break
             inside[source], places[source], value = Inside(value, undone), viewed, source
-        return self._twin(y, PLANAR)
+        return self._twin(y, NCHW)
 
     def _compute(self, node: Node) -> None:
         match node.op:
@@ -124,11 +124,11 @@ class _Draft:
     def _add_view(self, op: View, source: Value, output: Value) -> None:
         if isinstance(op, Slice) and op.step == 1:
             # Its strides are its source's, wherever that comes to lie.
-            source = self._conversions.get((source, INTERLEAVED), source)
+            source = self._conversions.get((source, NHWC), source)
             self._inside[output], self._orders[output] = Inside(source, op), self._orders[source]
             return
         if not op.strided(source.shape, self._layouts.place(source)):
-            source = self._copy(source, self._twin(source, PLANAR))
+            source = self._copy(source, self._twin(source, NCHW))
         self._inside[output] = Inside(source, op)
         self._movable.discard(self._layouts.owner(source))
         backwards = isinstance(op, Slice) and op.step < 0
@@ -137,23 +137,21 @@ class _Draft:
 
     def _order_of_inputs(self, node: Node) -> Order:
         tensors = tensors_of(node)
-        interleaved = any(
-            self._orders[x] == INTERLEAVED or (x, INTERLEAVED) in self._conversions for x in tensors
-        )
-        return INTERLEAVED if interleaved else PLANAR
+        nhwc = any(self._orders[x] == NHWC or (x, NHWC) in self._conversions for x in tensors)
+        return NHWC if nhwc else NCHW
 
-    def _order_of(self, value: Value, place: Strided, rather_interleaved: bool) -> Order | None:
-        """`rather_interleaved` settles it for a tensor of one channel, which may be in both orders."""
-        planar = self._is_contiguous(value, place, PLANAR)
-        if value.rank > 2 and self._is_contiguous(value, place, INTERLEAVED):
-            return PLANAR if planar and value.shape[1] == 1 and not rather_interleaved else INTERLEAVED
-        return PLANAR if planar else None
+    def _order_of(self, value: Value, place: Strided, rather_nhwc: bool) -> Order | None:
+        """`rather_nhwc` settles it for a tensor of one channel, which may be in both orders."""
+        planar = self._is_contiguous(value, place, NCHW)
+        if value.rank > 2 and self._is_contiguous(value, place, NHWC):
+            return NCHW if planar and value.shape[1] == 1 and not rather_nhwc else NHWC
+        return NCHW if planar else None
 
     def _lies_in(self, value: Value, order: Order) -> bool:
         return self._is_contiguous(value, self._layouts.place(value), order)
 
     def _is_contiguous(self, value: Value, place: Strided, order: Order) -> bool:
-        axis = 1 if order == INTERLEAVED else value.rank - 1
+        axis = 1 if order == NHWC else value.rank - 1
         if axis < 0 or 1 in (value.shape[axis], place.strides[axis]):
             return True
         # Steps are made for one count of channels in any case.
@@ -164,7 +162,7 @@ class _Draft:
         return False
 
     def _converted(self, value: Value, order: Order) -> Value:
-        order = order if value.rank > 2 else PLANAR
+        order = order if value.rank > 2 else NCHW
         if self._orders[value] == order:
             return value
         if (value, order) not in self._conversions:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from upfold.backends.axes import INTERLEAVED, Order
+from upfold.backends.axes import NHWC, Order
 from upfold.backends.memory import share_buffers
 from upfold.ir.dims import Dims, Size
 from upfold.ir.graph import Node
@@ -93,6 +93,6 @@ def dense(shape: Dims, order: Order) -> Strided:
     rank = len(shape)
     strides: list[Size] = [0] * rank
     stride: Size = 1
-    for axis in reversed((0, *range(2, rank), 1) if order == INTERLEAVED else range(rank)):
+    for axis in reversed((0, *range(2, rank), 1) if order == NHWC else range(rank)):
         strides[axis], stride = stride, stride * shape[axis]
     return Strided(0, tuple(strides))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Size, ceil_div, is_natural, less, maximum, minimum, product
+from upfold.ir.dims import Size, is_natural, less, maximum, minimum, product
 from upfold.ir.expr import functions
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.dot import Dot
@@ -17,6 +17,7 @@ from upfold.ir.ops.reduce import Reduce, Statistic
 from upfold.ir.ops.window import Window
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array, DType
 
 

@@ -142,10 +142,6 @@ def size_formula(function: Callable[..., Any], *arguments: Any, natural: bool = 
     return Dim({(Formula(function, arguments, natural),): 1})
 
 
-def ceil_div(size: Size, divisor: Size) -> Size:
-    return (size + divisor - 1) // divisor
-
-
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

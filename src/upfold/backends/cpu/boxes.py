@@ -9,9 +9,10 @@ from upfold.backends.axes import AXES, Box, C, Y
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.execution.task import TASK_ORDER
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.backends.cpu.stage import SAME, Reach, Stage, Tensor, dtype_of
+from upfold.backends.cpu.stage import SAME, Footprint, Stage, Tensor, dtype_of
 from upfold.backends.cpu.target import Target
 from upfold.ir.values import Value
+from upfold.support.integers import ceil_div
 
 # Rough rates for x86. They only rank box sizes, so an error costs time and never a result.
 _STAGE_CYCLES = 250  # to set up a stage's views and call it
@@ -37,7 +38,7 @@ class Cut:
 
     def units(self, extent: Box) -> list[int]:
         units = [
-            -(-(n + ahead) // unit) for n, unit, ahead in zip(extent, self.unit, self.shift, strict=True)
+            ceil_div(n + ahead, unit) for n, unit, ahead in zip(extent, self.unit, self.shift, strict=True)
         ]
         for axis in self.vector_axes:
             units[axis] = max(extent[axis] // self.unit[axis], 1)
@@ -92,11 +93,11 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target:
     units, estimate = cut.units(extent), _Estimate(stage, extent, tensors, target)
 
     def price(boxes: Box) -> _Priced:
-        most = [-(-n // count) for n, count in zip(units, boxes, strict=True)]
+        most = [ceil_div(n, count) for n, count in zip(units, boxes, strict=True)]
         sizes = zip(most, unit, extent, boxes, strict=True)
         cycles, scratch = estimate.task(tuple([min(n * u, e) if b > 1 else e for n, u, e, b in sizes]))
         tasks = prod(boxes)
-        rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else -(-tasks // threads)
+        rounds = prod(units) / prod(most) / threads if tasks > 2 * threads else ceil_div(tasks, threads)
         if threads > 1 and tasks > 1:
             sharing = _HANDOVER_CYCLES + _contention(boxes, estimate.output, threads)
             return _Priced(cycles * (max(rounds, 1) + _LAG) + sharing, scratch, boxes, cycles)
@@ -121,7 +122,7 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target:
 
 def _halved(boxes: int, units: int) -> int:
     """About twice as many boxes, nearly all of one size."""
-    return -(-units // -(-units // (2 * boxes)))
+    return ceil_div(units, ceil_div(units, 2 * boxes))
 
 
 def _alignment(stage: Stage) -> tuple[Box, Box]:
@@ -209,7 +210,7 @@ def _contention(boxes: Box, output: Tensor, threads: int) -> float:
     region = list(output.extent)
     for axis in TASK_ORDER:
         parts = min(boxes[axis], threads)
-        region[axis], threads = -(-region[axis] // parts), -(-threads // parts)
+        region[axis], threads = ceil_div(region[axis], parts), ceil_div(threads, parts)
     run = _run_length(tuple(region), output)
     return (
         prod(region)
@@ -218,7 +219,7 @@ def _contention(boxes: Box, output: Tensor, threads: int) -> float:
     )
 
 
-def _needed(reach: tuple[Reach, ...], box: Box, tensor: Tensor | None) -> Box:
+def _needed(reach: tuple[Footprint, ...], box: Box, tensor: Tensor | None) -> Box:
     if tensor is None:
         return tuple([n if r is SAME else r.size(n, True) for r, n in zip(reach, box, strict=True)])
     sizes = zip(reach, box, tensor.extent, strict=True)

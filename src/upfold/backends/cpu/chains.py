@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from upfold.backends.axes import INTERLEAVED, C
+from upfold.backends.axes import NHWC, C
 from upfold.backends.cpu.boxes import Cut, best_cut
 from upfold.backends.cpu.stage import Input, Stage, Tensor, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
@@ -58,7 +58,7 @@ def form_steps(
         ):
             return None
         replaced = [steps[part] for part in parts[value]]
-        return (_joined(value, replaced, tensors), replaced) if tensors[value].order == INTERLEAVED else None
+        return (_joined(value, replaced, tensors), replaced) if tensors[value].order == NHWC else None
 
     for stage in stages:
         assert stage.output is not None

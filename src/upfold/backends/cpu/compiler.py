@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, Order, as_box
+from upfold.backends.axes import NCHW, NHWC, Box, C, Order, as_box
 from upfold.backends.cpu.boxes import scratch_bytes
 from upfold.backends.cpu.chains import Step, form_steps, tensors_read
 from upfold.backends.cpu.codegen.records import aligned_copy
@@ -26,6 +26,7 @@ from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 from upfold.ir.passes.attach_epilogues import attach_epilogues
 from upfold.ir.values import Value
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _PAGE = 4096
@@ -41,9 +42,7 @@ def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, threads: int) 
     layouts = lay_out(fused, specializer, partial(lowering.required_order, specializer))
     # An empty tensor needs no work, but its steps must suit the next input too.
     tensors = {
-        value: Tensor(
-            tuple(max(n, 1) for n in as_box(sizes.shape(value.shape))), order or PLANAR, value.dtype
-        )
+        value: Tensor(tuple(max(n, 1) for n in as_box(sizes.shape(value.shape))), order or NCHW, value.dtype)
         for value, order in layouts.orders.items()
     }
     stages = [
@@ -102,7 +101,7 @@ class _Numbering:
 
 
 def _stored(array: Array, order: Order) -> Array:
-    return aligned_copy(np.moveaxis(array, 1, -1) if order == INTERLEAVED else array, array.dtype)
+    return aligned_copy(np.moveaxis(array, 1, -1) if order == NHWC else array, array.dtype)
 
 
 def _compiled(step: Step, extent: Box, numbering: _Numbering) -> CompiledStep:
@@ -115,7 +114,7 @@ def _compiled(step: Step, extent: Box, numbering: _Numbering) -> CompiledStep:
         _most_units(step, extent),
         tuple(dict.fromkeys(label for stage in stages for label in stage.labels)),
         tuple(stage.description for stage in stages),
-        step.stage.order == INTERLEAVED,
+        step.stage.order == NHWC,
     )
 
 
@@ -134,12 +133,13 @@ def _scratch(step: Step, tensors: Mapping[Value, Tensor], specializer: Specializ
             specializer.assume(less(max(specializer.sizes[dim], 1), dim))
         extents: dict[Value | None, Box] = {value: tensors[value].extent for value in edges}
         size = sum(scratch_bytes(step.stage, tuple(map(min, box, extent)), extents))
-    return -(-(size + scratch_for_views(view_count(step.stage))) // _PAGE) * _PAGE
+    return ceil_div(size + scratch_for_views(view_count(step.stage)), _PAGE) * _PAGE
 
 
 def _most_units(step: Step, extent: Box) -> Box:
     units = step.cut.units(extent)
     most = [
-        -(-n // boxes) if boxes > 1 else n * _STRETCH for n, boxes in zip(units, step.cut.boxes, strict=True)
+        ceil_div(n, boxes) if boxes > 1 else n * _STRETCH
+        for n, boxes in zip(units, step.cut.boxes, strict=True)
     ]
     return tuple([1 if size == 1 else n for n, size in zip(most, extent, strict=True)])

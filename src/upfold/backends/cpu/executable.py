@@ -41,7 +41,7 @@ class KernelCall(NamedTuple):
 
 
 class CompiledStep(NamedTuple):
-    views: tuple[int, ...]  # the words of its `ViewRecipe`s
+    views: tuple[int, ...]  # the words of its `ViewDescriptor`s
     calls: tuple[KernelCall, ...]
     output: Placed
     cut: Cut  # of `nominal`

@@ -9,7 +9,7 @@ import numpy as np
 from upfold.backends.cpu.codegen.jit import load_functions
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.executable import CompiledStep, Executable
-from upfold.backends.cpu.execution.tables import CallRecipe, StepRecipe, ViewRecipe
+from upfold.backends.cpu.execution.tables import CallDescriptor, StepDescriptor, ViewDescriptor
 from upfold.backends.cpu.stage import CallRecord, PackedWeights
 from upfold.backends.derived import Derived
 from upfold.ir.dims import Sizes
@@ -44,7 +44,7 @@ class Linked:
         self._held: dict[Derived[Any], _Made] = {}
         kernels = (call.kernel for step in executable.steps for call in step.calls)
         self._functions = load_functions(executable.isa, kernels)
-        self.recipes = list(map(self._recipe, executable.steps))
+        self.descriptors = list(map(self._descriptor, executable.steps))
 
     def constant(self, derived: Derived[T]) -> T:
         """What does not depend on the sizes. It lasts as long as this does."""
@@ -52,9 +52,9 @@ class Linked:
             made = self._held[derived] = self.weights.make(derived)
         return cast(T, made.contents)
 
-    def _recipe(self, step: CompiledStep) -> Packed:
+    def _descriptor(self, step: CompiledStep) -> Packed:
         calls = [
-            CallRecipe.words(
+            CallDescriptor.words(
                 function=self._functions[call.kernel],
                 record=self._record(call.record),
                 scalars=np.array(call.scalars, np.float32),
@@ -63,9 +63,9 @@ class Linked:
             )
             for call in step.calls
         ]
-        return StepRecipe.pack(
+        return StepDescriptor.pack(
             views=(views := Packed(list(step.views))),
-            view_count=views.words.nbytes // ViewRecipe.size,
+            view_count=views.words.nbytes // ViewDescriptor.size,
             calls=Packed([word for call in calls for word in call]),
             call_count=len(calls),
             unit=step.cut.unit,

@@ -16,6 +16,7 @@ from upfold.backends.cpu.llvm.emitter import CACHE_LINE
 from upfold.backends.cpu.slices import Work, in_slices
 from upfold.backends.derived import Derived
 from upfold.ir.dims import Sizes
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array, Shape
 
 # The first write to a page can cost far more than the step's own work, above all in a virtual machine.
@@ -39,7 +40,7 @@ class Plan:
         for tenants in executable.buffers:
             self._buffer_starts.append(self.arena_bytes)
             size = max([prod(sizes.shape(shape)) * item for shape, item in tenants])
-            self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+            self.arena_bytes += ceil_div(size, CACHE_LINE) * CACHE_LINE
         self.scratch_bytes = executable.scratch_bytes * executable.threads
         # Before the tables, which may be as large.
         check_room(result_bytes + self.arena_bytes)
@@ -62,9 +63,9 @@ class Plan:
         launches = []
         for step, first_task, tasks, _ in works:
             _, units, boxes = self._splits[step]
-            recipe = self.linked.recipes[step].address
+            descriptor = self.linked.descriptors[step].address
             launches += Launch.words(
-                recipe=recipe, first_task=first_task, tasks=tasks, units=units, boxes=boxes
+                descriptor=descriptor, first_task=first_task, tasks=tasks, units=units, boxes=boxes
             )
         return PlanHeader.pack(
             tensors=self._tensors,
@@ -106,7 +107,7 @@ class Plan:
         units = cut.units(extent)
         if 0 in extent:
             return _Split(Work(index, 0, 0, 0), units, units)
-        boxes = [-(-n // most) for n, most in zip(units, step.most_units, strict=True)]
+        boxes = [ceil_div(n, most) for n, most in zip(units, step.most_units, strict=True)]
         if extent[C] == nominal[C]:
             boxes[C] = cut.boxes[C]
         wanted, growth = prod(cut.boxes), prod(extent) / prod(nominal)

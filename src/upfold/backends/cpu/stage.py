@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from upfold.backends.axes import AXES, INTERLEAVED, Box, Order
+from upfold.backends.axes import AXES, NHWC, Box, Order
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.kernel import Kernel
 from upfold.backends.derived import Derived
@@ -26,13 +26,13 @@ class Table:
     dtype: DType = "int64"
 
 
-PackingRecipe = Derived[Sequence[Packed]]
+WeightPacking = Derived[Sequence[Packed]]
 
 
 class PackedWeights(NamedTuple):
     """One of the records that a packing makes."""
 
-    packing: PackingRecipe
+    packing: WeightPacking
     number: int
 
 
@@ -40,7 +40,7 @@ class PackedWeights(NamedTuple):
 CallRecord = PackedWeights | Sequence[int]
 
 
-class Reach(NamedTuple):
+class Footprint(NamedTuple):
     """Along one axis, output `o` reads inputs from `b * step + before` through `b * step + after`.
 
     Here `b = (o + shift) // divisor`. With a `table`, that gives the inputs, and the rest bounds how many.
@@ -59,25 +59,25 @@ class Reach(NamedTuple):
         return blocks * self.step + self.after - self.before + 1
 
 
-SAME = Reach()
+SAME = Footprint()
 SAME_BOX = (SAME,) * 5
 
 
-def all_of(size: int) -> Reach:
-    return Reach(step=0, after=size - 1)
+def all_of(size: int) -> Footprint:
+    return Footprint(step=0, after=size - 1)
 
 
 def along(axis: int, value: int, rest: int = 1) -> Box:
     return tuple(value if a == axis else rest for a in AXES)
 
 
-def reach_along(axis: int, reach: Reach) -> tuple[Reach, ...]:
+def reach_along(axis: int, reach: Footprint) -> tuple[Footprint, ...]:
     return tuple(reach if a == axis else SAME for a in AXES)
 
 
 class Input(NamedTuple):
     source: Value | Stage | Table
-    reach: tuple[Reach, ...] | None = None  # None if the whole must exist beforehand
+    reach: tuple[Footprint, ...] | None = None  # None if the whole must exist beforehand
     in_place: int | None = None  # if set, the source writes into this stage's output, from this channel on
 
 
@@ -92,7 +92,7 @@ class Stage:
     inputs: tuple[Input, ...]
     calls: Callable[[], Sequence[Call]]  # put off, because most stages are only priced
     cycles: Callable[[Box], float]  # for one box, with everything in cache
-    order: Order = INTERLEAVED
+    order: Order = NHWC
     scalars: tuple[float, ...] = ()
     dtype: DType | None = None  # of its output; None for that of its first input
     # Bytes for a box: if it is aligned to `unit`, or else at most.

@@ -15,6 +15,7 @@ from upfold.backends.cpu.isa.features import HOST_PROCESSOR
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
+from upfold.support.integers import ceil_div
 
 # Usual for x86 cores since Skylake and Zen 2, and unchecked on Arm. They only rank methods and tiles.
 FMAS_PER_CYCLE = 2
@@ -66,7 +67,7 @@ class Target:
         return self.isa.lanes * FLOAT
 
     def vectors(self, floats: int) -> int:
-        return -(-floats // self.isa.lanes)
+        return ceil_div(floats, self.isa.lanes)
 
 
 @cache

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from upfold.backends.cpu.chains import Step
 from upfold.backends.cpu.executable import KernelCall
-from upfold.backends.cpu.execution.tables import NONE, ViewRecipe
+from upfold.backends.cpu.execution.tables import NONE, ViewDescriptor
 from upfold.backends.cpu.kernels.kernel import TypedKernel
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.stage import SAME_BOX, Input, PackedWeights, Stage, Table, dtype_of
@@ -54,7 +54,7 @@ def _view(given: Input, parent: int, number: TensorNumber) -> list[int]:
         how = {"tensor": tensor, "parent": parent, "order": source.order, "multiple": source.multiple}
     else:
         how = {"tensor": number(source), "parent": NONE, "order": [0] * 5, "multiple": [1] * 5}
-    return ViewRecipe.words(
+    return ViewDescriptor.words(
         **how,
         item=item_bytes(dtype_of(source)),
         in_place=NONE if given.in_place is None else given.in_place,

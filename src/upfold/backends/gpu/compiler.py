@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED
+from upfold.backends.axes import NHWC
 from upfold.backends.derived import Detacher, known_values
 from upfold.backends.gpu.executable import Executable
 from upfold.backends.gpu.kernels.tensors import Setting
@@ -34,7 +34,7 @@ def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target
     # To other operators axis 1 is like any other, and may be a length that varies.
     for node in layouts.nodes:
         for value in (node.inputs[0], node.output) if node.op.channels_first else ():
-            if layouts.orders[value] == INTERLEAVED:
+            if layouts.orders[value] == NHWC:
                 specializer.assume(value.shape[1])
     arrays = layouts.inputs + layouts.outputs
     buffers = layouts.shared_buffers(

@@ -14,6 +14,7 @@ from upfold.frontends.onnx.schema import GraphProto, ModelProto, NodeProto, Tens
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.source import Source, read_source
 from upfold.support.errors import Error, OutOfMemory
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property, importing
 from upfold.support.limits import MOST_NODES, Budget, check_limit
 from upfold.support.types import Array, DType
@@ -107,7 +108,7 @@ def byte_count(tensor: TensorProto) -> int:
     """What its type and shape ask for."""
     if tensor.data_type not in _BITS:
         raise _unreadable(tensor, f"its type, {tensor.data_type}, is unknown")
-    return -(-prod(_checked_shape(tensor)) * _BITS[tensor.data_type] // 8)
+    return ceil_div(prod(_checked_shape(tensor)) * _BITS[tensor.data_type], 8)
 
 
 def _checked_shape(tensor: TensorProto) -> list[int]:

@@ -9,9 +9,10 @@ from upfold.frontends.onnx.call import Call
 from upfold.frontends.refusals import Malformed
 from upfold.ir import composites
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Size, ceil_div, is_natural, maximum, minimum
+from upfold.ir.dims import Size, is_natural, maximum, minimum
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
+from upfold.support.integers import ceil_div
 
 # Exporters write "to the end" as the largest integer of either width.
 ENDLESS = 2**31 - 1

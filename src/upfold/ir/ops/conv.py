@@ -16,6 +16,7 @@ from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.window import Window, each_tap, output_sizes, sliding
 from upfold.ir.values import Type, Value, constant
 from upfold.support.errors import Error, Unsupported
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
@@ -91,7 +92,7 @@ class Conv(Op):
         return [y if weights.bias is None else y + weights.bias.reshape(-1, *[1] * len(sizes))]
 
     def terms(self, *shapes: Dims) -> Size:
-        taps = prod(-(-w.kernel // w.stride) if self.transposed else w.kernel for w in self.windows)
+        taps = prod(ceil_div(w.kernel, w.stride) if self.transposed else w.kernel for w in self.windows)
         return shapes[0][1] // self.groups * taps
 
     def stretched(self, shape: Dims, axis: int, result_axis: int, length: Size) -> Op:

@@ -8,9 +8,10 @@ import numpy as np
 
 from upfold.ir.access import Access, Follows, Reach, Whole, broadcasting, in_place
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dims, Size, ceil_div, less, product
+from upfold.ir.dims import Dims, Size, less, product
 from upfold.ir.ops.base import Op, Permutation, inverse, permute, with_item
 from upfold.ir.values import Type, Value
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 

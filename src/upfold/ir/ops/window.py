@@ -9,8 +9,9 @@ import numpy as np
 
 from upfold.ir.access import Access, Follows, Reach, Whole
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dims, Size, ceil_div, less, maximum, minimum
+from upfold.ir.dims import Dims, Size, less, maximum, minimum
 from upfold.support.errors import Error
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array, Shape
 
 Padding = tuple[int, int] | Literal["same", "same_lower"]

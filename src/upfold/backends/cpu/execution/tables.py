@@ -1,6 +1,6 @@
 """The tables that the executor walks.
 
-A step's recipe is the same at every size. A plan adds the sizes: its tensors, and how each step is split.
+A step's descriptor is the same at every size. A plan adds the sizes: its tensors, and how each step is split.
 """
 
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record
@@ -17,7 +17,7 @@ class TensorEntry(Record):
     stride = Numbers(5)
 
 
-class ViewRecipe(Record):
+class ViewDescriptor(Record):
     """How a task makes one view. The first is the step's output, and `parent` always names an earlier one."""
 
     tensor = Number()  # NONE for a local view that has no edges
@@ -25,7 +25,7 @@ class ViewRecipe(Record):
     in_place = Number()  # NONE, or the channel of the parent's memory at which this view starts
     order = Numbers(5)
     item = Number()  # bytes in an element
-    # See `Reach`.
+    # See `Footprint`.
     divisor = Numbers(5)
     step = Numbers(5)
     before = Numbers(5)
@@ -35,7 +35,7 @@ class ViewRecipe(Record):
     multiple = Numbers(5)  # of which the box's ends must be
 
 
-class CallRecipe(Record):
+class CallDescriptor(Record):
     function = Address()
     record = Address()
     scalars = Address()
@@ -43,7 +43,7 @@ class CallRecipe(Record):
     first_input = Number()
 
 
-class StepRecipe(Record):
+class StepDescriptor(Record):
     views = Address()
     view_count = Number()
     calls = Address()
@@ -56,7 +56,7 @@ class StepRecipe(Record):
 class Launch(Record):
     """A run of one step's tasks."""
 
-    recipe = Address()
+    descriptor = Address()
     first_task = Number()
     tasks = Number()
     units = Numbers(5)

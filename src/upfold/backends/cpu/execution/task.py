@@ -8,12 +8,12 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Record
 from upfold.backends.cpu.execution.tables import (
     NONE,
-    CallRecipe,
+    CallDescriptor,
     Launch,
     PlanHeader,
-    StepRecipe,
+    StepDescriptor,
     TensorEntry,
-    ViewRecipe,
+    ViewDescriptor,
 )
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.resample import Table
@@ -54,14 +54,14 @@ class TaskRunner:
     def generate(self, k: Builder) -> None:
         job, task, views = Job(k, k.arguments[0]), k.load_int(k.arguments[1]), k.arguments[2]
         launch = Launch(k, job.launch)
-        recipe = StepRecipe(k, launch.recipe)
-        free = [views + recipe.view_count * View.size]
-        with k.repeat(0, recipe.view_count, 1, free) as index:
-            view, how = View.at(k, views, index), ViewRecipe.at(k, recipe.views, index)
+        descriptor = StepDescriptor(k, launch.descriptor)
+        free = [views + descriptor.view_count * View.size]
+        with k.repeat(0, descriptor.view_count, 1, free) as index:
+            view, how = View.at(k, views, index), ViewDescriptor.at(k, descriptor.views, index)
             with k.when(how.parent.equals(NONE)):
                 _whole_tensor(k, job, view, how.tensor)
                 with k.when(index.equals(0)):
-                    _own_box(view, launch, recipe, launch.first_task + task)
+                    _own_box(view, launch, descriptor, launch.first_task + task)
             with k.when(how.parent >= 0, free):
                 parent = View.at(k, views, how.parent)
                 _needed_box(k, job, view, how, parent)
@@ -71,8 +71,8 @@ class TaskRunner:
                     view.base = parent.base + how.in_place * parent.stride[C]
                     for axis in AXES:
                         view.stride[axis] = parent.stride[axis]
-        with k.repeat(0, recipe.call_count) as index:
-            call = CallRecipe.at(k, recipe.calls, index)
+        with k.repeat(0, descriptor.call_count) as index:
+            call = CallDescriptor.at(k, descriptor.calls, index)
             output, inputs = View.at(k, views, call.output), View.at(k, views, call.first_input)
             with k.when(_has_elements(output)):
                 k.call(call.function, call.record, call.scalars, output.address, inputs.address, free[0])
@@ -103,21 +103,21 @@ def _whole_tensor(k: Builder, job: Job, view: View, index: Int) -> None:
         view.stride[axis], view.lo[axis], view.hi[axis] = tensor.stride[axis], 0, tensor.extent[axis]
 
 
-def _own_box(view: View, launch: Launch, recipe: StepRecipe, task: Int) -> None:
+def _own_box(view: View, launch: Launch, descriptor: StepDescriptor, task: Int) -> None:
     k, rest = view.k, [task]
     for axis in reversed(TASK_ORDER):
         boxes = launch.boxes[axis]
         with k.when(boxes > 1, rest):
             index, rest[0] = rest[0] % boxes, rest[0] // boxes
             lo, hi = (
-                i * launch.units[axis] // boxes * recipe.unit[axis] - recipe.shift[axis]
+                i * launch.units[axis] // boxes * descriptor.unit[axis] - descriptor.shift[axis]
                 for i in (index, index + 1)
             )
             view.lo[axis] = lo.at_least(0)
             view.hi[axis] = k.select(index + 1 < boxes, hi, view.hi[axis])
 
 
-def _needed_box(k: Builder, job: Job, view: View, how: ViewRecipe, parent: View) -> None:
+def _needed_box(k: Builder, job: Job, view: View, how: ViewDescriptor, parent: View) -> None:
     """Nothing checks the box against the scratch: `boxes.scratch_bytes` must bound whatever this gives."""
     wanted = _has_elements(parent)
     with k.repeat(0, len(AXES)) as axis:
@@ -142,7 +142,7 @@ def _needed_box(k: Builder, job: Job, view: View, how: ViewRecipe, parent: View)
         view.hi[axis] = k.select(wanted, (ends[1] + 1).at_least(ends[0]), ends[0])
 
 
-def _allocate(k: Builder, view: View, how: ViewRecipe, start: Pointer) -> Int:
+def _allocate(k: Builder, view: View, how: ViewDescriptor, start: Pointer) -> Int:
     """Lays the box out densely from `start`, and returns the bytes taken."""
     size, base = how.item, start
     for position in reversed(AXES):

@@ -12,6 +12,7 @@ from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.llvm.values import Float
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array, DType
 
 
@@ -45,7 +46,7 @@ class Arithmetic(Enum):
         return self in (Arithmetic.QUADS, Arithmetic.SIGNED_QUADS)
 
     def words(self, inputs: int) -> int:
-        return -(-inputs // self.per_word)
+        return ceil_div(inputs, self.per_word)
 
     def is_supported(self, isa: Isa) -> bool:
         if self is Arithmetic.SIGNED_QUADS:

@@ -14,8 +14,8 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
+from upfold.backends.cpu.kernels.indirection import Tile, TileShape, tiles
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, vectors_between
-from upfold.backends.cpu.kernels.lattice import Lattice, Tile, tiles
 from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Carry
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
@@ -47,16 +47,16 @@ class _Product(NamedTuple):
     x: int
 
 
-def keeps_weights(lattice: Lattice, registers: int) -> bool:
+def keeps_weights(tile_shape: TileShape, registers: int) -> bool:
     """Whether a chunk's weights stay in registers. If not, a window of inputs slides along each row."""
-    return prod(lattice.outputs) + prod(lattice.taps) < registers - 1
+    return prod(tile_shape.outputs) + prod(tile_shape.taps) < registers - 1
 
 
 @dataclass(frozen=True)
 class Depthwise(Kernel):
     """With `maximum` it pools instead: it ignores the weights, and `zeros` must hold the least value."""
 
-    lattice: Lattice
+    tile_shape: TileShape
     width: int  # channels at a time: a vector, or all of them if that is fewer
     formula: Formula
     arithmetic: Arithmetic  # with `PAIRS`, each word holds one weight and a zero
@@ -65,15 +65,15 @@ class Depthwise(Kernel):
     long_sums: bool = False
 
     def workspace(self, channels: int, chunks: int) -> int:
-        return self.lattice.table_bytes(chunks, 1 + len(self.formula.per_pixel)) + channels * WORD
+        return self.tile_shape.table_bytes(chunks, 1 + len(self.formula.per_pixel)) + channels * WORD
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        record, output, lattice = DepthwiseRecord(k, arguments.record), arguments.output, self.lattice
+        record, output, tile_shape = DepthwiseRecord(k, arguments.record), arguments.output, self.tile_shape
         epilogue = Epilogue(k, arguments, self.formula, self.arithmetic.integer)
         vector_bytes = k.lanes * FLOAT
-        chunk_weights = lattice.taps[0] * lattice.taps[1] * vector_bytes
-        chunks_end = record.chunk_count * lattice.chunk_bytes
-        dump = arguments.workspace + (chunks_end + lattice.table_bytes(0, len(epilogue.views)))
+        chunk_weights = tile_shape.taps[0] * tile_shape.taps[1] * vector_bytes
+        chunks_end = record.chunk_count * tile_shape.chunk_bytes
+        dump = arguments.workspace + (chunks_end + tile_shape.table_bytes(0, len(epilogue.views)))
         loading, storing = (view.base.to_int() & (CACHE_LINE - 1) for view in (arguments.source, output))
         # Aligned stores gain more than aligned loads, unless all pixels fall into the same cache sets.
         offset = k.select((arguments.source.stride[X] & (SET_PERIOD - 1)).equals(0), loading, storing)
@@ -89,19 +89,19 @@ class Depthwise(Kernel):
             return source.load(tile.input(chunk, row, column, channel * source.item, prefetch), self.width)
 
         reading, writing = (arguments.source, record.zeros), (epilogue.views, dump)
-        with tiles(k, lattice, record, output, arguments.workspace, reading, writing) as tile:
+        with tiles(k, tile_shape, record, output, arguments.workspace, reading, writing) as tile:
             weights: Carry = [first_weights]
             with vectors_between(
                 k, output.lo[C] - packing.lead, output.hi[C], self.width, weights
             ) as nominal:
                 channel = nominal.at_least(0)
-                pixels = lattice.outputs[0] * lattice.outputs[1]
+                pixels = tile_shape.outputs[0] * tile_shape.outputs[1]
                 if self.crowded and k.lanes * output.item >= CACHE_LINE:
                     tile.prefetch_outputs(channel * output.item)
                 state: Carry = [*[k.load(weights[0])] * pixels, weights[0] + vector_bytes]
-                long_sums, step = LongSums(k, pixels, self.long_sums), lattice.chunk_bytes
+                long_sums, step = LongSums(k, pixels, self.long_sums), tile_shape.chunk_bytes
                 with (
-                    long_sums.blocks(k.integer(0), chunks_end, step, state, prod(lattice.taps)) as block,
+                    long_sums.blocks(k.integer(0), chunks_end, step, state, prod(tile_shape.taps)) as block,
                     k.loop(*block, step, state) as chunk,
                 ):
                     self._add_chunk(
@@ -116,12 +116,12 @@ class Depthwise(Kernel):
         self, k: Builder, sums: list[Float], read: Callable[[int, int], Float], weights: Pointer
     ) -> None:
         """Loads each input once. Every pixel adds its taps in the same order, whatever the tile."""
-        lattice = self.lattice
+        tile_shape = self.tile_shape
         products = [
-            _Product(y * lattice.advance[0] + dy, x * lattice.advance[1] + dx, dy, dx, y, x)
-            for y, x, dy, dx in product(*map(range, (*lattice.outputs, *lattice.taps)))
+            _Product(y * tile_shape.advance[0] + dy, x * tile_shape.advance[1] + dx, dy, dx, y, x)
+            for y, x, dy, dx in product(*map(range, (*tile_shape.outputs, *tile_shape.taps)))
         ]
-        resident = keeps_weights(lattice, self.arithmetic.free_registers(k.isa))
+        resident = keeps_weights(tile_shape, self.arithmetic.free_registers(k.isa))
         inputs: dict[tuple[int, int], Float] = {}
         taps: dict[tuple[int, int], Float] = {}
         changed: list[set[int]] = [set(), set()]  # the sums between each load and the next
@@ -137,8 +137,8 @@ class Depthwise(Kernel):
                 inputs[p.row, p.column] = read(p.row, p.column)
             if (p.dy, p.dx) not in taps or (p.x == 0 and not resident):
                 before_load()
-                taps[p.dy, p.dx] = k.load(weights + (p.dy * lattice.taps[1] + p.dx) * k.lanes * FLOAT)
-            pixel, value = p.y * lattice.outputs[1] + p.x, inputs[p.row, p.column]
+                taps[p.dy, p.dx] = k.load(weights + (p.dy * tile_shape.taps[1] + p.dx) * k.lanes * FLOAT)
+            pixel, value = p.y * tile_shape.outputs[1] + p.x, inputs[p.row, p.column]
             sums[pixel] = (
                 k.isa.larger(k, sums[pixel], value)
                 if self.maximum

@@ -14,6 +14,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.shuffles import add_neighbours, gather, pair_up
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, Carry
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
@@ -49,7 +50,7 @@ class DotTile:
 
     @cached_property
     def vectors(self) -> int:
-        return -(-self.columns * self.fold // self.lanes)
+        return ceil_div(self.columns * self.fold, self.lanes)
 
     @property
     def step_bytes(self) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from upfold.backends.cpu.codegen.records import Address, Number, Record, Single
+from upfold.backends.cpu.kernels.indirection import Tile
 from upfold.backends.cpu.kernels.kernel import View, vectors_between
-from upfold.backends.cpu.kernels.lattice import Tile
 from upfold.backends.cpu.kernels.shuffles import add_neighbours, joined
 from upfold.backends.cpu.kernels.winograd_space import Workspace
 from upfold.backends.cpu.llvm.emitter import FLOAT, Carry

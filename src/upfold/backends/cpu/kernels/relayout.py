@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.axes import INTERLEAVED, C, N, Order, X, Y, Z
+from upfold.backends.axes import NHWC, C, N, Order, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
 from upfold.backends.cpu.kernels.shuffles import transpose, transpose_flat
@@ -27,7 +27,7 @@ class Relayout(Kernel):
         length = box.length(X) * step
         by_vectors = length >= k.lanes
         if self.width < k.lanes:
-            by_vectors &= pixels.is_dense(INTERLEAVED, k.integer(self.width))
+            by_vectors &= pixels.is_dense(NHWC, k.integer(self.width))
         with box.positions((N, Z)) as position, k.repeat(box.lo[Y], box.hi[Y], step) as y:
             position |= {Y: y, X: box.lo[X]}
             plane_row, pixel_row = planes.address_at(position), pixels.address_at(position)

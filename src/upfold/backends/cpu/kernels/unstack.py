@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from upfold.backends.axes import INTERLEAVED, C, N, X, Y, Z
+from upfold.backends.axes import NHWC, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Numbers, Record
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, copy_run, for_moving, vectors_between
@@ -27,9 +27,7 @@ class Unstack(Kernel):
         block, crop, channels = list(record.block), record.crop, output.length(C)
         lo, hi = output.lo[X] + crop[X], output.hi[X] + crop[X]
         # Whole rows of blocks move in one piece; the pixels before and after them move one by one.
-        first = k.select(
-            output.is_dense(INTERLEAVED, channels), lo.ceil_div(block[X]) * block[X], hi
-        ).at_most(hi)
+        first = k.select(output.is_dense(NHWC, channels), lo.ceil_div(block[X]) * block[X], hi).at_most(hi)
         last = (hi // block[X] * block[X]).at_least(first)
         first_block, block_count = first // block[X], (last - first) // block[X]
         pixel_step, source_step = output.stride[X], source.stride[X]

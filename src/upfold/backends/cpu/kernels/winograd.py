@@ -17,8 +17,8 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
+from upfold.backends.cpu.kernels.indirection import TileShape, tiles
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
-from upfold.backends.cpu.kernels.lattice import Lattice, tiles
 from upfold.backends.cpu.kernels.linear_maps import V, multiply
 from upfold.backends.cpu.kernels.range_watch import RangeWatch, Watched
 from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
@@ -28,14 +28,16 @@ from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import Array
 
 
-def transforms(lattice: Lattice) -> tuple[Transform, Transform]:
-    return cook_toom(lattice.outputs[0], lattice.taps[0]), cook_toom(lattice.outputs[1], lattice.taps[1])
+def transforms(tile_shape: TileShape) -> tuple[Transform, Transform]:
+    return cook_toom(tile_shape.outputs[0], tile_shape.taps[0]), cook_toom(
+        tile_shape.outputs[1], tile_shape.taps[1]
+    )
 
 
 @cache
-def plane_transform(lattice: Lattice) -> Transform:
+def plane_transform(tile_shape: TileShape) -> Transform:
     """Both axes' transforms as one, on values listed row by row."""
-    down, across = transforms(lattice)
+    down, across = transforms(tile_shape)
     return Transform(
         np.kron(down.data, across.data),
         np.kron(down.kernel, across.kernel),
@@ -43,9 +45,9 @@ def plane_transform(lattice: Lattice) -> Transform:
     )
 
 
-def doublings(lattice: Lattice) -> int:
+def doublings(tile_shape: TileShape) -> int:
     """How often integer weights are doubled, to keep their transform whole: once for each axis with one."""
-    return sum(outputs > 1 for outputs in lattice.outputs)
+    return sum(outputs > 1 for outputs in tile_shape.outputs)
 
 
 def _multiply_both_ways(
@@ -71,22 +73,22 @@ def _multiply_both_ways(
 class Spread(Kernel):
     """Integer inputs are transformed as floats, which is exact."""
 
-    lattice: Lattice
+    tile_shape: TileShape
     width: int  # channels at a time
     arithmetic: Arithmetic
     watched: Watched | None  # None if the transform is exact
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        space, lattice = Workspace(k, arguments), self.lattice
-        record, (down, across) = space.record, transforms(lattice)
+        space, tile_shape = Workspace(k, arguments), self.tile_shape
+        record, (down, across) = space.record, transforms(tile_shape)
         k.align_spills()
         space.header.tile_count = space.header.suspect_count = 0
         source, dtype, first = arguments.source, self.arithmetic.input_dtype, record.in_channel
         reading, zero_point = (source, record.zeros), record.zero_point.to_float().splat(k.lanes)
-        next_tile = source.stride[X] * record.gap[X] * (lattice.outputs[1] * lattice.advance[1])
+        next_tile = source.stride[X] * record.gap[X] * (tile_shape.outputs[1] * tile_shape.advance[1])
         with (
             k.when(space.first < space.stop),
-            tiles(k, lattice, record, arguments.output, space.tables, reading, None) as tile,
+            tiles(k, tile_shape, record, arguments.output, space.tables, reading, None) as tile,
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
@@ -102,7 +104,7 @@ class Spread(Kernel):
 
                     def load(y: int, x: int) -> Float:
                         address = tile.input(table, y, x, channel * source.item)
-                        if x >= lattice.taps[1] - 1:
+                        if x >= tile_shape.taps[1] - 1:
                             # A tile reads more rows than the hardware follows. These are new to the next one.
                             k.prefetch(address + next_tile, level=1)
                         value = source.load(address, self.width)
@@ -190,36 +192,36 @@ class Products(Kernel):
 
 @dataclass(frozen=True)
 class Collect(Kernel):
-    lattice: Lattice
+    tile_shape: TileShape
     width: int
     formula: Formula
     arithmetic: Arithmetic
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        space, lattice = Workspace(k, arguments), self.lattice
+        space, tile_shape = Workspace(k, arguments), self.tile_shape
         record = space.record
         k.align_spills()
         epilogue = Epilogue(k, arguments, self.formula, self.arithmetic.integer)
-        writing = (epilogue.views, space.tables + lattice.table_bytes(0, len(epilogue.views)))
+        writing = (epilogue.views, space.tables + tile_shape.table_bytes(0, len(epilogue.views)))
         products = space.products() + record.out_channel * -FLOAT
         channels = (record.out_channel + space.first, record.out_channel + space.stop)
         space.header.tile_count = 0
         with (
             k.when(space.first < space.stop),
-            tiles(k, lattice, record, arguments.output, space.tables, None, writing) as tile,
+            tiles(k, tile_shape, record, arguments.output, space.tables, None, writing) as tile,
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
             with vectors_between(k, *channels, self.width) as channel:
                 points = products + (index * space.product_row + channel * FLOAT)
                 if k.lanes * arguments.output.item >= CACHE_LINE:
-                    next_tile = record.spacing[X] * record.out_step[X] * lattice.outputs[1]
+                    next_tile = record.spacing[X] * record.out_step[X] * tile_shape.outputs[1]
                     ahead = [channel * view.item + next_tile * view.stride[X] for view in epilogue.views[1:]]
                     tile.prefetch_outputs(channel * arguments.output.item, ahead)
                 bias = k.load(record.bias + channel * FLOAT, self.width)
                 if self.arithmetic.integer:
                     exact = self._transform(k, Int, "i32", points, space.product_point)
-                    sums = [((value >> doublings(lattice)) + bias.bits()).as_float() for value in exact]
+                    sums = [((value >> doublings(tile_shape)) + bias.bits()).as_float() for value in exact]
                 else:
                     sums = [
                         value + bias
@@ -229,7 +231,7 @@ class Collect(Kernel):
 
     def _transform(self, k: Builder, kind: type[V], element: str, points: Pointer, step: Int) -> list[V]:
         """A tile's pixels, row by row."""
-        (down, across), addresses = transforms(self.lattice), [points]
+        (down, across), addresses = transforms(self.tile_shape), [points]
         columns: list[list[V]] = []
 
         def load(x: int, y: int) -> V:

@@ -7,6 +7,7 @@ from upfold.backends.cpu.kernels.correlation import Correlation
 from upfold.backends.cpu.kernels.kernel import Arguments
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Int, Pointer
+from upfold.support.integers import ceil_div
 
 
 class WinogradRecord(Correlation):
@@ -20,7 +21,7 @@ class WinogradRecord(Correlation):
     depth = Number()  # in words, over all chunks
     block = Number()  # how many of those words are summed by themselves
     points = Number()
-    table_bytes = Number()  # room for the lattice's tables and the dump
+    table_bytes = Number()  # room for the indirection tables and the dump
     bounds = Address()  # a `Bounds`, if the sums are rounded
 
 
@@ -71,5 +72,5 @@ def _odd_lines(size: Int) -> Int:
 
 
 def workspace_bytes(table_bytes: int, tile_count: int, points: int, depth: int, columns: int) -> int:
-    inputs, products = (points * (-(-floats * FLOAT // CACHE_LINE) | 1) for floats in (depth, columns))
+    inputs, products = (points * (ceil_div(floats * FLOAT, CACHE_LINE) | 1) for floats in (depth, columns))
     return CACHE_LINE + table_bytes + tile_count * ((inputs + 1 | 1) + (products | 1)) * CACHE_LINE

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, Order, X, Y, pixels
+from upfold.backends.axes import NCHW, NHWC, Box, C, Order, X, Y, pixels
 from upfold.backends.cpu.kernels.elementwise import Map
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.padding import Shift, ShiftRecord
@@ -18,8 +18,8 @@ from upfold.backends.cpu.stage import (
     SAME,
     SAME_BOX,
     Call,
+    Footprint,
     Input,
-    Reach,
     Stage,
     Table,
     all_of,
@@ -116,9 +116,9 @@ def relayout_stage(source: Source, order: Order, channels: int, target: Target) 
         return prod(box) * (3 / lanes if box[X] * box[Y] >= lanes else 2) + pixels(box) / box[X] * 10
 
     return Stage(
-        "to planes" if order == PLANAR else "from planes",
+        "to NCHW" if order == NCHW else "to NHWC",
         (Input(source, SAME_BOX),),
-        lambda: [Call(Relayout(order == INTERLEAVED, width))],
+        lambda: [Call(Relayout(order == NHWC, width))],
         cycles,
         order,
         unit=(1, 1, 1, lanes, lanes),
@@ -158,7 +158,7 @@ def resample_stage(
 def pick_channels_stage(source: Source, channels: tuple[int, ...], target: Target) -> Stage:
     given = Input(source, reach_along(C, all_of(max(channels) + 1)))
     table = Table(Derived(_channel_table, (channels,)))
-    return resample_stage(given, [table], Resample(INTERLEAVED, (C,), linear=False), "pick channels", target)
+    return resample_stage(given, [table], Resample(NHWC, (C,), linear=False), "pick channels", target)
 
 
 def unstack_stage(
@@ -170,7 +170,7 @@ def unstack_stage(
     per_run = 1.3 * depth / target.lanes if shuffled else 1.5 * target.vectors(run) + 0.5
     reach = (
         SAME,
-        *(Reach(b, shift=c) for b, c in zip(block, crop, strict=True)),
+        *(Footprint(b, shift=c) for b, c in zip(block, crop, strict=True)),
         all_of(depth),
     )
     return Stage(

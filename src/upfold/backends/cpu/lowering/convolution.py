@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, Box, as_box
+from upfold.backends.axes import NHWC, Box, as_box
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
@@ -80,7 +80,7 @@ class PreparedConvolution:
             return map_stage(
                 Input(method.stage(source, Finish(self._numbers.widened.sum_dtype), packing), SAME_BOX),
                 finish,
-                INTERLEAVED,
+                NHWC,
                 target,
             )
         return method.stage(source, finish, packing)

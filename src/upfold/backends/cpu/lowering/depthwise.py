@@ -19,12 +19,12 @@ from upfold.backends.cpu.kernels.depthwise import (
     Packing,
     keeps_weights,
 )
-from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.indirection import TileShape
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.lowering.basic import Finish, Source, pick_channels_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles
-from upfold.backends.cpu.stage import SAME, Call, Input, PackedWeights, PackingRecipe, Stage, edges_of
+from upfold.backends.cpu.stage import SAME, Call, Input, PackedWeights, Stage, WeightPacking, edges_of
 
 _MOST_TAPS_IN_ROW = 32  # a row is unrolled, so longer ones are taken in equal chunks
 _MOST_PRODUCTS = 1100  # in a chunk, which is unrolled
@@ -47,15 +47,15 @@ class DepthwiseMethod(Method):
     def lanes_used(self) -> int:
         return self.problem.groups * self.problem.columns
 
-    def lattice(self, phase: tuple[Taps, ...]) -> Lattice:
+    def tile_shape(self, phase: tuple[Taps, ...]) -> TileShape:
         _, y, x = phase
         length = next(n for n in range(min(max(x.count, 1), _MOST_TAPS_IN_ROW), 0, -1) if x.count % n == 0)
-        return Lattice(
+        return TileShape(
             self.outputs, (max(y.count, 1) if self.whole_plane else 1, length), (y.advance, x.advance)
         )
 
     def chunks(self, phase: tuple[Taps, ...]) -> list[Chunks]:
-        return [chunk_taps(t, n) for t, n in zip(phase, (1, *self.lattice(phase).taps), strict=True)]
+        return [chunk_taps(t, n) for t, n in zip(phase, (1, *self.tile_shape(phase).taps), strict=True)]
 
     def pack(self, weights: Weights) -> list[Packed]:
         channels, lanes = self.lanes_used, self.problem.target.lanes
@@ -96,7 +96,7 @@ class DepthwiseMethod(Method):
     def vector_cycles(self) -> float:
         """For one tile of every phase, and one vector of channels."""
         return sum(
-            _tile_cycles(self.lattice(phase), prod(taps.count for taps in phase))
+            _tile_cycles(self.tile_shape(phase), prod(taps.count for taps in phase))
             for phase in self.problem.phases
         )
 
@@ -106,7 +106,7 @@ class DepthwiseMethod(Method):
         planes = box[N] * box[Z] / self.problem.out_steps[0]
         return planes * count_tiles(box[Y], y, self.outputs[0]) * count_tiles(box[X], x, self.outputs[1])
 
-    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         problem, target, channels = self.problem, self.problem.target, self.lanes_used
         if problem.columns > 1:
             repeated = pick_channels_stage(
@@ -118,7 +118,7 @@ class DepthwiseMethod(Method):
         long = problem.longest_sum > LONGEST_PLAIN_SUM and not (self.maximum or problem.numbers.integer)
         kernels = [
             Depthwise(
-                self.lattice(phase),
+                self.tile_shape(phase),
                 width,
                 finish.formula,
                 problem.numbers.widened,
@@ -130,12 +130,12 @@ class DepthwiseMethod(Method):
         ]
         per_vector = self.vector_cycles() + len(phases) * prod(self.outputs) * finish.formula.operations / 2
         chunks = [
-            prod(t.count for t in p) // prod(kernel.lattice.taps)
+            prod(t.count for t in p) // prod(kernel.tile_shape.taps)
             for kernel, p in zip(kernels, phases, strict=True)
         ]
         workspace = max(kernel.workspace(channels, n) for kernel, n in zip(kernels, chunks, strict=True))
         per_tile = sum(
-            6 + 0.25 * prod(kernel.lattice.inputs) * n for kernel, n in zip(kernels, chunks, strict=True)
+            6 + 0.25 * prod(kernel.tile_shape.inputs) * n for kernel, n in zip(kernels, chunks, strict=True)
         )
 
         def cycles(box: Box) -> float:
@@ -162,16 +162,18 @@ class DepthwiseMethod(Method):
         )
 
 
-def _tile_cycles(lattice: Lattice, taps: int) -> float:
-    sums, chunk_taps = prod(lattice.outputs), prod(lattice.taps)
-    loads = prod(min(n, m * r) for n, m, r in zip(lattice.inputs, lattice.outputs, lattice.taps, strict=True))
+def _tile_cycles(tile_shape: TileShape, taps: int) -> float:
+    sums, chunk_taps = prod(tile_shape.outputs), prod(tile_shape.taps)
+    loads = prod(
+        min(n, m * r) for n, m, r in zip(tile_shape.inputs, tile_shape.outputs, tile_shape.taps, strict=True)
+    )
     # Each sum waits for its last product, and mostly a row of sums is in flight.
-    in_flight = min(lattice.outputs[1] * min(lattice.outputs[0], lattice.taps[0]) + 3, sums)
+    in_flight = min(tile_shape.outputs[1] * min(tile_shape.outputs[0], tile_shape.taps[0]) + 3, sums)
     products = sums * chunk_taps * max(1 / rates.FMAS_PER_CYCLE, rates.FMA_LATENCY / in_flight)
     # Each pixel is a stream through memory, and the caches follow only so many well. With a stride,
     # small tiles reload more of their inputs than that costs.
-    streams = 0.008 * max(loads + sums - 24, 0) ** 2 / prod(lattice.advance)
-    chunk = products + 0.6 * loads + 0.01 * prod(lattice.inputs) + streams + 4
+    streams = 0.008 * max(loads + sums - 24, 0) ** 2 / prod(tile_shape.advance)
+    chunk = products + 0.6 * loads + 0.01 * prod(tile_shape.inputs) + streams + 4
     return taps / chunk_taps * chunk + 0.5 * sums + 4
 
 
@@ -188,14 +190,17 @@ def propose_depthwise(problem: Problem, size: Box) -> Iterator[DepthwiseMethod]:
         if rows > size[Y] or rows * columns >= registers:
             continue
         method = DepthwiseMethod(problem, (rows, columns), whole_plane)
-        lattice = method.lattice(phase)
-        if _fits(lattice, registers):
-            options.append((method.tile_count(size) * _tile_cycles(lattice, taps), method))
+        tile_shape = method.tile_shape(phase)
+        if _fits(tile_shape, registers):
+            options.append((method.tile_count(size) * _tile_cycles(tile_shape, taps), method))
     yield min(options, key=lambda option: option[0])[1]
 
 
-def _fits(lattice: Lattice, registers: int) -> bool:
-    sums, window = prod(lattice.outputs), lattice.outputs[1] * min(lattice.advance[1], lattice.taps[1])
-    if sums * prod(lattice.taps) > _MOST_PRODUCTS:
+def _fits(tile_shape: TileShape, registers: int) -> bool:
+    sums, window = (
+        prod(tile_shape.outputs),
+        tile_shape.outputs[1] * min(tile_shape.advance[1], tile_shape.taps[1]),
+    )
+    if sums * prod(tile_shape.taps) > _MOST_PRODUCTS:
         return False
-    return sums == 1 or keeps_weights(lattice, registers) or sums + window < registers - registers // 16
+    return sums == 1 or keeps_weights(tile_shape, registers) or sums + window < registers - registers // 16

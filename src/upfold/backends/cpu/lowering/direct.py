@@ -7,7 +7,7 @@ from math import gcd, prod
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, taps_present
-from upfold.backends.axes import INTERLEAVED, Box, C, X, Z, pixels
+from upfold.backends.axes import NHWC, Box, C, X, Z, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
@@ -24,12 +24,13 @@ from upfold.backends.cpu.stage import (
     Call,
     Input,
     PackedWeights,
-    PackingRecipe,
     Stage,
+    WeightPacking,
     all_of,
     along,
     edges_of,
 )
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _CALL_CYCLES = 150  # roughly, to list a box's addresses and enter the loops
@@ -93,7 +94,7 @@ class DirectMethod(Method):
             ]
         return records
 
-    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         problem, tile, skips = self.problem, self.tile, self.inside < 1
         weight_bytes = problem.tap_count * problem.depth * FLOAT // tile.arithmetic.per_word
         kernel, rows_bytes = self._kernel(finish, weight_bytes * problem.columns > _PREFETCHED_BYTES)
@@ -135,7 +136,7 @@ class DirectMethod(Method):
     def _readable(self, source: Source) -> Source:
         """The input as the kernel needs it."""
         problem, dtype = self.problem, self.tile.arithmetic.input_dtype
-        copy = shift_stage(Input(source, SAME_BOX), INTERLEAVED, problem.target, (0,) * 5, *_staging(problem))
+        copy = shift_stage(Input(source, SAME_BOX), NHWC, problem.target, (0,) * 5, *_staging(problem))
         if _is_staged(problem):
             return replace(copy, description="pad" if problem.bordered else "copy", dtype=dtype)
         return (
@@ -150,7 +151,7 @@ class DirectMethod(Method):
             words, taps / phases / _run_taps(problem, problem.phases[0][2])
         )
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
-        per_channel = -(-problem.columns // tile.columns) * per_tile / channels
+        per_channel = ceil_div(problem.columns, tile.columns) * per_tile / channels
         stride, row_stride = prod(problem.out_steps), prod(problem.out_steps[:2])
 
         def cycles(box: Box) -> float:
@@ -161,7 +162,7 @@ class DirectMethod(Method):
                 + tiles * (tile.rows * 0.5 + gathering)
                 + pixels(box) / box[X] * 12 / row_stride
             )
-            return phases * (tiles * per_channel * box[C] + lists * -(-box[C] // channels))
+            return phases * (tiles * per_channel * box[C] + lists * ceil_div(box[C], channels))
 
         return cycles
 
@@ -194,7 +195,7 @@ def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     arithmetic = _arithmetic(problem)
     run = gcd(*(arithmetic.words(_run_taps(problem, taps) * problem.depth) for taps in problem.axes[2]))
     runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
-    rows = min(-(-pixels(size) // prod(problem.out_steps)), MANY_ROWS)
+    rows = min(ceil_div(pixels(size), prod(problem.out_steps)), MANY_ROWS)
     yield DirectMethod(problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target))
     isa = problem.target.isa
     if isa.matrix_unit and arithmetic is Arithmetic.QUADS:
@@ -210,7 +211,7 @@ def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
         return
     for axis, outputs in zip(problem.axes, size[Z:C], strict=True):
         # Taking the input to be as large as the output is near enough.
-        length = -(-outputs // axis[0].out_step) * axis[0].in_step
+        length = ceil_div(outputs, axis[0].out_step) * axis[0].in_step
         shifts = [abs(t.in_offset + j * t.gap) for t in axis for j in range(t.count)]
         inside *= max(sum(max(1 - shift / length, 0) for shift in shifts), 1) / len(shifts)
     if inside < _MOST_INSIDE:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from upfold.backends.axes import AXES, PLANAR, Box, X, tensor_axes
+from upfold.backends.axes import AXES, NCHW, Box, X, tensor_axes
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
@@ -16,6 +16,7 @@ from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage
 from upfold.backends.cpu.target import Target
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Node
+from upfold.support.integers import ceil_div
 
 # Terms in a panel. One of four vectors then takes 32 KiB, which the first cache holds, and sums stay short.
 _DEPTH = 128
@@ -29,22 +30,22 @@ def dot_stage(node: Node, sizes: Sizes, target: Target) -> Stage:
 
     def cycles(box: Box) -> float:
         rows = box[kernel.rows]
-        panels = prod(box) / rows / box[X] * -(-box[X] // tile.columns)
-        return panels * (depth * tile.columns + -(-rows // tile.rows) * tile_cycles(tile, depth, target))
+        panels = prod(box) / rows / box[X] * ceil_div(box[X], tile.columns)
+        return panels * (depth * tile.columns + ceil_div(rows, tile.rows) * tile_cycles(tile, depth, target))
 
     stage = Stage(
         f"matrix product, tile {tile}",
         (Input(a), Input(b)),
         lambda: [Call(kernel)],
         cycles,
-        PLANAR,
+        NCHW,
         dtype="float32",  # the output holds partial sums
         workspace=lambda box, aligned: _DEPTH * (tile.step_bytes + tile.rows * FLOAT),
         unit=tuple({X: tile.columns, kernel.rows: tile.rows}.get(axis, 1) for axis in AXES),
     )
     if y.dtype == "float32":
         return stage
-    return shift_stage(Input(replace(stage, edges=y), SAME_BOX), PLANAR, target)
+    return shift_stage(Input(replace(stage, edges=y), SAME_BOX), NCHW, target)
 
 
 @dataclass(frozen=True)

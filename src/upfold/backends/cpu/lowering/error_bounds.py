@@ -16,12 +16,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_weights, taps_present
 from upfold.backends.cpu.codegen.records import Packed, Single, aligned_copy
-from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.indirection import TileShape
 from upfold.backends.cpu.kernels.range_watch import Bounds, Watched
 from upfold.backends.cpu.kernels.repair import ROWS, Phase, Tap
 from upfold.backends.cpu.kernels.winograd import plane_transform
 from upfold.backends.cpu.llvm.emitter import WORD
 from upfold.backends.cpu.lowering.problem import Problem
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
@@ -41,7 +42,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 @dataclass(frozen=True)
 class ErrorBounds:
-    lattice: Lattice
+    tile_shape: TileShape
     taps: Sequence[Taps]
     chunks: Sequence[Chunks]
     problem: Problem
@@ -49,7 +50,7 @@ class ErrorBounds:
 
     @property
     def watched(self) -> Watched:
-        heavy = np.argwhere(_heavy(self.lattice).reshape(self.lattice.inputs)).tolist()
+        heavy = np.argwhere(_heavy(self.tile_shape).reshape(self.tile_shape.inputs)).tolist()
         return Watched(self._probes(self._spans), tuple((y, x) for y, x in heavy))
 
     @property
@@ -65,16 +66,18 @@ class ErrorBounds:
     def _spans(self) -> tuple[int, ...]:
         """Along Y and X, how many outputs share a probe. Fewer make for more probes, and a closer bound."""
         options = []
-        for outputs, length, axis in zip(self.lattice.outputs, self.lattice.taps, self.taps[1:], strict=True):
-            probes = -(-outputs // max(length - (axis.lacking > 0), 1))
-            options.append(sorted({-(-outputs // probes), 1}))
+        for outputs, length, axis in zip(
+            self.tile_shape.outputs, self.tile_shape.taps, self.taps[1:], strict=True
+        ):
+            probes = ceil_div(outputs, max(length - (axis.lacking > 0), 1))
+            options.append(sorted({ceil_div(outputs, probes), 1}))
         return min(product(*options), key=self._cycles)
 
     def _probes(self, spans: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
         """Each output reads one of them, by one of its first `spans` taps."""
         rows, columns = (
             [min(first + span, outputs) - 1 for first in range(0, outputs, span)]
-            for outputs, span in zip(self.lattice.outputs, spans, strict=True)
+            for outputs, span in zip(self.tile_shape.outputs, spans, strict=True)
         )
         return tuple(product(rows, columns))
 
@@ -89,8 +92,8 @@ class ErrorBounds:
             return float(0.32 * terms * weights ** (-0.75 * noise) * max(1 - 2.5 / sqrt(terms), 0.2))
 
         # An input counts with the largest of its errors.
-        error = 0.71 * sqrt(depth * chunks * prod(self.lattice.taps)) * (1 + 1.5 * noise) * _margin(noise)
-        errors = [gain * error * self._rounding / _TOLERANCE for gain in _even_gains(self.lattice)[::ROWS]]
+        error = 0.71 * sqrt(depth * chunks * prod(self.tile_shape.taps)) * (1 + 1.5 * noise) * _margin(noise)
+        errors = [gain * error * self._rounding / _TOLERANCE for gain in _even_gains(self.tile_shape)[::ROWS]]
         vouched = least(depth * chunks, prod(spans) * phases)
         tests = sum(max(error / least(depth, phases), 1) for error in errors if error > vouched)
         probing = len(self._probes(spans)) * (chunks * vectors + 1)
@@ -110,9 +113,9 @@ class ErrorBounds:
         on_probes = sliding_window_view(least, self._spans, axis=(1, 2)).min(axis=(-2, -1))
         y, x = np.unravel_index(on_probes.sum(axis=(0, 3), dtype=np.float64).argmax(), on_probes.shape[1:3])
 
-        energies, points = _energies(self.lattice, weight)
+        energies, points = _energies(self.tile_shape, weight)
         energies *= _margins(weight, strengths) ** 2
-        gains, light = _gains(self.lattice, points)
+        gains, light = _gains(self.tile_shape, points)
         largest = energies.max() or 1
         on_squares = [
             _in_vectors(np.maximum(energies / largest * share, _FLOAT32.tiny) * (energies > 0), lanes)
@@ -132,7 +135,7 @@ class ErrorBounds:
         return Bounds.pack(
             on_squares=aligned_copy(np.stack(on_squares, axis=-2), np.float32),
             on_probes=aligned_copy(_in_vectors(on_probes[:, y, x], lanes), np.float32),
-            probe_offset=int(y * self.lattice.pitch + x * WORD),
+            probe_offset=int(y * self.tile_shape.pitch + x * WORD),
             scale=Single.word(scale if sqrt(largest) < _MOST_WEIGHT else np.inf),
             rows=aligned_copy(rows, np.int64),
             columns=aligned_copy(columns, np.int64),
@@ -164,12 +167,12 @@ class ErrorBounds:
         )
 
 
-def _energies(lattice: Lattice, weight: Array) -> tuple[Array, Array]:
+def _energies(tile_shape: TileShape, weight: Array) -> tuple[Array, Array]:
     """A factor for each chunk and channel, and one for each point.
 
     Their product bounds the squared norm of those transformed weights, in every phase.
     """
-    kernel, parts = plane_transform(lattice).kernel, []
+    kernel, parts = plane_transform(tile_shape).kernel, []
     by_channel = np.moveaxis(weight.reshape(len(weight), -1, *weight.shape[3:]), 1, 3)
     step = max(_SLICE // by_channel[:, 0].size, 1)
     for start in range(0, by_channel.shape[1], step):
@@ -183,38 +186,38 @@ def _energies(lattice: Lattice, weight: Array) -> tuple[Array, Array]:
     return (squares / points).max(axis=-1), points
 
 
-def _variances(lattice: Lattice, points: Array) -> Array:
+def _variances(tile_shape: TileShape, points: Array) -> Array:
     """What each input adds to the variance of each pixel's error, given the weights' squares by point."""
-    transform = plane_transform(lattice)
+    transform = plane_transform(tile_shape)
     result: Array = (transform.inverse**2 * points) @ transform.data**2
     return result
 
 
-def _even_points(lattice: Lattice) -> Array:
+def _even_points(tile_shape: TileShape) -> Array:
     """For taps of equal strength, whose squares add up to 1."""
-    result: Array = (plane_transform(lattice).kernel ** 2).mean(axis=1)
+    result: Array = (plane_transform(tile_shape).kernel ** 2).mean(axis=1)
     return result
 
 
 @cache
-def _heavy(lattice: Lattice) -> Array:
-    worst = _variances(lattice, _even_points(lattice)).max(axis=0)
+def _heavy(tile_shape: TileShape) -> Array:
+    worst = _variances(tile_shape, _even_points(tile_shape)).max(axis=0)
     result: Array = worst >= _HEAVY_SHARE * worst.max()
     return result
 
 
-def _gains(lattice: Lattice, points: Array) -> tuple[Array, float]:
+def _gains(tile_shape: TileShape, points: Array) -> tuple[Array, float]:
     """From the root of a tile's energy to each pixel's error, and what a light input's square counts."""
-    variances, heavy = _variances(lattice, points), _heavy(lattice)
+    variances, heavy = _variances(tile_shape, points), _heavy(tile_shape)
     light = 1.0 if heavy.all() else min(variances[:, ~heavy].max() / variances[:, heavy].max(), 1)
-    return np.sqrt((variances / np.where(heavy, 1, light)).max(axis=1)).reshape(lattice.outputs), light
+    return np.sqrt((variances / np.where(heavy, 1, light)).max(axis=1)).reshape(tile_shape.outputs), light
 
 
 @cache
-def _even_gains(lattice: Lattice) -> list[float]:
+def _even_gains(tile_shape: TileShape) -> list[float]:
     """From the size of inputs that are all alike, the largest first."""
-    gains, light = _gains(lattice, _even_points(lattice))
-    return sorted((gains * sqrt(np.where(_heavy(lattice), 1, light).sum())).ravel().tolist(), reverse=True)
+    gains, light = _gains(tile_shape, _even_points(tile_shape))
+    return sorted((gains * sqrt(np.where(_heavy(tile_shape), 1, light).sum())).ravel().tolist(), reverse=True)
 
 
 def _margin(noise: Any) -> Any:
@@ -254,4 +257,4 @@ def _in_vectors(factors: Array, lanes: int) -> Array:
     at = depth if depth < lanes else depth - depth % lanes
     zeros = np.zeros((*factors.shape[:-1], -depth % lanes))
     padded = np.concatenate([factors[..., :at], zeros, factors[..., at:]], axis=-1)
-    return padded.reshape(*factors.shape[:-1], -(-depth // lanes), lanes)
+    return padded.reshape(*factors.shape[:-1], ceil_div(depth, lanes), lanes)

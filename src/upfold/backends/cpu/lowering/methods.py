@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 
 from upfold.algorithms.phases import split_phases, stacked_taps
-from upfold.backends.axes import INTERLEAVED, PLANAR, Box, C, N, Z
+from upfold.backends.axes import NCHW, NHWC, Box, C, N, Z
 from upfold.backends.cpu.boxes import best_cut, cold_cycles, whole_cycles
 from upfold.backends.cpu.isa.features import matrix_unit_is_refused
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
@@ -21,6 +21,7 @@ from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.window import TransposedWindow, Window
 from upfold.ir.values import Value
+from upfold.support.integers import ceil_div
 
 # Each yields its best few settings for a problem and an output size, or nothing if it does not apply.
 _PROPOSERS = (propose_direct, propose_skipping, propose_depthwise, propose_winograd)
@@ -40,7 +41,7 @@ class Geometry:
     groups: int
     depth: int
     columns: int
-    planar: bool  # whether its input comes, and its output must go, in planes
+    planar: bool  # whether its input comes, and its output must go, in NCHW
     numbers: Numbers
 
 
@@ -69,16 +70,16 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
         return methods[0]
     steps = zip(size[Z:C], methods[0].problem.axes, strict=True)
     channels = geometry.groups * geometry.depth
-    extent = (size[N], *(-(-n * axis[0].in_step // axis[0].out_step) for n, axis in steps), channels)
+    extent = (size[N], *(ceil_div(n * axis[0].in_step, axis[0].out_step) for n, axis in steps), channels)
     x, unpacked = Value(geometry.numbers.dtype, ()), Derived(tuple, ())
-    tensors = {x: Tensor(extent, PLANAR if geometry.planar else INTERLEAVED, geometry.numbers.dtype)}
+    tensors = {x: Tensor(extent, NCHW if geometry.planar else NHWC, geometry.numbers.dtype)}
     finish = Finish(geometry.numbers.dtype)
 
     def whole_layer(method: Method) -> Stage:
         if method.order == tensors[x].order:
             return method.stage(x, finish, unpacked)
-        source = replace(relayout_stage(x, INTERLEAVED, channels, target), output=x, edges=x)
-        return relayout_stage(method.stage(source, finish, unpacked), PLANAR, size[C], target)
+        source = replace(relayout_stage(x, NHWC, channels, target), output=x, edges=x)
+        return relayout_stage(method.stage(source, finish, unpacked), NCHW, size[C], target)
 
     stages = {method: whole_layer(method) for method in methods}
     cold = {method: cold_cycles(stage, size, tensors, target) for method, stage in stages.items()}
@@ -112,7 +113,7 @@ def _all_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Me
         problem, axes=tuple((stacked_taps(*axis),) for axis in axes), columns=size[C] * prod(strides)
     )
     spatial = zip(size[Z:C], crop, strides, strict=True)
-    grid = (size[N], *(-(-(n + ahead) // stride) for n, ahead, stride in spatial), inner.columns)
+    grid = (size[N], *(ceil_div(n + ahead, stride) for n, ahead, stride in spatial), inner.columns)
     for method in (*propose_direct(inner, grid), *propose_winograd(inner, grid)):
         yield StackedMethod(problem, method, strides, crop)
 

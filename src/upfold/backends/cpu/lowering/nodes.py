@@ -9,12 +9,12 @@ from typing import Literal
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, C, Order, tensor_axes
+from upfold.backends.axes import NHWC, C, Order, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
 from upfold.backends.cpu.lowering import basic, dot, indexing, pooling, reduce, resampling
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution, close_size, rough_size
-from upfold.backends.cpu.stage import SAME, SAME_BOX, Input, Reach, Stage, all_of
+from upfold.backends.cpu.stage import SAME, SAME_BOX, Footprint, Input, Stage, all_of
 from upfold.backends.cpu.target import Target
 from upfold.backends.guards import Specializer
 from upfold.backends.placement import Copy, Layouts
@@ -64,7 +64,7 @@ class Lowering:
             case Reduce(_, (_,)):
                 return None
             case Pool() | Reduce() | DepthToSpace():
-                return INTERLEAVED
+                return NHWC
         return None
 
     def stage(self, node: Node, specializer: Specializer, layouts: Layouts) -> Stage:
@@ -95,7 +95,7 @@ class Lowering:
                 return pooling.pool_stage(op, pads, x, specializer.sizes.shape(y.shape), target)
             case Reduce("argmax", (axis,)):
                 return indexing.arg_max_stage(axis, x, shape, order)
-            case Reduce(_, axes) if order == INTERLEAVED and axes[0] >= 2:
+            case Reduce(_, axes) if order == NHWC and axes[0] >= 2:
                 return pooling.global_pool_stage(op, x, shape, target)
             case Reduce():
                 return reduce.reduce_stage(op, x, shape, order, target)
@@ -124,7 +124,7 @@ class Lowering:
         amounts = [ahead for ahead in before if isinstance(ahead, int)]
         if len(amounts) < len(before):
             return basic.sized_pad_stage(x, tuple(before), order, op.value, self.target)
-        reach = [Reach(before=-ahead, after=-ahead) if ahead else SAME for ahead in amounts]
+        reach = [Footprint(before=-ahead, after=-ahead) if ahead else SAME for ahead in amounts]
         if x.rank > 2 and 1 in op.axes:
             reach[C] = all_of(shape[1])
         return basic.shift_stage(Input(x, tuple(reach)), order, self.target, amounts, op.value)
@@ -139,14 +139,14 @@ class Lowering:
 
 
 def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
-    """In planes, axis 1 is like any other to some kernels. It may then be a length that varies."""
+    """In NCHW, axis 1 is like any other to some kernels. It may then be a length that varies."""
     match node.op:
         case Dot():
             return True
         case Reduce("argmax"):
             return False
         case Map() | Copy() | Gather() | Reduce():
-            return INTERLEAVED not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
+            return NHWC not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
     return False
 
 
@@ -168,7 +168,7 @@ def _finish(
     after_sums: bool = False,
 ) -> tuple[Input, Finish]:
     """The first operand, and the formula with the others."""
-    inner = 1 if order == INTERLEAVED else y.rank - 1
+    inner = 1 if order == NHWC else y.rank - 1
 
     def operand(x: Value) -> tuple[Input, OperandKind]:
         if after_sums and x.is_constant and x.shape == (1, y.shape[1], *[1] * (y.rank - 2)):

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from upfold.algorithms.phases import chunk_taps, chunk_weights, stack_phases
-from upfold.backends.axes import PLANAR, Box, C, Order, X, pixels
+from upfold.backends.axes import NCHW, Box, C, Order, X, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.correlation import correlation_fields
@@ -21,15 +21,16 @@ from upfold.backends.cpu.stage import (
     SAME,
     SAME_BOX,
     Call,
+    Footprint,
     Input,
     PackedWeights,
-    PackingRecipe,
-    Reach,
     Stage,
+    WeightPacking,
     all_of,
     along,
     reach_along,
 )
+from upfold.support.integers import ceil_div
 
 _MOST_VECTORS = 8  # each takes a general register
 _MOST_PHASES = 8  # each takes registers for its sums, and shuffles to interleave them
@@ -51,7 +52,7 @@ class PlanarMethod(Method):
 
     @property
     def order(self) -> Order:
-        return PLANAR
+        return NCHW
 
     @property
     def lanes_used(self) -> int:
@@ -84,7 +85,7 @@ class PlanarMethod(Method):
             )
         return records
 
-    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         problem, target, stride = self.problem, self.problem.target, self.problem.out_steps[-1]
         long = problem.longest_sum > LONGEST_PLAIN_SUM
         kernel = Planar(
@@ -92,13 +93,13 @@ class PlanarMethod(Method):
         )
         if problem.bordered or self.crop is not None:
             source = replace(
-                shift_stage(Input(source, SAME_BOX), PLANAR, target), description="pad", dtype="float32"
+                shift_stage(Input(source, SAME_BOX), NCHW, target), description="pad", dtype="float32"
             )
         passes, terms, run = len(problem.phases), problem.tap_count * problem.depth, stride * target.lanes
         per_vector = self.vector_cycles() + passes * stride * finish.formula.operations / 2
 
         def vector_count(box: Box) -> int:
-            return pixels(box) // box[X] * -(-box[X] // run)
+            return pixels(box) // box[X] * ceil_div(box[X], run)
 
         def cycles(box: Box) -> float:
             vectors = vector_count(box) / prod(problem.out_steps[:2]) + self.vectors / 2
@@ -114,7 +115,7 @@ class PlanarMethod(Method):
             (Input(source, problem.reach(SAME if channelwise else all_of(problem.groups * problem.depth))),),
             lambda: [Call(kernel, PackedWeights(packing, i)) for i in range(len(problem.phases))],
             cycles,
-            PLANAR,
+            NCHW,
             finish.scalars,
             finish.dtype,
             workspace=lambda box, aligned: kernel.workspace(vector_count(box), terms),
@@ -124,8 +125,10 @@ class PlanarMethod(Method):
         )
         if self.crop is None:
             return stage
-        given = Input(stage, reach_along(X, Reach(before=self.crop, after=self.crop) if self.crop else SAME))
-        return replace(shift_stage(given, PLANAR, target, along(X, -self.crop, 0)), description="crop")
+        given = Input(
+            stage, reach_along(X, Footprint(before=self.crop, after=self.crop) if self.crop else SAME)
+        )
+        return replace(shift_stage(given, NCHW, target, along(X, -self.crop, 0)), description="crop")
 
     def vector_cycles(self) -> float:
         """For one channel and one vector of positions, in all phases."""

@@ -14,13 +14,14 @@ from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem, Weights
-from upfold.backends.cpu.stage import SAME, Call, Input, Reach, Stage
+from upfold.backends.cpu.stage import SAME, Call, Footprint, Input, Stage
 from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.reduce import MOST_PLAIN_TERMS, Reduce
 from upfold.ir.ops.window import LONGEST_SPAN, Window
 from upfold.ir.values import Value
+from upfold.support.integers import ceil_div
 from upfold.support.types import Shape
 
 _MOST_VECTORS = 4  # independent sums enough to hide an addition's latency
@@ -36,7 +37,8 @@ def pool_stage(
     if op.statistic == "max" and taps <= _MOST_LISTED_TAPS:
         return _max_pool_stage(windows, pads, source, as_box(output), target)
     reach = [
-        Reach(1, w.stride, -before, w.span - 1 - before) for w, (before, _) in zip(windows, pads, strict=True)
+        Footprint(1, w.stride, -before, w.span - 1 - before)
+        for w, (before, _) in zip(windows, pads, strict=True)
     ]
     # A divisor that counts the padding needs to see where the input ends, and a local box does not show that.
     given = Input(source, None if op.count_padding and any(map(any, pads)) else (SAME, *reach, SAME))
@@ -84,7 +86,7 @@ def _stage(
     target: Target,
 ) -> Stage:
     width, vectors = min(channels, target.lanes), target.vectors(channels)
-    at_once = -(-vectors // -(-vectors // _MOST_VECTORS))
+    at_once = ceil_div(vectors, ceil_div(vectors, _MOST_VECTORS))
     counted = pads if isinstance(op, Pool) and op.count_padding else [(0, 0)] * 3
     record = PoolRecord.words(
         **{name: [0, *(getattr(w, name) for w in windows)] for name in ("kernel", "stride", "dilation")},
@@ -99,7 +101,7 @@ def _stage(
         (given,),
         lambda: [Call(kernel, record)],
         lambda box: (
-            pixels(box) * (10 + -(-box[C] // (width * at_once)) * (12 + taps * max(2.5 * at_once, 4)))
+            pixels(box) * (10 + ceil_div(box[C], width * at_once) * (12 + taps * max(2.5 * at_once, 4)))
         ),
         unit=(1, 1, 1, 1, width * at_once),
     )

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps
-from upfold.backends.axes import INTERLEAVED, Order
+from upfold.backends.axes import NHWC, Order
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.correlation import correlation_fields
 from upfold.backends.cpu.lowering.basic import Finish, Source
-from upfold.backends.cpu.stage import SAME, PackingRecipe, Reach, Stage
+from upfold.backends.cpu.stage import SAME, Footprint, Stage, WeightPacking
 from upfold.backends.cpu.target import Target
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array, DType
 
@@ -71,16 +72,16 @@ class Problem:
         return self.depth * prod(max(taps.count for taps in axis) for axis in self.axes)
 
     def reach(
-        self, channels: Reach, tiles: Sequence[int] = (1, 1, 1), lengths: Sequence[int] = (1, 1, 1)
-    ) -> tuple[Reach, ...]:
+        self, channels: Footprint, tiles: Sequence[int] = (1, 1, 1), lengths: Sequence[int] = (1, 1, 1)
+    ) -> tuple[Footprint, ...]:
         """For methods that compute whole `tiles`, with taps padded to multiples of `lengths`."""
         spatial = []
         for axis, tile, length in zip(self.axes, tiles, lengths, strict=True):
             used = [taps for taps in axis if taps.count]
             block = tile * max(taps.spacing for taps in used) if tile > 1 else 1
             before = min(taps.in_offset for taps in used)
-            after = max(t.in_offset + (-(-t.count // length) * length - 1) * t.gap for t in used)
-            reach = Reach(
+            after = max(t.in_offset + (ceil_div(t.count, length) * length - 1) * t.gap for t in used)
+            reach = Footprint(
                 block * axis[0].out_step,
                 block * axis[0].in_step,
                 before,
@@ -100,7 +101,7 @@ class Problem:
 
 def count_tiles(size: int, taps: Taps, tile: int) -> int:
     """How many tiles of each phase cover `size` outputs."""
-    positions, spacing = -(-size // taps.out_step), taps.spacing
+    positions, spacing = ceil_div(size, taps.out_step), taps.spacing
     blocks, rest = divmod(positions, tile * spacing)
     return blocks * spacing + min(rest, spacing)
 
@@ -133,7 +134,7 @@ class Method:
     @property
     def order(self) -> Order:
         """Of its input and its output."""
-        return INTERLEAVED
+        return NHWC
 
     @property
     def mixes_pixels(self) -> bool:
@@ -148,5 +149,5 @@ class Method:
     def pack(self, weights: Weights) -> Sequence[Packed]:
         raise NotImplementedError
 
-    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         raise NotImplementedError

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from upfold.backends.axes import C, Order, X, tensor_axes
 from upfold.backends.cpu.kernels.resample import Resample, blending_table, picking_table
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
-from upfold.backends.cpu.stage import SAME_BOX, Input, Reach, Stage, Table, all_of
+from upfold.backends.cpu.stage import SAME_BOX, Footprint, Input, Stage, Table, all_of
 from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.resize import Resize
 from upfold.ir.values import Value
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array, Shape
 
 _RUN = 8  # a footprint's slope is a fraction with this denominator, rounded up
@@ -23,7 +24,9 @@ class ResizedAxis(NamedTuple):
 
 
 def resized_axes(op: Resize, shape: Shape) -> tuple[ResizedAxis, ...]:
-    return tuple(ResizedAxis(axis, -(-_RUN * s.step // s.denominator)) for axis, s in op.changed_axes(shape))
+    return tuple(
+        ResizedAxis(axis, ceil_div(_RUN * s.step, s.denominator)) for axis, s in op.changed_axes(shape)
+    )
 
 
 def resize_stage(
@@ -59,7 +62,7 @@ def resize_stage(
             table = tables[place] = Table(Derived(_resize_table, (op, x.shape, axis)))
             # Stages that feed this one may need whole vectors of channels.
             reach[place] = (
-                all_of(shape[1]) if place == C else Reach(_RUN, advance, 0, advance + 2, table=table)
+                all_of(shape[1]) if place == C else Footprint(_RUN, advance, 0, advance + 2, table=table)
             )
         narrow = channels if place == X and channels < target.lanes else 0
         kernel = Resample(order, tuple(tables), op.mode == "linear", narrow)

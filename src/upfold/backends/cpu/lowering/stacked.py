@@ -12,7 +12,7 @@ from upfold.algorithms.phases import stack_phases
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.lowering.basic import Finish, Source, unstack_stage
 from upfold.backends.cpu.lowering.problem import Method, Weights
-from upfold.backends.cpu.stage import PackingRecipe, Stage
+from upfold.backends.cpu.stage import Stage, WeightPacking
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class StackedMethod(Method):
         weight = stack_phases(weights.weight[0], self.strides)
         return list(self.inner.pack(Weights(weight[None], np.tile(weights.bias, prod(self.strides)))))
 
-    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         inner = self.inner.stage(source, finish.for_pixels(prod(self.strides)), packing)
         inner = replace(inner, description=f"stacked {inner.description}")
         if self.crop is None:

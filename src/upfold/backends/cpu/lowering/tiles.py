@@ -9,6 +9,7 @@ from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.target import Target
+from upfold.support.integers import ceil_div
 
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
@@ -70,7 +71,7 @@ def _tiles(run: int, columns: int, rows: int, arithmetic: Arithmetic, isa: Isa) 
     for fold, stack in (manner for manner in manners if run % manner[0] == 0):
         for vectors in range(1, _MOST_VECTORS * stack + 1):
             width = min(vectors * isa.lanes // fold, columns)
-            if -(-width * fold // isa.lanes) < vectors:
+            if ceil_div(width * fold, isa.lanes) < vectors:
                 break
             heights = reversed(range(stack, min(_MOST_ROWS, rows + stack - 1) + 1, stack))
             tiles = (DotTile(h, width, fold, isa, arithmetic, stack) for h in heights if h >= min(rows, 4))
@@ -79,8 +80,8 @@ def _tiles(run: int, columns: int, rows: int, arithmetic: Arithmetic, isa: Isa) 
 
 
 def _tile_count(tile: DotTile, rows: int, columns: int) -> float:
-    panels = -(-columns // tile.columns)
+    panels = ceil_div(columns, tile.columns)
     if rows >= MANY_ROWS:
         return panels * rows / tile.rows
     # With few rows, threads share the panels out, and an odd one leaves a thread idle for a while.
-    return (panels + 0.3 * (panels % 2 if panels > 1 else 0)) * -(-rows // tile.rows)
+    return (panels + 0.3 * (panels % 2 if panels > 1 else 0)) * ceil_div(rows, tile.rows)

@@ -20,7 +20,8 @@ from upfold.backends.cpu.lowering.basic import Finish, Source
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, count_tiles, phase_note
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile
 from upfold.backends.cpu.lowering.winograd_pass import Pass, split_axis
-from upfold.backends.cpu.stage import Call, Input, PackedWeights, PackingRecipe, Reach, Stage, all_of
+from upfold.backends.cpu.stage import Call, Footprint, Input, PackedWeights, Stage, WeightPacking, all_of
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 
 _MOST_POINTS_IN_PLANE = 64
@@ -90,16 +91,16 @@ class WinogradMethod(Method):
             ]
         return records
 
-    def stage(self, source: Source, finish: Finish, packing: PackingRecipe) -> Stage:
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         problem, tile, reach = self.problem, self.tile, self._reach()
         # Passes of one shape cost the same, so each shape is priced once.
-        shapes = {(one.lattice, one.words): one for one in self.passes}
-        counts = Counter(shapes[one.lattice, one.words] for one in self.passes)
+        shapes = {(one.tile_shape, one.words): one for one in self.passes}
+        counts = Counter(shapes[one.tile_shape, one.words] for one in self.passes)
         prices = {one: one.cycles(tile, finish.formula.operations) for one in counts}
         tables = max(one.table_bytes for one in self.passes)
 
         def cycles(box: Box) -> float:
-            total, groups = 0.0, -(-box[C] // problem.columns)
+            total, groups = 0.0, ceil_div(box[C], problem.columns)
             for one, price in prices.items():
                 tiles = one.tile_count(box, aligned=True)
                 # A last, lower register tile is less efficient, and even a few rows wait for all weights.
@@ -129,24 +130,24 @@ class WinogradMethod(Method):
             unit=(1, *(axis.divisor for axis in reach[Z:C]), channels),
         )
 
-    def _reach(self) -> tuple[Reach, ...]:
+    def _reach(self) -> tuple[Footprint, ...]:
         problem = self.problem
         along = zip(self.outputs, self.lengths, problem.axes[1:], strict=True)
         lengths = [length * phases[0].advance if outputs > 1 else 1 for outputs, length, phases in along]
         return problem.reach(all_of(problem.groups * problem.depth), (1, *self.outputs), (1, *lengths))
 
-    def _calls(self, finish: Finish, packing: PackingRecipe) -> Iterator[Call]:
+    def _calls(self, finish: Finish, packing: WeightPacking) -> Iterator[Call]:
         problem, tile = self.problem, self.tile
         width = min(problem.depth, tile.lanes)
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for number, (one, _) in enumerate(product(self.passes, range(problem.groups))):
             record, bounds = PackedWeights(packing, number), one.bounds(tile)
             yield Call(
-                Spread(one.lattice, width, tile.arithmetic, bounds.watched if bounds else None), record
+                Spread(one.tile_shape, width, tile.arithmetic, bounds.watched if bounds else None), record
             )
             yield Call(Products(tile), record)
             yield Call(
-                Collect(one.lattice, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),
+                Collect(one.tile_shape, min(problem.columns, tile.lanes), finish.formula, tile.arithmetic),
                 record,
             )
             if bounds:
@@ -168,7 +169,7 @@ class _Option(NamedTuple):
 def _axis_options(phases: tuple[Taps, ...], size: int, most_points: int) -> list[_Option]:
     """No transform, and for each number of outputs the two best lengths of a chunk."""
     direct = sum(taps.count for taps in phases) * size / phases[0].out_step
-    longest = max(-(-taps.count // taps.advance) for taps in phases)
+    longest = max(ceil_div(taps.count, taps.advance) for taps in phases)
     options = [_Option(1, 1, 1.0)]
     for outputs in range(2, _MOST_OUTPUTS + 1):
         best: dict[float, int] = {}

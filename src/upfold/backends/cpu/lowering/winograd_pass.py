@@ -11,13 +11,14 @@ from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy, aligned_empty
 from upfold.backends.cpu.kernels import repair
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.lattice import Lattice
+from upfold.backends.cpu.kernels.indirection import TileShape
 from upfold.backends.cpu.kernels.linear_maps import operation_count
 from upfold.backends.cpu.kernels.winograd import doublings, plane_transform, transforms
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, WORD
 from upfold.backends.cpu.lowering.error_bounds import ErrorBounds
 from upfold.backends.cpu.lowering.problem import MOST_FUSED_OPERANDS, Problem, count_tiles
 from upfold.backends.cpu.lowering.tiles import tile_cycles
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 # On zero-mean data, a sum of n float32 products errs by this much times sqrt(n + _TRANSFORM_TERMS), in
@@ -47,7 +48,7 @@ class Split(NamedTuple):
 
 @cache
 def split_axis(taps: Taps, outputs: int, longest: int) -> Split:
-    length = min(longest, -(-taps.count // taps.advance))
+    length = min(longest, ceil_div(taps.count, taps.advance))
     if length == 1:
         # Single taps have nothing to gain from a larger tile.
         return Split(1, 1, chunk_taps(taps, 1), taps)
@@ -66,64 +67,64 @@ class Pass:
         self._problem = problem
         self.chunks = [chunk_taps(depth_taps, 1), y.chunks, x.chunks]
         advance = (y.chunks.taps.advance, x.chunks.taps.advance)
-        self.lattice = Lattice((y.outputs, x.outputs), (y.length, x.length), advance, anchored=True)
+        self.tile_shape = TileShape((y.outputs, x.outputs), (y.length, x.length), advance, anchored=True)
         self.taps = (depth_taps, y.taps, x.taps)
-        self.points = prod(self.lattice.inputs)
+        self.points = prod(self.tile_shape.inputs)
         self.chunk_count = prod(len(axis.starts) for axis in self.chunks)
         self.words = problem.numbers.widened.words(self.chunk_count * problem.depth)  # in each sum
 
     @property
     def table_bytes(self) -> int:
         dump = self._problem.groups * self._problem.columns * WORD
-        size = self.lattice.table_bytes(self.chunk_count, 1 + MOST_FUSED_OPERANDS) + dump
+        size = self.tile_shape.table_bytes(self.chunk_count, 1 + MOST_FUSED_OPERANDS) + dump
         size = max(size, prod(taps.count for taps in self.taps) * repair.ROWS * WORD)
-        return -(-size // CACHE_LINE) * CACHE_LINE
+        return ceil_div(size, CACHE_LINE) * CACHE_LINE
 
     def bounds(self, tile: DotTile) -> ErrorBounds | None:
         """None if it rounds no more than the direct method."""
         if self._problem.numbers.integer or self.points == 1:
             return None
         return ErrorBounds(
-            self.lattice, self.taps, self.chunks, self._problem, self._roundings(tile, self.block(tile))
+            self.tile_shape, self.taps, self.chunks, self._problem, self._roundings(tile, self.block(tile))
         )
 
     def block(self, tile: DotTile) -> int:
         """The most words that may be summed at a time for the result to be accurate, or else 0."""
         numbers = self._problem.numbers
         if numbers.integer:
-            return self.words if doublings(self.lattice) <= numbers.spare_bits else 0
-        mean, worst = _amplifications(self.lattice)
+            return self.words if doublings(self.tile_shape) <= numbers.spare_bits else 0
+        mean, worst = _amplifications(self.tile_shape)
         most_error = min(_MOST_MEAN_ERROR / (mean * numbers.sensitivity), _MOST_WORST_ERROR / worst)
         steps = self.words // tile.fold
         for count in range(1, min(max(steps // _SHORTEST_BLOCK, 1), isqrt(steps)) + 1):
-            block = -(-steps // count) * tile.fold
+            block = ceil_div(steps, count) * tile.fold
             if _ROUNDING * sqrt(self._roundings(tile, block) + _TRANSFORM_TERMS) <= most_error:
                 return block
         return 0
 
     def _roundings(self, tile: DotTile, block: int) -> int:
         """The length of a plain sum that errs as much."""
-        return block // tile.fold + -(-self.words // block) + tile.fold.bit_length() - 2
+        return block // tile.fold + ceil_div(self.words, block) + tile.fold.bit_length() - 2
 
     def tile_count(self, box: Box, aligned: bool) -> int:
         """A box that is not aligned may touch one more block of tiles along each axis."""
-        count = box[N] * -(-box[Z] // self.chunks[0].taps.out_step)
-        for axis, chunks, outputs in zip((Y, X), self.chunks[1:], self.lattice.outputs, strict=True):
+        count = box[N] * ceil_div(box[Z], self.chunks[0].taps.out_step)
+        for axis, chunks, outputs in zip((Y, X), self.chunks[1:], self.tile_shape.outputs, strict=True):
             count *= count_tiles(box[axis], chunks.taps, outputs) + (0 if aligned else chunks.taps.spacing)
         return count
 
     def cycles(self, tile: DotTile, epilogue_operations: int) -> TileCycles:
         problem, target, points = self._problem, self._problem.target, self.points
-        spreading, collecting = _transform_operations(self.lattice)
+        spreading, collecting = _transform_operations(self.tile_shape)
         spills = max(points - target.isa.registers, 0)
         spread = target.vectors(problem.depth) * (spreading / 2.5 + 2.1 * points + spills + 4)
         spread *= 1.4 if problem.numbers.integer else 1
-        stores = prod(self.lattice.outputs) * (2 + epilogue_operations / 2)
+        stores = prod(self.tile_shape.outputs) * (2 + epilogue_operations / 2)
         collect = target.vectors(problem.columns) * (collecting / 2.5 + 1.5 * points + stores + 4)
         # Where pixels are not whole vectors apart, most accesses straddle two cache lines.
         spread *= 1.4 if problem.depth % target.lanes else 1
         collect *= 1.4 if problem.columns % target.lanes else 1
-        panels = -(-problem.columns // tile.columns)
+        panels = ceil_div(problem.columns, tile.columns)
         block = self.block(tile)
         summing = self.words / block * tile_cycles(tile, block, target)
         products = points * panels * (_FINDING_CYCLES + summing) / tile.rows
@@ -136,15 +137,17 @@ class Pass:
 
     def pack(self, weight: Array, tile: DotTile) -> tuple[Array, list[Packed | int]]:
         """(groups, depth, columns, z, y, x) as (point, group, panel, ...), and each group's `Bounds`."""
-        down, across = transforms(self.lattice)
+        down, across = transforms(self.tile_shape)
         # As (group, chunk, y tap, x tap, depth, column).
         taps = aligned_copy(np.moveaxis(chunk_weights(weight, self.chunks)[:, 0], 3, 0), weight.dtype)
         bounds = self.bounds(tile)
         records = [bounds.pack(group) if bounds else 0 for group in taps]
-        by_tap = taps.transpose(2, 3, 0, 1, 4, 5).reshape(*self.lattice.taps, len(taps), -1, taps.shape[-1])
+        by_tap = taps.transpose(2, 3, 0, 1, 4, 5).reshape(
+            *self.tile_shape.taps, len(taps), -1, taps.shape[-1]
+        )
         if not tile.arithmetic.integer:
             return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap)), records
-        whole = (plane_transform(self.lattice).kernel * 2 ** doublings(self.lattice)).astype(np.int16)
+        whole = (plane_transform(self.tile_shape).kernel * 2 ** doublings(self.tile_shape)).astype(np.int16)
         points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
         return tile.pack(tile.arithmetic.as_words(points)), records
 
@@ -163,15 +166,15 @@ def _transform_floats(down: Array, across: Array, taps: Array) -> Array:
 
 
 @cache
-def _amplifications(lattice: Lattice) -> tuple[float, float]:
+def _amplifications(tile_shape: TileShape) -> tuple[float, float]:
     """The mean over a tile's outputs, and the worst, which is at a corner."""
-    factors = np.outer(*(transform.amplification for transform in transforms(lattice)))
+    factors = np.outer(*(transform.amplification for transform in transforms(tile_shape)))
     return sqrt(np.mean(factors**2)), factors.max()
 
 
 @cache
-def _transform_operations(lattice: Lattice) -> tuple[int, int]:
-    down, across = transforms(lattice)
-    (rows, columns), (_, out_columns) = lattice.inputs, lattice.outputs
+def _transform_operations(tile_shape: TileShape) -> tuple[int, int]:
+    down, across = transforms(tile_shape)
+    (rows, columns), (_, out_columns) = tile_shape.inputs, tile_shape.outputs
     spread = columns * operation_count(down.data) + rows * operation_count(across.data)
     return spread, rows * operation_count(across.inverse) + out_columns * operation_count(down.inverse)

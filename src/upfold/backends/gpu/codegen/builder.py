@@ -8,7 +8,8 @@ from upfold.backends.gpu.codegen.values import Condition, Term, Value, as_value,
 from upfold.backends.gpu.dialects.opencl import EXACT_DIVISION, MENDED_DIVISION
 from upfold.backends.gpu.executable import NUMBERS_IN_ARGUMENT, Binding, Kernel
 from upfold.backends.gpu.target import Target
-from upfold.ir.dims import Size, ceil_div, size_formula
+from upfold.ir.dims import Size, size_formula
+from upfold.support.integers import ceil_div
 
 KERNEL_NAME = "upfold_step"
 _USUAL_THREADS = 256  # which nearly every GPU allows, and which fills its compute units
@@ -30,7 +31,7 @@ class Builder:
 
     def finish(self, description: str) -> Kernel:
         dialect, index = self.target.dialect, "long" if self.wide else "int"
-        vectors = range(-(-len(self._numbers) // NUMBERS_IN_ARGUMENT))
+        vectors = range(ceil_div(len(self._numbers), NUMBERS_IN_ARGUMENT))
         arguments = [f"{pointer.type}restrict {pointer}" for pointer, _ in self._pointers.values()]
         arguments += [f"{index}16 p{i}" for i in vectors]
         group = f"__attribute__((reqd_work_group_size({self._threads}, 1, 1)))" if self._cooperative else ""
@@ -78,7 +79,7 @@ class Builder:
 
     def blocks(self, size: Term, length: int) -> Term:
         """How many blocks of `length` cover `size`."""
-        return size if length == 1 else self.derived(ceil_div, size, length)  # type: ignore[arg-type]
+        return size if length == 1 else self.derived(ceil_div, size, length)
 
     def count(self, *extents: Term) -> Term:
         """The places in a grid."""
@@ -117,7 +118,7 @@ class Builder:
     def local_words(self, count: int) -> Value:
         """Local memory, aligned for any vector access."""
         name = self._fresh()
-        self._declarations.append(f"  __local uint4 {name}[{-(-count // 4)}];")
+        self._declarations.append(f"  __local uint4 {name}[{ceil_div(count, 4)}];")
         return Value(f"((__local uint *){name})", "__local uint *")
 
     def barrier(self) -> None:

@@ -7,7 +7,7 @@ from math import gcd, prod
 import numpy as np
 
 from upfold.algorithms.phases import Taps
-from upfold.backends.axes import INTERLEAVED, SPATIAL, C, N, X, Y, Z
+from upfold.backends.axes import NHWC, SPATIAL, C, N, X, Y, Z
 from upfold.backends.derived import Derived
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import Memory
@@ -62,7 +62,7 @@ def most_taps(axis: tuple[Taps, ...]) -> int:
 
 
 class _Axis:
-    """A work-item's outputs along one axis, and the lattice of inputs that they read."""
+    """A work-item's outputs along one axis, and the grid of inputs that they read."""
 
     def __init__(self, k: Builder, phases: tuple[Taps, ...], outputs: int, length: int, size: Term) -> None:
         self._k, self._phases, self.outputs, self.length = k, phases, outputs, length
@@ -99,7 +99,7 @@ class _Axis:
         return within(start + reach, size + reach)
 
     def uses(self) -> dict[int, list[tuple[int, int]]]:
-        """For each point of the lattice in a chunk, the outputs and taps that read it."""
+        """For each point of the grid in a chunk, the outputs and taps that read it."""
         uses: dict[int, list[tuple[int, int]]] = {}
         for output, tap in product(range(self.outputs), range(self.length)):
             uses.setdefault(output * self.taps.advance + tap, []).append((output, tap))
@@ -115,7 +115,7 @@ def depthwise(op: Geometry, conv: Filter, tile: DepthwiseTile, source: Tensor, f
         )
     ]
     pixels, vectors = [extent for axis in axes for extent in axis.extents], op.out_channels // lanes
-    if output.order == INTERLEAVED:
+    if output.order == NHWC:
         n, *place, vector = k.work_items([output.extent[N], *pixels, vectors], tile.threads)
     else:
         n, vector, *place = k.work_items([output.extent[N], vectors, *pixels], tile.threads)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import gcd
 
-from upfold.backends.axes import AXES, INTERLEAVED, C, X, Y
+from upfold.backends.axes import AXES, NHWC, C, X, Y
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES
 from upfold.backends.gpu.codegen.values import Condition, Term, Value, all_hold, as_value, at_most, select
 from upfold.backends.gpu.kernels.tensors import Finish, Position, moved
@@ -25,7 +25,7 @@ def each_element(finish: Finish, make: Maker, rows: int = ROWS, by_channels: boo
     if finish.expr and len(nodes(finish.expr)) * lanes * rows > _MOST_OPERATIONS:
         rows = 1
     channels = gcd(output.alignment, lanes) if by_channels else 1
-    dense = output.order != INTERLEAVED or output.stride[X] == output.channels
+    dense = output.order != NHWC or output.stride[X] == output.channels
     if channels >= min(lanes, 4) or not dense:
         _by_channels(finish, make, channels, rows)
     else:
@@ -52,7 +52,7 @@ def _along_rows(finish: Finish, make: Maker, lanes: int, rows: int) -> None:
     Either way, neighbouring work-items write neighbouring memory.
     """
     output, k = finish.output, finish.output.k
-    channels = (output.order == INTERLEAVED and output.channels) or 1
+    channels = (output.order == NHWC and output.channels) or 1
     outer = output.order[: output.order.index(X)]
     length = k.count(output.extent[X], channels)
     vectors = k.blocks(length, lanes)

@@ -14,6 +14,7 @@ from upfold.algorithms.phases import Taps
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES
 from upfold.backends.gpu.kernels.sums import LONGEST_PLAIN_SUM
 from upfold.backends.gpu.kernels.windows import Geometry
+from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
@@ -110,7 +111,7 @@ class Matrix:
         return [blocks[phases] for phases in used]
 
     def unit_count(self, block: Block) -> int:
-        return prod(map(len, block.starts)) * -(-self.depth // self.unit)
+        return prod(map(len, block.starts)) * ceil_div(self.depth, self.unit)
 
     def padded_units(self, block: Block) -> int:
         return self.unit_count(block) + -self.unit_count(block) % MOST_UNITS

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from upfold.backends.axes import PLANAR, C, N, X
+from upfold.backends.axes import NCHW, C, N, X
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import Memory
 from upfold.backends.gpu.codegen.values import Term, Value, as_value, number, select
@@ -39,7 +39,7 @@ def copy(op: Copy, finish: Finish, source: Tensor) -> str:
     n, z, y, block, x = output.k.work_items([*output.extent[N:X], channels // lanes, output.extent[X]])
     position = (n, z, y, x, block * lanes)
     output.write(position, source.read(position, lanes))
-    return "from planes" if source.order == PLANAR else "to planes"
+    return "to NHWC" if source.order == NCHW else "to NCHW"
 
 
 @lru_cache(maxsize=8)

@@ -10,14 +10,21 @@ from upfold.backends.axes import SPATIAL, N
 from upfold.backends.derived import Derived
 from upfold.backends.gpu.codegen.memory import WORD, Memory
 from upfold.backends.gpu.codegen.values import Term, Value, as_value, call, vector
-from upfold.backends.gpu.kernels.engines import UNIT_WORDS, Engine, MultiplyAdds, TensorCores, Tiling
 from upfold.backends.gpu.kernels.matrix import Matrix
+from upfold.backends.gpu.kernels.microkernels import (
+    UNIT_WORDS,
+    Microkernel,
+    MultiplyAdds,
+    TensorCores,
+    Tiling,
+)
 from upfold.backends.gpu.kernels.packing import block_tables, pack_weights
 from upfold.backends.gpu.kernels.product_store import TileStore
 from upfold.backends.gpu.kernels.staging import Depth, InputLoader, Landing, WeightLoader
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor
 from upfold.backends.gpu.kernels.windows import shifts
 from upfold.ir.ops.conv import Filter
+from upfold.support.integers import ceil_div
 
 
 def local_bytes(matrix: Matrix, tiling: Tiling, wide: bool) -> int:
@@ -41,7 +48,7 @@ def product(matrix: Matrix, tiling: Tiling, conv: Filter, source: Tensor, finish
     ]
     row_tiles = k.blocks(k.count(output.extent[N], *grid), made)
     (row_tile, group, column_tile), thread = k.work_groups(
-        [row_tiles, matrix.op.groups, -(-matrix.columns // tiling.columns)], tiling.threads(matrix)
+        [row_tiles, matrix.op.groups, ceil_div(matrix.columns, tiling.columns)], tiling.threads(matrix)
     )
     column = k.let(column_tile * tiling.columns)
     block = column // matrix.block_columns
@@ -73,16 +80,16 @@ def product(matrix: Matrix, tiling: Tiling, conv: Filter, source: Tensor, finish
     unit_words = matrix.lines * matrix.block_columns * UNIT_WORDS
     words = Memory.bound(k, (packed, "weights"), "uint32").at(first_unit * unit_words)
     weights = WeightLoader(matrix, tiling, thread, words, column % matrix.block_columns)
-    engine: Engine = (
+    microkernel: Microkernel = (
         TensorCores(k, matrix, tiling, thread, matrix.op.integer and matrix.has_factors)
         if matrix.for_tensor_cores
         else MultiplyAdds(k, matrix, tiling, thread)
     )
     room, steps = _tile_words(matrix, tiling), k.let((span.lane(1) + tiling.units - 1) // tiling.units)
     memory = Memory(k, k.local_words(room), "uint32")
-    _multiply(matrix, tiling, engine, (inputs, weights), memory, steps)
+    _multiply(matrix, tiling, microkernel, (inputs, weights), memory, steps)
     store = TileStore(matrix, tiling, (source, finish, shift, packed), places, (group, column), thread, room)
-    store.write(engine, memory)
+    store.write(microkernel, memory)
 
 
 def _positions(matrix: Matrix, axis: int, size: int, shift: int) -> int:
@@ -96,7 +103,7 @@ def _positions(matrix: Matrix, axis: int, size: int, shift: int) -> int:
 def _multiply(
     matrix: Matrix,
     tiling: Tiling,
-    engine: Engine,
+    microkernel: Microkernel,
     loaders: Sequence[InputLoader | WeightLoader],
     memory: Memory,
     steps: Value,
@@ -117,7 +124,7 @@ def _multiply(
             k.statement(call("await_copy_groups", "void", pending))
         k.barrier()
 
-    totals = [k.variable(zero) for zero in engine.sums] if matrix.sums_in_pieces else []
+    totals = [k.variable(zero) for zero in microkernel.sums] if matrix.sums_in_pieces else []
     piece_steps = max(matrix.piece_units // tiling.units, 1)
     with k.loop(0, ahead) as step:
         for land in start(step):
@@ -125,14 +132,14 @@ def _multiply(
     with k.loop(0, steps) as step:
         arrive(ahead - 1)
         landings = start(step + ahead)
-        engine.add_step(stage(step))
+        microkernel.add_step(stage(step))
         for land in landings:
             land()
         if totals:
             with k.when(as_value(step % piece_steps).equals(piece_steps - 1)):
-                for total, part in zip(totals, engine.sums, strict=True):
+                for total, part in zip(totals, microkernel.sums, strict=True):
                     k.set(total, total + part)
                     k.set(part, 0)
-    for total, part in zip(totals, engine.sums, strict=False):
+    for total, part in zip(totals, microkernel.sums, strict=False):
         k.set(part, total + part)
     arrive(0)

@@ -22,8 +22,8 @@ from upfold.backends.gpu.codegen.values import (
     within,
 )
 from upfold.backends.gpu.executable import Tables
-from upfold.backends.gpu.kernels.engines import Engine, Tiling
 from upfold.backends.gpu.kernels.matrix import Matrix
+from upfold.backends.gpu.kernels.microkernels import Microkernel, Tiling
 from upfold.backends.gpu.kernels.sums import CompensatedSum
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
 from upfold.backends.gpu.kernels.windows import Shifts
@@ -81,7 +81,7 @@ class TileStore:
         # Loaded before the sums are there, so that nothing waits for them.
         self._own = None if matrix.planar else self._columns(self._column * self._lanes)
 
-    def write(self, engine: Engine, memory: Memory) -> None:
+    def write(self, microkernel: Microkernel, memory: Memory) -> None:
         k, matrix, tiling = memory.k, self.matrix, self.tiling
         sums, pitch = replace(memory, dtype=matrix.op.sum_dtype), tiling.sum_pitch(matrix)
         finite = k.variable(Value("true", "bool"))
@@ -104,7 +104,7 @@ class TileStore:
             if first:
                 k.barrier()
             for row in range(0, self._rows, tiling.slab_rows(matrix)):
-                engine.write_slab((first + row) // tiling.slab_rows(matrix), sums.at(row * pitch))
+                microkernel.write_slab((first + row) // tiling.slab_rows(matrix), sums.at(row * pitch))
             k.barrier()
             self._each_output(first, store, _UNROLL)
         if matrix.spreads:

@@ -6,7 +6,7 @@ from math import gcd, inf
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, C, X
+from upfold.backends.axes import NHWC, C, X
 from upfold.backends.gpu.codegen.memory import Memory
 from upfold.backends.gpu.codegen.values import Term, Value, all_hold, as_value, at_most, call, number, select
 from upfold.backends.gpu.kernels.elements import each_element
@@ -24,7 +24,7 @@ def reduce(op: Reduce, finish: Finish, source: Tensor) -> str:
         _find_largest(axes[0], source, finish)
         return "arg max"
     is_short = isinstance(length, int) and length < _LINE_ELEMENTS
-    if (axes == [source.order[-1]] and not is_short) or (axes == [X] and source.order == INTERLEAVED):
+    if (axes == [source.order[-1]] and not is_short) or (axes == [X] and source.order == NHWC):
         _reduce_together(op.statistic, axes[0], source, finish)
     else:
         _reduce_in_order(op.statistic, axes, source, finish)

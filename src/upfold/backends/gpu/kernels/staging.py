@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
-from upfold.backends.axes import INTERLEAVED, SPATIAL, C, N
+from upfold.backends.axes import NHWC, SPATIAL, C, N
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES, WORD, Memory
 from upfold.backends.gpu.codegen.values import (
     Condition,
@@ -17,9 +17,10 @@ from upfold.backends.gpu.codegen.values import (
     select,
     vector,
 )
-from upfold.backends.gpu.kernels.engines import UNIT_WORDS, Tiling
 from upfold.backends.gpu.kernels.matrix import MOST_UNITS, Matrix
+from upfold.backends.gpu.kernels.microkernels import UNIT_WORDS, Tiling
 from upfold.backends.gpu.kernels.tensors import Position, Tensor
+from upfold.support.integers import ceil_div
 
 # Finishes a load, as late as possible, so that nothing waits for it.
 Landing = Callable[[], None]
@@ -55,7 +56,7 @@ class Depth:
         """For one of this step's: its input's offset along Z, Y and X, and its first channel or -1."""
         k, matrix = self._k, self._matrix
         place, exists = k.let(self._in_line + unit), k.let(self._done + unit < self._units)
-        whole, rest = divmod(-(-matrix.depth // matrix.unit), MOST_UNITS)
+        whole, rest = divmod(ceil_div(matrix.depth, matrix.unit), MOST_UNITS)
         is_whole = not rest or (whole > 0 and self._line < whole * MOST_UNITS)
         chunk = k.let(select(is_whole, place // MOST_UNITS, place // (rest or 1)))
         channel = (self._line + place - chunk * select(is_whole, MOST_UNITS, rest)) * matrix.unit
@@ -89,11 +90,11 @@ class InputLoader:
         self._raw = source.dtype == matrix.dtype
         self._direct = self._raw and self._piece == matrix.unit and k.target.dialect.has_tensor_cores
         # Neighbouring work-items read neighbouring memory: along the channels, or along a plane's row.
-        unit_threads = tiling.units if source.order == INTERLEAVED else max(threads // tiling.rows, 1)
+        unit_threads = tiling.units if source.order == NHWC else max(threads // tiling.rows, 1)
         unit_threads = gcd(unit_threads, tiling.units, threads)
         row_threads = threads // unit_threads
         row: Term
-        if source.order == INTERLEAVED:
+        if source.order == NHWC:
             row, unit = thread // unit_threads, thread % unit_threads
         else:
             row, unit = thread % row_threads, thread // row_threads if unit_threads > 1 else 0

@@ -6,7 +6,7 @@ from math import gcd
 
 import numpy as np
 
-from upfold.backends.axes import INTERLEAVED, PLANAR, C, Order, X, tensor_axes
+from upfold.backends.axes import NCHW, NHWC, C, Order, X, tensor_axes
 from upfold.backends.derived import Derived, Detacher
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.formula import compute
@@ -51,7 +51,7 @@ class Setting:
 
 
 def _stored(array: Array, order: Order) -> dict[str, Array]:
-    return {"values": np.moveaxis(array, 1, -1) if order == INTERLEAVED else array}
+    return {"values": np.moveaxis(array, 1, -1) if order == NHWC else array}
 
 
 class Tensor:
@@ -64,14 +64,14 @@ class Tensor:
         start, strides = setting.layouts.place(value)
         self.k, self.setting, self.shape, self.dtype = k, setting, value.shape, value.dtype
         self.axes, self.channels = tensor_axes(value.rank), setting.channels(value)
-        self.order, self.is_ordered = order or PLANAR, order is not None
+        self.order, self.is_ordered = order or NCHW, order is not None
         self.memory = Memory.bound(k, setting.binding(owner), self.dtype, writes)
         self.start: Term = 0 if start == 0 else k.size(start)
         self.extent: list[Term] = [1] * 5
         self.stride: list[Term] = [0] * 5
         # How many neighbouring channels of a pixel one access can take, at every size.
         self.alignment = 1
-        if order == INTERLEAVED and self.channels:
+        if order == NHWC and self.channels:
             steps = [s for a, n, s in zip(self.axes, self.shape, strides, strict=True) if a != C and n != 1]
             most = gcd(self.channels, ACCESS_BYTES // self.memory.item)
             self.alignment = gcd(most, *map(self._divisor, [start, *steps]))
@@ -79,9 +79,9 @@ class Tensor:
         for axis, size, stride, to in zip(self.axes, self.shape, strides, wanted, strict=True):
             if order and axis == order[-1]:
                 stride = 1
-            elif order == INTERLEAVED and self.channels and axis == X and stride == self.shape[1]:
+            elif order == NHWC and self.channels and axis == X and stride == self.shape[1]:
                 stride = self.channels
-            fixed = owner.is_known or (order == INTERLEAVED and axis == C)
+            fixed = owner.is_known or (order == NHWC and axis == C)
             length = self.channels if axis == C and self.channels is not None else size
             stride *= 1 if size == to else less(1, length)
             self.extent[axis] = length if fixed and isinstance(length, int) else k.size(length)

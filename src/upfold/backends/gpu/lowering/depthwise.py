@@ -12,6 +12,7 @@ from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
 from upfold.backends.gpu.lowering.problem import Problem
 from upfold.ir.graph import Node
 from upfold.ir.ops.conv import Filter
+from upfold.support.integers import ceil_div
 
 _LONGEST_CHUNK = 11  # taps along X, so that all but very large kernels have whole rows unrolled
 _MOST_PRODUCTS = 2000  # in a chunk, which is unrolled
@@ -59,7 +60,7 @@ def propose_depthwise(problem: Problem) -> list[DepthwiseMethod]:
 
 
 def _chunk(taps: int, longest: int) -> int:
-    return -(-taps // -(-taps // longest))
+    return ceil_div(taps, ceil_div(taps, longest))
 
 
 def _cost(
@@ -76,7 +77,7 @@ def _cost(
         or sums > _MOST_SUMS
     ):
         return None
-    chunks = prod(-(-count // length) for count, length in zip(counts, tile.taps, strict=True))
+    chunks = prod(ceil_div(count, length) for count, length in zip(counts, tile.taps, strict=True))
     item = np.dtype(problem.dtype).itemsize
     load = (
         0.5

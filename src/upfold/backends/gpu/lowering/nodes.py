@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Literal
 
-from upfold.backends.axes import INTERLEAVED, PLANAR, Order
+from upfold.backends.axes import NCHW, NHWC, Order
 from upfold.backends.gpu.executable import Step
 from upfold.backends.gpu.kernels import dot, gather, movement, pool, reduce, resample
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
@@ -50,7 +50,7 @@ class Lowering:
     def __init__(self, graph: Graph, exact: bool, choose: Callable[[Problem], Method]) -> None:
         kinds = [type(node.op) for node in graph.nodes]
         # Converting a lone layer's input and output would take longer than the layer.
-        self._order = PLANAR if kinds.count(Conv) == 1 and Transpose not in kinds else INTERLEAVED
+        self._order = NCHW if kinds.count(Conv) == 1 and Transpose not in kinds else NHWC
         self._exact, self._choose = exact, cache(choose)
 
     def required_order(self, node: Node) -> Order | Literal["strided"] | None:
@@ -58,7 +58,7 @@ class Lowering:
 
     def step(self, setting: Setting, node: Node) -> Step:
         op, y = node.op, node.output
-        facts = (y.shape, setting.layouts.order(y) == INTERLEAVED, node.labels)
+        facts = (y.shape, setting.layouts.order(y) == NHWC, node.labels)
         if isinstance(op, Conv):
             conv = Filter(op, *node.inputs[1:])
             problem = self._problem(setting, node, conv)
@@ -77,4 +77,4 @@ class Lowering:
         rounds = target.dialect.has_tensor_cores and not conv.integer and conv.finite and not self._exact
         if rounds and node.epilogue and not node.epilogue.operands:
             rounds = sensitivity(node.epilogue.expr, conv) <= _MOST_SENSITIVITY[dtype]
-        return Problem(Geometry.of(conv, dtype), dtype, self._order == PLANAR, rounds, target, setting.wide)
+        return Problem(Geometry.of(conv, dtype), dtype, self._order == NCHW, rounds, target, setting.wide)

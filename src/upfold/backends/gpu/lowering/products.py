@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from math import gcd, prod
 
 from upfold.backends.gpu.executable import Kernel
-from upfold.backends.gpu.kernels.engines import WARP, Tiling
 from upfold.backends.gpu.kernels.matrix import Matrix
+from upfold.backends.gpu.kernels.microkernels import WARP, Tiling
 from upfold.backends.gpu.kernels.product import local_bytes, product
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
 from upfold.backends.gpu.lowering.problem import Problem
 from upfold.ir.graph import Node
 from upfold.ir.ops.conv import Filter
+from upfold.support.integers import ceil_div
 
 # For each size of a part, the rows and columns of work-groups that are made of it.
 _Shapes = dict[tuple[int, int], list[tuple[int, int]]]
@@ -197,7 +198,7 @@ def _cost(matrix: Matrix, tiling: Tiling) -> float:
         1,
     )
     loading = rows * (0.18 + 0.46 / tiling.units + 0.046 * _loads(matrix)) + 0.155 * columns * matrix.lines
-    steps = sum(-(-matrix.unit_count(block) // tiling.units) for block in matrix.blocks)
+    steps = sum(ceil_div(matrix.unit_count(block), tiling.units) for block in matrix.blocks)
     ends = len(matrix.blocks) * (rows * (0.35 * min(columns, matrix.columns) + 3.2) + 300 / groups)
     cycles = steps * (tiling.units * (products + loading) + 42 / groups) + ends
     # Halos waste more on short rows, and large tiles more at the end of a launch.

@@ -16,6 +16,7 @@ from upfold.backends.gpu.drivers.opencl.pyopencl_caches import keep_invokers_in_
 from upfold.backends.gpu.executable import Kernel
 from upfold.backends.progress import report_progress
 from upfold.ir.dims import Sizes
+from upfold.support.integers import ceil_div
 from upfold.support.memory_limit import MIB, require_room
 from upfold.support.native_threads import Lock, Task, affordable_threads, start_thread
 from upfold.support.recent import Recent
@@ -108,7 +109,7 @@ def build_kernels(
 def launch_grid(kernel: Kernel, built: cl.Kernel, device: cl.Device, sizes: Sizes) -> tuple[Shape, Shape]:
     """The global and the local size."""
     threads = min(kernel.threads, most_threads(built, device))
-    return (-(-sizes[kernel.work_items] // threads) * threads,), (threads,)
+    return (ceil_div(sizes[kernel.work_items], threads) * threads,), (threads,)
 
 
 def most_threads(kernel: cl.Kernel, device: cl.Device) -> int:

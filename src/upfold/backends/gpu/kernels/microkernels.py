@@ -10,6 +10,7 @@ from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES, WORD, Memory
 from upfold.backends.gpu.codegen.values import Term, Value, as_value, call, multiply_add, number, vector
 from upfold.backends.gpu.kernels.matrix import Matrix
+from upfold.support.integers import ceil_div
 
 UNIT_WORDS = ACCESS_BYTES // WORD
 WARP = 32
@@ -48,7 +49,7 @@ class Tiling:
         return (row * self.units + (as_value(unit) ^ turn)) * UNIT_WORDS
 
     def input_words(self, matrix: Matrix) -> int:
-        return -(-(self.rows + matrix.halo) // _BANK_UNITS) * _BANK_UNITS * self.units * UNIT_WORDS
+        return ceil_div(self.rows + matrix.halo, _BANK_UNITS) * _BANK_UNITS * self.units * UNIT_WORDS
 
     def stage_words(self, matrix: Matrix) -> int:
         return self.input_words(matrix) + self.units * matrix.lines * self.columns * UNIT_WORDS
@@ -173,4 +174,4 @@ class TensorCores:
                     row.store(tiling.columns, [totals.lane(2 * half)])
 
 
-Engine = MultiplyAdds | TensorCores
+Microkernel = MultiplyAdds | TensorCores

@@ -1,4 +1,4 @@
-"""Walks a box in tiles whose pixels share inputs, and lists each tile's addresses in tables.
+"""Walks a box in tiles whose pixels share inputs, and lists each tile's addresses in indirection tables.
 
 Padding, cropping, dilation and phases all end here: an input that does not exist is listed as a row of
 zeros, and an output that is not wanted as a dump. So the code that uses a tile has no borders and no strides.
@@ -14,13 +14,14 @@ from upfold.backends.cpu.kernels.correlation import Chunk, Correlation
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD
 from upfold.backends.cpu.llvm.values import Int, Pointer
+from upfold.support.integers import ceil_div
 
 # Tables cover about this many pixels of a row at a time, to stay small in the first-level cache.
 _SEGMENT_PIXELS = 64
 
 
 @dataclass(frozen=True)
-class Lattice:
+class TileShape:
     """Tiles of `outputs` (rows, columns) that read `taps` taps a chunk and lie `advance` inputs apart.
 
     `anchored` tiles start at multiples of their size, and not at the box's corner, for methods whose rounding
@@ -47,7 +48,7 @@ class Lattice:
     def pitch(self) -> int:
         """The bytes in a table's row: a whole number of vectors for any instruction set."""
         columns = (self.segment_tiles - 1) * self.outputs[1] * self.advance[1] + self.inputs[1]
-        return -(-columns // 8) * 8 * WORD
+        return ceil_div(columns, 8) * 8 * WORD
 
     @property
     def chunk_bytes(self) -> int:
@@ -61,22 +62,22 @@ class Tile:
     def __init__(
         self,
         k: Builder,
-        lattice: Lattice,
+        tile_shape: TileShape,
         inputs: Pointer,
         outputs: Pointer,
         views: int,
         corner: Callable[[], dict[int, Int]],
     ) -> None:
-        self._k, self._lattice, self._outputs, self._views = k, lattice, outputs, views
+        self._k, self._tile_shape, self._outputs, self._views = k, tile_shape, outputs, views
         self.first_chunk = inputs  # the next is `chunk_bytes` further
         self.corner = corner  # gives the batch index, and the first output's position on the grid
 
     def chunk(self, index: Int) -> Pointer:
-        return self.first_chunk + index * self._lattice.chunk_bytes
+        return self.first_chunk + index * self._tile_shape.chunk_bytes
 
     def input(self, chunk: Pointer, row: int, column: int, offset: Int, prefetch: bool = False) -> Pointer:
         """The address of byte `offset` of one input pixel."""
-        address = self._k.load_pointer(chunk + (row * self._lattice.pitch + column * WORD)) + offset
+        address = self._k.load_pointer(chunk + (row * self._tile_shape.pitch + column * WORD)) + offset
         if prefetch:
             # A tile reads more rows than the hardware follows. Two lines on: an unaligned vector spans two.
             self._k.prefetch(address + 2 * CACHE_LINE, level=1)
@@ -88,13 +89,13 @@ class Tile:
         `operands` are the bytes to ask for in the other views.
         """
         offsets = [offset + CACHE_LINE, *operands]
-        for pixel in range(self._lattice.outputs[0] * self._lattice.outputs[1]):
+        for pixel in range(self._tile_shape.outputs[0] * self._tile_shape.outputs[1]):
             for address, ahead in zip(self.outputs(pixel), offsets, strict=False):
                 self._k.prefetch(address + ahead, level=1)
 
     def outputs(self, pixel: Int | int) -> list[Pointer]:
         """The addresses in each output view of the tile's pixel number `pixel`, counted along rows."""
-        (rows, columns), pitch = self._lattice.outputs, self._lattice.pitch
+        (rows, columns), pitch = self._tile_shape.outputs, self._tile_shape.pitch
         entry = self._outputs + pixel // columns * (pitch - columns * WORD) + pixel * WORD
         return [self._k.load_pointer(entry + view * rows * pitch) for view in range(self._views)]
 
@@ -102,7 +103,7 @@ class Tile:
 @contextmanager
 def tiles(
     k: Builder,
-    lattice: Lattice,
+    tile_shape: TileShape,
     record: Correlation,
     box: View,
     tables: Pointer,
@@ -113,29 +114,33 @@ def tiles(
 
     `reading` is the source and its zeros; `writing` is the output views and their dump.
     """
-    columns, advance = lattice.outputs[1], lattice.advance[1]
+    columns, advance = tile_shape.outputs[1], tile_shape.advance[1]
     views = writing[0] if writing else []
-    output_table, input_table = tables, tables + lattice.table_bytes(0, len(views))
-    y_range, x_range = (_covered(record, box, axis, lattice) for axis in (Y, X))
+    output_table, input_table = tables, tables + tile_shape.table_bytes(0, len(views))
+    y_range, x_range = (_covered(record, box, axis, tile_shape) for axis in (Y, X))
     y_spacing, x_spacing = record.spacing[Y], record.spacing[X]
     x_step = x_spacing * columns
     with (
         k.repeat(box.lo[N], box.hi[N]) as n,
         k.loop(*record.grid_range(box, Z)) as z,
-        k.loop(*y_range, y_spacing * lattice.outputs[0]) as y_block,
+        k.loop(*y_range, y_spacing * tile_shape.outputs[0]) as y_block,
         k.repeat(y_block, (y_block + y_spacing).at_most(y_range[1])) as y,
-        k.loop(*x_range, x_step * lattice.segment_tiles) as x_block,
+        k.loop(*x_range, x_step * tile_shape.segment_tiles) as x_block,
         k.repeat(x_block, (x_block + x_spacing).at_most(x_range[1])) as x,
     ):
-        count = (x_range[1] - x).ceil_div(x_step).at_most(lattice.segment_tiles)
+        count = (x_range[1] - x).ceil_div(x_step).at_most(tile_shape.segment_tiles)
         corner = {Z: z, Y: y, X: x}
         if reading:
             with k.loop(0, record.chunk_count) as chunk:
                 start = Chunk.at(k, record.chunks, chunk).start
                 _list_addresses(
                     k,
-                    input_table + chunk * lattice.chunk_bytes,
-                    (lattice.inputs[0], (count - 1) * (columns * advance) + lattice.inputs[1], lattice.pitch),
+                    input_table + chunk * tile_shape.chunk_bytes,
+                    (
+                        tile_shape.inputs[0],
+                        (count - 1) * (columns * advance) + tile_shape.inputs[1],
+                        tile_shape.pitch,
+                    ),
                     (reading[0], reading[0], reading[1]),
                     {N: n, **{a: g * record.in_step[a] + start[a] for a, g in corner.items()}},
                     (record.gap[Y], record.gap[X]),
@@ -144,8 +149,8 @@ def tiles(
             assert writing
             _list_addresses(
                 k,
-                output_table + lattice.table_bytes(0, index),
-                (lattice.outputs[0], count * columns, lattice.pitch),
+                output_table + tile_shape.table_bytes(0, index),
+                (tile_shape.outputs[0], count * columns, tile_shape.pitch),
                 (view, box, writing[1]),
                 {N: n, **{a: record.output_index(a, g) for a, g in corner.items()}},
                 (y_spacing * record.out_step[Y], x_spacing * record.out_step[X]),
@@ -153,7 +158,7 @@ def tiles(
         with k.repeat(0, count * (columns * WORD), columns * WORD) as offset:
             yield Tile(
                 k,
-                lattice,
+                tile_shape,
                 input_table + offset * advance,
                 output_table + offset,
                 len(views),
@@ -161,10 +166,10 @@ def tiles(
             )
 
 
-def _covered(record: Correlation, box: View, axis: int, lattice: Lattice) -> tuple[Int, Int]:
+def _covered(record: Correlation, box: View, axis: int, tile_shape: TileShape) -> tuple[Int, Int]:
     lo, hi = record.grid_range(box, axis)
-    if lattice.anchored:
-        block = record.spacing[axis] * lattice.outputs[axis - Y]
+    if tile_shape.anchored:
+        block = record.spacing[axis] * tile_shape.outputs[axis - Y]
         lo = record.k.select(lo < hi, lo // block * block, lo)
     return lo, hi
 
