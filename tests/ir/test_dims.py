@@ -7,7 +7,8 @@ import random
 import pytest
 
 from upfold.ir import dims
-from upfold.ir.dims import Sizes, broadcast, ceil_div, maximum, minimum, symbol
+from upfold.ir.dims import Sizes, broadcast, maximum, minimum, symbol
+from upfold.support.integers import ceil_div
 
 N, H, W = map(symbol, "NHW")
 

@@ -102,6 +102,7 @@ def test_reading_lines_of_a_scanned_page(name):
         x = np.concatenate([page[:, :, top : top + 48, :width] for top in tops])
         got, (expected,) = model(x), run_onnxruntime(data, x)
         # PP-OCRv4 magnifies roundings: ONNX Runtime's own probabilities are up to 5e-5 from float64's.
-        np.testing.assert_allclose(got, expected, atol=1e-3, strict=True)
+        # OpenCL adds each layer's terms in one chain, and comes to 2.4e-4.
+        np.testing.assert_allclose(got, expected, atol=5e-4, strict=True)
         np.testing.assert_array_equal(got.argmax(-1), expected.argmax(-1))
         assert name == "classifier" or len(np.unique(got.argmax(-1))) > 5

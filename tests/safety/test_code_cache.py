@@ -90,7 +90,7 @@ def copy(tmp_path):
 
 
 def test_any_source_is_in_the_key_as_it_was_at_import(copy):
-    path, source = str(copy.parent), copy / "expr" / "core.py"
+    path, source = str(copy.parent), copy / "ir" / "expr" / "core.py"
     upgrade = f"open({str(source)!r}, 'a').write('#')"
     assert key() == key(after=upgrade, PYTHONPATH=path) != key(PYTHONPATH=path)
 
