@@ -11,7 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
 from math import gcd
 from typing import Any, ClassVar, TypeAlias
@@ -272,7 +272,7 @@ class Sizes:
 
 def is_symbolic(thing: object) -> bool:
     """Whether it is a `Dim` or a formula, or a tuple or dataclass that holds one."""
-    return any(_formulas((thing,)))
+    return bool(_formulas((thing,)))
 
 
 def depends_on(thing: object, free: Iterable[Size]) -> bool:
@@ -284,16 +284,24 @@ def depends_on(thing: object, free: Iterable[Size]) -> bool:
     return not seen.isdisjoint(_formulas(free))
 
 
-def _formulas(things: Iterable[object]) -> Iterable[Formula]:
-    for thing in things:
-        if isinstance(thing, Formula):
-            yield thing
+def _formulas(things: Iterable[object]) -> list[Formula]:
+    found, pending = [], list(things)
+    for thing in pending:
+        if isinstance(thing, tuple):
+            pending += thing
         elif isinstance(thing, Dim):
-            yield from (atom for factors in thing.terms for atom in factors)
-        elif isinstance(thing, tuple):
-            yield from _formulas(thing)
-        elif is_dataclass(thing) and type(thing).__eq__ is not object.__eq__:  # not what has an identity
-            yield from _formulas([getattr(thing, field.name) for field in fields(thing)])
+            found += [atom for factors in thing.terms for atom in factors]
+        elif isinstance(thing, Formula):
+            found.append(thing)
+        elif names := _field_names(type(thing)):
+            pending += [getattr(thing, name) for name in names]
+    return found
+
+
+@cache
+def _field_names(kind: type) -> list[str]:
+    """Of a dataclass, unless its objects have an identity."""
+    return [f.name for f in fields(kind)] if is_dataclass(kind) and kind.__eq__ is not object.__eq__ else []
 
 
 def _terms(size: Size) -> dict[_Monomial, int]:

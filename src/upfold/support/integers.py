@@ -1,10 +1,10 @@
 """Arithmetic that plain and symbolic sizes share."""
 
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
 def ceil_div(size: T, divisor: T | int) -> T:
     """For a positive divisor."""
-    return cast(T, (cast(Any, size) + divisor - 1) // divisor)
+    return (size + divisor - 1) // divisor  # type: ignore[operator, no-any-return]

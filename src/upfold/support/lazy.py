@@ -4,7 +4,7 @@ import functools
 import logging  # noqa: F401 (a fork must wait for imports before it takes logging's lock, which they need)
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from upfold.support.memory_limit import MIB, require_room
@@ -33,6 +33,5 @@ else:
     class cached_property(functools.cached_property):
         """Python 3.11's takes a lock, which stays held for ever in a process that is forked meanwhile."""
 
-        def __init__(self, function):
-            super().__init__(function)
-            self.lock = nullcontext()
+        def __get__(self, instance, owner=None):
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

@@ -83,7 +83,8 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
 
     stages = {method: whole_layer(method) for method in methods}
     cold = {method: cold_cycles(stage, size, tensors, target) for method, stage in stages.items()}
-    methods.sort(key=lambda method: whole_cycles(stages[method], size, tensors, target) + cold[method])
+    uncut = {method: whole_cycles(stages[method], size, tensors, target) + cold[method] for method in methods}
+    methods.sort(key=uncut.__getitem__)
     counts = {_FEW_THREADS, min(max(target.cores, _FEW_THREADS), _MANY_THREADS)}
 
     def price(method: Method) -> float:
@@ -94,7 +95,11 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
 
     # Direct methods have the smallest weights and units, which may be what many threads need.
     finalists = [method for index, method in enumerate(methods) if index < _FINALISTS or method.exact]
-    best = min(finalists, key=price)
+    best, least = finalists[0], price(finalists[0])
+    for method in finalists[1:]:
+        # Cutting into boxes only adds work, so most finalists cannot win, and need no search.
+        if prod(uncut[method] / threads for threads in counts) < least and (cost := price(method)) < least:
+            best, least = method, cost
     if best.name.endswith("matrix unit") and matrix_unit_is_refused():
         return best_method(geometry, size, replace(target, isa=replace(target.isa, matrix_unit=False)), exact)
     return best

@@ -67,16 +67,20 @@ def _tiles(run: int, columns: int, rows: int, arithmetic: Arithmetic, isa: Isa) 
         manners = [manners[0], manners[-1]]
     if arithmetic.on_bytes and isa.block_dots:
         manners.append((2, 2))
-    free = arithmetic.free_registers(isa)
     for fold, stack in (manner for manner in manners if run % manner[0] == 0):
         for vectors in range(1, _MOST_VECTORS * stack + 1):
             width = min(vectors * isa.lanes // fold, columns)
             if ceil_div(width * fold, isa.lanes) < vectors:
                 break
-            heights = reversed(range(stack, min(_MOST_ROWS, rows + stack - 1) + 1, stack))
-            tiles = (DotTile(h, width, fold, isa, arithmetic, stack) for h in heights if h >= min(rows, 4))
-            fitting = (tile for tile in tiles if tile.registers <= free)
-            yield from reversed([*islice(fitting, 1 + (rows < MANY_ROWS))])
+            yield from _tallest(min(rows, MANY_ROWS), width, fold, stack, arithmetic, isa)
+
+
+@lru_cache(maxsize=4096)  # a network's layers try the same widths again and again
+def _tallest(rows: int, width: int, fold: int, stack: int, arithmetic: Arithmetic, isa: Isa) -> list[DotTile]:
+    heights = reversed(range(stack, min(_MOST_ROWS, rows + stack - 1) + 1, stack))
+    tiles = (DotTile(h, width, fold, isa, arithmetic, stack) for h in heights if h >= min(rows, 4))
+    fitting = (tile for tile in tiles if tile.registers <= arithmetic.free_registers(isa))
+    return [*islice(fitting, 1 + (rows < MANY_ROWS))][::-1]
 
 
 def _tile_count(tile: DotTile, rows: int, columns: int) -> float:
