@@ -33,11 +33,3 @@ def as_box(shape: Shape) -> Box:
 
 def pixels(box: Box) -> int:
     return box[0] * box[1] * box[2] * box[3]
-
-
-def dense_strides(extent: Box, order: Order) -> list[int]:
-    """In elements."""
-    _, z, y, x, c = extent
-    if order == NCHW:
-        return [z * y * x * c, y * x, x, 1, z * y * x]
-    return [z * y * x * c, y * x * c, x * c, c, 1]

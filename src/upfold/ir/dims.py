@@ -293,7 +293,7 @@ def _formulas(things: Iterable[object]) -> list[Formula]:
             found += [atom for factors in thing.terms for atom in factors]
         elif isinstance(thing, Formula):
             found.append(thing)
-        elif names := _field_names(type(thing)):
+        elif names := _field_names(type(thing)):  # type: ignore[arg-type]
             pending += [getattr(thing, name) for name in names]
     return found
 

@@ -7,4 +7,4 @@ T = TypeVar("T")
 
 def ceil_div(size: T, divisor: T | int) -> T:
     """For a positive divisor."""
-    return (size + divisor - 1) // divisor  # type: ignore[operator, no-any-return]
+    return (size + divisor - 1) // divisor  # type: ignore[operator, return-value]

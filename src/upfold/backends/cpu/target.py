@@ -17,7 +17,7 @@ from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 from upfold.support.integers import ceil_div
 
-# Usual for x86 cores since Skylake and Zen 2, and unchecked on Arm. They only rank methods and tiles.
+# Usual for x86 cores since Skylake and Zen 2, and unchecked on Arm.
 FMAS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2
 FMA_LATENCY = 4
