@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 from graphs import built, conv, normal, program
 
+from upfold.backends.cpu import compiler
 from upfold.backends.cpu import program as cpu_program
 from upfold.backends.cpu.lowering import convolution
 from upfold.ir import composites
@@ -51,6 +52,27 @@ def test_many_sizes_share_one_copy_of_the_packed_weights():
         for side in (*range(40, 52), 200, 33):
             assert compiled.run((normal(1, 64, side, side),))[0].shape == (1, 64, side, side)
     assert packing.call_count == 1
+
+
+def test_a_free_batch_shares_the_packed_weights_of_pointwise_layers():
+    def bottleneck(b, x):
+        return conv(b, b.map(functions.relu, conv(b, x, 96, 1)), 64, 1)
+
+    compiled = program(built(bottleneck, ["N", 64, 7, 7]))
+    with mock.patch.object(convolution, "_pack", side_effect=convolution._pack) as packing:
+        for batch in (1, 2, 5, 16, 40):
+            assert compiled.run((normal(batch, 64, 7, 7),))[0].shape == (batch, 64, 7, 7)
+    assert packing.call_count == 2
+
+
+def test_growing_inputs_share_an_executable_whose_scratch_is_bounded_by_their_size():
+    graph = built(network, [1, 64, "H", "W"])
+    compiled, inputs = program(graph), [normal(1, 64, side, side) for side in (40, 41, 57, 80)]
+    with counting_executables() as compiling, mock.patch.object(compiler, "_AMPLE_SCRATCH", 0):
+        results = [compiled.run((x,))[0] for x in inputs]
+    assert compiling.call_count == 1
+    for x, y in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(y, program(graph).run((x,))[0])
 
 
 def test_sequences_of_many_lengths_share_an_executable():

@@ -37,7 +37,7 @@ class WatchedPlan(Plan):
         assert all((block[-MARGIN:] == NAN_BYTE).all() for block in blocks)
 
 
-@pytest.fixture(params=[0, 1 << 62], ids=["bound for one size", "bound for all sizes"])
+@pytest.fixture(params=[0, 1 << 62], ids=["bound for near sizes", "bound for all sizes"])
 def watched(request, monkeypatch):
     monkeypatch.setattr(program, "Plan", WatchedPlan)
     monkeypatch.setattr(compiler, "_AMPLE_SCRATCH", request.param)
@@ -74,6 +74,7 @@ def test_nested_stages_at_other_sizes(seed):
     model = s.model(s.conv(x, 8, pick([1, 8]), (4, 4), 1, True, strides=[2, 2], pads=[1] * 4))
     height, width = pick([1, 6, 24]), pick([1, 9, 30])
     sizes = [(1, height, width), (3, 3 * height, 3 * width), (2, -(-height // 3), 2 * width + 1)]
+    sizes.insert(1, (2, 2 * height, 2 * width - 1))
     upfold.set_num_threads(pick([1, 3, 16]))
     with forcing_boxes(seed):
         assert_matches_onnxruntime(model, *([(n, 3, h, w)] for n, h, w in sizes))

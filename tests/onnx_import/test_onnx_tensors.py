@@ -12,7 +12,7 @@ from onnx_sketch import Sketch, assert_close, assert_matches_onnxruntime, optimi
 from quantized_sketch import TypedSketch
 
 import upfold
-from upfold.backends.derived import Derived
+from upfold.backends.cpu.lowering import convolution
 from upfold.frontends.onnx import cut_graph, import_cut, read_model
 
 GRAPHS = sorted(Path(__file__).with_name("graphs").glob("*.onnxtxt"))
@@ -144,19 +144,14 @@ def test_a_product_of_8_bit_tensors_runs_in_float(zero):
     assert_matches_onnxruntime(data, [(1, 4, 2)], [(6, 4, 2)])
 
 
-def test_a_model_that_computes_with_its_sizes_packs_its_weights_once():
+@pytest.mark.parametrize(("channels", "kernel", "sides"), [(32, 3, range(40, 100, 5)), (32, 1, (4, 20, 90))])
+def test_a_model_that_computes_with_its_sizes_packs_its_weights_once(channels, kernel, sides):
     s = Sketch()
-    x = s.input(1, 32, "h", "w")
+    x = s.input(1, channels, "h", "w")
     pooled = s.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
-    y = s.node("Resize", s.conv(pooled, 32, 32, (3, 3), pads=[1] * 4), "", "", s.node("Shape", x))
-    model = upfold.load(s.model(y), method="direct")
-    with mock.patch.object(Derived, "make", autospec=True, side_effect=Derived.make) as make:
-
-        def packings():
-            return sum(not call.args[0].depends_on_sizes for call in make.call_args_list)
-
-        model(s.normal(1, 32, 46, 46))
-        first = packings()
-        for side in range(40, 52):
-            assert model(s.normal(1, 32, side, side)).shape == (1, 32, side, side)
-        assert packings() == first > 0
+    y = s.conv(pooled, channels, channels, (kernel, kernel), pads=[kernel // 2] * 4)
+    model = upfold.load(s.model(s.node("Resize", y, "", "", s.node("Shape", x))))
+    with mock.patch.object(convolution, "_pack", side_effect=convolution._pack) as packing:
+        for side in sides:
+            assert model(s.normal(1, channels, side, side)).shape == (1, channels, side, side)
+    assert packing.call_count == 1

@@ -129,11 +129,18 @@ def _scratch(step: Step, tensors: Mapping[Value, Tensor], specializer: Specializ
     if size > _AMPLE_SCRATCH:
         # With long dilations, a bound for all sizes can be more than the system grants.
         edges = [stage.edges for stage in step.stage.in_running_order() if stage.edges]
-        for dim in (dim for value in edges for dim in value.shape):
-            specializer.assume(less(max(specializer.sizes[dim], 1), dim))
-        extents: dict[Value | None, Box] = {value: tensors[value].extent for value in edges}
-        size = sum(scratch_bytes(step.stage, tuple(map(min, box, extent)), extents))
+        extents: dict[Value | None, Box] = {value: _most_extent(value, specializer) for value in edges}
+        most_box = tuple(map(min, box, _most_extent(step.output, specializer)))
+        size = sum(scratch_bytes(step.stage, most_box, extents))
     return ceil_div(size + scratch_for_views(view_count(step.stage)), _PAGE) * _PAGE
+
+
+def _most_extent(value: Value, specializer: Specializer) -> Box:
+    """Free sizes may double, so that inputs which keep growing are not compiled for each time."""
+    limits = [max(specializer.sizes[dim], 1) * (2 if isinstance(dim, Dim) else 1) for dim in value.shape]
+    for limit, dim in zip(limits, value.shape, strict=True):
+        specializer.assume(less(limit, dim))
+    return as_box(tuple(limits))
 
 
 def _most_units(step: Step, extent: Box) -> Box:

@@ -37,7 +37,8 @@ from upfold.support.types import Method as MethodName
 
 # A plan is a few tables, and takes a fraction of a run to make. Only resizes of long signals fill the bytes.
 _MOST_PLANS, _MOST_PLAN_BYTES = 64, 16 << 20
-_MOST_EXECUTABLES = 8  # they share packed weights wherever their methods agree
+# They share packed weights wherever their methods agree. Varied inputs have few methods, but many boxes.
+_MOST_EXECUTABLES, _MOST_IF_VARIED = 8, 64
 # By what factor a size may differ from the one that boxes were chosen for. Inputs of varied sizes get
 # methods for a rough size anyway, and compiling anew would cost them more than it saves.
 _NEAR, _NEAR_IF_VARIED = 1.25, 3.0
@@ -94,7 +95,9 @@ class Program:
         )
         self._pool = pool  # in place of upfold's own
         self._weights = Weights(known_values(graph))
-        self._executables: Recent[_Compiled] = Recent(_MOST_EXECUTABLES)
+        self._executables: Recent[_Compiled] = Recent(
+            _MOST_IF_VARIED if self._lowering.varied else _MOST_EXECUTABLES
+        )
         self._plans: Recent[_Ready] = Recent(_MOST_PLANS, _MOST_PLAN_BYTES)
         self._find_plan = self._plans.peek
         self._arenas, self._outputs = Arenas(), [outputs(y.dtype) for y in graph.outputs]

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from math import prod
 
 import numpy as np
 
-from upfold.backends.axes import NHWC, Box, as_box
+from upfold.backends.axes import NHWC, Box
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.lowering.basic import Finish, map_stage
 from upfold.backends.cpu.lowering.methods import Geometry
@@ -39,7 +37,7 @@ class PreparedConvolution:
         conv: Filter,
         dtype: DType,
         choose: Chooser,
-        nominal: Callable[[Shape], Box],
+        nominal: Callable[[Shape, bool], Box],
         serves_all: bool = False,
         planar: bool = False,
         activation: Expr | None = None,
@@ -56,13 +54,14 @@ class PreparedConvolution:
 
     def method(self, node: Node, specializer: Specializer) -> Method:
         x, y, conv = node.inputs[0], node.output, self._conv
+        pointwise = all(window.kernel == 1 for window in conv.op.windows)
         if self._serves_all:
-            size = self._nominal(specializer.sizes.shape(y.shape))
+            size = self._nominal(specializer.sizes.shape(y.shape), pointwise)
             # Stages take short cuts along an axis of one element.
             for dim in (dim for dim in x.shape + y.shape if specializer.sizes[dim] <= 1):
                 specializer.assume(less(1, dim))
         else:
-            size = specializer.fact(self._nominal, y.shape)
+            size = specializer.fact(self._nominal, y.shape, pointwise)
         windows, pads = specializer.fact(_three_windows, conv.op.windows, x.shape[2:])
         groups = conv.op.groups
         channels = (conv.in_channels // groups, conv.out_channels // groups)
@@ -105,21 +104,3 @@ def _pack(method: Method, transposed: bool, weight: Array, bias: Array | None = 
     grouped = np.expand_dims(by_group(weight, groups, transposed), tuple(range(3, 8 - weight.ndim)))
     bias = np.zeros(groups * columns, method.problem.numbers.widened.sum_dtype) if bias is None else bias
     return method.pack(Weights(grouped, bias.reshape(groups, -1)))
-
-
-def close_size(shape: Shape) -> Box:
-    """Small sizes exactly, because tiles must fit them; large ones as a multiple of every tile.
-
-    It never rounds up, so a method may count on rows being this long.
-    """
-    batch, *spatial, channels = as_box(shape)
-    sizes = [max(n, 1) if n <= 64 else 60 << min((n // 60).bit_length() - 1, 7) for n in spatial]
-    return (min(1 << max(batch, 1).bit_length() - 1, 16), *sizes, channels)
-
-
-@lru_cache(maxsize=256)
-def rough_size(shape: Shape) -> Box:
-    """Few sizes are told apart, so that new inputs soon stop needing new kernels."""
-    count, axes = prod(shape[2:]), len(shape) - 2
-    side = 1 if count == 1 else (120, 12, 6)[axes - 1] if count < 200 else (3840, 120, 24)[axes - 1]
-    return (1, *[1] * (3 - axes), *[side] * axes, shape[1])

@@ -13,7 +13,8 @@ from upfold.backends.axes import NHWC, C, Order, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
 from upfold.backends.cpu.lowering import basic, dot, indexing, pooling, reduce, resampling
 from upfold.backends.cpu.lowering.basic import Finish
-from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution, close_size, rough_size
+from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
+from upfold.backends.cpu.lowering.size_classes import batch_class, close_size, rough_size
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Footprint, Input, Stage, all_of
 from upfold.backends.cpu.target import Target
 from upfold.backends.guards import Specializer
@@ -44,8 +45,9 @@ class Lowering:
         activation = work[1].op.expr if work[1:] and isinstance(work[1].op, Map) else None
         # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
         alone = len(work) <= 1 or bool(activation and len(work) == 2 and work[1].inputs == work[0].outputs)
-        self.varied = not alone and not tuned and any(is_symbolic(x.shape[1:]) for x in graph.inputs)
-        nominal = rough_size if self.varied else close_size
+        free = not alone and not tuned and any(is_symbolic(x.shape) for x in graph.inputs)
+        self.varied = free and any(is_symbolic(x.shape[1:]) for x in graph.inputs)
+        nominal = rough_size if self.varied else batch_class if free else close_size
         planar = alone and len(work) == len(graph.nodes)
         self._convolutions = {
             _key(node): PreparedConvolution(
