@@ -20,13 +20,35 @@ def test_a_nearest_resize_takes_litert_s_neighbours(dtype, options, before, afte
     s.check(steps=0)
 
 
-def test_only_an_axis_on_which_float32_moves_a_neighbour_cannot_be_split():
+def nearest_resize(before, after, options):
     s = Sketch()
-    s.apply("RESIZE_NEAREST_NEIGHBOR", [s.input(1, 2, 14, 3), [82, 28]], (1, 82, 28, 3))
-    model, (x,) = upfold.load(s.bytes()), s.inputs
-    np.testing.assert_array_equal(model.map_tiles(x, tile=(None, 5)), model(x))
-    with pytest.raises(upfold.Error, match="float32"):
-        model.map_tiles(x, tile=(1, None))
+    inputs = [s.input(1, *before, 3), list(after)]
+    s.apply("RESIZE_NEAREST_NEIGHBOR", inputs, (1, *after, 3), ("ResizeNearestNeighbor", options))
+    return upfold.load(s.bytes()), s.inputs[0]
+
+
+@pytest.mark.also_on_opencl(every=3)
+@pytest.mark.parametrize("options", [{}, {"halfPixelCenters": True}, {"alignCorners": True}])
+@pytest.mark.parametrize(
+    ("before", "after"), [((14, 26), (46, 22)), ((2, 27), (83, 45)), ((2, 52), (82, 103))]
+)
+def test_tiles_take_the_same_neighbours(options, before, after):
+    model, x = nearest_resize(before, after, options)
+    for tile in (1, 9):
+        np.testing.assert_array_equal(model.map_tiles(x, tile=tile), model(x))
+
+
+def test_tiles_of_another_size_take_the_neighbours_of_a_file_of_that_size():
+    larger, x = nearest_resize((42, 52), (138, 44), {})
+    np.testing.assert_array_equal(nearest_resize((14, 26), (46, 22), {})[0].map_tiles(x, tile=9), larger(x))
+
+
+def test_only_an_axis_on_which_float32_moves_a_neighbour_cannot_be_streamed():
+    model, x = nearest_resize((2, 14), (82, 28), {})
+    stream = model.stream(axis=2)
+    np.testing.assert_array_equal(np.concatenate([stream.push(x), stream.flush()], 2), model(x))
+    with pytest.raises(upfold.Error, match="depends on the whole length"):
+        model.stream(axis=1)
 
 
 def product_less(a, b, dtype):

@@ -39,11 +39,13 @@ class ResizeAxis:
     """Either the factor or the size wanted. A factor gives floor(input size * scale) outputs.
 
     With `positions`, output `o` lies at `(o * step + start) / denominator`, whatever the coordinates are.
+    `part_of` has the input and output sizes of the whole axis, and where a piece of it starts in each.
     """
 
     scale: float | Fraction | Formula | None = None
     size: Size | None = None
     positions: tuple[Size, Size, Size] | None = None
+    part_of: tuple[int, int, Size, Size] | None = None
 
     def __post_init__(self) -> None:
         if (self.scale is None) == (self.size is None):
@@ -121,7 +123,7 @@ class Resize(Op):
 
     def access(self, *shapes: Dims) -> list[Access]:
         def read(axis: int) -> Follows | Whole:
-            if self.float32_positions:
+            if self.float32_positions and not self.by_reciprocal:
                 return Whole("it rounds its positions along the axis to float32")
             if is_symbolic(ratio := self._ratio(shapes[0], axis)) and self.aspect_policy != "stretch":
                 return Whole("it keeps the aspect ratio of the whole input")
@@ -129,7 +131,8 @@ class Resize(Op):
             if self.mode == "linear":
                 return Follows(axis, Reach(step, denominator, first, first + denominator - 1))
             nearest = first + rounding_offset(self.rounding, denominator)
-            return Follows(axis, Reach(step, denominator, nearest, nearest))
+            slack = denominator if self.float32_positions else 0  # either neighbour may be taken instead
+            return Follows(axis, Reach(step, denominator, nearest - slack, nearest + slack))
 
         return [in_place(len(self.axes), {axis: read(axis) for axis in self._resized()})]
 
@@ -154,6 +157,9 @@ class Resize(Op):
             scale = Fraction(wanted.size, source)
         if scale is None or isinstance(scale, Dim):
             return self
+        if self.float32_positions and scale != 1:  # their pattern does not repeat
+            up, down = scale.as_integer_ratio()
+            return self._with_axis(axis, ResizeAxis(size=length * up // down))
         return self._with_axis(axis, None if scale == 1 else ResizeAxis(scale))
 
     def least_input(self, axis: int) -> Size:
@@ -168,11 +174,13 @@ class Resize(Op):
         if not (wanted := self.axes[axis]) or self.aspect_policy != "stretch":
             return None
         simple = wanted.scale and Fraction(cast(float, wanted.scale)).denominator <= LONGEST_PERIOD
-        if self._scale(shape, axis) == 1 or (simple and self.coordinates != "align_corners"):
+        periodic = simple and self.coordinates != "align_corners" and not self.float32_positions
+        if self._scale(shape, axis) == 1 or periodic:
             return None
-        _, step, first, denominator = self.sampling(cast(Shape, shape), axis)
+        size, step, first, denominator = self.sampling(cast(Shape, shape), axis)
         positions = (step, first + first_output * step - start * denominator, denominator)
-        return self._with_axis(axis, ResizeAxis(size=count, positions=positions))
+        part_of = (cast(int, shape[axis]), size, start, first_output) if self.float32_positions else None
+        return self._with_axis(axis, ResizeAxis(size=count, positions=positions, part_of=part_of))
 
     def for_stream(self, shape: Dims, axis: int) -> Op:
         if not (wanted := self.axes[axis]) or self.coordinates != "half_pixel_symmetric":
@@ -222,8 +230,10 @@ class Resize(Op):
         sampling = self.sampling(shape, axis)
         if not self.float32_positions:
             return exact_taps(sampling, shape[axis], self.mode, self.rounding, outputs)
-        indices = np.arange(*outputs.indices(sampling.size)).astype(np.float32)
-        positions = self._float32_positions(shape[axis], sampling.size, self.axes[axis], indices)
+        wanted: Any = self.axes[axis]
+        source, size, start, first_output = (wanted and wanted.part_of) or (shape[axis], sampling.size, 0, 0)
+        indices = (np.arange(*outputs.indices(sampling.size)) + first_output).astype(np.float32)
+        positions = self._float32_positions(source, size, wanted, indices) - start
         numerators = np.ceil(positions * np.float32(_FINE)).astype(np.int64)
         return taps_at(numerators, _FINE, shape[axis], self.mode, self.rounding)
 
