@@ -96,6 +96,11 @@ def test_in_place_operators(function, regions):
     check(Net(function, a=conv(), b=conv()), picture(), regions=regions)
 
 
+def test_a_region_s_input_is_overwritten_once_where_pytorch_is_asked_for_strides():
+    model = Net(lambda net, x: net.a(x.sin().mul_(2)), a=conv())
+    check(model, picture().contiguous(memory_format=torch.channels_last))
+
+
 def test_views_share_memory_and_results_of_other_calls_do_not():
     model = Net(lambda net, x: ((y := net.a(x)), y[:, 2:], y.clone()), a=conv())
     compiled, x = compile_with_upfold(model), torch.randn(2, 8, 40, 40)

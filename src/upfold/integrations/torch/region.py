@@ -85,7 +85,12 @@ class Region:
         transposes = any(list(order) != sorted(order) for order in orders)
         if not transposes and all(has_default_strides(v) for v in values if isinstance(v, torch.Tensor)):
             return [example(node) for node in self.outputs]
-        return self._in_pytorch(*values)  # type: ignore[no-any-return]
+        # An in-place operator may write to an input, which the program has yet to read.
+        blanks = [
+            value.new_empty_strided(value.shape, value.stride()).zero_() if torch.is_tensor(value) else value
+            for value in values[: len(self._inputs)]
+        ]
+        return self._in_pytorch(*blanks, *values[len(blanks) :])  # type: ignore[no-any-return]
 
     def _refuse(self, reason: str, values: Sequence[Any]) -> Sequence[torch.Tensor]:
         log.debug("this call of the region up to %s stays in PyTorch: %s", self.outputs[-1].name, reason)
