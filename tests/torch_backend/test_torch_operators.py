@@ -172,6 +172,9 @@ def test_amounts_may_follow_from_sizes_and_numbers_that_a_region_does_not_read()
     ("function", "reason"),
     [
         (lambda net, y: y.softmax(1), "an axis so short"),
+        pytest.param(
+            lambda net, y: F.softmax(y, None), "implicit", marks=pytest.mark.filterwarnings("ignore")
+        ),
         (lambda net, y: y.flatten(1) @ net.wide.weight.t(), "PyTorch's product is faster"),
         (lambda net, y: net.wide(y.flatten(1)), "many weights for few rows"),
     ],

@@ -89,8 +89,10 @@ def layer_norm(
 
 
 def softmax(
-    b: Builder, input: Value, dim: int, _stacklevel: Any = 3, dtype: Any = None, *, node: Node
+    b: Builder, input: Value, dim: int | None, _stacklevel: Any = 3, dtype: Any = None, *, node: Node
 ) -> Value:
+    if dim is None:
+        raise Unsupported("an implicit axis")
     return composites.softmax(b, input, [_long_axis(node, dim)])
 
 
