@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from upfold.ir.dims import Dims
 from upfold.ir.expr.core import Operand, substitute
-from upfold.ir.graph import Epilogue, Graph, Node
+from upfold.ir.graph import Epilogue, Graph, Node, joined_labels
 from upfold.ir.ops.map import Map
 from upfold.ir.passes.base import Pass, graph_pass
 from upfold.ir.values import Value
@@ -40,4 +40,4 @@ def _merge(host: Node, reader: Node, op: Map) -> Node:
     operands = list(dict.fromkeys([host.output, *reader.inputs]))
     expr = substitute(op.expr, [Operand(operands.index(x)) for x in reader.inputs])
     epilogue = Epilogue(expr, tuple(operands[1:]))
-    return Node(host.op, host.inputs, reader.outputs, host.labels + reader.labels, epilogue)
+    return Node(host.op, host.inputs, reader.outputs, joined_labels(host.labels, reader.labels), epilogue)
