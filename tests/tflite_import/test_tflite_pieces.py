@@ -35,6 +35,17 @@ def test_tiles_give_what_a_file_of_the_whole_size_gives(dtype):
     assert_same(picture_model(dtype, 8, 8).map_tiles(x, tile=12), picture_model(dtype, 40, 52)(x))
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_model_from_pytorch_keeps_its_channels_first(channels):
+    s = Sketch()
+    x = s.apply("TRANSPOSE", [s.input(1, channels, 20, 24), [0, 2, 3, 1]], (1, 20, 24, channels))
+    s.apply("TRANSPOSE", [convolve(s, x, (3, 3), 1, (1, 20, 24, 4)), [0, 3, 1, 2]], (1, 4, 20, 24))
+    model, progress = upfold.load(s.bytes()), []
+    y = model.map_tiles(*s.inputs, tile=(10, 8), progress=lambda done, total: progress.append(total))
+    assert_same(y, model(*s.inputs))
+    assert progress[-1] == 6
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_stream_through_reshapes(dtype):
     s = Sketch(dtype)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from upfold.backends.report import Runnable
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Graph
+from upfold.ir.ops.conv import Conv
 from upfold.pieces.axis import follow
 from upfold.runtime.devices import make_program
 from upfold.runtime.signature import Imported
@@ -29,13 +30,13 @@ class Network:
         rank = len(shape)
         if rank <= 2:
             return range(1, rank)
-        # Any file may have its channels last, as a sequence of tokens has.
-        last = self.imported.layout == "channels_last" or (
-            not isinstance(shape[1], int)
-            and self._can_split(index, 1)
-            and not self._can_split(index, rank - 1)
-        )
-        return range(1, rank - 1) if last else range(2, rank)
+        channels, other = (rank - 1, 1) if self.imported.layout == "channels_last" else (1, rank - 1)
+        # A file may depart from its format's layout, as tokens and converted models do. Its layers tell.
+        has_weights = any(isinstance(node.op, Conv) for node in self.imported.graph.nodes)
+        may_be_spatial = has_weights or not isinstance(shape[channels], int)
+        if may_be_spatial and self._can_split(index, channels) and not self._can_split(index, other):
+            channels = other
+        return range(2, rank) if channels == 1 else range(1, rank - 1)
 
     def _can_split(self, index: int, axis: int) -> bool:
         graph = self.imported.graph
