@@ -6,12 +6,17 @@ from dataclasses import MISSING, fields, is_dataclass
 from itertools import count
 from typing import Any
 
+from upfold.ir.expr import functions
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, nodes
 from upfold.ir.graph import Graph, Node
 from upfold.ir.values import Value
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _MOST_PRINTED_ELEMENTS = 8
+_X = Operand(0)
+# These are printed by name: their polynomials would fill several lines.
+_NAMED = ("relu", "exp", "log", "sigmoid", "silu", "tanh", "erf", "gelu", "gelu_tanh", "softplus", "mish")
+_PATTERNS: dict[Any, Expr] = {name: getattr(functions, name)(_X) for name in _NAMED}
 
 
 def format_graph(graph: Graph, labels: bool = False) -> str:
@@ -45,7 +50,7 @@ def graph_lines(graph: Graph, labels: bool = False) -> list[str]:
 
 def format_expr(root: Expr) -> str:
     """Operands are $0, $1 and so on. A part that is used twice gets a name."""
-    parts = nodes(root)
+    parts = nodes(root := _with_names(root))
     uses = Counter(argument for part in parts if isinstance(part, Apply) for argument in part.arguments)
     texts: dict[Expr, str] = {}
     named: list[str] = []
@@ -62,6 +67,33 @@ def format_expr(root: Expr) -> str:
                     named.append(f"t{len(named)} = {texts[part]}")
                     texts[part] = f"t{len(named) - 1}"
     return "; ".join([*named, texts[root]])
+
+
+def _with_names(root: Expr) -> Expr:
+    """Each of `_PATTERNS` in it becomes one node, as if it were a primitive."""
+    new: dict[Expr, Expr] = {}
+    for part in nodes(root):
+        new[part] = (
+            Apply(part.primitive, tuple(new[a] for a in part.arguments)) if isinstance(part, Apply) else part
+        )
+        for name, pattern in _PATTERNS.items():
+            found: dict[Expr, Expr] = {}
+            if _matches(pattern, part, found):
+                new[part] = Apply(name, (new[found[_X]],))
+    return new[root]
+
+
+def _matches(pattern: Expr, part: Expr, found: dict[Expr, Expr]) -> bool:
+    """`found` gets the part that stands for each node of the pattern."""
+    if pattern in found:
+        return found[pattern] is part
+    found[pattern] = part
+    match pattern, part:
+        case Scalar(wanted), Scalar(value):
+            return wanted == value
+        case Apply(name, patterns), Apply(primitive, parts) if name == primitive:
+            return all(_matches(*pair, found) for pair in zip(patterns, parts, strict=True))
+    return pattern is _X
 
 
 def _typed(value: Value) -> str:
