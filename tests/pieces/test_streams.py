@@ -66,6 +66,15 @@ def test_streams_run_at_once_and_share_a_program():
     assert first._program is second._program
 
 
+@pytest.mark.parametrize("length", [1, 2, 12, 13])
+def test_every_phase_of_a_signal_can_be_streamed_without_its_length(length):
+    s = Sketch()
+    bounds = (np.array([n]) for n in (1, 2**62, 2, 3))
+    model, x = upfold.load(s.model(s.node("Slice", s.input(1, 4, None), *bounds))), signal(1, 4, length)
+    np.testing.assert_array_equal(streamed(model.stream(), x, [1, 5]), [x[..., 1::3]])
+    np.testing.assert_array_equal(model(x), x[..., 1::3])
+
+
 def test_flush_and_reset_start_a_new_signal():
     model, x = upfold.load(residual_network()), signal(1, 4, 400)
     stream = model.stream()

@@ -59,8 +59,8 @@ def index_range(
     if step == 1 and not isinstance(size, int) and isinstance(ahead := start or 0, int) and ahead >= 0:  # noqa: SIM102
         if stop is None or (isinstance(stop, int) and stop < 0):
             return b.slice(x, axis, ahead, size - ahead + (stop or 0))
-    if step > 0 and not start and stop is None:
-        return b.slice(x, axis, 0, ceil_div(size, step), step)
+    if stop is None and isinstance(phase := start or 0, int) and 0 <= phase < step:
+        return b.slice(x, axis, phase, ceil_div(size - phase, step), step)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def position(index: Size | None, default: Size) -> Size:
