@@ -86,10 +86,7 @@ class Region:
         if not transposes and all(has_default_strides(v) for v in values if isinstance(v, torch.Tensor)):
             return [example(node) for node in self.outputs]
         # An in-place operator may write to an input, which the program has yet to read.
-        blanks = [
-            value.new_empty_strided(value.shape, value.stride()).zero_() if torch.is_tensor(value) else value
-            for value in values[: len(self._inputs)]
-        ]
+        blanks = list(map(_blank, values[: len(self._inputs)]))
         return self._in_pytorch(*blanks, *values[len(blanks) :])  # type: ignore[no-any-return]
 
     def _refuse(self, reason: str, values: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -154,6 +151,13 @@ class Region:
             copy_of(node)
         graph.output([copies[node] for node in self.outputs])
         return GraphModule({}, graph).forward
+
+
+def _blank(value: Any) -> Any:
+    """No region writes to what requires gradients, and `matmul` picks its strides by that."""
+    if not isinstance(value, torch.Tensor) or value.requires_grad:
+        return value
+    return value.new_empty_strided(value.shape, value.stride()).zero_()
 
 
 def _sources(nodes: Iterable[Node], derived: set[Node]) -> list[Node]:
