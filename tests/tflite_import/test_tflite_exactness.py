@@ -83,6 +83,17 @@ def test_a_large_integer_input_is_never_rounded(name, arguments, shape):
         upfold.load(s.bytes())(*s.inputs)
 
 
+def test_streams_and_tiles_check_their_integers_too():
+    s = Sketch("int32")
+    x = s.input(values=np.full((1, 8, 2), 5001, np.int32))
+    s.apply("SUB", [s.apply("MUL", [x, x], (1, 8, 2)), x], (1, 8, 2))
+    model, (x,) = upfold.load(s.bytes()), s.inputs
+    for run in (model.stream().push, lambda x: model.map_tiles(x, tile=3)):
+        with pytest.raises(upfold.Error, match=r"2\^24"):
+            run(x)
+        np.testing.assert_array_equal(run(x // 5), 999_000)
+
+
 def test_a_large_integer_can_become_a_float():
     s = Sketch("int32")
     s.apply("CAST", [s.input(values=np.int32([2**30 + 1, 1]))], s.tensor([2], "float32"))

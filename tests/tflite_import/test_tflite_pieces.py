@@ -46,6 +46,13 @@ def test_a_model_from_pytorch_keeps_its_channels_first(channels):
     assert progress[-1] == 6
 
 
+def test_tiles_of_a_model_that_the_passes_leave_empty():
+    s = Sketch()
+    x = s.apply("TRANSPOSE", [s.input(1, 5, 6, 3), [0, 3, 1, 2]], (1, 3, 5, 6))
+    s.apply("TRANSPOSE", [x, [0, 2, 3, 1]], (1, 5, 6, 3))
+    np.testing.assert_array_equal(upfold.load(s.bytes()).map_tiles(*s.inputs, tile=2), *s.inputs)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_stream_through_reshapes(dtype):
     s = Sketch(dtype)

@@ -200,7 +200,7 @@ def _sections(graph: Graph, axes: Sequence[SplitAxis], tile: Sequence[int]) -> d
             max([Fraction(0), *((stop - start) / axis.rates[n] for n, start, stop in needs.get(node, ()))])
             for node in reversed(graph.nodes)
         ]
-        widths.append([*accumulate(own, max)][::-1])
+        widths.append([*accumulate(own, max, initial=Fraction(0))][::-1])
     sections, section, held = {}, 0, prod(width[0] for width in widths)
     for position, node in enumerate(graph.nodes):
         pixels = prod(width[position] for width in widths)

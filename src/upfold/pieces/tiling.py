@@ -30,7 +30,7 @@ class Tiling:
     def __init__(
         self, network: Network, shapes: tuple[Shape, ...], tile: Tile, programs: Recent[Runnable]
     ) -> None:
-        self.network, self.input_shapes, self._programs = network, shapes, programs
+        self.network, self._programs = network, programs
         self._graph = graph = network.imported.graph
         ranks = [x.rank for x in graph.inputs]
         if (rank := max(ranks)) < 3:
