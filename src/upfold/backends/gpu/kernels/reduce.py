@@ -60,7 +60,8 @@ class Totals:
 
     def result(self, count: Term) -> list[Value]:
         if not self._mean:
-            return [a + b for a, b in zip(self.values, self.errors, strict=False)] or self.values
+            sums = zip(self.values, self.errors, strict=False)  # an infinite sum's error is NaN
+            return [select(call("isfinite", "bool", a), a + b, a) for a, b in sums] or self.values
         k, divisor = self._k, as_value(count).to("float")
         means = [k.let(call("divide", "float", total, divisor)) for total in self.values]
         for index, error in enumerate(self.errors):
