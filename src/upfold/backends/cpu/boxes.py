@@ -202,7 +202,7 @@ def _run_length(box: Box, tensor: Tensor) -> int:
         run *= box[axis]
         if box[axis] < tensor.extent[axis]:
             break
-    return run
+    return max(run, 1)  # the source of a Pad may be empty
 
 
 def _contention(boxes: Box, output: Tensor, threads: int) -> float:
