@@ -6,6 +6,10 @@ from upfold.ir.dims import Dims, Size, Sizes, equal, is_natural, less, select
 from upfold.support.errors import Error
 
 
+class Limit(Error):
+    """Sizes that the network itself takes, but that its graph does not."""
+
+
 class Condition(NamedTuple):
     """`message` is formatted with `details`, in which sizes and shapes are then numbers."""
 
@@ -14,12 +18,13 @@ class Condition(NamedTuple):
     message: str
     details: tuple[Any, ...]
     label: str | None  # the file's node that asks for it
+    error: type[Error]
 
     def check(self, sizes: Sizes) -> None:
         margin = sizes[self.margin]
         if margin < 0 or (margin and self.exact):
             message = self.message.format(*sizes.bind(self.details))
-            raise Error(f"at node {self.label!r}: {message}" if self.label else message)
+            raise self.error(f"at node {self.label!r}: {message}" if self.label else message)
 
 
 class Requirements:
@@ -40,6 +45,11 @@ class Requirements:
         if not is_natural(margin := size - least if least else size):
             self._add(margin, False, message, details)
 
+    def limit(self, size: Size, least: Size, message: str, *details: Any) -> None:
+        """`at_least`, where the network would take a smaller size."""
+        if not is_natural(margin := size - least):
+            self._add(margin, False, message, details, Limit)
+
     def broadcasts(self, size: Size, to: Size, message: str, *details: Any) -> None:
         if size != to and size != 1:
             self.equal(select(equal(size, 1), to, size), to, message, *details)
@@ -55,8 +65,10 @@ class Requirements:
         """`size` may be zero only if `amount` is not positive."""
         self.at_least(size, less(0, amount), message, *details)
 
-    def _add(self, margin: Size, exact: bool, message: str, details: tuple[Any, ...]) -> None:
+    def _add(
+        self, margin: Size, exact: bool, message: str, details: tuple[Any, ...], error: type[Error] = Error
+    ) -> None:
         if isinstance(margin, int):
-            raise Error(message.format(*details))
+            raise error(message.format(*details))
         if (margin, exact) not in self._conditions:
-            self._conditions[margin, exact] = Condition(margin, exact, message, details, self.label)
+            self._conditions[margin, exact] = Condition(margin, exact, message, details, self.label, error)

@@ -69,7 +69,7 @@ class Signature:
                 if condition.label is None:
                     raise
                 listed = " and ".join(map(str, shapes))
-                raise Error(f"{error}. So the model does not take input of shape {listed}") from None
+                raise type(error)(f"{error}. So the model does not take input of shape {listed}") from None
         return sizes
 
 
