@@ -16,12 +16,17 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b if np.asarray(a).dtype.kind in "iu" else a / b
 
 
+def _power(a: Any, b: Any) -> Any:
+    """NumPy refuses an integer's negative powers."""
+    return np.float_power(a, b) if a.dtype.kind == b.dtype.kind == "i" and (b < 0).any() else np.power(a, b)
+
+
 def _quotient_of_sizes(a: Size, b: Size) -> Size | None:
     return a // b if dims.is_natural(a) and dims.is_natural(b) else dims.exact_quotient(a, b)
 
 
 # Any other name is that of NumPy's function.
-_OWN: dict[str, Callable[..., Any]] = {"cast": np.asarray, "divide": _truncated_quotient}
+_OWN: dict[str, Callable[..., Any]] = {"cast": np.asarray, "divide": _truncated_quotient, "power": _power}
 # What the algebra of sizes knows. Anything else, and a result of None, becomes a formula.
 _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "add": operator.add,
