@@ -1,22 +1,27 @@
 """From a file to a model."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from upfold.api.model import Model
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.source import Source, is_tflite, read_source
+from upfold.ir.conditions import Limit
 from upfold.ir.graph import Graph
 from upfold.runtime.arguments import check_target
 from upfold.runtime.signature import Imported
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.lazy import importing
 from upfold.support.limits import OverLimit
-from upfold.support.types import Method
+from upfold.support.types import Array, Method
 
 if TYPE_CHECKING:
     from upfold.api.mixed_model import MixedModel
+    from upfold.frontends.onnx.cut import Cut
+    from upfold.frontends.onnx.file import ModelFile
 
 
 def load(
@@ -35,8 +40,12 @@ def load(
     """
     check_target("channels_first", method, device)
     try:
-        read = _read(source, inputs, outputs, method, device, fallback)
-        return Model(read, method, device) if isinstance(read, Imported) else read
+        read, file_and_cut = _read(source, inputs, outputs, method, device, fallback)
+        if not isinstance(read, Imported):
+            return read
+        if fallback and device == "cpu" and file_and_cut and find_spec("onnxruntime"):
+            return _LimitedModel(read, method, *file_and_cut)
+        return Model(read, method, device)
     except OutOfMemory:
         raise
     except MemoryError:
@@ -46,7 +55,7 @@ def load(
 def imported_graphs(source: Source, device: str) -> dict[str, Graph]:
     """What `load` gives to the passes, by title: the model's graph, or that of each region of upfold's."""
     check_target("channels_first", "auto", device)
-    read = _read(source, None, None, "auto", device, True)
+    read, _ = _read(source, None, None, "auto", device, True)
     if isinstance(read, Imported):
         return {"The graph": read.graph}
     return {f"Region {number}": graph for number, graph in enumerate(read._imported_regions(), 1)}
@@ -59,14 +68,15 @@ def _read(
     method: Method,
     device: str,
     fallback: bool,
-) -> "Imported | MixedModel":
+) -> "tuple[Imported | MixedModel, tuple[ModelFile, Cut] | None]":
+    """With the file and its cut, if an imported graph refuses sizes that the network takes."""
     contents = read_source(source)
     # Layers do without the importers, and TFLite models without protobuf.
     if is_tflite(contents):
         with importing("upfold.frontends.tflite"):
             from upfold.frontends.tflite import import_tflite
 
-        return import_tflite(contents, inputs, outputs)
+        return import_tflite(contents, inputs, outputs), None
     with importing("upfold.frontends.onnx"):
         from upfold.frontends.onnx import cut_graph, declares_ranks, import_cut, read_model
 
@@ -74,7 +84,9 @@ def _read(
     del contents  # protobuf has its own copy
     cut = cut_graph(file.model.graph, inputs, outputs)
     try:
-        return import_cut(file, cut)
+        imported = import_cut(file, cut)
+        limited = any(condition.error is Limit for condition in imported.graph.signature.conditions)
+        return imported, (file, cut) if limited else None
     except Error as error:
         # A node may only seem malformed, where an input's rank had to be guessed.
         malformed = isinstance(error, Malformed) and declares_ranks(file.model, cut)
@@ -83,7 +95,41 @@ def _read(
         refusal = str(error)
     if not find_spec("onnxruntime"):
         raise Error(f"{refusal}. With upfold's onnxruntime extra, ONNX Runtime runs what upfold cannot")
+    return _mixed(file, cut, method, device, refusal), None
+
+
+def _mixed(file: "ModelFile", cut: "Cut", method: Method, device: str, refusal: str) -> "MixedModel":
     with importing("onnxruntime"):
         from upfold.api.mixed_model import MixedModel
 
     return MixedModel(file, cut, method, device, refusal)
+
+
+class _LimitedModel(Model):
+    """upfold runs it alone, but for sizes at a `Limit`. Those calls go to a mixed model."""
+
+    def __init__(self, imported: Imported, method: Method, file: "ModelFile", cut: "Cut") -> None:
+        super().__init__(imported, method)
+        self._make_mixed = partial(_mixed, file, cut, method, "cpu")
+        self._mixed: MixedModel | None = None
+
+    def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
+        try:
+            return super().explain(shapes)
+        except Limit as limit:
+            return f"A mixed model takes these sizes: {limit}.\n{self._beyond(limit).explain(shapes)}"
+
+    def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        try:
+            return super()._run(arrays)
+        except Limit as limit:
+            try:
+                return self._beyond(limit)._run(arrays)
+            except Error as error:
+                raise type(error)(f"{limit}. {error}") from None
+
+    def _beyond(self, limit: Limit) -> "MixedModel":
+        if self._mixed is None:
+            self._mixed = self._make_mixed("upfold does not take these sizes")
+        logging.getLogger("upfold.onnxruntime").info("A mixed model takes the call: %s", limit)
+        return self._mixed

@@ -58,7 +58,9 @@ def index_range(
         raise Error("a slice's step cannot be 0")
     if step == 1 and not isinstance(size, int) and isinstance(ahead := start or 0, int) and ahead >= 0:  # noqa: SIM102
         if stop is None or (isinstance(stop, int) and stop < 0):
-            return b.slice(x, axis, ahead, size - ahead + (stop or 0))
+            cropped = ahead - (stop or 0)
+            b.require.limit(size, cropped, "axis {} of shape {} is too short for its crop", axis, x.shape)
+            return b.slice(x, axis, ahead, size - cropped)
     if stop is None and isinstance(phase := start or 0, int) and 0 <= phase < step:
         return b.slice(x, axis, phase, ceil_div(size - phase, step), step)
     low, high = (0, size) if step > 0 else (-1, size - 1)
@@ -85,7 +87,8 @@ def matmul(b: Builder, x: Value, y: Value, bias: Array | None = None) -> Value:
         b.require.equal(x.shape[-1], y.shape[0], "cannot multiply shapes {} and {}", x.shape, y.shape)
         pixels = b.to_channels_first(b.raise_rank(x, 3))
         weight = np.asarray(y.array.T, np.float32)[..., *[None] * (pixels.rank - 2)]
-        result = b.conv(pixels, Filter.of(Conv((Window(1),) * (pixels.rank - 2)), weight, bias))
+        windows = (Window(1, may_be_empty=True),) * (pixels.rank - 2)
+        result = b.conv(pixels, Filter.of(Conv(windows), weight, bias))
         return b.reshape(b.to_channels_last(result), (*x.shape[:-1], y.shape[1]))
     rank = max(x.rank, y.rank)
     result = b.add(Dot(), b.raise_rank(x, rank), b.raise_rank(y, rank))
@@ -115,6 +118,8 @@ def group_norm(
 ) -> Value:
     """Of (batch, channels, *spatial). `gain` and `offset` broadcast against it."""
     batch, channels = x.shape[:2]
+    for size in x.shape[2:]:
+        b.require.limit(size, 1, "cannot normalize over an empty axis of shape {}", x.shape)
 
     def group_mean(values: Value) -> Value:
         # Each channel's first, so that the large tensor keeps its layout.

@@ -9,7 +9,7 @@ from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.ir.builder import Builder
 from upfold.ir.expr import functions
-from upfold.ir.expr.core import Expr, Operand
+from upfold.ir.expr.core import Expr, Operand, where_less
 from upfold.ir.ops.map import Map
 from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
@@ -36,7 +36,14 @@ def power(b: Builder, node: Call) -> Value:
     exponent = node.constant(1, "an exponent")
     if exponent.size != 1 or exponent.item() not in functions.POWERS or exponent.ndim > node.value().rank:
         raise Unsupported(f"an exponent other than one of {list(functions.POWERS)}")
-    return b.map(functions.POWERS[exponent.item()], node.real())
+    function = functions.POWERS[exponent.item()]
+    return b.map((lambda x: function(_radicand(x))) if exponent.item() % 1 else function, node.real())
+
+
+def _radicand(x: Expr) -> Expr:
+    """Unlike a square root, C's `pow` takes -0 for 0, and -inf for inf."""
+    negative = where_less(x, float(np.finfo(np.float32).min), np.inf, x)
+    return where_less(x, 0.0, negative, functions.absolute(x))
 
 
 def gelu(b: Builder, node: Call) -> Value:

@@ -5,7 +5,7 @@ from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.refusals import Malformed
 from upfold.ir import composites
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Dim, equal, product
+from upfold.ir.dims import Dim, equal, less, product
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.map import broadcast_shapes
@@ -77,11 +77,13 @@ def unsqueeze(b: Builder, node: Call) -> Value:
 def reshape(b: Builder, node: Call) -> Value:
     copies, x, wanted = not node.flag("allowzero"), node.value(), node.sizes(1, "a shape")
     shape = list(wanted)
-    for axis, (old, new) in enumerate(zip(x.shape, wanted, strict=False) if copies else ()):
+    for axis, new in enumerate(wanted):
+        old = x.shape[axis] if copies and axis < x.rank else 0
         if new == 0:
             shape[axis] = old
-        elif isinstance(new, Dim) and new != old:  # allowing for that would hide every later size
-            b.require.not_empty_unless(new, old, "a computed 0 in {} cannot copy a size", tuple(wanted))
+        elif isinstance(new, Dim) and new != old:  # allowing for these would hide every later size
+            message = "a computed 0 or -1 in {} cannot stand for another size"
+            b.require.limit(new, less(0, old), message, tuple(wanted))
     if wanted.count(-1) > 1 or (copies and 0 in wanted[x.rank :]):
         raise Malformed(f"cannot reshape {x.shape} to {wanted}")
     if -1 in wanted:

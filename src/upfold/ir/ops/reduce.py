@@ -25,7 +25,7 @@ class Reduce(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         (x,) = inputs
-        for axis in () if self.statistic == "sum" else self.axes:
+        for axis in () if self.statistic in ("sum", "max") else self.axes:
             message = "cannot take the {} over an empty axis of shape {}"
             require.at_least(x.shape[axis], 1, message, self.statistic, x.shape)
         shape = tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
@@ -41,7 +41,8 @@ class Reduce(Op):
             case "argmax":
                 return [x.argmax(self.axes[0], keepdims=True)]
             case "max":
-                return [x.max(self.axes, keepdims=True)]
+                least = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+                return [x.max(self.axes, keepdims=True, initial=least)]
             case "mean":
                 return [x.mean(self.axes, np.float64, keepdims=True)]
         return [x.sum(self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)]

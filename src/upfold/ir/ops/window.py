@@ -62,6 +62,8 @@ class Window:
 
     def output_size(self, require: Requirements, size: Size) -> Size:
         count, some = self._count(size), less(0, size) if self.may_be_empty else 1
+        if self.may_be_empty and count == size:
+            return size
         for length in (size,) if count is size else (size, count):
             require.at_least(length * some, some, self._too_small(), size, self.pads(size))
         return count * some

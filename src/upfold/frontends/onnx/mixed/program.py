@@ -1,6 +1,7 @@
 """From a file to the program that runs it in parts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -37,6 +38,9 @@ def mixed_program(file: ModelFile, cut: Cut, settings: Settings) -> MixedProgram
     if not any(node.op_type in MAY_DEPART for node in cut.nodes):
         return MixedProgram([], cut.outputs, settings, whole, NO_CONVOLUTION)
     survey, parts, regions = _divide(file, cut, settings, {})
+    if survey.folded:
+        nodes = [survey.folded.get(node, node) for node in cut.nodes]
+        return mixed_program(file, replace(cut, nodes=nodes), settings)
     if not regions:
         convolves = any(node.op_type in CONVOLUTIONS for node in cut.nodes)
         reason = survey.why_left(cut.nodes) if convolves else NO_CONVOLUTION
