@@ -50,19 +50,13 @@ def seconds_saved(
         if isinstance(op := node.op, Conv):
             weights, is_matrix = Filter(op, *node.inputs[1:]), op.is_pointwise and op.groups == 1
             calls[node.labels] = host.call if is_matrix and len(op.windows) == 1 else host.conv_call
-            work += multiply_adds(node, sizes) * _PRODUCT_SECONDS * _share_saved(host, weights)
+            work += node.terms(sizes) * _PRODUCT_SECONDS * _share_saved(host, weights)
             work -= host.watching * weights.weight.size * is_matrix
         elif not isinstance(op, View):
             calls[node.labels] = host.call
             each = host.element - host.dot_loss * isinstance(op, Dot)
             work += each * prod(sizes.shape(node.output.shape))
     return sum(calls.values()) + work / min(threads, _MOST_HELPFUL_THREADS)
-
-
-def multiply_adds(node: Node, sizes: Sizes) -> int:
-    """Of a convolution or a matrix product."""
-    terms = node.op.terms(*(value.shape for value in node.inputs))
-    return sizes[terms] * prod(sizes.shape(node.output.shape))
 
 
 def _share_saved(host: Host, weights: Filter) -> float:

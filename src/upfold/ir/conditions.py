@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from upfold.ir.dims import Dims, Size, Sizes, equal, is_natural, less, select
+from upfold.ir.dims import Dims, Size, Sizes, equal, is_natural, select
 from upfold.support.errors import Error
 
 
@@ -60,10 +60,6 @@ class Requirements:
         self.equal(len(a), len(b), message, *details)
         for first, second in zip(a, b, strict=True):
             self.equal(first, second, message, *details)
-
-    def not_empty_unless(self, size: Size, amount: Size, message: str, *details: Any) -> None:
-        """`size` may be zero only if `amount` is not positive."""
-        self.at_least(size, less(0, amount), message, *details)
 
     def _add(
         self, margin: Size, exact: bool, message: str, details: tuple[Any, ...], error: type[Error] = Error

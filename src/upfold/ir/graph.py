@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from math import prod
 from typing import NamedTuple
 
 from upfold.ir.conditions import Condition
@@ -42,6 +43,10 @@ class Node:
     @property
     def reads(self) -> tuple[Value, ...]:
         return self.inputs + self.epilogue.operands if self.epilogue else self.inputs
+
+    def terms(self, sizes: Sizes) -> int:
+        """In all its results. For a convolution or a matrix product, these are its multiply-adds."""
+        return sizes[self.op.terms(*(x.shape for x in self.inputs))] * prod(sizes.shape(self.output.shape))
 
 
 @dataclass(frozen=True)

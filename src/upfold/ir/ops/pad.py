@@ -8,7 +8,7 @@ import numpy as np
 from upfold.algorithms.resize_taps import Taps
 from upfold.ir.access import Access, Follows, Reach, Whole, in_place
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dims, Size, maximum, minimum
+from upfold.ir.dims import Dims, Size, less, maximum, minimum
 from upfold.ir.ops.base import Op, Permutation, permute
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array
@@ -44,7 +44,7 @@ class Pad(Op):
             if kept != size:
                 require.at_least(kept, 0, *complaint)
             if self.mode not in ("constant", "empty"):
-                require.not_empty_unless(kept, maximum(before, after), *complaint)
+                require.at_least(kept, less(0, maximum(before, after)), *complaint)
             shape.append(size + before + after)
         return [Type(x.dtype, tuple(shape))]
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from math import prod
 from statistics import median
 from timeit import repeat
 from typing import Any, NamedTuple
@@ -69,11 +68,7 @@ def _multiply_adds(program: MixedProgram, step: Region | HostPart, values: Mappi
     if isinstance(step, HostPart):
         return host_multiply_adds(step, program.settings.host, values)
     sizes = step.graph.signature.bind([array.shape for array in step.arrays(values)])
-    return sum(
-        sizes[node.op.terms(*(x.shape for x in node.inputs))] * prod(sizes.shape(node.output.shape))
-        for node in step.graph.nodes
-        if isinstance(node.op, Conv | Dot)
-    )
+    return sum(node.terms(sizes) for node in step.graph.nodes if isinstance(node.op, Conv | Dot))
 
 
 def _host_report(part: HostPart, values: Mapping[str, Any]) -> StepReport:
