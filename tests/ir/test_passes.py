@@ -59,7 +59,7 @@ def test_a_linear_layer_takes_its_bias_and_a_residual_into_one_node():
     printed = """
         graph(x: float32[N, T, 9])
           %0: float32[N, 9, T] = Transpose(x, order=[0, 2, 1])
-          %1: float32[N, 9, T] = Conv(%0, constant float32[9, 9, 1], constant float32[9], windows=[Window(kernel=1)]) then (%0, ($0 + $1))
+          %1: float32[N, 9, T] = Conv(%0, constant float32[9, 9, 1], constant float32[9], windows=[Window(kernel=1, may_be_empty=True)]) then (%0, ($0 + $1))
           %2: float32[N, T, 9] = Transpose(%1, order=[0, 2, 1])
           return %2
     """  # noqa: E501

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
@@ -45,3 +46,23 @@ def test_sizes_at_a_limit_go_to_onnx_runtime(build, at_limit, usual, caplog):
         assert bool(caplog.records) == ("ONNX Runtime" in model.explain({"x0": shape})) == (shape == at_limit)
     with pytest.raises(upfold.Error, match="does not take input of shape"):
         upfold.load(data, fallback=False)(s.normal(*at_limit))
+
+
+@pytest.mark.parametrize(("op_type", "constant"), [("Reshape", [-1, 1, 4, 4]), ("Expand", [1, 1, 1, 1])])
+def test_an_input_of_unknown_rank_need_not_have_its_convolutions(op_type, constant):
+    s = Sketch()
+    s.inputs.append(helper.make_tensor_value_info("x", TensorProto.FLOAT, None))
+    data, x = s.model(s.conv(s.node(op_type, "x", constant), 1, 2, (3, 3))), s.normal(4, 4)
+    assert_close(upfold.load(data)(x), run_onnxruntime(data, x)[0])
+
+
+def test_an_unrolled_recurrence_is_not_past_the_limit_on_constants():
+    s = Sketch()
+    state, weight = s.input(1, 1024), s.constant(s.normal(1024, 1024) / 64)
+    first = state
+    for _ in range(300):
+        state = s.node("Add", s.node("MatMul", state, weight), first)
+    data, x = s.model(state), s.normal(1, 1024)
+    assert_close(upfold.load(data)(x), run_onnxruntime(data, x)[0])
+    with pytest.raises(upfold.Error, match="many products share"):
+        upfold.load(data, fallback=False)

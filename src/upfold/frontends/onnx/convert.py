@@ -17,9 +17,13 @@ from upfold.frontends.refusals import Refusals
 from upfold.ir.values import Value
 from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error, Unsupported
+from upfold.support.types import Array
 
 _RUN_TIME_TYPES = (*FLOATS, *BYTES)
-_WITH_WEIGHTS = ("Conv", "QLinearConv", "Gemm", "MatMul")
+_PRODUCTS = ("Gemm", "MatMul")
+_WITH_WEIGHTS = ("Conv", "QLinearConv", *_PRODUCTS)
+# Each product packs its own copy of a weight. An unrolled recurrence would fill the memory with them.
+_MOST_REPEATED_BYTES = 1 << 27
 
 
 def import_cut(file: ModelFile, cut: Cut, input_infos: list[TensorInfo] | None = None) -> Imported:
@@ -59,6 +63,8 @@ class Conversion:
         self._file, self.builder = file, Regions()
         self.values: dict[str, Value] = {}
         self._known: set[str] = set()  # or would be, if no node had been refused
+        self._matrices: set[int] = set()  # by address, which a transposed view shares
+        self._repeated_bytes = 0
 
     def add_constants(self, tensors: Collection[TensorProto]) -> None:
         names = [tensor.name for tensor in tensors]
@@ -103,10 +109,11 @@ class Conversion:
         b.labels = (node.label,)
         if "string" in [x.dtype for x in inputs]:
             raise Unsupported("type string")
+        copies = not known or "Conv" in node.op_type
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
-        for array in (
-            () if known and "Conv" not in node.op_type else [x.array for x in inputs if x.is_constant]
-        ):
+        for array in [x.array for x in inputs if copies and x.is_constant]:
+            if node.op_type in _PRODUCTS:
+                self._count_repeats(array)
             waits = not any(array.strides) and not node.op_type.startswith(_WITH_WEIGHTS)
             (b.budget.expand if waits else b.budget.compute)(array.nbytes)
         try:
@@ -121,3 +128,10 @@ class Conversion:
             if not (y.is_known or y.dtype in _RUN_TIME_TYPES or y in inputs or node.op_type == "ConvInteger"):
                 raise Unsupported(f"type {y.dtype}")
         return results
+
+    def _count_repeats(self, matrix: Array) -> None:
+        if (address := matrix.ctypes.data) in self._matrices:
+            self._repeated_bytes += matrix.nbytes
+            if self._repeated_bytes > _MOST_REPEATED_BYTES:
+                raise Unsupported("a large weight that many products share")
+        self._matrices.add(address)

@@ -11,6 +11,12 @@ from upfold.frontends.refusals import Malformed
 from upfold.support.lazy import cached_property
 from upfold.support.limits import MOST_CONNECTIONS, check_limit
 
+# How the names of such operators start.
+_CHANGING_RANK = (
+    *("Expand", "Flatten", "Gather", "Gemm", "MatMul", "Reduce"),
+    *("Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"),
+)
+
 
 @dataclass(frozen=True)
 class Cut(cut.Cut[SourceNode]):
@@ -26,7 +32,7 @@ class Cut(cut.Cut[SourceNode]):
         weight_ranks = {tensor.name: len(tensor.dims) for tensor in self.initializers}
         first: dict[str, tuple[int, int]] = {}  # that node's place, and the rank
         for place, node in reversed(list(enumerate(self.nodes))):
-            if node.op_type.startswith(("Squeeze", "Unsqueeze", "Reduce")):
+            if node.op_type.startswith(_CHANGING_RANK):
                 continue
             if "kernel_shape" in node.attributes:
                 found = place, len(node.attributes["kernel_shape"].ints) + 2
