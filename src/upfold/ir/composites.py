@@ -59,7 +59,7 @@ def index_range(
     if step == 1 and not isinstance(size, int) and isinstance(ahead := start or 0, int) and ahead >= 0:  # noqa: SIM102
         if stop is None or (isinstance(stop, int) and stop < 0):
             cropped = ahead - (stop or 0)
-            b.require.limit(size, cropped, "axis {} of shape {} is too short for its crop", axis, x.shape)
+            b.require.limit(size, cropped, "axis {} of shape {} is too small for its crop", axis, x.shape)
             return b.slice(x, axis, ahead, size - cropped)
     if stop is None and isinstance(phase := start or 0, int) and 0 <= phase < step:
         return b.slice(x, axis, phase, ceil_div(size - phase, step), step)
