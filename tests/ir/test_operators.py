@@ -24,7 +24,7 @@ from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize, ResizeAxis
 from upfold.ir.ops.view import Broadcast, Reshape, Slice, Transpose
 from upfold.ir.ops.window import TransposedWindow, Window
-from upfold.ir.printer import format_graph
+from upfold.ir.printer import graph_lines
 from upfold.ir.values import Type, constant
 from upfold.ir.verifier import verify
 
@@ -120,7 +120,7 @@ def test_arithmetic_on_shapes_leaves_no_node():
         pixels = b.compute("multiply", b.slice(shape, 0, 2, 1), b.slice(shape, 0, 3, 1))
         return b.reshape(x, b.concat([b.slice(shape, 0, 0, 2), pixels], 0).array.tolist())
 
-    assert format_graph(built(network, ["N", 3, "H", "W"])).splitlines()[1:] == [
+    assert graph_lines(built(network, ["N", 3, "H", "W"]))[1:] == [
         "  %0: float32[N, 3, H*W] = Reshape(x, shape=[N, 3, H*W])",
         "  return %0",
     ]
@@ -141,5 +141,5 @@ class Modf(Op):
 def test_a_node_may_have_several_outputs():
     graph = built(lambda b, x: list(b.add_node(Modf(), [x])), ["N"])
     verify(graph)
-    assert "%0: float32[N], %1: float32[N] = Modf(x)" in format_graph(graph)
+    assert "%0: float32[N], %1: float32[N] = Modf(x)" in "\n".join(graph_lines(graph))
     np.testing.assert_array_equal(interpret(graph, [np.float32([2.5])]), [[0.5], [2]])

@@ -18,14 +18,14 @@ from upfold.ir.passes import optimize
 from upfold.ir.passes.attach_epilogues import attach_epilogues
 from upfold.ir.passes.cancel_transposes import cancel_transposes
 from upfold.ir.passes.fuse_maps import fuse_maps
-from upfold.ir.printer import format_graph
+from upfold.ir.printer import graph_lines
 from upfold.ir.values import Value, constant
 from upfold.ir.verifier import InvalidGraph, verify
 
 
 def check(rewrite, graph, shape, printed):
     rewritten, x = rewrite(graph), normal(*shape)
-    assert format_graph(rewritten) == dedent(printed).strip()
+    assert graph_lines(rewritten) == dedent(printed).strip().splitlines()
     np.testing.assert_allclose(interpret(rewritten, [x]), interpret(graph, [x]), atol=1e-5)
 
 

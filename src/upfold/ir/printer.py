@@ -19,10 +19,6 @@ _NAMED = ("relu", "exp", "log", "sigmoid", "silu", "tanh", "erf", "gelu", "gelu_
 _PATTERNS: dict[Any, Expr] = {name: getattr(functions, name)(_X) for name in _NAMED}
 
 
-def format_graph(graph: Graph, labels: bool = False) -> str:
-    return "\n".join(graph_lines(graph, labels))
-
-
 def graph_lines(graph: Graph, labels: bool = False) -> list[str]:
     """With `labels`, each ends with the file's nodes that it stands for. Names may hold any characters."""
     names = {value: value.name for value in graph.inputs}
