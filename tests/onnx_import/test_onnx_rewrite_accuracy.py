@@ -19,9 +19,10 @@ EYE = np.eye(4).reshape(4, 4, 1, 1)
 
 
 def run(x, build):
+    """The passes are the same for any method. This one keeps tensor cores from rounding an identity."""
     s = TypedSketch()
     model = s.model(build(s, s.typed_input(x)))
-    return upfold.load(model)(x), run_onnxruntime(model, x)[0]
+    return upfold.load(model, method="direct")(x), run_onnxruntime(model, x)[0]
 
 
 def steps_with(s, x, *steps):
