@@ -12,7 +12,7 @@ from upfold.ir.expr.activations import Clamp, LeakyRelu
 from upfold.ir.quantization import Quantization
 from upfold.pieces.stream import Stream
 from upfold.runtime.devices import Device, devices
-from upfold.support.errors import Error
+from upfold.support.errors import Error, FallbackWarning
 from upfold.support.lazy import importing
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ __all__ = [
     "DepthwiseConv",
     "Device",
     "Error",
+    "FallbackWarning",
     "LeakyRelu",
     "Model",
     "Quantization",

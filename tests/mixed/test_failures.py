@@ -13,7 +13,6 @@ from onnx_sketch import Sketch, assert_close
 
 import upfold
 from upfold.runtime.handover.host import HostError
-from upfold.support.errors import FallbackWarning
 
 FEED = {"x0": picture()}
 FAULTS = [
@@ -44,7 +43,7 @@ def test_a_fault_of_a_back_end_is_no_reason_to_hand_over():
 def test_a_session_warns_once(place, kind):
     with (
         mock.patch(place, side_effect=kind("a fault")),
-        pytest.warns(FallbackWarning, match="a fault") as caught,
+        pytest.warns(upfold.FallbackWarning, match="a fault") as caught,
     ):
         session = upfold.InferenceSession(sandwich())
         results = [session.run(None, FEED)[0] for _ in range(3)]
