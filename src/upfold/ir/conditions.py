@@ -41,14 +41,15 @@ class Requirements:
         if a != b:
             self._add(a - b, True, message, details)
 
-    def at_least(self, size: Size, least: Size, message: str, *details: Any) -> None:
+    def at_least(
+        self, size: Size, least: Size, message: str, *details: Any, error: type[Error] = Error
+    ) -> None:
         if not is_natural(margin := size - least if least else size):
-            self._add(margin, False, message, details)
+            self._add(margin, False, message, details, error)
 
     def limit(self, size: Size, least: Size, message: str, *details: Any) -> None:
         """`at_least`, where the network would take a smaller size."""
-        if not is_natural(margin := size - least):
-            self._add(margin, False, message, details, Limit)
+        self.at_least(size, least, message, *details, error=Limit)
 
     def broadcasts(self, size: Size, to: Size, message: str, *details: Any) -> None:
         if size != to and size != 1:

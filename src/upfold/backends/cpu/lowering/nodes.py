@@ -178,9 +178,8 @@ def _finish(
         if specializer.same_shape(x.shape, y.shape):
             return Input(x, SAME_BOX), "full"
         own, wanted = x.shape[inner], y.shape[inner]
-        return Input(x), "full" if own == wanted or (
-            own != 1 and specializer.assume(equal(own, wanted))
-        ) else "repeated"
+        spans_row = own == wanted or (own != 1 and specializer.assume(equal(own, wanted)))
+        return Input(x), "full" if spans_row else "repeated"
 
     (first, *rest), kinds = zip(*map(operand, operands), strict=True)
     formula, scalars = compile_formula(expr, kinds, y.dtype in ("uint8", "int8"), after_sums)
