@@ -9,7 +9,7 @@ from graphs import built, conv, normal, program
 from upfold.backends.cpu import compiler
 from upfold.backends.cpu import program as cpu_program
 from upfold.backends.cpu.lowering import convolution
-from upfold.ir import composites
+from upfold.ir.composites import norms, products
 from upfold.ir.expr import functions
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.resize import Resize, ResizeAxis
@@ -23,7 +23,7 @@ def network(b, x):
     y = b.add(Pool("max", (Window(2, 2),) * 2), x)
     y = b.map(lambda y, gain: functions.relu(y) * gain, conv(b, y, 64, 3, padding=(1, 1)), constant(GAINS))
     y = b.add(Resize("linear", (None, None, *(ResizeAxis(size=size) for size in x.shape[2:]))), y)
-    return composites.softmax(b, y, [1])
+    return norms.softmax(b, y, [1])
 
 
 def counting_executables():
@@ -77,8 +77,8 @@ def test_growing_inputs_share_an_executable_whose_scratch_is_bounded_by_their_si
 
 def test_sequences_of_many_lengths_share_an_executable():
     def attention(b, x):
-        scores = composites.matmul(b, x, b.transpose(x, (0, 2, 1)))
-        return composites.matmul(b, composites.softmax(b, scores, [2]), x)
+        scores = products.matmul(b, x, b.transpose(x, (0, 2, 1)))
+        return products.matmul(b, norms.softmax(b, scores, [2]), x)
 
     compiled = program(built(attention, ["N", "T", 24]))
     with counting_executables() as compiling:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from graphs import built, conv, normal, program
 
-from upfold.ir import composites
+from upfold.ir.composites import norms, products, shaping, statistics
 from upfold.ir.expr import functions
 from upfold.ir.interpreter import interpret
 from upfold.ir.ops.conv import Conv
@@ -34,7 +34,7 @@ def test_transposes_remain_only_at_the_ends_of_a_channels_last_network():
         y = b.add(Pad(((0, 0), (1, 0), (0, 0))), x)
         for _ in range(2):
             y = b.map(functions.absolute, b.to_channels_last(conv(b, b.to_channels_first(y), 9)))
-        return composites.reduce(b, "max", y, [1])
+        return statistics.reduce(b, "max", y, [1])
 
     printed = """
         graph(x: float32[1, T, 4])
@@ -53,7 +53,7 @@ def test_transposes_remain_only_at_the_ends_of_a_channels_last_network():
 
 def test_a_linear_layer_takes_its_bias_and_a_residual_into_one_node():
     def network(b, x):
-        y = b.map(operator.add, composites.matmul(b, x, constant(normal(9, 9))), constant(normal(9)))
+        y = b.map(operator.add, products.matmul(b, x, constant(normal(9, 9))), constant(normal(9)))
         return b.map(operator.add, y, x)
 
     printed = """
@@ -97,13 +97,13 @@ def test_attention_copies_nothing_but_its_merged_heads():
     def network(b, x):
         batch, length, width = x.shape
         heads = b.reshape(
-            composites.matmul(b, x, constant(normal(width, 3 * width))), (batch, length, 3, 2, 16)
+            products.matmul(b, x, constant(normal(width, 3 * width))), (batch, length, 3, 2, 16)
         )
         parts = b.transpose(heads, (2, 0, 3, 1, 4))
-        q, k, v = (composites.squeeze(b, b.slice(parts, 0, i, 1), [0]) for i in range(3))
-        shares = composites.softmax(b, composites.matmul(b, q, b.transpose(k, (0, 1, 3, 2))), [3])
-        merged = b.reshape(b.transpose(composites.matmul(b, shares, v), (0, 2, 1, 3)), x.shape)
-        return composites.matmul(b, merged, constant(normal(width, width)))
+        q, k, v = (shaping.squeeze(b, b.slice(parts, 0, i, 1), [0]) for i in range(3))
+        shares = norms.softmax(b, products.matmul(b, q, b.transpose(k, (0, 1, 3, 2))), [3])
+        merged = b.reshape(b.transpose(products.matmul(b, shares, v), (0, 2, 1, 3)), x.shape)
+        return products.matmul(b, merged, constant(normal(width, width)))
 
     steps = program(built(network, ["N", "T", 32])).explain([(2, 50, 32)])
     assert [method for step in steps for method in step.methods if "copy" in method or "to N" in method] == [

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from graphs import built, conv, normal, program
 
-from upfold.ir import composites
+from upfold.ir.composites import norms, products, shaping, statistics
 from upfold.ir.expr import functions
 from upfold.ir.interpreter import interpret
 from upfold.ir.ops.pad import Pad
@@ -30,7 +30,7 @@ def assert_close(got, wanted, allowed=1e-5):
 def test_reductions_on_any_axes(statistic, shape):
     x, rank = normal(*shape), len(shape)
     for axes in {*((axis,) for axis in range(rank)), (0, rank - 1)[-rank:], tuple(range(rank))}:
-        graph = built(lambda b, x: composites.reduce(b, statistic, x, axes), free(shape))  # noqa: B023
+        graph = built(lambda b, x: statistics.reduce(b, statistic, x, axes), free(shape))  # noqa: B023
         (got,) = program(graph).run((x,))
         assert_close(got, getattr(x.astype(np.float64), statistic)(axes, keepdims=True))
 
@@ -38,9 +38,9 @@ def test_reductions_on_any_axes(statistic, shape):
 def test_a_maximum_passes_nan_on_and_an_empty_sum_is_zero():
     x = normal(3, 40) - 100
     x[1, 35] = np.nan
-    (top,) = program(built(lambda b, x: composites.reduce(b, "max", x, [1]), free(x.shape))).run((x,))
+    (top,) = program(built(lambda b, x: statistics.reduce(b, "max", x, [1]), free(x.shape))).run((x,))
     np.testing.assert_array_equal(top, x.max(1, keepdims=True))
-    summing = program(built(lambda b, x: composites.reduce(b, "sum", x, [1]), free(x.shape)))
+    summing = program(built(lambda b, x: statistics.reduce(b, "sum", x, [1]), free(x.shape)))
     np.testing.assert_array_equal(summing.run((np.empty((3, 0), np.float32),))[0], np.zeros((3, 1)))
 
 
@@ -58,7 +58,7 @@ def test_a_maximum_passes_nan_on_and_an_empty_sum_is_zero():
 )
 def test_matrix_products(first, second):
     x, y = normal(*first), normal(*second, seed=1)
-    (got,) = program(built(composites.matmul, free(first), free(second))).run((x, y))
+    (got,) = program(built(products.matmul, free(first), free(second))).run((x, y))
     assert_close(got, x.astype(np.float64) @ y)
 
 
@@ -67,7 +67,7 @@ def test_products_read_transposed_operands_where_they_lie(dtype):
     x, y = normal(2, 150, 21).astype(dtype), normal(2, 35, 150).astype(dtype)
     swap = (0, 2, 1)
     graph = built(
-        lambda b, x, y: composites.matmul(b, b.transpose(x, swap), b.transpose(y, swap)),
+        lambda b, x, y: products.matmul(b, b.transpose(x, swap), b.transpose(y, swap)),
         free(x.shape),
         free(y.shape),
         dtype=dtype,
@@ -90,7 +90,7 @@ def test_transposes(order):
 )
 @pytest.mark.parametrize("axis", [1, 2])
 def test_slices_follow_python(bounds, axis):
-    compiled = program(built(lambda b, x: composites.index_range(b, x, axis, *bounds), [None] * 3))
+    compiled = program(built(lambda b, x: shaping.index_range(b, x, axis, *bounds), [None] * 3))
     for size in (2, 7, 40):
         x = normal(2, size, size)
         np.testing.assert_array_equal(compiled.run((x,))[0], x[(slice(None),) * axis + (slice(*bounds),)])
@@ -124,7 +124,7 @@ def test_softmax_and_layer_norm_are_stable():
     x = 1000 + normal(2, 9, 50)
 
     def both(b, x):
-        return [composites.softmax(b, x, [2]), composites.layer_norm(b, x, [2], 2.0, 1.0, 1e-5)]
+        return [norms.softmax(b, x, [2]), norms.layer_norm(b, x, [2], 2.0, 1.0, 1e-5)]
 
     shares, normed = program(built(both, free(x.shape))).run((x,))
     centred = x.astype(np.float64) - x.mean(2, np.float64, keepdims=True)
@@ -147,20 +147,20 @@ def random_network(seed):
                     x, (*x.shape[: axis - 1], x.shape[axis - 1] * x.shape[axis], *x.shape[axis + 1 :])
                 )
             case "unit" if rank < 5:
-                return composites.unsqueeze(b, x, [axis])
+                return shaping.unsqueeze(b, x, [axis])
             case "slice":
-                return composites.index_range(b, x, axis, None, None, generator.choice([2, -1]))
+                return shaping.index_range(b, x, axis, None, None, generator.choice([2, -1]))
             case "join":
                 return b.concat([x, b.map(functions.tanh, x)], axis)
             case "conv" if rank > 2 and isinstance(x.shape[1], int):
                 return conv(b, x, generator.choice([1, 5, 20]), generator.choice([1, 3]), padding="same")
             case "conv" if isinstance(x.shape[-1], int):
-                return composites.matmul(b, x, constant(normal(x.shape[-1], 6)))
+                return products.matmul(b, x, constant(normal(x.shape[-1], 6)))
             case "norm":
-                return b.map(lambda x, y: x + y, x, composites.softmax(b, x, [axis]))
+                return b.map(lambda x, y: x + y, x, norms.softmax(b, x, [axis]))
             case "gram" if rank > 1:
                 flipped = b.transpose(x, (*range(rank - 2), rank - 1, rank - 2))
-                return b.map(functions.tanh, composites.matmul(b, b.map(lambda x: x / 16, x), flipped))
+                return b.map(functions.tanh, products.matmul(b, b.map(lambda x: x / 16, x), flipped))
         return b.map(lambda x: x * 0.5 + 1, x)
 
     def network(b, x):

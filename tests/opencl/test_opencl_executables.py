@@ -9,7 +9,7 @@ from graphs import built, conv, normal
 from opencl_samples import attention, channel_slices
 
 from upfold.backends.gpu.drivers.opencl import program
-from upfold.ir import composites
+from upfold.ir.composites import norms
 from upfold.ir.interpreter import interpret
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.resize import Resize
@@ -54,7 +54,7 @@ def test_a_new_sequence_length_compiles_nothing():
 
 def test_a_length_along_the_contiguous_axis_1_compiles_nothing():
     def network(b, x):
-        return composites.softmax(b, b.reshape(x, (*x.shape, 1)), [1])
+        return norms.softmax(b, b.reshape(x, (*x.shape, 1)), [1])
 
     assert compilations(built(network, [None, None]), [(2, 8), (3, 45), (1, 2)]) == 1
 

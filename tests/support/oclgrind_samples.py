@@ -18,7 +18,7 @@ import upfold
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.drivers.opencl import allocation
 from upfold.backends.gpu.drivers.opencl.program import Program
-from upfold.ir import composites
+from upfold.ir.composites import shaping, statistics
 from upfold.ir.interpreter import interpret
 
 DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
@@ -70,8 +70,8 @@ def graph():
 
 def views():
     def backwards(b, x):
-        flipped = b.transpose(composites.index_range(b, x, 2, None, None, -2), (2, 0, 1))
-        return b.broadcast(composites.reduce(b, "sum", flipped, [1]), flipped.shape)
+        flipped = b.transpose(shaping.index_range(b, x, 2, None, None, -2), (2, 0, 1))
+        return b.broadcast(statistics.reduce(b, "sum", flipped, [1]), flipped.shape)
 
     for function, dims, shape in [
         (attention, [None, None, 8], (1, 5, 8)),

@@ -9,7 +9,7 @@ from graphs import conv, normal
 
 import upfold
 from upfold.backends.gpu.drivers.opencl.devices import find_device
-from upfold.ir import composites
+from upfold.ir.composites import norms, products
 from upfold.ir.values import constant
 
 X = np.arange(2 * 4 * 6, dtype=np.float32).reshape(2, 4, 6)
@@ -27,11 +27,11 @@ def swapping_layer(device="opencl"):
 
 def attention(b, x):
     """Of (batch, length, 8), with two heads."""
-    normed = composites.layer_norm(b, x, [2], 1.0, 0.0, 1e-5)
-    all_three = b.reshape(composites.matmul(b, normed, constant(normal(8, 24) / 4)), (*x.shape[:2], 6, 4))
+    normed = norms.layer_norm(b, x, [2], 1.0, 0.0, 1e-5)
+    all_three = b.reshape(products.matmul(b, normed, constant(normal(8, 24) / 4)), (*x.shape[:2], 6, 4))
     queries, keys, values = (b.transpose(b.slice(all_three, 2, i, 2), (0, 2, 1, 3)) for i in (0, 2, 4))
-    shares = composites.softmax(b, composites.matmul(b, queries, b.transpose(keys, (0, 1, 3, 2))), [3])
-    mixed = b.reshape(b.transpose(composites.matmul(b, shares, values), (0, 2, 1, 3)), x.shape)
+    shares = norms.softmax(b, products.matmul(b, queries, b.transpose(keys, (0, 1, 3, 2))), [3])
+    mixed = b.reshape(b.transpose(products.matmul(b, shares, values), (0, 2, 1, 3)), x.shape)
     return b.map(lambda x, y: x + y, x, mixed)
 
 

@@ -1,16 +1,14 @@
 """Converters for constants and sizes. They are exact in any type, and leave no node."""
 
-from functools import partial, reduce
-from math import ceil, prod
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.file import numpy_type
-from upfold.frontends.onnx.statistics import reduced_axes
+from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
-from upfold.ir import composites
 from upfold.ir.builder import Builder
 from upfold.ir.dims import product
 from upfold.ir.values import Value, constant
@@ -54,16 +52,6 @@ def constant_of_shape(b: Builder, node: Call) -> Value:
     if product(value.shape) != 1:
         raise Malformed(f"its value must be one number, got shape {value.shape}")
     return b.broadcast(b.reshape(value, ()), node.sizes(0, "a shape"))
-
-
-def range_(b: Builder, node: Call) -> Value:
-    dtype = node.alike(3)[0].dtype
-    start, limit, delta = (node.constant(index, "bounds").item() for index in range(3))
-    if not delta:
-        raise Malformed("its delta cannot be 0")
-    count = max(-((start - limit) // delta) if "int" in dtype else ceil((limit - start) / delta), 0)
-    b.budget.compute(8 * count)
-    return constant(start + np.arange(count) * delta, dtype)
 
 
 def exact(name: str, b: Builder, node: Call, count: int = 0, dtype: str | None = None) -> Value:
@@ -110,17 +98,11 @@ def cast(b: Builder, node: Call) -> Value:
     return x if x.dtype == to else b.compute("cast", x, dtype=to)
 
 
-def reduction(name: str, b: Builder, node: Call) -> Value:
-    """By NumPy's function `name` of two arguments."""
-    x, axes, function = node.value(), reduced_axes(node), getattr(np, name)
-    b.budget.work(x.array.size)
-    b.budget.compute(8 * prod(size for axis, size in enumerate(x.array.shape) if axis not in axes))
-    if x.is_constant:
-        with np.errstate(all="ignore"):
-            wide = None if x.is_integer else np.float64
-            x = constant(function.reduce(x.array, tuple(axes), wide, keepdims=True), x.dtype)
-    else:
-        for axis in axes:
-            terms = (b.slice(x, axis, index, 1) for index in range(x.array.shape[axis]))
-            x = reduce(partial(b.compute, name), terms, constant(function.identity, x.dtype))
-    return x if node.flag("keepdims", True) else composites.squeeze(b, x, axes)
+_VALUES = ("value", "value_float", "value_floats", "value_int", "value_ints")
+
+OPERATORS = {
+    "Constant": Operator(literal, _VALUES, 0),
+    "ConstantOfShape": Operator(constant_of_shape, ("value",)),
+    "Shape": Operator(shape, ("start", "end")),
+    "Size": Operator(size),
+}

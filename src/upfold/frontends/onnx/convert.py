@@ -7,12 +7,13 @@ from upfold.frontends.onnx.constants import from_file
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.departures import LIKE_ONNXRUNTIME, may_depart
 from upfold.frontends.onnx.file import ModelFile
-from upfold.frontends.onnx.operators import OPERATORS, Converter
+from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.opsets import check_form, check_version
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.schema import TensorProto
 from upfold.frontends.onnx.signature import describe_inputs, describe_outputs
 from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.onnx.table import Converter
 from upfold.frontends.refusals import Refusals
 from upfold.ir.values import Value
 from upfold.runtime.signature import Imported, TensorInfo

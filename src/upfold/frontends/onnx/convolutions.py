@@ -5,7 +5,8 @@ import numpy as np
 from upfold.frontends.onnx.call import BYTES, Call
 from upfold.frontends.onnx.quantization import unsigned_encoding, zero_point
 from upfold.frontends.onnx.regions import Packed, Regions
-from upfold.frontends.onnx.windowed import kernel_windows
+from upfold.frontends.onnx.table import Operator
+from upfold.frontends.onnx.windowed import WINDOW, kernel_windows
 from upfold.ir import quantized
 from upfold.ir.encoding import Quantized
 from upfold.ir.ops.conv import Conv, Filter
@@ -91,3 +92,11 @@ def _is_in_steps(bias: Packed, scales: Array, largest_sum: int) -> bool:
         and np.allclose(bias.scale, scales, rtol=_SAME_SCALE, atol=0)
         and largest_sum + int(np.abs(bias.values.astype(np.int64)).max()) < 2**31
     )
+
+
+OPERATORS = {
+    "Conv": Operator(convolution, (*WINDOW, "group"), 3),
+    "ConvTranspose": Operator(convolution, (*WINDOW, "group", "output_padding", "output_shape"), 3),
+    "ConvInteger": Operator(conv_integer, (*WINDOW, "group"), 4),
+    "QLinearConv": Operator(q_linear_conv, (*WINDOW, "group"), 9),
+}

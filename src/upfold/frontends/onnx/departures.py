@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from upfold.frontends.onnx.call import Call
-from upfold.frontends.onnx.operators import OPERATORS, Converter, primitive
+from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.resize import resize_op
 from upfold.frontends.onnx.slicing import ENDLESS, slice_bounds
+from upfold.frontends.onnx.table import Converter, primitive
 from upfold.frontends.onnx.windowed import kernel_windows, pool_op
 from upfold.ir.dims import Formula, Size, exact_quotient
 from upfold.ir.expr.core import where_less

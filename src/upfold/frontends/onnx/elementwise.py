@@ -1,12 +1,15 @@
 """Converters for arithmetic and activations."""
 
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
+from upfold.frontends.onnx import constants
 from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.onnx.file import TENSOR_TYPES
+from upfold.frontends.onnx.table import Operator
 from upfold.ir.builder import Builder
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Expr, Operand, where_less
@@ -83,3 +86,74 @@ def cast(b: Builder, node: Call) -> Value:
     if x.dtype == "float16" and before and isinstance(before.op, Map) and isinstance(before.op.expr, Operand):
         return b.map(functions.nearest_float16, x, dtype=to)  # there and back: the rounding is the purpose
     return b.map(lambda x: x, x, dtype=to)
+
+
+def _unary(function: Callable[..., Expr] | None, exact: str = "", **defaults: float) -> Operator:
+    """`exact` is NumPy's name for it."""
+    convert = partial(unary, function, defaults) if function else None
+    return Operator(convert, tuple(defaults), 1, partial(constants.exact, exact, count=1) if exact else None)
+
+
+def _pairwise(function: Callable[..., Expr] | None, exact: str = "", count: int = 2) -> Operator:
+    """Of `count` inputs, or with 0 of any number."""
+    convert = partial(pairwise, function, count=count) if function else None
+    return Operator(
+        convert, (), count or None, partial(constants.exact, exact, count=count) if exact else None
+    )
+
+
+def _comparison(exact: str) -> Operator:
+    return Operator(None, (), 2, partial(constants.exact, exact, count=2, dtype="bool"))
+
+
+_CAST = ("saturate", "round_mode")
+
+OPERATORS = {
+    "And": _comparison("logical_and"),
+    "Equal": _comparison("equal"),
+    "Greater": _comparison("greater"),
+    "Less": _comparison("less"),
+    "Mod": Operator(None, ("fmod",), 2, constants.modulo),
+    "Not": _unary(None, "logical_not"),
+    "Or": _comparison("logical_or"),
+    "Round": _unary(None, "rint"),
+    "Where": Operator(None, (), 3, constants.where),
+    "Cast": Operator(cast, ("to", *_CAST), 1, constants.cast),
+    "CastLike": Operator(cast, _CAST, 2, constants.cast),
+    "Add": _pairwise(operator.add, "add"),
+    "Sub": _pairwise(operator.sub, "subtract"),
+    "Mul": _pairwise(operator.mul, "multiply"),
+    "Div": _pairwise(operator.truediv, "divide"),
+    "PRelu": _pairwise(functions.leaky_relu),
+    "Sum": _pairwise(operator.add, count=0),
+    "Max": _pairwise(functions.maximum, "maximum", count=0),
+    "Min": _pairwise(functions.minimum, "minimum", count=0),
+    "Mean": Operator(mean, (), None),
+    "Pow": Operator(power, (), 2, constants.power),
+    "Celu": Operator(celu, ("alpha",)),
+    "Clip": Operator(clip, ("min", "max"), 3, constants.clip),
+    "Gelu": Operator(gelu, ("approximate",)),
+    "Abs": _unary(functions.absolute, "absolute"),
+    "Ceil": _unary(functions.ceil, "ceil"),
+    "Elu": _unary(functions.elu, alpha=1.0),
+    "Erf": _unary(functions.erf),
+    "Exp": _unary(functions.exp),
+    "Floor": _unary(functions.floor, "floor"),
+    "HardSigmoid": _unary(functions.hard_sigmoid, alpha=0.2, beta=0.5),
+    "HardSwish": _unary(functions.hard_swish),
+    "LeakyRelu": _unary(functions.leaky_relu, alpha=0.01),
+    "Log": _unary(functions.log),
+    "Mish": _unary(functions.mish),
+    "Neg": _unary(operator.neg, "negative"),
+    "Reciprocal": _unary(lambda x: 1.0 / x, "reciprocal"),
+    "Relu": _unary(functions.relu),
+    "Selu": _unary(functions.selu, alpha=functions.SELU_ALPHA, gamma=functions.SELU_GAMMA),
+    "Sigmoid": _unary(functions.sigmoid),
+    "Sign": _unary(functions.sign),
+    "Softplus": _unary(functions.softplus),
+    "Softsign": _unary(functions.softsign),
+    "Sqrt": _unary(functions.sqrt, "sqrt"),
+    "Swish": _unary(functions.silu, alpha=1.0),
+    "Tanh": _unary(functions.tanh),
+    "ThresholdedRelu": _unary(functions.thresholded_relu, alpha=1.0),
+}

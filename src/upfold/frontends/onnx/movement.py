@@ -2,9 +2,10 @@
 
 from upfold.frontends.axes import positive_axes, positive_axis
 from upfold.frontends.onnx.call import FLOATS, Call
+from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
-from upfold.ir import composites
 from upfold.ir.builder import Builder
+from upfold.ir.composites import shaping
 from upfold.ir.dims import Dim, equal, less, product
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.depth_to_space import DepthToSpace
@@ -65,13 +66,13 @@ def squeeze(b: Builder, node: Call) -> Value:
     if not axes and any(isinstance(equal(size, 1), Dim) for size in x.shape):
         raise Unsupported("no axes named, and a free size that may be 1")
     axes = axes or [axis for axis, size in enumerate(x.shape) if size == 1]
-    return composites.squeeze(b, x, positive_axes(axes, x.rank))
+    return shaping.squeeze(b, x, positive_axes(axes, x.rank))
 
 
 def unsqueeze(b: Builder, node: Call) -> Value:
     if (axes := node.indices(1, "axes")) is None:
         raise Malformed("it needs axes")
-    return composites.unsqueeze(b, node.value(), positive_axes(axes, node.value().rank + len(axes)))
+    return shaping.unsqueeze(b, node.value(), positive_axes(axes, node.value().rank + len(axes)))
 
 
 def reshape(b: Builder, node: Call) -> Value:
@@ -95,7 +96,7 @@ def reshape(b: Builder, node: Call) -> Value:
 
 def flatten(b: Builder, node: Call) -> Value:
     x, axis = node.value(), node.integer("axis", 1)
-    return composites.flatten(b, x, axis if axis == x.rank else positive_axis(axis, x.rank))
+    return shaping.flatten(b, x, axis if axis == x.rank else positive_axis(axis, x.rank))
 
 
 def transpose(b: Builder, node: Call) -> Value:
@@ -115,7 +116,23 @@ def tile(b: Builder, node: Call) -> Value:
         raise Malformed(f"repeats must have {x.rank} values, got {repeats}")
     for axis, count in enumerate(repeats):
         if count != 1:
-            one = composites.unsqueeze(b, x, [axis])
+            one = shaping.unsqueeze(b, x, [axis])
             many = b.broadcast(one, with_item(one.shape, axis, count))
             x = b.reshape(many, with_item(x.shape, axis, count * x.shape[axis]))
     return x
+
+
+OPERATORS = {
+    "Concat": Operator(concat, ("axis",), None),
+    "DepthToSpace": Operator(depth_to_space, ("blocksize", "mode")),
+    "Dropout": Operator(dropout, ("ratio", "seed"), 3),
+    "Expand": Operator(expand, (), 2),
+    "Flatten": Operator(flatten, ("axis",)),
+    "Identity": Operator(identity),
+    "Pad": Operator(pad, ("mode", "pads", "value"), 4),
+    "Reshape": Operator(reshape, ("allowzero",), 2),
+    "Squeeze": Operator(squeeze, ("axes",), 2),
+    "Tile": Operator(tile, (), 2),
+    "Transpose": Operator(transpose, ("perm",)),
+    "Unsqueeze": Operator(unsqueeze, ("axes",), 2),
+}

@@ -4,16 +4,17 @@ import operator
 
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.statistics import check_broadcasts
+from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
-from upfold.ir import composites
 from upfold.ir.builder import Builder
+from upfold.ir.composites import products
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
 
 def matmul(b: Builder, node: Call) -> Value:
     x, y = _factors(node, 2)
-    return composites.matmul(b, x, y)
+    return products.matmul(b, x, y)
 
 
 def gemm(b: Builder, node: Call) -> Value:
@@ -26,8 +27,8 @@ def gemm(b: Builder, node: Call) -> Value:
     y = b.transpose(y, (1, 0)) if node.flag("transB") else y
     by_column = biases and biases[0].is_constant and biases[0].shape == y.shape[1:]
     if by_column and alpha == beta == 1 and not x.is_known:
-        return composites.matmul(b, x, y, biases[0].array.astype("float32"))
-    result = _scaled(b, composites.matmul(b, x, y), alpha)
+        return products.matmul(b, x, y, biases[0].array.astype("float32"))
+    result = _scaled(b, products.matmul(b, x, y), alpha)
     for bias in biases:
         check_broadcasts(b, bias, result)
         terms = (result, _scaled(b, bias, beta))
@@ -51,3 +52,9 @@ def _scaled(b: Builder, x: Value, factor: float) -> Value:
     if x.is_constant:
         return b.compute("multiply", x, constant(factor), dtype=x.dtype)
     return b.map(operator.mul, x, factor)
+
+
+OPERATORS = {
+    "MatMul": Operator(matmul, (), 2),
+    "Gemm": Operator(gemm, ("alpha", "beta", "transA", "transB"), 3),
+}

@@ -6,6 +6,7 @@ from upfold.frontends.axes import check_size, positive_axis
 from upfold.frontends.onnx.call import BYTES, FLOATS, Call
 from upfold.frontends.onnx.file import TENSOR_TYPES
 from upfold.frontends.onnx.regions import Packed, Regions
+from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.unsigned import held_offset
 from upfold.ir.encoding import Encoding, Quantized, in_steps
@@ -86,3 +87,11 @@ def _output_type(node: Call, default: str, supported: tuple[DType, ...]) -> DTyp
         if dtype == name:
             return dtype
     raise Unsupported(f"type {name}")
+
+
+_QUANTIZATION = ("axis", "block_size", "output_dtype")
+
+OPERATORS = {
+    "QuantizeLinear": Operator(quantize_linear, (*_QUANTIZATION, "precision", "saturate"), 3),
+    "DequantizeLinear": Operator(dequantize_linear, _QUANTIZATION, 3),
+}

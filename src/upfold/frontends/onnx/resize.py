@@ -9,6 +9,7 @@ import numpy as np
 from upfold.algorithms.resize_taps import Mode, Rounding
 from upfold.frontends.axes import positive_axes
 from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.table import Operator, primitive
 from upfold.frontends.refusals import Malformed
 from upfold.ir.dims import Formula
 from upfold.ir.ops.resize import AspectPolicy, Coordinates, Resize, ResizeAxis
@@ -67,3 +68,14 @@ def _meant(scale: float) -> float | Fraction:
     """float32 holds 0.7 as 0.69999999. Read as the 7/10 that was meant, it takes 10 inputs to 7, not 6."""
     simple = Fraction(scale).limit_denominator(1000) if math.isfinite(scale) else scale
     return simple if simple != scale and np.float32(float(simple)) == scale else scale
+
+
+_RESIZE = (
+    *("antialias", "axes", "coordinate_transformation_mode", "cubic_coeff_a", "exclude_outside"),
+    *("extrapolation_value", "keep_aspect_ratio_policy", "mode", "nearest_mode"),
+)
+
+OPERATORS = {
+    "Resize": Operator(primitive(resize_op), _RESIZE, 4),
+    "Upsample": Operator(primitive(resize_op), ("mode", "scales"), 2),
+}

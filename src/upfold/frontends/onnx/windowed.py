@@ -3,6 +3,7 @@
 from typing import Literal
 
 from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.table import Operator, primitive
 from upfold.frontends.refusals import Malformed
 from upfold.ir.ops.conv import check_weight_shape
 from upfold.ir.ops.pool import Pool
@@ -80,3 +81,11 @@ def _geometry(node: Call, kernel: list[int]) -> list[tuple[int, int, int, Paddin
 
 def _auto_pad(node: Call) -> str:
     return node.choice("auto_pad", "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+
+
+WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+
+OPERATORS = {
+    "AveragePool": Operator(primitive(pool_op), (*WINDOW, "ceil_mode", "count_include_pad")),
+    "MaxPool": Operator(primitive(pool_op), (*WINDOW, "ceil_mode", "storage_order")),
+}

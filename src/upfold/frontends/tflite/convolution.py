@@ -8,8 +8,9 @@ from upfold.frontends.tflite.elementwise import clamped, fused_bounds
 from upfold.frontends.tflite.operation import Operation, sizes
 from upfold.frontends.tflite.tensor import Tensor
 from upfold.frontends.tflite.windows import picture, sliding_windows, transposed_windows
-from upfold.ir import composites, quantized
+from upfold.ir import quantized
 from upfold.ir.builder import Builder
+from upfold.ir.composites import products
 from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.window import Window
@@ -50,7 +51,7 @@ def transposed_with_bias(b: Builder, op: Operation) -> Value:
 
 
 def fully_connected(b: Builder, op: Operation) -> Value:
-    """A 1x1 convolution, as `composites.matmul` makes of floats."""
+    """A 1x1 convolution, as `products.matmul` makes of floats."""
     if op.options.integer(1, "b"):
         raise Unsupported("shuffled weights")
     x, weight = op.operand(0), _weight(op, rank=2, output_axis=0)
@@ -71,7 +72,7 @@ def batch_matmul(b: Builder, op: Operation) -> Value:
 
     if op.output.dtype != "float32":
         raise Unsupported(f"type {op.output.dtype}")
-    return composites.matmul(b, factor(0), factor(1))
+    return products.matmul(b, factor(0), factor(1))
 
 
 def _weight(op: Operation, rank: int, output_axis: int) -> Array:

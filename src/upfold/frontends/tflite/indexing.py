@@ -9,8 +9,8 @@ from upfold.frontends.tflite import schema
 from upfold.frontends.tflite.movement import equal_parts
 from upfold.frontends.tflite.operation import Operation, sizes
 from upfold.frontends.tflite.tensor import Tensor
-from upfold.ir import composites
 from upfold.ir.builder import Builder
+from upfold.ir.composites import statistics
 from upfold.ir.expr.core import Expr
 from upfold.ir.expr.functions import clamp
 from upfold.ir.ops.gather import Gather
@@ -26,7 +26,7 @@ def arg_max(b: Builder, op: Operation) -> Value:
     _check_positions(op.output, sizes(x)[axes[0]])
     if schema.TYPES.get(code := op.options.integer(0, "b")) != dtype:
         raise Error(f"its options ask for {schema.type_name(code)}, but its output is {dtype}")
-    return composites.reduce(b, "argmax", x, axes, keep_axes=False, dtype=dtype)
+    return statistics.reduce(b, "argmax", x, axes, keep_axes=False, dtype=dtype)
 
 
 def gather(b: Builder, op: Operation) -> Value:

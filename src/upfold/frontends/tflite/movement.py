@@ -9,8 +9,9 @@ from upfold.frontends.tflite.elementwise import check_same_scale
 from upfold.frontends.tflite.operation import Operation, sizes
 from upfold.frontends.tflite.windows import picture
 from upfold.frontends.unsigned import held_offset
-from upfold.ir import composites, quantized
+from upfold.ir import quantized
 from upfold.ir.builder import Builder
+from upfold.ir.composites import shaping
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.pad import Pad
 from upfold.ir.values import Value, constant
@@ -35,12 +36,12 @@ def reshape(b: Builder, op: Operation) -> Value:
 def squeeze(b: Builder, op: Operation) -> Value:
     x = op.operand(0)
     axes = positive_axes(list(op.options.integers(0)), x.rank)
-    return composites.squeeze(b, x, axes or [axis for axis, size in enumerate(x.shape) if size == 1])
+    return shaping.squeeze(b, x, axes or [axis for axis, size in enumerate(x.shape) if size == 1])
 
 
 def expand_dims(b: Builder, op: Operation) -> Value:
     x = op.operand(0)
-    return composites.unsqueeze(b, x, positive_axes(op.integers(1, "an axis", 1), x.rank + 1))
+    return shaping.unsqueeze(b, x, positive_axes(op.integers(1, "an axis", 1), x.rank + 1))
 
 
 def transpose(b: Builder, op: Operation) -> Value:
@@ -65,14 +66,14 @@ def pack(b: Builder, op: Operation) -> Value:
     [axis] = positive_axes([op.options.integer(1)], _common_rank(parts) + 1)
     _check_count_option(op, len(parts))
     check_same_scale(op, *range(len(parts)))
-    return b.concat([composites.unsqueeze(b, x, [axis]) for x in parts], axis)
+    return b.concat([shaping.unsqueeze(b, x, [axis]) for x in parts], axis)
 
 
 def unpack(b: Builder, op: Operation) -> list[Value]:
     x = op.operand(0)
     [axis] = positive_axes([op.options.integer(1)], x.rank)
     _check_count_option(op, op.output_count)
-    return [composites.squeeze(b, part, [axis]) for part in equal_parts(b, x, axis, op.output_count)]
+    return [shaping.squeeze(b, part, [axis]) for part in equal_parts(b, x, axis, op.output_count)]
 
 
 def split(b: Builder, op: Operation) -> list[Value]:
@@ -109,12 +110,12 @@ def strided_slice(b: Builder, op: Operation) -> Value:
     for axis, step in enumerate(steps):
         start = None if from_start >> axis & 1 else starts[axis]
         if axis not in gone:
-            x = composites.index_range(b, x, axis, start, None if to_end >> axis & 1 else stops[axis], step)
+            x = shaping.index_range(b, x, axis, start, None if to_end >> axis & 1 else stops[axis], step)
         elif step > 0:
             x = b.slice(x, axis, range(sizes(x)[axis])[start:].start, 1)
         else:
             raise Error(f"an axis that it drops must have a positive stride, got {step}")
-    return composites.squeeze(b, x, gone)
+    return shaping.squeeze(b, x, gone)
 
 
 def pad(b: Builder, op: Operation) -> Value:

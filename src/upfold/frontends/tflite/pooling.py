@@ -11,8 +11,9 @@ from upfold.frontends.axes import positive_axes
 from upfold.frontends.tflite.elementwise import check_same_scale, clamped, fused_bounds
 from upfold.frontends.tflite.operation import Operation, sizes
 from upfold.frontends.tflite.windows import picture, sliding_windows
-from upfold.ir import composites, quantized
+from upfold.ir import quantized
 from upfold.ir.builder import Builder
+from upfold.ir.composites import norms, shaping, statistics
 from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.pool import Pool
@@ -39,10 +40,10 @@ def reduction(statistic: Statistic, b: Builder, op: Operation) -> Value:
     if not axes:
         raise Unsupported("no axes")
     if statistic == "sum":
-        y = _on_reals(b, op, lambda x: composites.reduce(b, "sum", x, axes))
+        y = _on_reals(b, op, lambda x: statistics.reduce(b, "sum", x, axes))
     else:
         y = _sample(b, op, Reduce(statistic, tuple(axes)), x)
-    return y if op.options.integer(0, "B") else composites.squeeze(b, y, axes)
+    return y if op.options.integer(0, "B") else shaping.squeeze(b, y, axes)
 
 
 def softmax(b: Builder, op: Operation) -> Value:
@@ -51,7 +52,7 @@ def softmax(b: Builder, op: Operation) -> Value:
         raise Error(f"it needs an axis and a finite beta of 0 or more, got shape {shape} and {beta}")
     if op.output.eight_bit and op.output.encoding.zero:
         raise Error(f"its output's zero point must be the least {op.output.dtype}")
-    return _on_reals(b, op, lambda x: composites.softmax(b, x, [x.rank - 1], beta))
+    return _on_reals(b, op, lambda x: norms.softmax(b, x, [x.rank - 1], beta))
 
 
 def resize(mode: Mode, b: Builder, op: Operation) -> Value:

@@ -5,8 +5,8 @@ from typing import Any
 
 from upfold.frontends.torch.arguments import Index, Ints
 from upfold.frontends.torch.traced import fixed
-from upfold.ir import composites
 from upfold.ir.builder import Builder
+from upfold.ir.composites import shaping
 from upfold.ir.dims import Dims, Size, less
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.pad import Pad, PadMode
@@ -63,9 +63,9 @@ def index(b: Builder, input: Value, key: Index) -> Value:
     axis, unnamed = 0, input.rank - sum(isinstance(item, slice) for item in key)
     for item in key:
         if item is None:
-            input = composites.unsqueeze(b, input, [axis])
+            input = shaping.unsqueeze(b, input, [axis])
         elif item is not ...:
-            input = composites.index_range(b, input, axis, item.start, item.stop, item.step)
+            input = shaping.index_range(b, input, axis, item.start, item.stop, item.step)
         axis += unnamed if item is ... else 1
     return input
 

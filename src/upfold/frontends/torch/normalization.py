@@ -12,8 +12,8 @@ from torch.fx import Node
 from upfold.frontends.torch.arguments import Ints
 from upfold.frontends.torch.elementwise import per_channel
 from upfold.frontends.torch.traced import traced_shape
-from upfold.ir import composites
 from upfold.ir.builder import Builder
+from upfold.ir.composites import norms, statistics
 from upfold.ir.dims import Size
 from upfold.ir.ops.reduce import Statistic
 from upfold.ir.values import Value, constant
@@ -38,7 +38,7 @@ def batch_norm(
     if training or running_mean is None or running_var is None:
         raise Unsupported("the batch's own statistics")
     gain, offset = np.ones(1) if weight is None else weight, np.zeros(1) if bias is None else bias
-    return composites.batch_norm(b, input, running_mean, running_var, gain, offset, eps)
+    return norms.batch_norm(b, input, running_mean, running_var, gain, offset, eps)
 
 
 def instance_norm(
@@ -69,7 +69,7 @@ def group_norm(
 ) -> Value:
     gain = 1 if weight is None else per_channel(weight, input)
     offset = 0 if bias is None else per_channel(bias, input)
-    return composites.group_norm(b, input, num_groups, gain, offset, eps)
+    return norms.group_norm(b, input, num_groups, gain, offset, eps)
 
 
 def layer_norm(
@@ -85,7 +85,7 @@ def layer_norm(
     if len(normalized_shape) > 1:
         raise Unsupported("more than one axis")
     gain, offset = 1 if weight is None else constant(weight), 0 if bias is None else constant(bias)
-    return composites.layer_norm(b, input, [_long_axis(node, -1)], gain, offset, eps)
+    return norms.layer_norm(b, input, [_long_axis(node, -1)], gain, offset, eps)
 
 
 def softmax(
@@ -93,14 +93,14 @@ def softmax(
 ) -> Value:
     if dim is None:
         raise Unsupported("an implicit axis")
-    return composites.softmax(b, input, [_long_axis(node, dim)])
+    return norms.softmax(b, input, [_long_axis(node, dim)])
 
 
 def reduce(statistic: Statistic, b: Builder, input: Value, dim: Ints, keepdim: bool = False) -> Value:
     axes = [axis + input.rank * (axis < 0) for axis in dim or [0]]
     if min(axes) < 2:
         raise Unsupported("axes that are not spatial")
-    return composites.reduce(b, statistic, input, axes, keepdim)
+    return statistics.reduce(b, statistic, input, axes, keepdim)
 
 
 def _long_axis(node: Node, axis: int) -> int:

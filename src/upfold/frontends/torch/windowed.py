@@ -7,8 +7,8 @@ from torch.fx import Node
 
 from upfold.frontends.torch.arguments import Ints, per_axis
 from upfold.frontends.torch.traced import fixed, traced_shape
-from upfold.ir import composites
 from upfold.ir.builder import Builder
+from upfold.ir.composites import products, statistics
 from upfold.ir.dims import Dims
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.pool import Pool
@@ -61,14 +61,14 @@ def transposed_convolution(
 def linear(b: Builder, input: Value, weight: Array, bias: Array | None = None, *, node: Node) -> Value:
     if weight.size > _MOST_IDLE_WEIGHTS and prod(traced_shape(node)[:-1]) < _FEW_ROWS:
         raise Unsupported("many weights for few rows")
-    return composites.matmul(b, input, constant(weight.T), bias)
+    return products.matmul(b, input, constant(weight.T), bias)
 
 
 def matmul(b: Builder, input: Value, other: Value, *, node: Node) -> Value:
     sides = [size for operand in node.all_input_nodes for size in traced_shape(operand)[-2:]]
     if min(input.rank, other.rank) < 2 or not _FEW_ROWS <= min(sides) <= _WIDEST_HEAD:
         raise Unsupported("sizes at which PyTorch's product is faster")
-    return composites.matmul(b, input, other)
+    return products.matmul(b, input, other)
 
 
 def max_pool(
@@ -113,7 +113,7 @@ def adaptive_pool(
     result: Dims,
 ) -> Value:
     if all(size == 1 for size in result[2:]):
-        return composites.reduce(b, statistic, input, range(2, input.rank))
+        return statistics.reduce(b, statistic, input, range(2, input.rank))
     axes = [(fixed(old), fixed(new)) for old, new in zip(input.shape[2:], result[2:], strict=True)]
     if any(old % new for old, new in axes):
         raise Unsupported("windows of different sizes")

@@ -1,0 +1,5 @@
+"""Converters for the operators that draw random numbers."""
+
+from upfold.frontends.onnx.table import Operator
+
+OPERATORS: dict[str, Operator] = {}

@@ -1,0 +1,23 @@
+"""A line in the table of operators."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.regions import Regions
+from upfold.ir.ops.base import Op
+from upfold.ir.values import Value
+
+Converter = Callable[[Regions, Call], Value | list[Value]]
+
+
+class Operator(NamedTuple):
+    convert: Converter | None  # None if it takes only constants and sizes
+    # Any other attribute is refused: a later opset may add one that changes the result.
+    attributes: tuple[str, ...] = ()
+    most_inputs: int | None = 1  # in the newest opset
+    fold: Converter | None = None  # for constants and sizes, where `convert` takes only floats
+
+
+def primitive(op_of: Callable[[Call], Op]) -> Converter:
+    return lambda b, node: b.add(op := op_of(node), node.value() if op.picks else node.real())

@@ -1,0 +1,57 @@
+"""Operators that only rearrange a tensor."""
+
+from collections.abc import Sequence
+
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Size, is_natural, less, maximum, minimum, product
+from upfold.ir.values import Value
+from upfold.support.errors import Error
+from upfold.support.integers import ceil_div
+
+
+def squeeze(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    for axis in axes:
+        b.require.equal(x.shape[axis], 1, "only axes of size 1 can be dropped from shape {}", x.shape)
+    return b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def unsqueeze(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """`axes` are the result's."""
+    sizes = iter(x.shape)
+    return b.reshape(x, [1 if axis in axes else next(sizes) for axis in range(x.rank + len(axes))])
+
+
+def index_range(
+    b: Builder, x: Value, axis: int, start: Size | None, stop: Size | None, step: int = 1
+) -> Value:
+    """`x[start:stop:step]` along an axis, as in Python.
+
+    A crop of fixed amounts from the ends of a free axis stays just that, so that it can be streamed. The axis
+    must then be long enough for it.
+    """
+    size = x.shape[axis]
+    if step == 0:
+        raise Error("a slice's step cannot be 0")
+    if step == 1 and not isinstance(size, int) and isinstance(ahead := start or 0, int) and ahead >= 0:  # noqa: SIM102
+        if stop is None or (isinstance(stop, int) and stop < 0):
+            cropped = ahead - (stop or 0)
+            b.require.limit(size, cropped, "axis {} of shape {} is too small for its crop", axis, x.shape)
+            return b.slice(x, axis, ahead, size - cropped)
+    if stop is None and isinstance(phase := start or 0, int) and 0 <= phase < step:
+        return b.slice(x, axis, phase, ceil_div(size - phase, step), step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(index: Size | None, default: Size) -> Size:
+        if index is None:
+            return default
+        index += size * less(index, 0)
+        return minimum(index if is_natural(index) else maximum(index, low), high)
+
+    first, end = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
+    count = ceil_div(maximum(end - first if step > 0 else first - end, 0), abs(step))
+    return b.slice(x, axis, first, count, step)
+
+
+def flatten(b: Builder, x: Value, axis: int) -> Value:
+    """A matrix, whose rows are the positions along the axes before `axis`."""
+    return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
