@@ -1,6 +1,6 @@
 """A node with the values that it reads, and checked access to them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,18 @@ class Blocked(Exception):
 class Call(SourceNode):
     """Converters read its attributes before its inputs, so that `Blocked` hides no refusal."""
 
-    __slots__ = ("_values", "file")
+    __slots__ = ("_used", "_values", "file")
 
-    def __init__(self, node: SourceNode, values: Mapping[str, Value], file: ModelFile) -> None:
+    def __init__(
+        self, node: SourceNode, values: Mapping[str, Value], file: ModelFile, used: Container[str] = ()
+    ) -> None:
         self.proto, self.op_type, self.attributes = node.proto, node.op_type, node.attributes
         self.inputs, self.outputs = node.inputs, node.outputs
-        self._values, self.file = values, file
+        self._values, self.file, self._used = values, file, used
+
+    def wants(self, index: int) -> bool:
+        """Whether anything reads this output."""
+        return index < len(self.outputs) and self.outputs[index] in self._used
 
     def value(self, index: int = 0) -> Value:
         if (value := self._values.get(self.input(index))) is None:

@@ -1,8 +1,8 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from upfold.frontends.onnx.call import BYTES, FLOATS, Blocked, Call
+from upfold.frontends.onnx.call import Blocked, Call
 from upfold.frontends.onnx.constants import from_file
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.departures import LIKE_ONNXRUNTIME, may_depart
@@ -20,7 +20,6 @@ from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error, Unsupported
 from upfold.support.types import Array
 
-_RUN_TIME_TYPES = (*FLOATS, *BYTES)
 _PRODUCTS = ("Gemm", "MatMul")
 _WITH_WEIGHTS = ("Conv", "QLinearConv", *_PRODUCTS)
 # Each product packs its own copy of a weight. An unrolled recurrence would fill the memory with them.
@@ -74,8 +73,6 @@ class Conversion:
         self._known.update(names)
 
     def add_input(self, info: TensorInfo) -> None:
-        if info.dtype.name not in _RUN_TIME_TYPES:
-            raise Unsupported(f"type {info.dtype.name}")
         self.values[info.name] = self.builder.input(info.name, info.dtype.name, info.shape)
         self._known.discard(info.name)
 
@@ -90,14 +87,16 @@ class Conversion:
             convert = LIKE_ONNXRUNTIME.get(node.op_type, convert)
         if convert is None:
             raise Unsupported
-        if node.op_type != "Split" and not used.isdisjoint(node.outputs[1:]):
-            raise Unsupported("more than one output")
         if unknown := [name for name in node.attributes if name not in operator.attributes]:
             raise Unsupported(f"attributes {unknown}")
         check_form(node, self._file.opset, operator.most_inputs)
         if known or node.op_type in ("Shape", "Size"):
             self._known.update(node.outputs)
-        for name, value in zip(node.outputs, self._results(convert, node, known), strict=False):
+        results = self._results(convert, Call(node, self.values, self._file, used), known)
+        made = {name: y for name, y in zip(node.outputs, results, strict=False) if name and y is not None}
+        if any(name in used and name not in made for name in node.outputs):
+            raise Unsupported("more than one output")
+        for name, value in made.items():
             self.values[name] = value
             (self._known.add if value.is_known else self._known.discard)(name)
 
@@ -105,7 +104,7 @@ class Conversion:
         """Whether ONNX Runtime might give other shapes or positions for a node that has been converted."""
         return may_depart(Call(node, self.values, self._file))
 
-    def _results(self, convert: Converter, node: SourceNode, known: bool) -> list[Value]:
+    def _results(self, convert: Converter, node: Call, known: bool) -> Sequence[Value | None]:
         b, inputs = self.builder, [self.values[name] for name in node.inputs if name in self.values]
         b.labels = (node.label,)
         if "string" in [x.dtype for x in inputs]:
@@ -118,17 +117,12 @@ class Conversion:
             waits = not any(array.strides) and not node.op_type.startswith(_WITH_WEIGHTS)
             (b.budget.expand if waits else b.budget.compute)(array.nbytes)
         try:
-            result = convert(b, Call(node, self.values, self._file))
+            result = convert(b, node)
         except (TypeError, ValueError, OverflowError) as error:  # NumPy's, on a type or a rank that it lacks
             if not known or isinstance(error, Error):
                 raise
             raise Error(f"cannot evaluate it on its constant inputs: {str(error)!r}") from None
-        results = result if isinstance(result, list) else [result]
-        for y in results:
-            # Kernels would round wider integers, even if they only moved them.
-            if not (y.is_known or y.dtype in _RUN_TIME_TYPES or y in inputs or node.op_type == "ConvInteger"):
-                raise Unsupported(f"type {y.dtype}")
-        return results
+        return [result] if isinstance(result, Value) else result
 
     def _count_repeats(self, matrix: Array) -> None:
         if (address := matrix.ctypes.data) in self._matrices:

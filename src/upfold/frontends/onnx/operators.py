@@ -1,4 +1,7 @@
-"""The table of supported operators. Each family lists its own beside their converters."""
+"""The table of supported operators. Each family lists its own beside their converters.
+
+One of another domain has that before its name: "com.microsoft.QLinearAdd".
+"""
 
 from upfold.frontends.onnx import (
     constants,

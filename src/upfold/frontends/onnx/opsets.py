@@ -10,22 +10,26 @@ from upfold.support.lazy import importing
 OLDEST_OPSET = 7  # broadcasting had other rules before
 NEWEST_OPSET = 29  # the last that the converters were compared with
 
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # From this opset on, these attributes are inputs. Before it, the operator has a single input.
 _MOVED_TO_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Clip": (11, ("min", "max")),
     "Dropout": (12, ("ratio",)),
     "Pad": (11, ("pads", "value")),
-    **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceProd"), (18, ("axes",))),
+    **{f"Reduce{kind}": (18, ("axes",)) for kind in _REDUCTIONS},
     "ReduceSum": (13, ("axes",)),
     "Slice": (10, ("starts", "ends", "axes")),
     "Split": (13, ("split",)),
     "Squeeze": (13, ("axes",)),
+    "TopK": (10, ("k",)),
     "Unsqueeze": (13, ("axes",)),
     "Upsample": (9, ("scales",)),
 }
 
 
 def check_version(node: SourceNode, opset: int) -> None:
+    if node.op_type != node.proto.op_type:  # another domain's, whose operators have one version each
+        return
     if not opset:
         raise Unsupported("no opset declared")
     if opset < OLDEST_OPSET:

@@ -1,6 +1,6 @@
 """A line in the table of operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from upfold.frontends.onnx.call import Call
@@ -8,7 +8,8 @@ from upfold.frontends.onnx.regions import Regions
 from upfold.ir.ops.base import Op
 from upfold.ir.values import Value
 
-Converter = Callable[[Regions, Call], Value | list[Value]]
+# Outputs that it leaves out, or gives as None, are refused if anything reads them.
+Converter = Callable[[Regions, Call], Value | Sequence[Value | None]]
 
 
 class Operator(NamedTuple):
