@@ -1,0 +1,46 @@
+"""Tensors that are made from their own positions."""
+
+import numpy as np
+
+from upfold.ir.builder import Builder
+from upfold.ir.dims import Size
+from upfold.ir.expr import core
+from upfold.ir.ops.base import with_item
+from upfold.ir.ops.scan import Scan
+from upfold.ir.values import Value, constant
+
+
+def iota(b: Builder, count: Size, axis: int = 0, rank: int = 1) -> Value:
+    """0, 1, 2 and so on in int64, along one axis. The others have size 1."""
+    shape = with_item((1,) * rank, axis, count)
+    if isinstance(count, int) and count >= 0:
+        b.budget.compute(8 * count)
+        return b.reshape(constant(np.arange(count, dtype=np.int64)), shape)
+    return b.add(Scan(axis, exclusive=True), b.broadcast(constant(1, "int64"), shape))
+
+
+def arange(b: Builder, start: Value, step: Value, count: Size) -> Value:
+    """`start + i * step`, for two scalars of the result's type."""
+    steps = iota(b, count)
+    if start.is_constant and step.is_constant and (start.dtype, start.array, step.array) == ("int64", 0, 1):
+        return steps
+    if start.is_known and step.is_known and steps.is_known:
+        wide = "int64" if start.is_integer else "float64"
+        return b.compute("add", start, b.compute("multiply", steps, step, dtype=wide), dtype=start.dtype)
+    return b.map(lambda start, step, i: start + i * step, start, step, steps, dtype=start.dtype)
+
+
+def triangle(b: Builder, x: Value, diagonal: Value, upper: bool) -> Value:
+    """Of the last two axes, with zeros elsewhere. `diagonal` is a scalar, which counts upwards."""
+
+    def kept(x: core.Expr, row: core.Expr, column: core.Expr, diagonal: core.Expr) -> core.Expr:
+        return core.where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
+
+    return b.map(kept, x, iota(b, x.shape[-2], 0, 2), iota(b, x.shape[-1]), diagonal, dtype=x.dtype)
+
+
+def one_hot(b: Builder, indices: Value, depth: Size, axis: int, off: Value, on: Value) -> Value:
+    """`axis` is the result's. Indices outside `[0, depth)` give only `off`."""
+    column = b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    terms = (column, iota(b, depth, axis, column.rank), on, off)
+    return b.map(lambda index, i, on, off: core.where(core.equal(index, i), on, off), *terms, dtype=on.dtype)
