@@ -7,7 +7,6 @@ from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import shaping
 from upfold.ir.dims import Dim, equal, less, product
-from upfold.ir.ops.base import with_item
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.map import broadcast_shapes
 from upfold.ir.ops.pad import Pad, PadMode
@@ -114,12 +113,7 @@ def tile(b: Builder, node: Call) -> Value:
     x, repeats = node.value(), node.sizes(1, "repeats")
     if len(repeats) != x.rank:
         raise Malformed(f"repeats must have {x.rank} values, got {repeats}")
-    for axis, count in enumerate(repeats):
-        if count != 1:
-            one = shaping.unsqueeze(b, x, [axis])
-            many = b.broadcast(one, with_item(one.shape, axis, count))
-            x = b.reshape(many, with_item(x.shape, axis, count * x.shape[axis]))
-    return x
+    return shaping.tile(b, x, repeats)
 
 
 OPERATORS = {

@@ -23,7 +23,7 @@ def gemm(b: Builder, node: Call) -> Value:
     if y.rank != 2 or not x.rank or (x.rank != 2 and node.file.opset < 29):
         raise Malformed(f"it multiplies matrices, got shapes {x.shape} and {y.shape}")
     if node.flag("transA") and x.rank > 1:
-        x = b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+        x = products.transpose_matrices(b, x)
     y = b.transpose(y, (1, 0)) if node.flag("transB") else y
     by_column = biases and biases[0].is_constant and biases[0].shape == y.shape[1:]
     if by_column and alpha == beta == 1 and not x.is_known:

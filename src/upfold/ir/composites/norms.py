@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from upfold.ir.builder import Builder
-from upfold.ir.composites.statistics import reduce
+from upfold.ir.composites.statistics import LARGEST_FLOAT32, reduce, statistics_type, variance, vector_norm
 from upfold.ir.dims import Size
 from upfold.ir.expr import functions
+from upfold.ir.expr.core import at_least
 from upfold.ir.values import Value, constant
 from upfold.support.types import Array
 
@@ -19,50 +20,81 @@ from upfold.support.types import Array
 def softmax(b: Builder, x: Value, axes: Sequence[int], sharpness: float = 1.0) -> Value:
     top = reduce(b, "max", x, axes)
     if sharpness == 1:
-        powers = b.map(lambda x, top: functions.exp(x - top), x, top, dtype="float32")
+        powers = b.map(lambda x, top: functions.exp(x - top), x, top, dtype=statistics_type(x))
     else:
-        powers = b.map(lambda x, top: functions.exp((x - top) * sharpness), x, top, dtype="float32")
+        powers = b.map(lambda x, top: functions.exp((x - top) * sharpness), x, top, dtype=statistics_type(x))
     return b.map(operator.truediv, powers, reduce(b, "sum", powers, axes), dtype=x.dtype)
+
+
+def masked_softmax(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """`softmax`, but zeros where all are minus infinity."""
+    top, wide = reduce(b, "max", x, axes), statistics_type(x)
+    powers = b.map(lambda x, top: functions.exp(x - at_least(top, -LARGEST_FLOAT32)), x, top, dtype=wide)
+    return b.map(
+        lambda p, total: p / at_least(total, 1.0), powers, reduce(b, "sum", powers, axes), dtype=x.dtype
+    )
+
+
+def log_softmax(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    top = reduce(b, "max", x, axes)
+    powers = b.map(lambda x, top: functions.exp(x - top), x, top, dtype=statistics_type(x))
+    logarithm = b.map(functions.log, reduce(b, "sum", powers, axes))
+    return b.map(lambda x, top, logarithm: (x - top) - logarithm, x, top, logarithm)
+
+
+def rms_norm(b: Builder, x: Value, axes: Sequence[int], gain: Value | float, epsilon: float) -> Value:
+    squares = b.map(lambda x: x * x, x, dtype=statistics_type(x))
+    scale = b.map(lambda v: 1 / functions.sqrt(v + epsilon), reduce(b, "mean", squares, axes))
+    return b.map(lambda x, s, g: x * s * g, x, scale, gain)
+
+
+def lp_norm(b: Builder, x: Value, axes: Sequence[int], p: float, least_norm: float) -> Value:
+    """`x` over its norm, or over `least_norm` if that is larger."""
+    return b.map(lambda x, norm: x / at_least(norm, least_norm), x, vector_norm(b, x, axes, p))
 
 
 def layer_norm(
     b: Builder, x: Value, axes: Sequence[int], gain: Value | float, offset: Value | float, epsilon: float
 ) -> Value:
-    mean = reduce(b, "mean", x, axes, dtype="float32")
-    scale = b.map(lambda v: 1 / functions.sqrt(v + epsilon), reduce(b, "mean", _squares(b, x, mean), axes))
-    return b.map(lambda x, m, s, g, o: (x - m) * s * g + o, x, mean, scale, gain, offset)
+    return layer_norm_with_statistics(b, x, axes, gain, offset, epsilon)[0]
+
+
+def layer_norm_with_statistics(
+    b: Builder, x: Value, axes: Sequence[int], gain: Value | float, offset: Value | float, epsilon: float
+) -> tuple[Value, Value, Value]:
+    """The result, the mean, and the reciprocal of the standard deviation."""
+    mean = reduce(b, "mean", x, axes, dtype=statistics_type(x))
+    scale = b.map(lambda v: 1 / functions.sqrt(v + epsilon), variance(b, x, axes, mean))
+    return b.map(lambda x, m, s, g, o: (x - m) * s * g + o, x, mean, scale, gain, offset), mean, scale
 
 
 def group_norm(
     b: Builder, x: Value, groups: Size, gain: Value | float, offset: Value | float, epsilon: float
 ) -> Value:
     """Of (batch, channels, *spatial). `gain` and `offset` broadcast against it."""
-    batch, channels = x.shape[:2]
+    (batch, channels), pixels = x.shape[:2], range(2, x.rank)
     for size in x.shape[2:]:
         b.require.limit(size, 1, "cannot normalize over an empty axis of shape {}", x.shape)
 
-    def group_mean(values: Value) -> Value:
-        # Each channel's first, so that the large tensor keeps its layout.
-        means = reduce(b, "mean", values, range(2, x.rank), dtype="float32")
+    # Each channel's statistics come first, so that the large tensor keeps its layout.
+    def group_mean(means: Value) -> Value:
         if groups == channels:
             return means
         members = b.reshape(means, (batch, 1, groups, channels // groups))
         return b.reshape(b.broadcast(reduce(b, "mean", members, [3]), members.shape), means.shape)
 
-    mean = group_mean(x)
-    scale = b.map(lambda v, g: g / functions.sqrt(v + epsilon), group_mean(_squares(b, x, mean)), gain)
+    mean = group_mean(reduce(b, "mean", x, pixels, dtype=statistics_type(x)))
+    scale = b.map(
+        lambda v, g: g / functions.sqrt(v + epsilon), group_mean(variance(b, x, pixels, mean)), gain
+    )
     return b.map(functions.normalize, x, mean, scale, offset)
 
 
 def batch_norm(
-    b: Builder, x: Value, mean: Array, variance: Array, gain: Array, offset: Array, epsilon: float
+    b: Builder, x: Value, means: Array, variances: Array, gain: Array, offset: Array, epsilon: float
 ) -> Value:
     """With a value for each position along axis 1."""
     with np.errstate(all="ignore"):
-        scale = gain / np.sqrt(variance.astype(np.float64) + epsilon)
-        terms = [constant(t.reshape(-1, *[1] * (x.rank - 2)), "float32") for t in (mean, scale, offset)]
+        scale = gain / np.sqrt(variances.astype(np.float64) + epsilon)
+        terms = [constant(t.reshape(-1, *[1] * (x.rank - 2)), "float32") for t in (means, scale, offset)]
     return b.map(functions.normalize, x, *terms)
-
-
-def _squares(b: Builder, x: Value, mean: Value) -> Value:
-    return b.map(lambda x, m: (distance := x - m) * distance, x, mean, dtype="float32")

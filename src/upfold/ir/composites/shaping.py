@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Size, is_natural, less, maximum, minimum, product
+from upfold.ir.ops.base import with_item
 from upfold.ir.values import Value
 from upfold.support.errors import Error
 from upfold.support.integers import ceil_div
@@ -55,3 +56,25 @@ def index_range(
 def flatten(b: Builder, x: Value, axis: int) -> Value:
     """A matrix, whose rows are the positions along the axes before `axis`."""
     return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+def tile(b: Builder, x: Value, repeats: Sequence[Size]) -> Value:
+    """With a count for each axis."""
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            one = unsqueeze(b, x, [axis])
+            many = b.broadcast(one, with_item(one.shape, axis, count))
+            x = b.reshape(many, with_item(x.shape, axis, count * x.shape[axis]))
+    return x
+
+
+def space_to_depth(b: Builder, x: Value, block: int, channel_major: bool = False) -> Value:
+    """Undoes `DepthToSpace`, on (batch, channels, *spatial)."""
+    batch, channels, *sizes = x.shape
+    for size in sizes:
+        b.require.equal(size % block, 0, "shape {} does not split into blocks of {}", x.shape, block)
+    counts = [size // block for size in sizes]
+    split = b.reshape(x, (batch, channels, *(n for count in counts for n in (count, block))))
+    outer, inner = range(2, split.rank, 2), range(3, split.rank, 2)
+    moved = b.transpose(split, (0, *((1, *inner) if channel_major else (*inner, 1)), *outer))
+    return b.reshape(moved, (batch, channels * block ** len(sizes), *counts))

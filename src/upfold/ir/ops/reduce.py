@@ -13,7 +13,7 @@ from upfold.ir.values import Type, Value
 from upfold.support.types import Array
 
 # "argmax" is the position of the first largest value, along one axis.
-Statistic = Literal["max", "mean", "sum", "argmax"]
+Statistic = Literal["max", "min", "mean", "sum", "prod", "argmax"]
 # Up to this many terms, a plain float32 sum errs by a few roundings. Longer ones get more precision.
 MOST_PLAIN_TERMS = 64
 
@@ -25,7 +25,7 @@ class Reduce(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         (x,) = inputs
-        for axis in () if self.statistic in ("sum", "max") else self.axes:
+        for axis in self.axes if self.statistic in ("mean", "argmax") else ():
             message = "cannot take the {} over an empty axis of shape {}"
             require.at_least(x.shape[axis], 1, message, self.statistic, x.shape)
         shape = tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
@@ -40,12 +40,13 @@ class Reduce(Op):
         match self.statistic:
             case "argmax":
                 return [x.argmax(self.axes[0], keepdims=True)]
-            case "max":
-                least = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-                return [x.max(self.axes, keepdims=True, initial=least)]
+            case "max" | "min":
+                extreme = np.max if self.statistic == "max" else np.min
+                return [extreme(x, self.axes, keepdims=True, initial=neutral(self.statistic, x.dtype.name))]
             case "mean":
                 return [x.mean(self.axes, np.float64, keepdims=True)]
-        return [x.sum(self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)]
+        total = np.sum if self.statistic == "sum" else np.prod
+        return [total(x, self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)]
 
     def terms(self, *shapes: Dims) -> Size:
         return product(shapes[0][axis] for axis in self.axes)
@@ -55,4 +56,14 @@ class Reduce(Op):
 
     @property
     def picks(self) -> bool:
-        return self.statistic == "max"
+        return self.statistic in ("max", "min")
+
+
+def neutral(statistic: Statistic, dtype: str) -> float:
+    """The term that changes nothing."""
+    if statistic not in ("max", "min"):
+        return int(statistic == "prod")
+    if "int" in dtype:
+        return np.iinfo(dtype).min if statistic == "max" else np.iinfo(dtype).max
+    least, most = (0, 1) if dtype == "bool" else (-np.inf, np.inf)
+    return least if statistic == "max" else most

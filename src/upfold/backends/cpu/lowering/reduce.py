@@ -23,7 +23,7 @@ _ROW_CYCLES = 25  # to combine a vector's lanes and divide, which is mostly late
 def reduce_stage(op: Reduce, x: Value, shape: Shape, order: Order, target: Target) -> Stage:
     (place,), length = op.axes, shape[op.axes[0]]
     axis = tensor_axes(x.rank)[place]
-    kernel = Reduction(Totals(op.statistic, in_float64=op.statistic != "max"), order, axis)
+    kernel = Reduction(Totals(op.statistic, in_float64=not op.picks), order, axis)
     per_output = length / target.lanes + (_ROW_CYCLES if axis == order[-1] else 1)
     # Only a fixed length bounds the scratch that a nested producer would take.
     reach = reach_along(axis, all_of(length)) if x.shape[place] == length > 0 else None

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from math import gcd, inf
-
-import numpy as np
+from math import gcd
 
 from upfold.backends.axes import NHWC, C, X
 from upfold.backends.gpu.codegen.memory import Memory
 from upfold.backends.gpu.codegen.values import Term, Value, all_hold, as_value, at_most, call, number, select
 from upfold.backends.gpu.kernels.elements import each_element
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
-from upfold.ir.ops.reduce import Reduce, Statistic
+from upfold.ir.ops.reduce import Reduce, Statistic, neutral
 
 UNROLL = 4  # so that several loads are under way
 # A work-group, and how many of its neighbours read along the contiguous axis: a cache line's worth.
@@ -35,9 +33,8 @@ class Totals:
     """A `long` sum keeps what each addition rounds away (Knuth's TwoSum): not every device has float64."""
 
     def __init__(self, source: Tensor, statistic: Statistic, count: int, long: bool = True) -> None:
-        self._k, self._mean, self._sums = source.k, statistic == "mean", statistic != "max"
-        least = -inf if source.dtype.startswith("float") else np.iinfo(source.dtype).min
-        self.neutral = 0 if self._sums else least
+        self._k, self._statistic, self._sums = source.k, statistic, statistic in ("sum", "mean")
+        self.neutral = neutral(statistic, source.dtype)
         self.values = [self._k.variable(number(self.neutral)) for _ in range(count)]
         self.errors = [self._k.variable(number(0)) for _ in range(count)] if long and self._sums else []
 
@@ -45,8 +42,12 @@ class Totals:
         k = self._k
         for index, (total, value) in enumerate(zip(self.values, values, strict=True)):
             value = k.let(value.to("float"))
+            if self._statistic == "prod":
+                k.set(total, total * value)
+                continue
             if not self._sums:
-                k.set(total, select((total < value) | call("isnan", "bool", value), value, total))
+                beats = total < value if self._statistic == "max" else value < total
+                k.set(total, select(beats | call("isnan", "bool", value), value, total))
                 continue
             new = k.variable(total + value)
             if self.errors:
@@ -59,7 +60,7 @@ class Totals:
             k.set(total, new)
 
     def result(self, count: Term) -> list[Value]:
-        if not self._mean:
+        if self._statistic != "mean":
             sums = zip(self.values, self.errors, strict=False)  # an infinite sum's error is NaN
             return [select(call("isfinite", "bool", a), a + b, a) for a, b in sums] or self.values
         k, divisor = self._k, as_value(count).to("float")
