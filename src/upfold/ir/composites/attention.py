@@ -4,10 +4,9 @@ import math
 import operator
 from typing import NamedTuple
 
-import numpy as np
-
 from upfold.ir.builder import Builder
 from upfold.ir.composites import norms
+from upfold.ir.composites.positions import iota
 from upfold.ir.composites.products import matmul, transpose_matrices
 from upfold.ir.composites.shaping import unsqueeze
 from upfold.ir.dims import Size
@@ -64,8 +63,8 @@ def band_mask(
     b: Builder, queries: Size, keys: Size, offset: Value | Size, behind: int | None, ahead: int | None
 ) -> Value:
     """A float mask by which query `i` sees the keys from `behind` to `ahead` of key `i + offset`."""
-    rows, columns = unsqueeze(b, _positions(queries), [1]), _positions(keys)
-    shift = offset if isinstance(offset, Value) else constant(np.array(offset))
+    rows, columns = iota(b, queries, 0, 2), iota(b, keys)
+    shift = offset if isinstance(offset, Value) else constant(offset)
 
     def hide(row: Expr, column: Expr, shift: Expr) -> Expr:
         distance = column - (row + shift)
@@ -73,12 +72,6 @@ def band_mask(
         return where_less(math.inf if ahead is None else ahead, distance, -math.inf, early)
 
     return b.map(hide, rows, columns, shift, dtype="float32")
-
-
-def _positions(count: Size) -> Value:
-    if not isinstance(count, int):
-        raise Unsupported("causal attention over a free length")
-    return constant(np.arange(count), "float32")
 
 
 def rotate(b: Builder, x: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:

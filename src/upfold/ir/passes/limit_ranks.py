@@ -13,12 +13,14 @@ from upfold.ir.expr.core import Operand
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import Op, Permutation, permute, with_item
 from upfold.ir.ops.dot import Dot
+from upfold.ir.ops.indexing import Scatter
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.view import Broadcast, Reshape, Transpose
 from upfold.ir.passes.base import Rewriter, graph_pass
 from upfold.ir.values import Value
+from upfold.support.errors import Unsupported
 from upfold.support.types import MAX_RANK, DType
 
 _Groups = list[list[int]]
@@ -63,14 +65,17 @@ class _Merger(Rewriter):
             return self.reshape(x, shape)
         if isinstance(op, Transpose):
             return self._transposed(x, op.order)
-        groups = _groups(op, [value.shape for value in inputs], shape)
+        # An input of another rank is a table, which is read whole.
+        groups = _groups(op, [value.shape for value in inputs if value.rank == x.rank], shape)
         if len(groups) > MAX_RANK:
             return self._in_steps(op, inputs, shape, dtype)
-        few = [self.reshape(value, _sizes(value.shape, groups)) for value in inputs]
+        few = [self.reshape(v, _sizes(v.shape, groups)) if v.rank == x.rank else v for v in inputs]
         return self.reshape(self.add(_regrouped(op, groups), *few, dtype=dtype), shape)
 
     def _in_steps(self, op: Op, inputs: Sequence[Value], shape: Dims, dtype: DType) -> Value:
         x = inputs[0]
+        if isinstance(op, Scatter):  # whose updates may cover less than the whole
+            raise Unsupported(f"scattering into parts of more than {MAX_RANK} axes")
         if not isinstance(op, Broadcast | Pad | Reduce):
             own = _own_axes(op, x.rank)
             wanted = [tuple(n if a in own else shape[a] for a, n in enumerate(v.shape)) for v in inputs]
@@ -113,13 +118,10 @@ def _runs(before: list[int], after: list[int]) -> _Groups:
 
 
 def _own_axes(op: Any, rank: int) -> Sequence[int]:
-    """Those along which it does more than repeat its work. Any new operator must have `axis` or `axes`."""
-    if isinstance(op, Map | Broadcast):
-        return ()
+    """Those along which it does more than repeat its work."""
     if isinstance(op, Dot):
         return rank - 2, rank - 1
-    axes: Sequence[int] = op.axes if hasattr(op, "axes") else (op.axis,)
-    return axes
+    return (op.axis,) if hasattr(op, "axis") else getattr(op, "axes", ())
 
 
 def _groups(op: Op, inputs: Sequence[Dims], output: Dims) -> _Groups:
@@ -141,15 +143,13 @@ def _regrouped(op: Any, groups: _Groups) -> Op:
         return next(number for number, group in enumerate(groups) if axis in group)
 
     match op:
-        case Map() | Dot():
-            return op
         case Broadcast(shape):
             return Broadcast(_sizes(shape, groups))
         case Pad(pads):
             return replace(op, pads=tuple(pads[group[0]] for group in groups))
         case Reduce(_, axes):
             return replace(op, axes=tuple(sorted(set(map(place, axes)))))
-    moved: Op = replace(op, axis=place(op.axis))
+    moved: Op = replace(op, axis=place(op.axis)) if hasattr(op, "axis") else op
     return moved
 
 
