@@ -9,6 +9,7 @@ from upfold.ir.passes.fold_scales import fold_into_producers, fold_into_readers
 from upfold.ir.passes.fuse_maps import fuse_maps
 from upfold.ir.passes.hoist_means import hoist_means
 from upfold.ir.passes.hoist_slices import hoist_slices
+from upfold.ir.passes.limit_ranks import limit_ranks
 from upfold.ir.passes.merge_pointwise import merge_pointwise
 
 # Transposes would hide neighbours from the folds, and so would fused expressions.
@@ -22,6 +23,7 @@ _PASSES = (
     merge_pointwise,
     fold_resizes,
     fuse_maps,
+    limit_ranks,
 )
 
 

@@ -94,7 +94,7 @@ def _stage(
         counted_before=[0, *(before for before, _ in counted)],
         counted_after=[0, *(after for _, after in counted)],
     )
-    in_float64 = op.statistic != "max" and prod(w.kernel for w in windows) > MOST_PLAIN_TERMS
+    in_float64 = not op.picks and prod(w.kernel for w in windows) > MOST_PLAIN_TERMS
     kernel = Pooling(Totals(op.statistic, in_float64), width, at_once, any(w.dilation > 1 for w in windows))
     return Stage(
         f"{op.statistic} pooling" if isinstance(op, Pool) else f"{op.statistic} over axes {list(op.axes)}",
