@@ -8,6 +8,7 @@ Where a `mask` of (time, batch) is zero, the states stay as they are and the out
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +37,25 @@ class Layer:
     def with_gates(self, order: Sequence[int]) -> "Layer":
         """Gate `i` of the result is gate `order[i]` of this."""
         rows = np.arange(self.state_weights.shape[1]).reshape(len(order), -1)[list(order)].ravel()
-        arrays = {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
-        return replace(self, **{name: array[:, rows] for name, array in arrays.items()})
+        return self._indexed((slice(None), rows))
+
+    def of_directions(self, chosen: slice) -> "Layer":
+        return replace(self._indexed(chosen), backwards=self.backwards[chosen])
+
+    def check(self, gates: int) -> None:
+        shapes = [array.shape for array in self._arrays().values()]
+        if any(len(shape) != 3 or 0 in shape for shape in shapes[:2]):
+            raise Error(f"the weights must have 3 axes and not be empty, got shapes {shapes[:2]}")
+        rows = (len(self.backwards), gates * shapes[1][2])
+        if any(shape[:2] != rows for shape in shapes):
+            raise Error(f"the shapes of weights and biases must start with {rows}, got {shapes}")
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
+
+    def _indexed(self, index: Any) -> "Layer":
+        arrays: dict[str, Any] = {name: array[index] for name, array in self._arrays().items()}
+        return replace(self, **arrays)
 
 
 def rnn(
@@ -117,10 +135,12 @@ def lstm(
 
 
 class _Cell:
-    """Collects a `Recurrence`. Slots are updated in the order of their making, and mean their latest value."""
+    """Collects a `Recurrence`. Slots are updated in order, and each stands for its latest value."""
 
     def __init__(self, b: Builder, x: Value, layer: Layer, gates: int, mask: Value | None) -> None:
-        _check(x, layer, gates)
+        layer.check(gates)
+        if x.rank != 3:
+            raise Error(f"a sequence must have 3 axes, got shape {x.shape}")
         self._b, self._x, self._layer, self._gates = b, x, layer, gates
         self._directions, _, self.units = layer.state_weights.shape
         self._slots: dict[Operand, Value] = {}
@@ -204,18 +224,6 @@ class _Cell:
     def _name(self) -> Operand:
         """It gets the operator's own number for it once all are known."""
         return Operand(next(self._numbers))
-
-
-def _check(x: Value, layer: Layer, gates: int) -> None:
-    shapes = layer.input_weights.shape, layer.state_weights.shape
-    if x.rank != 3:
-        raise Error(f"a sequence must have 3 axes, got shape {x.shape}")
-    if any(len(shape) != 3 or 0 in shape for shape in shapes):
-        raise Error(f"the weights must have 3 axes and not be empty, got shapes {shapes[0]} and {shapes[1]}")
-    rows = (len(layer.backwards), gates * shapes[1][2])
-    biases = [bias.shape for bias in (layer.input_bias, layer.state_bias) if bias is not None]
-    if any(shape != rows for shape in (shapes[0][:2], shapes[1][:2], *biases)):
-        raise Error(f"the shapes of weights and biases must start with {rows}, got {[*shapes, *biases]}")
 
 
 def _stored_as(b: Builder, x: Value, dtype: DType) -> Value:
