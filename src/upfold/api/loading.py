@@ -4,15 +4,18 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from upfold.api.model import Model
+from upfold.api.staged_model import StagedModel
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.source import Source, is_tflite, read_source
-from upfold.ir.conditions import Limit
+from upfold.frontends.staging import Allowed
+from upfold.ir.conditions import Limit, has_limits
 from upfold.ir.graph import Graph
 from upfold.runtime.arguments import check_target
 from upfold.runtime.signature import Imported
+from upfold.runtime.staged.segments import Staged
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.lazy import importing
 from upfold.support.limits import OverLimit
@@ -41,11 +44,13 @@ def load(
     check_target("channels_first", method, device)
     try:
         read, file_and_cut = _read(source, inputs, outputs, method, device, fallback)
-        if not isinstance(read, Imported):
+        if isinstance(read, Model):
             return read
         if fallback and device == "cpu" and file_and_cut and find_spec("onnxruntime"):
-            return _LimitedModel(read, method, *file_and_cut)
-        return Model(read, method, device)
+            return (_Limited if isinstance(read, Imported) else _LimitedStaged)(read, method, *file_and_cut)
+        return (
+            Model(read, method, device) if isinstance(read, Imported) else StagedModel(read, method, device)
+        )
     except OutOfMemory:
         raise
     except MemoryError:
@@ -53,11 +58,15 @@ def load(
 
 
 def imported_graphs(source: Source, device: str) -> dict[str, Graph]:
-    """What `load` gives to the passes, by title: the model's graph, or that of each region of upfold's."""
+    """What `load` gives to the passes, by title: the model's graph, or its segments, or upfold's regions."""
     check_target("channels_first", "auto", device)
     read, _ = _read(source, None, None, "auto", device, True)
     if isinstance(read, Imported):
         return {"The graph": read.graph}
+    if isinstance(read, Staged):
+        if read.first is None:
+            raise Error(f"the model has no graph until it is called, because {read.cause}")
+        return {f"Segment {number}": it.graph for number, it in enumerate(read.first.segments, 1)}
     return {f"Region {number}": graph for number, graph in enumerate(read._imported_regions(), 1)}
 
 
@@ -68,8 +77,8 @@ def _read(
     method: Method,
     device: str,
     fallback: bool,
-) -> "tuple[Imported | MixedModel, tuple[ModelFile, Cut] | None]":
-    """With the file and its cut, if an imported graph refuses sizes that the network takes."""
+) -> "tuple[Imported | Staged | MixedModel, tuple[ModelFile, Cut] | None]":
+    """With the file and its cut, if upfold may refuse a call that the network takes."""
     contents = read_source(source)
     # Layers do without the importers, and TFLite models without protobuf.
     if is_tflite(contents):
@@ -78,15 +87,15 @@ def _read(
 
         return import_tflite(contents, inputs, outputs), None
     with importing("upfold.frontends.onnx"):
-        from upfold.frontends.onnx import cut_graph, declares_ranks, import_cut, read_model
+        from upfold.frontends.onnx import cut_graph, declares_ranks, import_network, read_model
 
     file = read_model(contents)
     del contents  # protobuf has its own copy
     cut = cut_graph(file.model.graph, inputs, outputs)
     try:
-        imported = import_cut(file, cut)
-        limited = any(condition.error is Limit for condition in imported.graph.signature.conditions)
-        return imported, (file, cut) if limited else None
+        read = import_network(file, cut, _allowed(device, fallback))
+        limited = read.specialize if isinstance(read, Staged) else has_limits(read.graph.signature.conditions)
+        return read, (file, cut) if limited else None
     except Error as error:
         # A node may only seem malformed, where an input's rank had to be guessed.
         malformed = isinstance(error, Malformed) and declares_ranks(file.model, cut)
@@ -98,6 +107,13 @@ def _read(
     return _mixed(file, cut, method, device, refusal), None
 
 
+def _allowed(device: str, fallback: bool) -> Allowed:
+    """ONNX Runtime takes a new value at no cost, where upfold would compile for it."""
+    if not fallback or not find_spec("onnxruntime"):
+        return Allowed.WEIGHTS
+    return Allowed.SIZES if device == "cpu" else Allowed.SETTINGS
+
+
 def _mixed(file: "ModelFile", cut: "Cut", method: Method, device: str, refusal: str) -> "MixedModel":
     with importing("onnxruntime"):
         from upfold.api.mixed_model import MixedModel
@@ -105,10 +121,10 @@ def _mixed(file: "ModelFile", cut: "Cut", method: Method, device: str, refusal: 
     return MixedModel(file, cut, method, device, refusal)
 
 
-class _LimitedModel(Model):
-    """upfold runs it alone, but for sizes at a `Limit`. Those calls go to a mixed model."""
+class _Limited(Model):
+    """upfold runs it alone, but for calls at a `Limit`. Those go to a mixed model."""
 
-    def __init__(self, imported: Imported, method: Method, file: "ModelFile", cut: "Cut") -> None:
+    def __init__(self, imported: Any, method: Method, file: "ModelFile", cut: "Cut") -> None:
         super().__init__(imported, method)
         self._make_mixed = partial(_mixed, file, cut, method, "cpu")
         self._mixed: MixedModel | None = None
@@ -133,3 +149,7 @@ class _LimitedModel(Model):
             self._mixed = self._make_mixed("upfold does not take these sizes")
         logging.getLogger("upfold.onnxruntime").info("A mixed model takes the call: %s", limit)
         return self._mixed
+
+
+class _LimitedStaged(_Limited, StagedModel):
+    pass

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-import numpy as np
-
 from upfold.api.model import Model
 from upfold.backends.cpu import check_settings, get_num_threads
 from upfold.backends.report import StepReport, Tuned
-from upfold.frontends.onnx.convert import import_cut
 from upfold.frontends.onnx.cut import Cut, cut_graph
 from upfold.frontends.onnx.file import ModelFile
+from upfold.frontends.onnx.importer import import_cut
 from upfold.frontends.onnx.mixed.program import mixed_program
 from upfold.frontends.onnx.mixed.survey import Survey
 from upfold.frontends.onnx.signature import declared_types, describe_value
@@ -24,7 +22,7 @@ from upfold.runtime.handover.program import Settings
 from upfold.runtime.handover.region import Declined, Region
 from upfold.runtime.handover.reports import explain_parts, profile_parts, trace
 from upfold.runtime.signature import TensorInfo
-from upfold.support.errors import Error, OutOfMemory
+from upfold.support.errors import Error
 from upfold.support.types import Array, Method
 
 
@@ -109,8 +107,7 @@ class MixedModel(Model):
             for step in steps
             if isinstance(step, Region)
         ]
-        default, best = sum(t.default_seconds for t in tuned), sum(t.best_seconds for t in tuned)
-        return Tuned(default, best, tuned[0].file if tuned else None)
+        return Tuned.total(tuned)
 
     def _by_name(self, arrays: tuple[Array, ...]) -> dict[str, Any]:
         return dict(zip(self._cut.inputs, arrays, strict=True))
@@ -124,10 +121,4 @@ class MixedModel(Model):
         return array
 
     def _sample(self, info: TensorInfo, value: Any) -> Any:
-        if isinstance(value, np.ndarray) or info.dtype == object:
-            return self._array(info, value)
-        shape = self._shape(info, value)
-        try:
-            return np.ones(shape, info.dtype)
-        except (MemoryError, ValueError):
-            raise OutOfMemory(f"input {info.name!r} of shape {shape} does not fit in memory") from None
+        return self._array(info, value) if info.dtype == object else super()._sample(info, value)

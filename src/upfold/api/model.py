@@ -19,7 +19,7 @@ from upfold.runtime.arrays import as_array, check_device_array, is_on_device
 from upfold.runtime.devices import make_program, tune_program
 from upfold.runtime.explain import describe_steps
 from upfold.runtime.signature import Imported, TensorInfo
-from upfold.support.errors import Error
+from upfold.support.errors import Error, OutOfMemory
 from upfold.support.types import Array, Layout, Method, Shape
 
 
@@ -120,6 +120,16 @@ class Model:
             array = as_array(name, value, info.dtype)
         check_shape(info, array.shape)
         return array
+
+    def _sample(self, info: TensorInfo, value: Any) -> Any:
+        """An array of ones for a shape, to explain a model whose sizes depend on the data."""
+        if isinstance(value, np.ndarray):
+            return self._array(info, value)
+        shape = self._shape(info, value)
+        try:
+            return np.ones(shape, info.dtype)
+        except (MemoryError, ValueError):
+            raise OutOfMemory(f"input {info.name!r} of shape {shape} does not fit in memory") from None
 
     def _shape(self, info: TensorInfo, value: object) -> Shape:
         check_shape(info, shape := shape_of("an input's shape", value))

@@ -30,6 +30,11 @@ class Tuned:
     best_seconds: float
     file: Path | None  # None if there is no convolution
 
+    @staticmethod
+    def total(parts: Sequence["Tuned"]) -> "Tuned":
+        default, best = sum(t.default_seconds for t in parts), sum(t.best_seconds for t in parts)
+        return Tuned(default, best, next((t.file for t in parts if t.file), None))
+
 
 class Runnable(Protocol):
     """Arrays must have the graph's types. NumPy's must be C-contiguous and aligned.
@@ -42,7 +47,9 @@ class Runnable(Protocol):
     ) -> tuple[Array, ...]:
         """`out` is for a lone output, and `parameters` are the graph's."""
 
-    def explain(self, shapes: Sequence[Shape]) -> list[StepReport]: ...
+    def explain(self, shapes: Sequence[Shape], parameters: tuple[int, ...] = ()) -> list[StepReport]: ...
 
-    def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+    def profile(
+        self, arrays: tuple[Array, ...], repeats: int, parameters: tuple[int, ...] = ()
+    ) -> list[tuple[StepReport, float]]:
         """The median seconds of each step."""

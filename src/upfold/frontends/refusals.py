@@ -26,6 +26,6 @@ class Refusals:
     def __str__(self) -> str:
         return "; ".join(what if n == 1 else f"{what} ({n} nodes)" for what, n in self._counts.items())
 
-    def raise_if_any(self) -> None:
+    def raise_if_any(self, error: type[Error] = Error) -> None:
         if self:
-            raise Error(f"the model uses what upfold does not support: {self}")
+            raise error(f"the model uses what upfold does not support: {self}")

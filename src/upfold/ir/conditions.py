@@ -1,9 +1,11 @@
 """What a graph asks of its sizes. Whatever cannot be settled while building is checked for each input."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from upfold.ir.dims import Dims, Size, Sizes, equal, is_natural, select
 from upfold.support.errors import Error
+from upfold.support.types import Shape
 
 
 class Limit(Error):
@@ -25,6 +27,23 @@ class Condition(NamedTuple):
         if margin < 0 or (margin and self.exact):
             message = self.message.format(*sizes.bind(self.details))
             raise self.error(f"at node {self.label!r}: {message}" if self.label else message)
+
+
+def has_limits(conditions: Iterable[Condition]) -> bool:
+    return any(condition.error is Limit for condition in conditions)
+
+
+def check_conditions(conditions: Iterable[Condition], sizes: Sizes, shapes: Sequence[Shape]) -> None:
+    """`shapes` are those of the caller's arrays."""
+    for condition in conditions:
+        try:
+            condition.check(sizes)
+        except Error as error:
+            # A layer's errors are about its input already. A model's may be about any tensor.
+            if condition.label is None:
+                raise
+            listed = " and ".join(map(str, shapes))
+            raise type(error)(f"{error}. So the model does not take input of shape {listed}") from None
 
 
 class Requirements:

@@ -135,6 +135,11 @@ def symbol(name: str) -> Dim:
     return Dim({(Formula(_unbound, (name,), True),): 1})
 
 
+def measured_symbol(number: int, natural: bool) -> Dim:
+    """A size that is read from a tensor at run time. It is none of `symbol`'s, whatever their names."""
+    return Dim({(Formula(_unbound, (f"size{number}", natural), natural),): 1})
+
+
 def size_formula(function: Callable[..., Any], *arguments: Any, natural: bool = False) -> Size:
     """`function(*arguments)`, which is a whole number: now if they are known, and else as an atom."""
     if not any(_formulas(arguments)):
@@ -277,11 +282,27 @@ def is_symbolic(thing: object) -> bool:
 
 def depends_on(thing: object, free: Iterable[Size]) -> bool:
     """Whether any of the `free` sizes is in it."""
-    pending, seen = set(_formulas((thing,))), set[Formula]()
-    while pending:
-        seen |= pending
-        pending = {inner for formula in pending for inner in formula.inner} - seen
-    return not seen.isdisjoint(_formulas(free))
+    return not (find := SymbolFinder())(thing).isdisjoint(find(*free))
+
+
+class SymbolFinder:
+    """Finds the free sizes in things. It looks into each formula once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Formula, frozenset[Dim]] = {}
+
+    def __call__(self, *things: object) -> frozenset[Dim]:
+        found, outer = self._found, set(_formulas(things))
+        pending = list(outer)  # a deep network's formulas nest too deeply for recursion
+        while pending:
+            if (formula := pending[-1]) in found:
+                pending.pop()
+            elif missing := [inner for inner in formula.inner if inner not in found]:
+                pending += missing
+            else:
+                own = [Dim({(formula,): 1})] if formula.function is _unbound else []
+                found[formula] = frozenset(own).union(*map(found.__getitem__, formula.inner))
+        return frozenset[Dim]().union(*map(found.__getitem__, outer))
 
 
 def _formulas(things: Iterable[object]) -> list[Formula]:
@@ -351,7 +372,7 @@ def _broadcast_parts(size: Dim) -> tuple[Size, ...]:
     return atom.arguments if atom and flat else (size,)
 
 
-def _unbound(name: str) -> int:
+def _unbound(name: str, *_: object) -> int:
     raise KeyError(f"the free size {name!r} has no value")
 
 

@@ -1,6 +1,6 @@
 """A node with the values that it reads, and checked access to them."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from upfold.frontends.onnx.file import ModelFile
 from upfold.frontends.onnx.source_node import SourceNode
 from upfold.frontends.refusals import Malformed
+from upfold.frontends.staging import Staging
 from upfold.ir.dims import Size
-from upfold.ir.values import Value
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.types import Array, DType
 
@@ -22,26 +23,44 @@ class Blocked(Exception):
     """A tensor is needed that comes from a node which was already refused."""
 
 
-class Call(SourceNode):
-    """Converters read its attributes before its inputs, so that `Blocked` hides no refusal."""
+class Learned(Exception):
+    """The elements of a computed input have become known, and the converter is to start again."""
 
-    __slots__ = ("_used", "_values", "file")
+
+class Call(SourceNode):
+    """Converters read its attributes before its inputs, so that `Blocked` hides no refusal.
+
+    They may ask for the elements of any input. `staging` sees to those that only a call can tell.
+    """
+
+    __slots__ = ("_learned", "_used", "_values", "file", "staging")
 
     def __init__(
-        self, node: SourceNode, values: Mapping[str, Value], file: ModelFile, used: Container[str] = ()
+        self,
+        node: SourceNode,
+        values: Mapping[str, Value],
+        file: ModelFile,
+        staging: Staging,
+        used: Container[str] = (),
     ) -> None:
         self.proto, self.op_type, self.attributes = node.proto, node.op_type, node.attributes
         self.inputs, self.outputs = node.inputs, node.outputs
-        self._values, self.file, self._used = values, file, used
+        self._values, self.file, self.staging, self._used = values, file, staging, used
+        # For this node alone, or all that follows from a setting would be folded in NumPy.
+        self._learned: dict[int, Value] = {}
 
     def wants(self, index: int) -> bool:
         """Whether anything reads this output."""
         return index < len(self.outputs) and self.outputs[index] in self._used
 
     def value(self, index: int = 0) -> Value:
-        if (value := self._values.get(self.input(index))) is None:
+        if (value := self._learned.get(index) or self._values.get(self.input(index))) is None:
             raise Blocked
         return value
+
+    def values_of(self, names: Iterable[str]) -> dict[str, Value]:
+        """Those of the named tensors that have been converted."""
+        return {name: self._values[name] for name in names if name in self._values}
 
     def real(self, index: int = 0) -> Value:
         """An input of arithmetic. Kernels compute in float32, which would round integers."""
@@ -58,19 +77,19 @@ class Call(SourceNode):
 
     def known(self, index: int, role: str, bulk: bool = False) -> Array:
         """An input that may depend on free sizes. Unless it is `bulk`, it holds settings."""
-        value = self.value(index)
-        if value.dtype.startswith("complex"):
-            raise Malformed(f"{role} cannot have the type {value.dtype}")
-        if not value.is_known:
-            raise Unsupported(f"{role} computed at run time")
-        if not bulk and value.array.size > _MOST_SETTINGS:
-            raise Unsupported(f"more than {_MOST_SETTINGS:,} values for {role}")
-        return value.array
+        return self._elements(index, role, bulk, self.staging.known)
 
     def constant(self, index: int, role: str, bulk: bool = False) -> Array:
-        if (values := self.known(index, role, bulk)).dtype == object:
-            raise Unsupported(f"{role} worked out from free input sizes")
-        return values
+        """If it varies, the network is compiled for each value. Prefer `known` or `sizes`."""
+        return self._elements(index, role, bulk, self.staging.constant)
+
+    def size_of(self, count: Value) -> Size:
+        """The one element of an integer tensor that is never negative."""
+        return self.staging.count(count)
+
+    def decided(self, size: Size, role: str) -> int:
+        """As a number. The network is compiled for each value, so ask a question with few answers."""
+        return int(self.staging.constant(constant(size, "int64"), role).array)
 
     def floats(self, index: int, role: str, bulk: bool = False) -> Array:
         values = self.constant(index, role, bulk)
@@ -94,3 +113,14 @@ class Call(SourceNode):
             return None
         values: list[Any] = self.sizes(index, role)
         return values
+
+    def _elements(self, index: int, role: str, bulk: bool, learn: Callable[[Value, str], Value]) -> Array:
+        value = self.value(index)
+        if value.dtype.startswith("complex"):
+            raise Malformed(f"{role} cannot have the type {value.dtype}")
+        if (learned := learn(value, role)) is not value:
+            self._learned[index] = learned
+            raise Learned
+        if not bulk and value.array.size > _MOST_SETTINGS:
+            raise Unsupported(f"more than {_MOST_SETTINGS:,} values for {role}")
+        return value.array

@@ -1,8 +1,11 @@
 """The walk over a model's nodes, and the report of all that it cannot convert."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 
-from upfold.frontends.onnx.call import Blocked, Call
+from upfold.frontends.onnx.branches import BRANCHES, branch
+from upfold.frontends.onnx.call import Blocked, Call, Learned
 from upfold.frontends.onnx.constants import from_file
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.departures import LIKE_ONNXRUNTIME, may_depart
@@ -11,12 +14,13 @@ from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.opsets import check_form, check_version
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.schema import TensorProto
-from upfold.frontends.onnx.signature import describe_inputs, describe_outputs
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.onnx.table import Converter
+from upfold.frontends.onnx.table import Converter, Operator
 from upfold.frontends.refusals import Refusals
+from upfold.frontends.staging import Allowed, Postponed, Staging
 from upfold.ir.values import Value
-from upfold.runtime.signature import Imported, TensorInfo
+from upfold.runtime.signature import TensorInfo
+from upfold.runtime.staged.segments import Ask
 from upfold.support.errors import Error, Unsupported
 from upfold.support.types import Array
 
@@ -26,41 +30,14 @@ _WITH_WEIGHTS = ("Conv", "QLinearConv", *_PRODUCTS)
 _MOST_REPEATED_BYTES = 1 << 27
 
 
-def import_cut(file: ModelFile, cut: Cut, input_infos: list[TensorInfo] | None = None) -> Imported:
-    """`input_infos` stand in for what the file says of the cut's inputs."""
-    input_infos = describe_inputs(file.model, cut) if input_infos is None else input_infos
-    conversion, refusals = Conversion(file), Refusals()
-    conversion.add_constants(cut.initializers)
-    for info in input_infos:
-        try:
-            conversion.add_input(info)
-        except Unsupported as reason:
-            refusals.add_input(info.name, reason)
-    for node in cut.nodes:
-        try:
-            conversion.convert(node, cut.used)
-        except Blocked:
-            pass
-        except Unsupported as reason:
-            refusals.add_operator(node.op_type, reason)
-        except Error as error:
-            raise type(error)(f"at node {node.label!r}: {error}") from None
-    refusals.raise_if_any()
-
-    outputs = [conversion.values[name] for name in cut.outputs]
-    try:
-        graph = conversion.builder.graph(outputs)
-    except Unsupported as reason:
-        raise Error(f"the model has an output with {reason}, which upfold does not support") from None
-    ranks, dtypes = [y.rank for y in outputs], [y.dtype for y in outputs]
-    return Imported(graph, input_infos, describe_outputs(file.model, cut.outputs, ranks, dtypes))
-
-
 class Conversion:
     """`values` has each of the file's tensors so far, in the file's own type. A refused node adds none."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(
+        self, file: ModelFile, allowed: Allowed = Allowed.NOTHING, ask: Ask | None = None, exact: bool = False
+    ) -> None:
         self._file, self.builder = file, Regions()
+        self.staging = Staging(self.builder, allowed, ask, exact)
         self.values: dict[str, Value] = {}
         self._known: set[str] = set()  # or would be, if no node had been refused
         self._matrices: set[int] = set()  # by address, which a transposed view shares
@@ -76,9 +53,37 @@ class Conversion:
         self.values[info.name] = self.builder.input(info.name, info.dtype.name, info.shape)
         self._known.discard(info.name)
 
+    def walk(self, cut: Cut, refusals: Refusals) -> None:
+        """Goes on past a node that is refused or must wait for a call, to find all that is refused."""
+        for node in cut.nodes:
+            try:
+                self.convert(node, cut.used)
+            except (Blocked, Postponed):
+                pass
+            except Unsupported as reason:
+                refusals.add_operator(node.op_type, reason)
+            except Error as error:
+                raise type(error)(f"at node {node.label!r}: {error}") from None
+
+    def body(self, cut: Cut, inputs: Mapping[str, Value]) -> list[Value]:
+        """The outputs of a subgraph or a function, whose names are its own."""
+        outer, refusals = (self.values, self._known), Refusals()
+        self.values, self._known = dict(inputs), {name for name, x in inputs.items() if x.is_known}
+        try:
+            self.add_constants(cut.initializers)
+            self.walk(cut, refusals)
+            outputs = [self.values[name] for name in cut.outputs if name in self.values]
+        finally:
+            self.values, self._known = outer
+        if refusals:
+            raise Unsupported(f"({refusals})")
+        if len(outputs) < len(cut.outputs):
+            raise Blocked
+        return outputs
+
     def convert(self, node: SourceNode, used: set[str]) -> None:
         """Adds its outputs to `values`. Raises `Unsupported`, or `Blocked` if an input is not among them."""
-        if (operator := OPERATORS.get(node.op_type)) is None:
+        if (operator := self._operator(node)) is None:
             raise Unsupported
         check_version(node, self._file.opset)
         known = self._known.issuperset(filter(None, node.inputs))
@@ -92,7 +97,7 @@ class Conversion:
         check_form(node, self._file.opset, operator.most_inputs)
         if known or node.op_type in ("Shape", "Size"):
             self._known.update(node.outputs)
-        results = self._results(convert, Call(node, self.values, self._file, used), known)
+        results = self._results(convert, Call(node, self.values, self._file, self.staging, used), known)
         made = {name: y for name, y in zip(node.outputs, results, strict=False) if name and y is not None}
         if any(name in used and name not in made for name in node.outputs):
             raise Unsupported("more than one output")
@@ -102,14 +107,19 @@ class Conversion:
 
     def may_depart(self, node: SourceNode) -> bool:
         """Whether ONNX Runtime might give other shapes or positions for a node that has been converted."""
-        return may_depart(Call(node, self.values, self._file))
+        return may_depart(Call(node, self.values, self._file, self.staging))
+
+    def _operator(self, node: SourceNode) -> Operator | None:
+        if node.op_type == "If":
+            return Operator(partial(branch, self.body), BRANCHES, None)
+        return OPERATORS.get(node.op_type)
 
     def _results(self, convert: Converter, node: Call, known: bool) -> Sequence[Value | None]:
         b, inputs = self.builder, [self.values[name] for name in node.inputs if name in self.values]
         b.labels = (node.label,)
         if "string" in [x.dtype for x in inputs]:
             raise Unsupported("type string")
-        copies = not known or "Conv" in node.op_type
+        copies = (not known or "Conv" in node.op_type) and node.op_type != "If"
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
         for array in [x.array for x in inputs if copies and x.is_constant]:
             if node.op_type in _PRODUCTS:
@@ -117,7 +127,7 @@ class Conversion:
             waits = not any(array.strides) and not node.op_type.startswith(_WITH_WEIGHTS)
             (b.budget.expand if waits else b.budget.compute)(array.nbytes)
         try:
-            result = convert(b, node)
+            result = _until_learned(convert, b, node)
         except (TypeError, ValueError, OverflowError) as error:  # NumPy's, on a type or a rank that it lacks
             if not known or isinstance(error, Error):
                 raise
@@ -130,3 +140,9 @@ class Conversion:
             if self._repeated_bytes > _MOST_REPEATED_BYTES:
                 raise Unsupported("a large weight that many products share")
         self._matrices.add(address)
+
+
+def _until_learned(convert: Converter, b: Regions, node: Call) -> Value | Sequence[Value | None]:
+    while True:
+        with suppress(Learned):
+            return convert(b, node)

@@ -46,7 +46,10 @@ class Cut(cut.Cut[SourceNode]):
         return {name: rank for name, (_, rank) in first.items()}
 
 
-def cut_graph(graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Cut:
+def cut_graph(
+    graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None, outer: Sequence[str] = ()
+) -> Cut:
+    """`outer` names the tensors that a subgraph reads of the graphs around it. They count as inputs."""
     listed = (graph.input, graph.output, graph.initializer, graph.sparse_initializer, graph.value_info)
     check_limit("tensors", sum(map(len, listed)), MOST_CONNECTIONS)
     initializers: dict[str, TensorProto] = {}
@@ -61,7 +64,7 @@ def cut_graph(graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence
     # Old files list their weights among the inputs as well.
     weights = {*initializers, *(node.output[0] for node in sparse)}
     file_inputs = [value.name for value in graph.input if value.name not in weights]
-    ends = (file_inputs, [value.name for value in graph.output])
+    ends = ([*file_inputs, *outer], [value.name for value in graph.output])
     part = cut.cut_nodes(list(map(SourceNode, (*sparse, *graph.node))), initializers, ends, inputs, outputs)
     _check_names([*part.inputs, *part.used, *(name for node in part.nodes for name in node.outputs if name)])
     needed = part.used.difference(part.inputs)

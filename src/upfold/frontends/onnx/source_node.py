@@ -13,6 +13,7 @@ Text = TypeVar("Text", bound=str)
 _FIELDS: dict[int, str] = {
     AttributeProto.FLOAT: "f",
     AttributeProto.FLOATS: "floats",
+    AttributeProto.GRAPH: "g",
     AttributeProto.INT: "i",
     AttributeProto.INTS: "ints",
     AttributeProto.STRING: "s",
@@ -39,7 +40,7 @@ class SourceNode:
         if len(self.attributes) < len(listed):
             raise Malformed(f"node {self.label!r} has two attributes of one name")
         if self.op_type in WITH_BODIES or self.op_type != kind:
-            self.inputs += [name for graph in subgraphs(proto) for name in _captured(graph)]
+            self.inputs += [name for graph in subgraphs(proto) for name in captured(graph)]
 
     @property
     def output(self) -> str:
@@ -81,6 +82,9 @@ class SourceNode:
     def tensor(self, name: str) -> TensorProto:
         return self._attribute(name, AttributeProto.TENSOR).t
 
+    def graph(self, name: str) -> GraphProto:
+        return self._attribute(name, AttributeProto.GRAPH).g
+
     def flag(self, name: str, default: bool = False) -> bool:
         """Runtimes disagree on other values than 0 and 1."""
         if (value := self.integer(name, int(default))) not in (0, 1):
@@ -114,7 +118,8 @@ class SourceNode:
         return attribute
 
 
-def _captured(graph: GraphProto) -> list[str]:
+def captured(graph: GraphProto) -> list[str]:
+    """The tensors that a subgraph reads of the graphs around it."""
     check_limit("nodes in a subgraph", len(graph.node), MOST_NODES)
     nodes = [SourceNode(proto) for proto in graph.node]
     given = (*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))

@@ -6,10 +6,10 @@ from functools import partial
 from math import prod
 
 from upfold.frontends.gain import ONNX_RUNTIME
-from upfold.frontends.onnx.convert import import_cut
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.departures import MAY_DEPART, departs_at, departs_at_some_sizes
 from upfold.frontends.onnx.file import ModelFile
+from upfold.frontends.onnx.importer import import_cut
 from upfold.frontends.onnx.inference import expanded_nodes
 from upfold.frontends.onnx.mixed.checks import host_model
 from upfold.frontends.onnx.mixed.partition import CONVOLUTIONS, Part, partition

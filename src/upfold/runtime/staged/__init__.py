@@ -1,0 +1,1 @@
+"""Networks whose sizes or settings are known only at run time."""
