@@ -35,6 +35,8 @@ class Cut:
     vector_axes: frozenset[int]
     boxes: Box = (1, 1, 1, 1, 1)  # how many along each axis
     cycles: float = 0
+    # Whether each unit along C and then N waits for the one before, as the time steps of a recurrence do.
+    in_turn: bool = False
 
     def units(self, extent: Box) -> list[int]:
         units = [
@@ -88,6 +90,8 @@ def cold_cycles(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], targ
 
 def best_cut(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target: Target, threads: int) -> Cut:
     """Halves the box again and again, each time along the axis where that costs least."""
+    if stage.own_cut:
+        return stage.own_cut(extent, threads)
     unit, shift = _alignment(stage)
     cut = Cut(unit, shift, frozenset((C, stage.order[-1])))
     units, estimate = cut.units(extent), _Estimate(stage, extent, tensors, target)

@@ -61,7 +61,7 @@ class Plan:
 
     def _header(self, works: Sequence[Work]) -> Packed:
         launches = []
-        for step, first_task, tasks, _ in works:
+        for step, first_task, tasks, *_ in works:
             _, units, boxes = self._splits[step]
             descriptor = self.linked.descriptors[step].address
             launches += Launch.words(
@@ -108,9 +108,12 @@ class Plan:
         if 0 in extent:
             return _Split(Work(index, 0, 0, 0), units, units)
         boxes = [ceil_div(n, most) for n, most in zip(units, step.most_units, strict=True)]
+        wanted, growth = prod(cut.boxes), prod(extent) / prod(nominal)
+        if cut.in_turn:
+            boxes[C], boxes[N] = units[C], units[N]
+            return _Split(Work(index, 0, prod(boxes), cut.cycles * growth, prod(boxes[Z:C])), units, boxes)
         if extent[C] == nominal[C]:
             boxes[C] = cut.boxes[C]
-        wanted, growth = prod(cut.boxes), prod(extent) / prod(nominal)
         if wanted > 1:
             wanted = max(round(wanted * growth), prod(boxes))
             wanted += -wanted % self._executable.threads

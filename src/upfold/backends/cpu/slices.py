@@ -14,6 +14,7 @@ class Work(NamedTuple):
     first_task: int
     tasks: int
     cycles: float  # until all threads are done
+    turn: int = 0  # if its tasks take turns, how many run together
 
 
 def in_slices(steps: Iterable[Work], threads: int) -> list[list[Work]]:
@@ -30,8 +31,9 @@ def in_slices(steps: Iterable[Work], threads: int) -> list[list[Work]]:
 
 
 def _parts(step: Work, threads: int) -> Iterable[Work]:
-    """Each has as many tasks for every thread."""
-    each = max(int(step.tasks * _SLICE_CYCLES / step.cycles) // threads, 1) * threads
+    """Each has as many tasks for every thread, or whole turns."""
+    group = step.turn or threads
+    each = max(int(step.tasks * _SLICE_CYCLES / step.cycles) // group, 1) * group
     for first in range(0, step.tasks, each):
         tasks = min(each, step.tasks - first)
-        yield Work(step.step, first, tasks, step.cycles * tasks / step.tasks)
+        yield Work(step.step, first, tasks, step.cycles * tasks / step.tasks, step.turn)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from upfold.backends.axes import AXES, NHWC, Box, Order
 from upfold.backends.cpu.codegen.records import Packed
@@ -16,6 +16,9 @@ from upfold.backends.cpu.kernels.kernel import Kernel
 from upfold.backends.derived import Derived
 from upfold.ir.values import Value
 from upfold.support.types import Array, DType
+
+if TYPE_CHECKING:
+    from upfold.backends.cpu.boxes import Cut
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class Stage:
     unit: Box = (1, 1, 1, 1, 1)
     shift: Box = (0, 0, 0, 0, 0)
     multiple: Box = (1, 1, 1, 1, 1)  # of which both ends of a box must be
+    own_cut: Callable[[Box, int], Cut] | None = None  # for an extent and threads, if not any box will do
     converts: bool = False  # whether it only changes the order
     output: Value | None = None  # None for a value within one node
     edges: Value | None = None  # the tensor whose batch and spatial size it has; None if it goes on for ever

@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from upfold.backends.axes import NHWC, C, Order, tensor_axes
+from upfold.backends.axes import NCHW, NHWC, C, Order, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
-from upfold.backends.cpu.lowering import basic, dot, indexing, pooling, reduce, resampling
+from upfold.backends.cpu.lowering import basic, dot, indexing, pooling, recurrence, reduce, resampling
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
 from upfold.backends.cpu.lowering.size_classes import batch_class, close_size, rough_size
@@ -29,6 +29,7 @@ from upfold.ir.ops.gather import Gather
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.view import Transpose
@@ -67,6 +68,8 @@ class Lowering:
                 return None
             case Pool() | Reduce() | DepthToSpace():
                 return NHWC
+            case Recurrence():
+                return NCHW
         return None
 
     def stage(self, node: Node, specializer: Specializer, layouts: Layouts) -> Stage:
@@ -103,6 +106,8 @@ class Lowering:
                 return reduce.reduce_stage(op, x, shape, order, target)
             case Dot():
                 return dot.dot_stage(node, specializer.sizes, target)
+            case Recurrence():
+                return recurrence.recurrence_stage(node, specializer, target)
             case Pad(mode="constant"):
                 return self._pad(op, x, shape, order)
             case Pad():
@@ -143,7 +148,7 @@ class Lowering:
 def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
     """In NCHW, axis 1 is like any other to some kernels. It may then be a length that varies."""
     match node.op:
-        case Dot():
+        case Dot() | Recurrence():
             return True
         case Reduce("argmax"):
             return False
