@@ -13,7 +13,9 @@ import numpy as np
 from upfold.ir import exact
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dim, Dims, Size, is_symbolic, size_formula, symbol
-from upfold.ir.expr.core import Expr, Operand, Scalar, nodes
+from upfold.ir.expr import casts
+from upfold.ir.expr.core import Expr, Operand, Scalar, as_expr, nodes
+from upfold.ir.expr.functions import nearest_float16
 from upfold.ir.graph import Graph, Node, Signature, needed_nodes
 from upfold.ir.ops.base import Op, Permutation, permute
 from upfold.ir.ops.concat import Concat
@@ -24,7 +26,7 @@ from upfold.ir.ops.view import Broadcast, Reshape, Slice, Transpose, View
 from upfold.ir.values import Type, Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.limits import MOST_CONNECTIONS, Budget, check_limit
-from upfold.support.types import MAX_RANK, Array, DType, Shape
+from upfold.support.types import MAX_RANK, MOST_AXES, Array, DType, Shape, as_bits, compute_type, stored_array
 
 _RUN_TIME_TYPES = frozenset(get_args(DType))
 _MOST_ELEMENTS = 2**48  # beyond any memory; planning for such a tensor would hang or overflow
@@ -96,13 +98,15 @@ class Builder:
         node = Node(op, tuple(inputs), tuple([Value(*kind) for kind in types]), self.labels)
         for value in node.inputs + node.outputs:
             _check_runs(value)
+        if op.channels_first and inputs[0].rank > MAX_RANK:
+            raise Unsupported(f"more than {MAX_RANK} axes")
         self._append(node)
         return node.outputs
 
     def map(self, function: Callable[..., Expr], *terms: Value | float, dtype: DType | None = None) -> Value:
         """Applies `function` to an expression for each term, with NumPy's broadcasting.
 
-        The result is by default stored as the first tensor among the terms is.
+        The result is by default stored as the first tensor is that is computed in the result's type.
         """
         values = [term for term in terms if isinstance(term, Value)]
         rank, known = max(value.rank for value in values), all(value.is_constant for value in values)
@@ -110,17 +114,40 @@ class Builder:
 
         def argument(term: Value | float) -> Expr:
             if not isinstance(term, Value):
-                return Scalar(float(term))
+                return as_expr(term)
+            _check_type(term)
+            kind = compute_type(term.dtype)
             if term.is_constant and term.array.size == 1 and not known:
-                return Scalar(float(term.array.item()))
-            return operands.setdefault(term, Operand(len(operands)))
+                return casts.decoded(Scalar(as_bits(term.array).item(), kind), term.dtype)
+            return operands.setdefault(term, casts.decoded(Operand(len(operands), kind), term.dtype))
 
-        op = Map(function(*map(argument, terms)))
+        result = as_expr(function(*(arguments := list(map(argument, terms)))))
+        pairs = zip(terms, arguments, strict=True)
+        alike = (x.dtype for x, read in pairs if isinstance(x, Value) and read.type == result.type)
+        dtype = dtype or next(alike, result.type)
         # Kernels would convert a constant again for each use.
         wide = (
             constant(x.array, "float32") if x.is_constant and x.dtype == "float16" else x for x in operands
         )
-        return self.add(op, *[self.raise_rank(x, rank) for x in wide], dtype=dtype or values[0].dtype)
+        op = Map(casts.encoded(result, dtype))
+        return self.add(op, *[self.raise_rank(x, rank) for x in wide], dtype=dtype)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        """Floats are cut toward zero for an integer type, and integers wrap around."""
+        if x.dtype == dtype:
+            return x
+        if x.is_known:
+            return self.compute("cast", x, dtype=dtype)
+        before = self.producer(x)
+        # A pass may skip the rounding to float16, but in a cast there and back that is the purpose.
+        if (
+            x.dtype == "float16"
+            and before
+            and isinstance(before.op, Map)
+            and isinstance(before.op.expr, Operand)
+        ):
+            return self.map(lambda x: casts.cast(nearest_float16(x), dtype), x, dtype=dtype)
+        return self.map(lambda x: casts.cast(x, dtype), x, dtype=dtype)
 
     def compute(self, name: str, *values: Value, dtype: str | None = None) -> Value:
         """NumPy's elementwise function `name`, or "cast", on known values. Integers divide toward zero."""
@@ -214,7 +241,7 @@ class Builder:
         with np.errstate(all="ignore"):
             results = op.evaluate(*(x.array for x in inputs))
             return [
-                y if symbolic else np.asarray(y, kind.dtype) for y, kind in zip(results, types, strict=True)
+                y if symbolic else stored_array(y, kind.dtype) for y, kind in zip(results, types, strict=True)
             ]
 
 
@@ -223,8 +250,12 @@ def channels_first_order(rank: int) -> Permutation:
 
 
 def _check_runs(value: Value) -> None:
-    if value.rank > MAX_RANK:
-        raise Unsupported(f"more than {MAX_RANK} axes")
+    if value.rank > MOST_AXES:
+        raise Unsupported(f"more than {MOST_AXES} axes")
+    _check_type(value)
+
+
+def _check_type(value: Value) -> None:
     if value.dtype not in _RUN_TIME_TYPES:
         raise Unsupported(f"type {value.dtype}")
 

@@ -82,8 +82,8 @@ class Signature:
 class Graph:
     """A value that is neither an input nor a node's output is known.
 
-    A node whose output has an integer type must make whole numbers that fit it. So a type says how values are
-    stored, and changes none, but for rounding to float16. A pass may skip that rounding.
+    A node that stores floats in an integer type must make whole numbers that fit it, while integers wrap
+    around. A pass may skip the rounding to float16.
     """
 
     inputs: tuple[Value, ...]

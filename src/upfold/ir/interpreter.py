@@ -7,7 +7,7 @@ import numpy as np
 from upfold.ir.expr.evaluate import evaluate
 from upfold.ir.graph import Graph
 from upfold.ir.values import Value
-from upfold.support.types import Array
+from upfold.support.types import Array, stored_array
 
 
 def interpret(graph: Graph, arrays: Sequence[Array], parameters: Sequence[int] = ()) -> list[Array]:
@@ -23,6 +23,6 @@ def interpret(graph: Graph, arrays: Sequence[Array], parameters: Sequence[int] =
             if node.epilogue:
                 results = [evaluate(node.epilogue.expr, [*results, *map(array, node.epilogue.operands)])]
             computed.update(
-                (y, np.asarray(result, y.dtype)) for y, result in zip(node.outputs, results, strict=True)
+                (y, stored_array(result, y.dtype)) for y, result in zip(node.outputs, results, strict=True)
             )
     return list(map(array, graph.outputs))

@@ -11,7 +11,17 @@ from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, nodes
 from upfold.ir.graph import Graph, Node
 from upfold.ir.values import Value
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_SIGNS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "less": "<",
+    "equal": "==",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+}
 _MOST_PRINTED_ELEMENTS = 8
 _X = Operand(0)
 # These are printed by name: their polynomials would fill several lines.
@@ -55,10 +65,11 @@ def format_expr(root: Expr) -> str:
             case Operand(index):
                 texts[part] = f"${index}"
             case Scalar(value):
-                texts[part] = f"{value:g}"
+                texts[part] = f"{value:g}" if part.is_float else str(value)
             case Apply(primitive, arguments):
                 sign, inner = _SIGNS.get(primitive), [texts[argument] for argument in arguments]
-                texts[part] = f"({f' {sign} '.join(inner)})" if sign else f"{primitive}({', '.join(inner)})"
+                name = {"convert": part.type, "bits": f"bits_as_{part.type}"}.get(primitive, primitive)
+                texts[part] = f"({f' {sign} '.join(inner)})" if sign else f"{name}({', '.join(inner)})"
                 if uses[part] > 1:
                     named.append(f"t{len(named)} = {texts[part]}")
                     texts[part] = f"t{len(named) - 1}"
@@ -70,12 +81,14 @@ def _with_names(root: Expr) -> Expr:
     new: dict[Expr, Expr] = {}
     for part in nodes(root):
         new[part] = (
-            Apply(part.primitive, tuple(new[a] for a in part.arguments)) if isinstance(part, Apply) else part
+            Apply(part.primitive, tuple(new[a] for a in part.arguments), part.type)
+            if isinstance(part, Apply)
+            else part
         )
         for name, pattern in _PATTERNS.items():
             found: dict[Expr, Expr] = {}
             if _matches(pattern, part, found):
-                new[part] = Apply(name, (new[found[_X]],))
+                new[part] = Apply(name, (new[found[_X]],), part.type)
     return new[root]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from upfold.ir.dims import Dims, Sizes, is_symbolic
 from upfold.support.lazy import cached_property
-from upfold.support.types import Array, DType
+from upfold.support.types import Array, DType, NumpyType
 
 
 class Type(NamedTuple):
@@ -79,4 +79,4 @@ def constant(values: Any, dtype: str | None = None) -> Value:
 
 
 # NumPy takes microseconds to name a type.
-_TYPE_NAMES = {np.dtype(name): name for name in get_args(DType)}
+_TYPE_NAMES = {np.dtype(name): name for name in get_args(NumpyType)}

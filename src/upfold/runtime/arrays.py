@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from upfold.support.errors import Error, OutOfMemory
-from upfold.support.types import Array, DType, Shape
+from upfold.support.types import Array, DType, NumpyType, Shape
 
 FLOAT32 = np.dtype(np.float32)
 _INT32 = np.dtype(np.int32)
 _NDARRAY = np.ndarray
 # NumPy takes microseconds to name a type.
 _NARROW_TYPES: dict[type, DType] = {np.float16: "float16", np.uint8: "uint8", np.int8: "int8"}
-_DEVICE_TYPES: dict[np.dtype[Any], DType] = {np.dtype(name): name for name in get_args(DType)}
+_LISTED_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}  # what a list may hold for each kind of type
+_DEVICE_TYPES: dict[np.dtype[Any], DType] = {np.dtype(name): name for name in get_args(NumpyType)}
 
 
 def is_ready(value: object) -> TypeGuard[Array]:
@@ -131,9 +132,9 @@ def as_array(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     if dtype == FLOAT32:
         return as_float32(name, value)
     array = to_numpy(name, value)
-    if isinstance(value, list | tuple) and array.dtype.kind in ("iu" if dtype.kind in "iu" else "iuf"):
+    if isinstance(value, list | tuple) and array.dtype.kind in _LISTED_KINDS.get(dtype.kind, ""):
         _check_range(name, array, dtype)
-    elif array.dtype.type is not dtype.type:
+    elif array.dtype.newbyteorder("=") != dtype:
         found = array.dtype if array.ndim else type(value).__name__
         raise Error(f"{name} must be an array of {dtype}, got {found}")
     return _plain(name, array, dtype)
@@ -174,8 +175,10 @@ def _plain(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _check_range(name: str, array: Array, dtype: np.dtype[Any]) -> None:
-    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    outside = array[np.isfinite(array) & ((array < float(limits.min)) | (array > float(limits.max)))]
+    if dtype.kind == "b":
+        return
+    limits, exact = (np.finfo(dtype), float) if dtype.kind == "f" else (np.iinfo(dtype), int)
+    outside = array[np.isfinite(array) & ((array < exact(limits.min)) | (array > exact(limits.max)))]
     if outside.size:
         raise Error(f"{name} must fit {dtype} ({limits.min} to {limits.max}), got {outside[0]}")
 

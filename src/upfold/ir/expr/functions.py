@@ -11,7 +11,7 @@ with a rational function made linear by the previous round's denominator.
 import math
 from collections.abc import Callable
 
-from upfold.ir.expr.core import Expr, Scalar, Term, apply, at_least, at_most, where_less
+from upfold.ir.expr.core import Expr, Scalar, Term, apply, at_least, at_most, equal, where_less
 
 SELU_ALPHA = 1.6732632423543772
 SELU_GAMMA = 1.0507009873554805
@@ -37,7 +37,7 @@ _TANH_DENOMINATOR = (1.0, 0.467529018, 0.0260514316, 0.000336142381, 8.21994175e
 
 
 def absolute(x: Expr) -> Expr:
-    return apply("abs", x)
+    return apply("abs", x) if x.is_float else where_less(x, 0, -x, x)
 
 
 def sqrt(x: Expr) -> Expr:
@@ -56,7 +56,21 @@ POWERS: dict[float, Callable[[Expr], Expr]] = {
 
 
 def floor(x: Expr) -> Expr:
-    return apply("floor", x)
+    return apply("floor", x) if x.is_float else x
+
+
+def nearest(x: Expr) -> Expr:
+    """The nearest whole number, with ties to even."""
+    return apply("round", x) if x.is_float else x
+
+
+def is_nan(x: Expr) -> Expr:
+    """Not by comparing it with itself, which Mesa's compiler takes for true."""
+    return ~(at_most(x, 0) < 1)
+
+
+def is_inf(x: Expr) -> Expr:
+    return equal(absolute(x), math.inf)
 
 
 def ceil(x: Expr) -> Expr:
@@ -71,7 +85,7 @@ def nearest_float16(x: Expr) -> Expr:
 
 
 def sign(x: Expr) -> Expr:
-    return where_less(x, 0.0, -1.0, where_less(0.0, x, 1.0, x))
+    return where_less(x, 0, -1, where_less(0, x, 1, x))
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
@@ -98,11 +112,11 @@ def normalize(x: Expr, mean: Expr, scale: Expr, offset: Expr) -> Expr:
 
 
 def relu(x: Expr) -> Expr:
-    return at_least(x, 0.0)
+    return at_least(x, 0)
 
 
 def leaky_relu(x: Expr, slope: Term) -> Expr:
-    return where_less(x, 0.0, x * slope, x)
+    return where_less(x, 0, x * slope, x)
 
 
 def thresholded_relu(x: Expr, threshold: float) -> Expr:
@@ -192,7 +206,7 @@ def mish(x: Expr) -> Expr:
 
 def _unless_nan(x: Expr, otherwise: Expr) -> Expr:
     """`x` where it is NaN."""
-    if isinstance(x, Scalar) and not math.isnan(x.value):
+    if not x.is_float or (isinstance(x, Scalar) and not math.isnan(x.value)):
         return otherwise
     return where_less(at_most(x, 0.0), 1.0, otherwise, x)
 

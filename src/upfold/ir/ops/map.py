@@ -18,7 +18,7 @@ from upfold.support.types import Array
 
 @dataclass(frozen=True)
 class Map(Op):
-    """It computes in float32. All inputs have the same rank, and axes of size 1 broadcast."""
+    """All inputs have the same rank, and axes of size 1 broadcast."""
 
     expr: Expr
 

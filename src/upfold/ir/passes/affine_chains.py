@@ -28,7 +28,7 @@ def affine_chains(graph: Graph, shifts: bool) -> dict[Value, Chain]:
         if not isinstance(node.op, Map) or len(variables) != 1:
             continue
         (source,) = variables
-        if source.is_integer or node.output.is_integer:
+        if not {source.dtype, node.output.dtype} <= {"float32", "float16"}:
             continue
         constants = _channel_constants(node, source.shape[1] if source.rank > 1 else 0)
         if constants is None:

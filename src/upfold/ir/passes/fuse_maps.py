@@ -3,8 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from upfold.ir.expr.casts import as_stored
 from upfold.ir.expr.core import Apply, Expr, Operand, nodes, substitute
 from upfold.ir.graph import Graph, Node, needed_nodes
+from upfold.ir.ops.conv import Conv
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.view import Broadcast
 from upfold.ir.passes.base import graph_pass, substituted
@@ -30,12 +32,13 @@ def fuse_maps(graph: Graph) -> Graph:
     # None stands for any reader that is not elementwise, the caller included.
     readers: defaultdict[Value, set[_Group | None]] = defaultdict(set, {y: {None} for y in graph.outputs})
     steps: list[Node | _Group] = []
+    sums = {node.output for node in graph.nodes if isinstance(node.op, Conv) and node.output.is_integer}
     for node in reversed(_without_broadcasts(graph)):
         group = None
         if isinstance(node.op, Map):
             primitives = sum(isinstance(part, Apply) for part in nodes(node.op.expr))
             group = next(iter(readers[node.output])) if len(readers[node.output]) == 1 else None
-            if group is None or not _may_join(group, node, primitives):
+            if group is None or not _may_join(group, node, primitives, sums):
                 group = _Group([], set(), 0)
                 steps.append(group)
             group.members.append((node, node.op.expr))
@@ -59,12 +62,12 @@ def _without_broadcasts(graph: Graph) -> tuple[Node, ...]:
     return needed_nodes([absorbing(n) if isinstance(n.op, Map) else n for n in graph.nodes], graph.outputs)
 
 
-def _may_join(group: _Group, node: Node, primitives: int) -> bool:
+def _may_join(group: _Group, node: Node, primitives: int, sums: set[Value]) -> bool:
     result = group.members[0][0].output
     # Work on a tensor that is broadcast later, such as a gate, would be repeated for every pixel.
     broadcast = any(size == 1 and to != 1 for size, to in zip(node.output.shape, result.shape, strict=True))
     # Only one convolution can store a group's result. Another would have to write int32 instead of 8 bits.
-    second_sum = all(any(x.dtype == "int32" for x in values) for values in (group.inputs, node.inputs))
+    second_sum = not sums.isdisjoint(group.inputs) and not sums.isdisjoint(node.inputs)
     return (
         not broadcast
         and not second_sum
@@ -81,11 +84,13 @@ def _fused(group: _Group) -> Node:
     inputs = tuple(dict.fromkeys(x for node, _ in members for x in node.inputs if x in group.inputs))
     exprs: dict[Value, Expr] = {x: Operand(index) for index, x in enumerate(inputs)}
     for node, expr in members:
-        exprs[node.output] = substitute(expr, [_as_stored(exprs[x]) for x in node.inputs])
+        result = substitute(expr, [exprs[x] for x in node.inputs])
+        exprs[node.output] = result if node is last else _read_back(result, node.output)
     labels = tuple(dict.fromkeys(label for node, _ in members for label in node.labels))
     return Node(Map(exprs[last.output]), inputs, last.outputs, labels)
 
 
-def _as_stored(value: Expr) -> Expr:
+def _read_back(result: Expr, y: Value) -> Expr:
     """A node's product is rounded before the next node adds to it, or `a * a - a * a` would not be zero."""
-    return settled(value) if isinstance(value, Apply) and value.primitive == "mul" else value
+    is_product = isinstance(result, Apply) and result.primitive == "mul" and result.is_float
+    return as_stored(settled(result) if is_product else result, y.dtype)

@@ -48,7 +48,7 @@ class Neon(Arm, NativeFloats):
         """The positions of each element's four bytes."""
         return indices * 0x04040404 + 0x03020100
 
-    def permute(self, vector: Float, indices: Int) -> Float:
+    def permute_words(self, vector: Float, indices: Int) -> Float:
         picks = indices.split("i8")
         picked = _neon(f"tbl1.{picks.suffix}", picks, vector.bits().split("i8"), picks)
         return picked.split("i32").as_float()

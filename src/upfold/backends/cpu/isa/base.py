@@ -41,6 +41,16 @@ class Isa:
 
     def permute(self, vector: Float, indices: Int) -> Float:
         """`vector[indices]`."""
+        if vector.element == "float":
+            return self.permute_words(vector, indices)
+        bits = vector.bits()
+        low, high = (
+            self.permute_words(half.resized("i32").as_float(), indices).bits().resized("i64")
+            for half in (bits, bits >> 32)
+        )
+        return (high << 32 | low).as_float()
+
+    def permute_words(self, vector: Float, indices: Int) -> Float:
         result = vector
         for lane in range(self.lanes):
             result = result.with_lane(lane, vector.lane(indices.lane(lane)))
@@ -48,12 +58,13 @@ class Isa:
 
     def round(self, k: Emitter, x: Float) -> Float:
         # Without a rounding instruction, LLVM's own would call the C library.
-        whole = k.constant(2.0**23).apply("copysign", x)
-        return k.select(x.apply("fabs") < k.constant(2.0**23), (x + whole - whole).apply("copysign", x), x)
+        least_whole = x.like(2.0 ** (23 if x.element == "float" else 52))
+        whole = least_whole.apply("copysign", x)
+        return k.select(x.apply("fabs") < least_whole, (x + whole - whole).apply("copysign", x), x)
 
     def floor(self, k: Emitter, x: Float) -> Float:
         nearest = self.round(k, x)
-        return k.select(x < nearest, nearest - k.constant(1), nearest)
+        return k.select(x < nearest, nearest - x.like(1), nearest)
 
     def larger(self, k: Emitter, a: Float, b: Float) -> Float:
         """NaN if either is."""

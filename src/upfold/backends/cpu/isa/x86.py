@@ -50,7 +50,7 @@ class Avx(X86, NativeFloats):
     fuses_products: ClassVar[bool] = True
     masked_loads: bool = True
 
-    def permute(self, vector: Float, indices: Int) -> Float:
+    def permute_words(self, vector: Float, indices: Int) -> Float:
         name = {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[self.lanes]
         return vector.named(vector.code.intrinsic(name, vector.type, vector, indices))
 

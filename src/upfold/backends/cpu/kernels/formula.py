@@ -4,74 +4,96 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import View
+from upfold.backends.cpu.kernels.primitives import operate
 from upfold.backends.cpu.kernels.shuffles import joined
+from upfold.backends.cpu.kernels.storage import converted, literal, reinterpreted
 from upfold.backends.cpu.llvm.emitter import FLOAT, Count
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
 from upfold.ir.expr.division import has_exact_reciprocal, split_reciprocal
+from upfold.support.types import ComputeType
 
 # With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
 OperandKind = Literal["full", "repeated", "channel"]
 
-_MANTISSA_BITS = 23
-_EXPONENT_BIAS = 127
-_WHOLE = 1.5 * 2**_MANTISSA_BITS
+_WHOLE = 1.5 * 2**23
+
+
+class Step(NamedTuple):
+    """An operation on earlier steps. "operand" and "scalar" take an index instead, and "literal" its bits."""
+
+    name: str
+    at: tuple[int, ...]
+    type: ComputeType = "float32"
 
 
 @dataclass(frozen=True)
 class Formula:
-    """An expression without its numbers, so that layers which differ only in those share a kernel.
+    """An expression without its float32 numbers, so that layers which differ only in those share a kernel.
 
-    Each step is an operation and the earlier steps that it uses; "operand" and "scalar" take an index.
     `kinds` says how each operand varies.
     """
 
-    steps: tuple[tuple[str, tuple[int, ...]], ...] = (("operand", (0,)),)
+    steps: tuple[Step, ...] = (Step("operand", (0,)),)
     kinds: tuple[OperandKind, ...] = ("full",)
     in_low_byte: bool = False  # whether the result is the last byte of the float, and not its value
 
     @property
     def operations(self) -> int:
-        return sum(name not in ("operand", "scalar", "settled") for name, _ in self.steps)
+        return sum(step.name not in ("operand", "scalar", "literal", "settled") for step in self.steps)
 
     @property
     def per_pixel(self) -> list[int]:
         """The operands, beside the first, for which a convolution must list addresses."""
         return [index for index, kind in enumerate(self.kinds) if index and kind != "channel"]
 
-    def load_operand(self, index: int, view: View, row: Pointer, element: Int, lanes: Count) -> Float:
+    def load_operand(self, index: int, view: View, row: Pointer, element: Int, lanes: Count) -> Number:
         if self.kinds[index] == "repeated":
-            return view.load(row, 1).lane(0).splat(view.k.lanes)
-        return view.load(row + element * view.item, lanes)
+            return view.load_value(row, 1).lane(0).splat(view.k.lanes)
+        return view.load_value(row + element * view.item, lanes)
 
     def load_scalars(self, k: Builder, scalars: Pointer) -> list[Float]:
-        return [k.broadcast(scalars + at[0] * FLOAT) for name, at in self.steps if name == "scalar"]
+        return [k.broadcast(scalars + at[0] * FLOAT) for name, at, _ in self.steps if name == "scalar"]
 
     def store(
         self,
         view: View,
         address: Pointer,
         lanes: Count,
-        operands: Mapping[int, Float],
+        operands: Mapping[int, Number],
         scalars: Sequence[Float],
     ) -> None:
         self.store_results(view, address, lanes, [self.evaluate(view.k, operands, scalars)])
 
-    def store_results(self, view: View, address: Pointer, lanes: Count, results: Sequence[Float]) -> None:
+    def store_results(self, view: View, address: Pointer, lanes: Count, results: Sequence[Number]) -> None:
         """Stores vectors that `evaluate` made, end to end. Several must be whole, and a power of two."""
-        View(view.k, view.address, view.dtype, raw=self.in_low_byte).store(address, joined(results), lanes)
+        result = joined(results)
+        view.store_value(address, reinterpreted(result, "int32") if self.in_low_byte else result, lanes)
 
-    def evaluate(self, k: Builder, operands: Mapping[int, Float], scalars: Sequence[Float]) -> Float:
-        values: list[Float] = []
-        for name, at in self.steps:
-            if name in ("operand", "scalar"):
-                values.append(operands[at[0]] if name == "operand" else scalars[at[0]])
-            else:
-                values.append(_operate(k, name, *(values[i] for i in at)))
+    def evaluate(self, k: Builder, operands: Mapping[int, Number], scalars: Sequence[Float]) -> Number:
+        values: list[Number] = []
+        for name, at, kind in self.steps:
+            match name:
+                case "operand":
+                    values.append(converted(operands[at[0]], kind))
+                case "scalar":
+                    values.append(scalars[at[0]])
+                case "literal":
+                    values.append(
+                        reinterpreted(literal(k, at[0], "uint64" if kind == "float64" else kind), kind)
+                    )
+                case "convert":
+                    values.append(converted(values[at[0]], kind))
+                case "bits":
+                    values.append(reinterpreted(values[at[0]], kind))
+                case _:
+                    values.append(operate(k, name, *(values[i] for i in at)))
         return values[-1]
 
 
@@ -90,17 +112,17 @@ def compile_formula(
     products = {
         node: product
         for node in ordered
-        if isinstance(node, Apply) and node.primitive in ("add", "sub")
+        if isinstance(node, Apply) and node.primitive in ("add", "sub") and node.type == "float32"
         for product in node.arguments
         if isinstance(product, Apply) and product.primitive == "mul" and uses[product] == 1
     }
     fused = set(products.values())
-    steps: list[tuple[str, tuple[int, ...]]] = []
+    steps: list[Step] = []
     scalars: list[float] = []
     places: dict[Expr, int] = {}
 
     def scalar(value: float) -> int:
-        steps.append(("scalar", (len(scalars),)))
+        steps.append(Step("scalar", (len(scalars),)))
         scalars.append(value)
         return len(steps) - 1
 
@@ -109,30 +131,35 @@ def compile_formula(
             continue
         match node:
             case Operand(index):
-                steps.append(("operand", (index,)))
+                steps.append(Step("operand", (index,), node.type))
+            case Scalar(value) if node.type != "float32":
+                bits = np.float64(value).view(np.uint64) if node.is_float else value
+                steps.append(Step("literal", (int(bits),), node.type))
+            case Apply(name, arguments) if node.type != "float32":
+                steps.append(Step(name, tuple(places[a] for a in arguments), node.type))
             case Scalar(value):
                 scalar(value)
             case Apply("div", (x, Scalar(value))) if has_exact_reciprocal(value):
-                steps.append(("mul", (places[x], scalar(1 / value))))
+                steps.append(Step("mul", (places[x], scalar(1 / value))))
             case Apply("div", (x, Scalar(value) as y)) if after_sums and (parts := split_reciprocal(value)):
-                steps.append(("div_by_parts", (places[x], places[y], *map(scalar, parts))))
+                steps.append(Step("div_by_parts", (places[x], places[y], *map(scalar, parts))))
             case Apply(name, (left, right)) if node in products:
                 product = products[node]
                 other = right if product is left else left
                 kind = (
                     "add_product" if name == "add" else "product_less" if product is left else "less_product"
                 )
-                steps.append((kind, tuple(places[a] for a in (other, *product.arguments))))
+                steps.append(Step(kind, tuple(places[a] for a in (other, *product.arguments))))
             case Apply("where_less", (x, Scalar() as bound, then, otherwise)) if (
                 then is bound and otherwise is x
             ):
-                steps.append(("at_least", (places[x], places[bound])))
+                steps.append(Step("at_least", (places[x], places[bound])))
             case Apply("where_less", (Scalar() as bound, x, then, otherwise)) if (
                 then is bound and otherwise is x
             ):
-                steps.append(("at_most", (places[x], places[bound])))
+                steps.append(Step("at_most", (places[x], places[bound])))
             case Apply(name, arguments):
-                steps.append((name, tuple(places[a] for a in arguments)))
+                steps.append(Step(name, tuple(places[a] for a in arguments)))
         places[node] = len(steps) - 1
     return Formula(tuple(steps), kinds, shortcut is not None), scalars
 
@@ -152,7 +179,7 @@ def _rounded_into_low_byte(expr: Expr) -> Expr | None:
     match expr:
         case Apply("add", (x, Scalar(zero))):
             expr = x
-    if not (isinstance(expr, Apply) and expr.primitive == "round"):
+    if not (isinstance(expr, Apply) and expr.primitive == "round" and expr.type == "float32"):
         return None
     if not all(value.is_integer() and abs(value) < 512 for value in (low, high, zero)):
         return None
@@ -160,44 +187,3 @@ def _rounded_into_low_byte(expr: Expr) -> Expr | None:
     # Ties go to even numbers, so an odd zero point must wait until after the rounding.
     whole: Expr = clamped + _WHOLE + zero if zero % 2 else clamped + (_WHOLE + zero)
     return whole
-
-
-def _operate(k: Builder, name: str, x: Float, *rest: Float) -> Float:
-    match name, rest:
-        case "add", (y,):
-            return x + y
-        case "sub", (y,):
-            return x - y
-        case "mul", (y,):
-            return x * y
-        case "div", (y,):
-            return x / y
-        case "div_by_parts", (y, high, low):
-            return (x * low).plus_product(x, high) if k.isa.fuses_products else x / y
-        case "add_product", (a, b):
-            return x.plus_product(a, b)
-        case "less_product", (a, b):
-            return x.plus_product(-a, b)
-        case "product_less", (a, b):
-            return (-x).plus_product(a, b)
-        case "where_less", (y, then, otherwise):
-            return k.select(x < y, then, otherwise)
-        case "at_least", (bound,):
-            return k.isa.at_least(k, x, bound)
-        case "at_most", (bound,):
-            return k.isa.at_most(k, x, bound)
-        case "abs", ():
-            return x.apply("fabs")
-        case "sqrt", ():
-            return x.apply("sqrt")
-        case "floor", ():
-            return k.isa.floor(k, x)
-        case "round", ():
-            return k.isa.round(k, x)
-        case "settled", ():
-            return x
-        case "pow2", ():
-            return ((x.to_int() + _EXPONENT_BIAS) << _MANTISSA_BITS).as_float()
-        case "exponent", ():
-            return ((x.bits() >> _MANTISSA_BITS) - _EXPONENT_BIAS).to_float()
-    raise NotImplementedError(name)

@@ -8,9 +8,9 @@ from typing import ClassVar
 from upfold.backends.axes import Order
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Numbers, Record
-from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_numbers, store_bits, store_numbers
+from upfold.backends.cpu.kernels.storage import item_bytes, load_bits, load_value, store_bits, store_value
 from upfold.backends.cpu.llvm.emitter import FLOAT, Carry, Count
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer
 from upfold.support.types import DType
 
 # From this many vectors on, aligning the stores is worth one more.
@@ -34,15 +34,23 @@ class View(Record):
         self.dtype, self.item, self._raw = dtype, item_bytes(dtype), raw
 
     def load(self, address: Pointer, count: Count = None) -> Float:
+        """In float32, unless the view is raw."""
         if self._raw:
             return load_bits(self.k, self.dtype, address, count).as_float()
-        return load_numbers(self.k, self.dtype, address, count)
+        return self.load_value(address, count).to_float()
 
     def store(self, address: Pointer, value: Float, count: Count = None) -> None:
         if self._raw:
             store_bits(self.k, self.dtype, address, value.bits(), count)
         else:
-            store_numbers(self.k, self.dtype, address, value, count)
+            self.store_value(address, value, count)
+
+    def load_value(self, address: Pointer, count: Count = None) -> Number:
+        """Exactly, in the tensor's own compute type."""
+        return load_value(self.k, self.dtype, address, count)
+
+    def store_value(self, address: Pointer, value: Number, count: Count = None) -> None:
+        store_value(self.k, self.dtype, address, value, count)
 
     def length(self, axis: int) -> Int:
         return self.hi[axis] - self.lo[axis]
@@ -70,7 +78,7 @@ class View(Record):
 
 def for_moving(source: View, output: View) -> tuple[View, View]:
     """The two views, raw if that changes nothing."""
-    raw = source.dtype == output.dtype and source.dtype not in ("float32", "int64")
+    raw = source.dtype == output.dtype and source.dtype != "float32"
     return View(source.k, source.address, source.dtype, raw), View(
         output.k, output.address, output.dtype, raw
     )

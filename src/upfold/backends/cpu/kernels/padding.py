@@ -23,6 +23,7 @@ class Shift(Kernel):
 
     order: Order
     adds: bool
+    fill_bits: int | None = None  # in place of the scalar, for types that float32 does not hold
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, source = arguments.output, arguments.source
@@ -37,12 +38,14 @@ class Shift(Kernel):
             return lo, (source.hi[axis] + shift).at_least(lo).at_most(size)
 
         def fill(target: Pointer, count: Int) -> None:
-            sweep(
-                output,
-                target,
-                count,
-                lambda index, lanes: output.store(target + index * output.item, filler, lanes),
-            )
+            def store(index: Int, lanes: Count) -> None:
+                address = target + index * output.item
+                if self.fill_bits is None:
+                    output.store(address, filler, lanes)
+                else:
+                    k.store(address, k.integers([self.fill_bits] * k.lanes, f"i{8 * output.item}"), lanes)
+
+            sweep(output, target, count, store)
 
         def copy(origin: Pointer, target: Pointer, count: Int) -> None:
             def add(index: Int, lanes: Count) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from upfold.backends.cpu.llvm.emitter import V
 from upfold.backends.cpu.llvm.values import Float
 
 
@@ -43,7 +44,7 @@ def add_neighbours(vectors: Sequence[Float], add: Callable[[Float, Float], Float
     return sums
 
 
-def joined(vectors: Sequence[Float]) -> Float:
+def joined(vectors: Sequence[V]) -> V:
     """A power of two of vectors as one long one."""
     if len(vectors) == 1:
         return vectors[0]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from upfold.backends.cpu.llvm.values import Code, Float, Int, Pointer, Value, type_name
+from upfold.backends.cpu.llvm.values import Code, Float, Int, Pointer, Value, float_literal, type_name
 
 V = TypeVar("V", bound=Value)
 # Values that a loop or branch may replace. The list is updated in place, and holds the outcome afterwards.
@@ -72,7 +71,7 @@ class Emitter:
 
     def constant(self, value: float) -> Float:
         """A vector full of `value`."""
-        return Float(self.code, "float", self.lanes, f"splat ({_float_literal(value)})")
+        return Float(self.code, "float", self.lanes, f"splat ({float_literal(value)})")
 
     def factor(self, value: float) -> Float:
         """A constant to multiply by. Where a product can take a lane, several share one register."""
@@ -87,7 +86,7 @@ class Emitter:
         """They pass through empty assembly, or LLVM would take them apart again."""
         padded = self._factors + [0.0] * (self.lanes - 1)
         for vector, start in enumerate(range(0, len(self._factors), self.lanes)):
-            values = ", ".join(map(_float_literal, padded[start : start + self.lanes]))
+            values = ", ".join(map(float_literal, padded[start : start + self.lanes]))
             yield f"%factors{vector} = {self._unchanged(self.constant(0).named(f'<{values}>'))}"
 
     def null(self) -> Pointer:
@@ -285,11 +284,6 @@ class Emitter:
 def assembly_function(name: str, instructions: str) -> str:
     """The text that adds to a module a local function of just these instructions."""
     return "\n".join(f'module asm "{line}"' for line in (".text", f"{name}:", *instructions.split("; ")))
-
-
-def _float_literal(value: float) -> str:
-    (rounded,) = struct.unpack("f", struct.pack("f", value))
-    return f"float 0x{struct.pack('>d', rounded).hex()}"
 
 
 def _phi(first: Value, first_block: str, second: Value, second_block: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Self
 
 
@@ -49,8 +50,12 @@ class Value:
     @property
     def suffix(self) -> str:
         """How intrinsics' names spell this type."""
-        element = "f32" if self.element == "float" else self.element
+        element = {"float": "f32", "double": "f64"}.get(self.element, self.element)
         return f"v{self.lanes}{element}" if self.lanes else element
+
+    @property
+    def is_literal(self) -> bool:
+        return not self.ref.startswith("%")
 
     def named(self, ref: str, lanes: int | None = None) -> Self:
         return type(self)(self.code, self.element, self.lanes if lanes is None else lanes, ref)
@@ -89,6 +94,10 @@ class Int(Value):
 
     __slots__ = ()
 
+    @property
+    def is_signed(self) -> bool:
+        return self.element != "i1" and not isinstance(self, Unsigned)
+
     def like(self, other: Int | int) -> Int:
         if isinstance(other, Int):
             return other.splat(self.lanes)
@@ -98,6 +107,7 @@ class Int(Value):
         return self.derive(f"{opcode} {self}, {self.like(other).ref}")
 
     def _compare(self, predicate: str, other: Int | int) -> Int:
+        predicate = predicate if predicate == "eq" else "us"[self.is_signed] + predicate
         ref = self.code.assign(f"icmp {predicate} {self}, {self.like(other).ref}")
         return Int(self.code, "i1", self.lanes, ref)
 
@@ -114,6 +124,10 @@ class Int(Value):
         """Rounds down, as Python does. The divisor must be positive."""
         sign = self >> 63
         return (self ^ sign)._binary("udiv", divisor) ^ sign
+
+    def quotient(self, divisor: Int) -> Int:
+        """Cut toward zero. The divisor must be neither 0 nor -1."""
+        return self._binary("sdiv" if self.is_signed else "udiv", divisor)
 
     def __mod__(self, divisor: Int | int) -> Int:
         return self - self // divisor * divisor
@@ -133,23 +147,23 @@ class Int(Value):
     def __invert__(self) -> Int:
         return self ^ -1
 
-    def __lshift__(self, other: int) -> Int:
+    def __lshift__(self, other: Int | int) -> Int:
         return self._binary("shl", other)
 
-    def __rshift__(self, other: int) -> Int:
-        return self._binary("ashr", other)
+    def __rshift__(self, other: Int | int) -> Int:
+        return self._binary("ashr" if self.is_signed else "lshr", other)
 
     def __lt__(self, other: Int | int) -> Int:
-        return self._compare("slt", other)
+        return self._compare("lt", other)
 
     def __le__(self, other: Int | int) -> Int:
-        return self._compare("sle", other)
+        return self._compare("le", other)
 
     def __gt__(self, other: Int | int) -> Int:
-        return self._compare("sgt", other)
+        return self._compare("gt", other)
 
     def __ge__(self, other: Int | int) -> Int:
-        return self._compare("sge", other)
+        return self._compare("ge", other)
 
     def equals(self, other: Int | int) -> Int:
         return self._compare("eq", other)
@@ -161,10 +175,18 @@ class Int(Value):
         return (self - 1) // divisor + 1
 
     def at_most(self, other: Int | int) -> Int:
-        return self.named(self.code.intrinsic(f"llvm.smin.{self.suffix}", self.type, self, self.like(other)))
+        return self.named(
+            self.code.intrinsic(
+                f"llvm.{'us'[self.is_signed]}min.{self.suffix}", self.type, self, self.like(other)
+            )
+        )
 
     def at_least(self, other: Int | int) -> Int:
-        return self.named(self.code.intrinsic(f"llvm.smax.{self.suffix}", self.type, self, self.like(other)))
+        return self.named(
+            self.code.intrinsic(
+                f"llvm.{'us'[self.is_signed]}max.{self.suffix}", self.type, self, self.like(other)
+            )
+        )
 
     def any(self) -> Int:
         """Whether any lane of a condition holds."""
@@ -184,16 +206,27 @@ class Int(Value):
             self.code, element, lanes, self.code.assign(f"bitcast {self} to {type_name(element, lanes)}")
         )
 
-    def to_float(self) -> Float:
-        return Float(self.code, "float", self.lanes, _cast("sitofp", self, "float"))
+    def to_float(self, element: str = "float") -> Float:
+        return Float(
+            self.code, element, self.lanes, _cast("sitofp" if self.is_signed else "uitofp", self, element)
+        )
 
     def as_float(self) -> Float:
-        """The float32 with these bits."""
-        return Float(self.code, "float", self.lanes, _cast("bitcast", self, "float"))
+        """The float with these bits."""
+        element = "double" if self.element == "i64" else "float"
+        return Float(self.code, element, self.lanes, _cast("bitcast", self, element))
+
+
+class Unsigned(Int):
+    __slots__ = ()
 
 
 class Float(Value):
     __slots__ = ()
+
+    def like(self, value: float) -> Float:
+        literal = float_literal(value, self.element)
+        return self.named(f"splat ({literal})" if self.lanes else literal.split()[1])
 
     def __add__(self, other: Float) -> Float:
         return self.derive(f"fadd {self}, {other.ref}")
@@ -213,6 +246,9 @@ class Float(Value):
     def __lt__(self, other: Float) -> Int:
         return Int(self.code, "i1", self.lanes, self.code.assign(f"fcmp olt {self}, {other.ref}"))
 
+    def equals(self, other: Float) -> Int:
+        return Int(self.code, "i1", self.lanes, self.code.assign(f"fcmp oeq {self}, {other.ref}"))
+
     def is_nan(self) -> Int:
         return Int(self.code, "i1", self.lanes, self.code.assign(f"fcmp uno {self}, {self.ref}"))
 
@@ -224,20 +260,30 @@ class Float(Value):
         """self + a * b, fused where the target can."""
         return a.apply("fmuladd", b, self)
 
-    def to_int(self, element: str = "i32") -> Int:
+    def to_int(self, element: str = "i32", signed: bool = True) -> Int:
         """Rounded toward zero; arbitrary, but harmless, where that does not fit."""
-        integers = Int(self.code, element, self.lanes, _cast("fptosi", self, element))
+        integers = Int(self.code, element, self.lanes, _cast("fptosi" if signed else "fptoui", self, element))
         return integers.derive(f"freeze {integers}")
 
+    def to_float(self, element: str = "float") -> Float:
+        if element == self.element:
+            return self
+        return Float(
+            self.code, element, self.lanes, _cast("fptrunc" if element == "float" else "fpext", self, element)
+        )
+
     def widened(self) -> Float:
-        """In float64, which only the arithmetic operators take."""
-        return Float(self.code, "double", self.lanes, _cast("fpext", self, "double"))
+        return self.to_float("double")
 
     def narrowed(self) -> Float:
-        return Float(self.code, "float", self.lanes, _cast("fptrunc", self, "float"))
+        return self.to_float()
 
     def bits(self) -> Int:
-        return Int(self.code, "i32", self.lanes, _cast("bitcast", self, "i32"))
+        element = "i64" if self.element == "double" else "i32"
+        return Int(self.code, element, self.lanes, _cast("bitcast", self, element))
+
+
+Number = Int | Float
 
 
 class Pointer(Value):
@@ -252,6 +298,11 @@ class Pointer(Value):
 
     def to_int(self) -> Int:
         return Int(self.code, "i64", self.lanes, _cast("ptrtoint", self, "i64"))
+
+
+def float_literal(value: float, element: str = "float") -> str:
+    rounded = value if element == "double" else struct.unpack("f", struct.pack("f", value))[0]
+    return f"{element} 0x{struct.pack('>d', rounded).hex()}"
 
 
 def _cast(opcode: str, value: Value, element: str) -> str:

@@ -24,6 +24,7 @@ from upfold.backends.cpu.stage import (
     Table,
     all_of,
     along,
+    dtype_of,
     reach_along,
 )
 from upfold.backends.cpu.target import Target
@@ -87,10 +88,11 @@ def shift_stage(
     value: float = 0.0,
     addend: float = 0,
 ) -> Stage:
+    bits = _fill_bits(value, dtype_of(given.source))
     return Stage(
         "padded copy" if any(before) else "copy",
         (given,),
-        lambda: [Call(Shift(order, addend != 0), ShiftRecord.words(before=before))],
+        lambda: [Call(Shift(order, addend != 0, bits), ShiftRecord.words(before=before))],
         lambda box: _run_cycles(box, order, target, 2 if addend else 1.5),
         order,
         (value, addend),
@@ -102,7 +104,15 @@ def sized_pad_stage(source: Value, before: Dims, order: Order, value: float, tar
     """For amounts that differ from size to size: the kernel reads them from a table."""
     inputs = (Input(source), Input(Table(Derived(_shift_table, (before,)))))
     stage = shift_stage(inputs[0], order, target, value=value)
-    return replace(stage, description="padded copy", inputs=inputs, calls=lambda: [Call(Shift(order, False))])
+    kernel = Shift(order, False, _fill_bits(value, source.dtype))
+    return replace(stage, description="padded copy", inputs=inputs, calls=lambda: [Call(kernel)])
+
+
+def _fill_bits(value: float, dtype: DType) -> int | None:
+    if value == 0 or dtype in ("float32", "float16", "uint8", "int8", "int16"):
+        return None
+    stored = np.array(value, dtype)
+    return int(stored.view(f"u{stored.itemsize}"))
 
 
 def _shift_table(before: tuple[int, ...]) -> Array:

@@ -3,29 +3,42 @@
 from collections.abc import Sequence
 
 from upfold.backends.gpu.codegen.builder import Builder
-from upfold.backends.gpu.codegen.values import Value, as_value, call, multiply_add, number, select
-from upfold.ir.expr.core import Expr, Primitive, interpret
+from upfold.backends.gpu.codegen.values import (
+    C_TYPES,
+    Value,
+    call,
+    literal,
+    multiply_add,
+    number,
+    select,
+)
+from upfold.ir.expr.core import Apply, Expr, interpret
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 # Added to a small whole number, this leaves it in the float's last bits.
 _WHOLE = 1.5 * 2**_MANTISSA_BITS
 
-_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "rint", "div": "divide"}
+_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "rint", "remainder": "fmod"}
+_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
+_DIVIDING = {"div": "/", "quotient": "/", "remainder": "%", "shift_right": ">>"}
+_OPERATORS = _WRAPPING | _DIVIDING | {"less": "<", "equal": "==", "and": "&", "or": "|", "xor": "^"}
 
 
 def compute(k: Builder, expr: Expr, operands: Sequence[Value]) -> Value:
     products: dict[Value, Sequence[Value]] = {}
 
-    def primitive(name: Primitive, arguments: list[Value]) -> Value:
-        result = k.variable(_operate(name, arguments, products))
-        if name == "sqrt" and not k.target.exact_division:
+    def primitive(node: Apply, arguments: list[Value]) -> Value:
+        result = k.variable(_operate(node, arguments, products))
+        if node.type == "float32" and node.primitive == "sqrt" and not k.target.exact_division:
             return _mended_root(k, arguments[0], result)
-        if name == "mul":
+        if node.type == "float32" and node.primitive == "mul":
             products[result] = arguments
         return result
 
-    return interpret(expr, [operand.to("float") for operand in operands], number, primitive)
+    return interpret(
+        expr, lambda x: operands[x.index].to(C_TYPES[x.type]), lambda x: literal(x.value, x.type), primitive
+    )
 
 
 def _mended_root(k: Builder, x: Value, root: Value) -> Value:
@@ -34,7 +47,8 @@ def _mended_root(k: Builder, x: Value, root: Value) -> Value:
     return k.variable(select(call("isfinite", "bool", mended), mended, root))
 
 
-def _operate(name: Primitive, arguments: list[Value], products: dict[Value, Sequence[Value]]) -> Value:
+def _operate(node: Apply, arguments: list[Value], products: dict[Value, Sequence[Value]]) -> Value:
+    name, kind = node.primitive, C_TYPES[node.type]
     match name, arguments:
         case "add" | "sub", [x, y] if x in products:
             a, b = products[x]
@@ -42,18 +56,22 @@ def _operate(name: Primitive, arguments: list[Value], products: dict[Value, Sequ
         case "add" | "sub", [x, y] if y in products:
             a, b = products[y]
             return multiply_add(a if name == "add" else -a, b, x)
-        case "add", [x, y]:
-            return x + y
-        case "sub", [x, y]:
-            return x - y
-        case "mul", [x, y]:
-            return as_value(x * y)
+        case "div", [x, y] if kind == "float":
+            return call("divide", kind, x, y)
+        case "where", [condition, then, otherwise]:
+            return select(condition, then, otherwise)
         case "where_less", [x, y, then, otherwise]:
             return select(x < y, then, otherwise)
-        case "settled", [x]:
-            return x
+        case "convert" | "settled", [x]:
+            return x.to(kind)
+        case "bits", [x]:
+            return x.bits_as(kind)
         case "pow2", [x]:
             return ((x + number(_WHOLE + _EXPONENT_BIAS)).bits_as("uint") << _MANTISSA_BITS).bits_as("float")
         case "exponent", [x]:
             return ((x.bits_as("int") >> _MANTISSA_BITS) - _EXPONENT_BIAS).to("float")
-    return call(_FUNCTIONS[name], "float", *arguments)
+        case _, [x, y] if name in _WRAPPING and kind in ("int", "long"):  # C lets only unsigned ones overflow
+            return x.to(f"u{kind}").binary(_WRAPPING[name], y.to(f"u{kind}")).bits_as(kind)
+    if node.is_float and name in _FUNCTIONS:
+        return call(_FUNCTIONS[name], kind, *arguments)
+    return arguments[0].binary(_OPERATORS[name], arguments[1], kind)

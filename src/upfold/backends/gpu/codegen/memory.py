@@ -1,6 +1,6 @@
 """Reads and writes runs of elements of any storage type, each with one access of up to 16 bytes.
 
-In registers, floats are `float` and integers `int`.
+In registers, each has its compute type, but a condition is an `int`.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from math import gcd
 import numpy as np
 
 from upfold.backends.gpu.codegen.builder import Builder
-from upfold.backends.gpu.codegen.values import Condition, Term, Value, call, select, vector
+from upfold.backends.gpu.codegen.values import C_TYPES, Condition, Term, Value, call, select, vector
 from upfold.backends.gpu.executable import Binding
+from upfold.support.types import compute_type
 
 WORD = 4
 ACCESS_BYTES = 16
@@ -46,10 +47,8 @@ class Memory:
         """The run's bits. Unless it `exists`, nothing is read, and each element is `fill`."""
         size = count * self.item
         access = self._access(offset, size)
-        filled = self.word_of(fill) & (1 << 8 * min(size, WORD)) - 1
-        loaded = self.k.let(
-            select(exists, access, call(f"({access.type})", access.type, Value(f"{filled}u")))
-        )
+        filled = [Value(f"{word}u") for word in np.full(count, fill, self.dtype).view(f"u{min(size, WORD)}")]
+        loaded = self.k.let(select(exists, access, call(f"({access.type})", access.type, *filled)))
         return [loaded.lane(i) for i in range(size // WORD)] if size > WORD else [loaded.to("uint")]
 
     def word_of(self, fill: float) -> int:
@@ -83,21 +82,23 @@ class Memory:
         self.k.set(self._access(offset, count * self.item), vector("uint", list(words)))
 
     def store(self, offset: Term, values: Sequence[Value]) -> None:
-        """For an integer type, the values must be whole and in range."""
+        """Integers wrap around. For an integer type, floats must be whole and in range."""
         self.store_words(offset, len(values), self.pack(values))
 
     def unpack(self, words: Sequence[Value], count: int) -> list[Value]:
-        if self.dtype == "int64":
+        if self.item > WORD:
             pairs = zip(words[::2], words[1::2], strict=True)
-            return [self.k.let(vector("uint", list(pair)).bits_as("long").to("float")) for pair in pairs]
+            return [self.k.let(vector("uint", list(pair)).bits_as(self._type)) for pair in pairs]
         places = (divmod(i * self.item, WORD) for i in range(count))
         return [self.k.let(self._element(words[word], 8 * byte)) for word, byte in places]
 
     def pack(self, values: Sequence[Value]) -> list[Value]:
-        if self.dtype == "int64":
-            return [self.k.let(value.to("long").bits_as("uint2")).lane(i) for value in values for i in (0, 1)]
-        if self.dtype == "float32":
-            return [value.to("float").bits_as("uint") for value in values]
+        if self.item > WORD:
+            return [
+                self.k.let(value.to(self._type).bits_as("uint2")).lane(i) for value in values for i in (0, 1)
+            ]
+        if self.item == WORD:
+            return [value.to(self._type).bits_as("uint") for value in values]
         in_word, bits = WORD // self.item, 8 * self.item
         groups = [values[start : start + in_word] for start in range(0, len(values), in_word)]
         if self.dtype == "float16":
@@ -109,13 +110,17 @@ class Memory:
         ]
 
     def _element(self, word: Value, shift: int) -> Value:
-        if self.dtype == "float32":
-            return word.bits_as("float")
+        if self.item == WORD:
+            return word.bits_as(self._type)
         if self.dtype == "float16":
             return call("high_half" if shift else "low_half", "float", word)
         unused = 32 - 8 * self.item
         top = word << unused - shift
-        return (top >> unused).to("int") if self.dtype.startswith("u") else top.bits_as("int") >> unused
+        return top.bits_as("int") >> unused if self.dtype in ("int8", "int16") else (top >> unused).to("int")
+
+    @property
+    def _type(self) -> str:
+        return C_TYPES[compute_type(self.dtype)]
 
     @property
     def _space(self) -> str:

@@ -6,6 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from upfold.support.types import ComputeType
+
+C_TYPES: dict[ComputeType, str] = {
+    "bool": "bool",
+    "int32": "int",
+    "uint32": "uint",
+    "int64": "long",
+    "uint64": "ulong",
+    "float32": "float",
+    "float64": "double",
+}
 _EXPONENT_BITS = 0x7F800000
 
 
@@ -22,20 +33,20 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a generated value is not known yet: branch on it with Builder.when")
 
-    def _binary(self, operator: str, other: Term, result: str | None = None) -> Value:
+    def binary(self, operator: str, other: Term, result: str | None = None) -> Value:
         return Value(f"({self} {operator} {other})", result or self.type)
 
     def __add__(self, other: Term) -> Value:
-        return self if other == 0 else self._binary("+", other)
+        return self if other == 0 else self.binary("+", other)
 
     def __sub__(self, other: Term) -> Value:
-        return self if other == 0 else self._binary("-", other)
+        return self if other == 0 else self.binary("-", other)
 
     def __rsub__(self, other: int) -> Value:
         return Value(f"({other} - {self})", self.type)
 
     def __mul__(self, other: Term) -> Term:
-        return 0 if other == 0 else self if other == 1 else self._binary("*", other)
+        return 0 if other == 0 else self if other == 1 else self.binary("*", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -50,32 +61,32 @@ class Value:
         return Value(f"(-{self})", self.type)
 
     def __and__(self, other: Term) -> Value:
-        return self._binary("&", other)
+        return self.binary("&", other)
 
     def __or__(self, other: Term) -> Value:
-        return self._binary("|", other)
+        return self.binary("|", other)
 
     def __xor__(self, other: Term) -> Value:
-        return self if other == 0 else self._binary("^", other)
+        return self if other == 0 else self.binary("^", other)
 
     def __lshift__(self, bits: int) -> Value:
-        return self._binary("<<", bits) if bits else self
+        return self.binary("<<", bits) if bits else self
 
     def __rshift__(self, bits: int) -> Value:
-        return self._binary(">>", bits) if bits else self
+        return self.binary(">>", bits) if bits else self
 
     def __lt__(self, other: Term) -> Value:
-        return self._binary("<", other, "bool")
+        return self.binary("<", other, "bool")
 
     def __gt__(self, other: Term) -> Value:
-        return self._binary(">", other, "bool")
+        return self.binary(">", other, "bool")
 
     def __invert__(self) -> Value:
         """Negates a condition."""
         return Value(f"(!{self})", "bool")
 
     def equals(self, other: Term) -> Value:
-        return self._binary("==", other, "bool")
+        return self.binary("==", other, "bool")
 
     def to(self, type: str) -> Value:
         return self if type == self.type else Value(f"(({type}){self})", type)
@@ -109,6 +120,14 @@ def number(value: float) -> Value:
     if np.isfinite(rounded):
         return Value(f"({float(rounded).hex()}f)", "float")
     return Value(f"as_float({rounded.view(np.uint32)}u)", "float")
+
+
+def literal(value: float, kind: ComputeType) -> Value:
+    if kind == "float32":
+        return number(value)
+    if kind == "float64":
+        return Value(f"as_double({np.float64(value).view(np.uint64)}ul)", "double")
+    return Value(f"{int(value) % 2**64}ul", "ulong").to(C_TYPES[kind])
 
 
 def select(condition: Condition, then: Term, otherwise: Term) -> Value:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from upfold.backends.axes import NCHW, C, N, X
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import Memory
-from upfold.backends.gpu.codegen.values import Term, Value, as_value, number, select
+from upfold.backends.gpu.codegen.values import Term, Value, as_value
 from upfold.backends.gpu.executable import Kernel
 from upfold.backends.gpu.kernels.elements import each_element
 from upfold.backends.gpu.kernels.resample import repeat_padding
@@ -66,8 +66,7 @@ def pad(op: Pad, finish: Finish, source: Tensor) -> str:
     def make(position: Position, count: int) -> list[Value]:
         origin = moved(position, {axis: position[axis] - amount for axis, amount in before.items()})
         exists = k.check(source.holds(origin, list(before)))
-        values = source.read(origin, count, exists)
-        return [k.let(select(exists, value.to("float"), number(op.value))) for value in values]
+        return source.read(origin, count, exists, op.value)
 
     each_element(finish, make, by_channels=C not in before)
     return "pad"
