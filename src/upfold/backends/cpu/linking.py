@@ -70,6 +70,7 @@ class Linked:
             call_count=len(calls),
             unit=step.cut.unit,
             shift=step.cut.shift,
+            in_turn=int(step.cut.in_turn),
         )
 
     def _record(self, record: CallRecord) -> Packed:

@@ -8,9 +8,10 @@ asleep or descheduled holds nobody up.
 from dataclasses import dataclass
 from typing import ClassVar
 
+from upfold.backends.axes import X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Shared
-from upfold.backends.cpu.execution.tables import HEADER, SCRATCH, Launch, PlanHeader
+from upfold.backends.cpu.execution.tables import HEADER, SCRATCH, Launch, PlanHeader, StepDescriptor
 from upfold.backends.cpu.execution.task import Job, array_data
 from upfold.backends.cpu.llvm.emitter import WORD
 from upfold.backends.cpu.llvm.values import Int, Pointer
@@ -134,23 +135,28 @@ class Executor:
         with k.loop(0, plan.launch_count) as index:
             launch = Launch.at(k, plan.launches, index)
             job.launch = launch.address
-            together = has_pool[0] & (launch.tasks > 1)
-            with k.when(together):
-                self._run_together(k, pool, job, launch.tasks, plan.threads)
+            in_turn, boxes = StepDescriptor(k, launch.descriptor).in_turn > 0, launch.boxes
+            at_once = k.select(in_turn, boxes[Z] * boxes[Y] * boxes[X], launch.tasks)
+            together = has_pool[0] & (at_once > 1)
+            with k.when(together), k.loop(0, launch.tasks, at_once) as first:
+                self._run_together(k, pool, job, first, at_once, plan.threads)
             with k.when(~together), k.loop(0, launch.tasks) as task:
                 _run_task(k, pool, job, task, 0)
         with k.when(has_pool[0]):
             k.atomic_store(pool.taken, 0)
         k.isa.restore_mode(k, mode)
 
-    def _run_together(self, k: Builder, pool: PoolState, job: Job, tasks: Int, threads: Int) -> None:
+    def _run_together(
+        self, k: Builder, pool: PoolState, job: Job, first: Int, tasks: Int, threads: Int
+    ) -> None:
         shared = _shared_job(k, pool)
         shared.plan, shared.arrays, shared.launch = job.plan, job.arrays, job.launch
         k.atomic_store(pool.unfinished, tasks)
         busy = threads.at_most(tasks)
         with k.repeat(0, busy) as thread:
             worker = WorkerState.at(k, pool.workers, thread)
-            k.atomic_store(worker.queue, thread * tasks // busy | ((thread + 1) * tasks // busy) << _HALF)
+            start, end = (first + share * tasks // busy for share in (thread, thread + 1))
+            k.atomic_store(worker.queue, start | end << _HALF)
             # A worker that dozes off just now misses this step, and the others take its share.
             with k.when(k.atomic_load(worker.asleep) > 0):
                 k.atomic_store(worker.asleep, 0)

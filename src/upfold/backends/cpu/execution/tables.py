@@ -51,6 +51,7 @@ class StepDescriptor(Record):
     # Boxes start at multiples of `unit`, less `shift`.
     unit = Numbers(5)
     shift = Numbers(5)
+    in_turn = Number()  # see `Cut`
 
 
 class Launch(Record):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from upfold.backends.axes import NCHW, NHWC, Order
 from upfold.backends.gpu.executable import Step
-from upfold.backends.gpu.kernels import dot, gather, movement, pool, reduce, resample
+from upfold.backends.gpu.kernels import dot, gather, movement, pool, recurrence, reduce, resample
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
 from upfold.backends.gpu.kernels.windows import Geometry
 from upfold.backends.gpu.lowering.problem import Method, Problem
@@ -21,6 +21,7 @@ from upfold.ir.ops.gather import Gather
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.view import Transpose
@@ -34,6 +35,7 @@ _KERNELS: dict[type, Callable[..., str]] = {
     Map: movement.elementwise,
     Pad: movement.pad,
     Pool: pool.pool,
+    Recurrence: recurrence.recurrence,
     Reduce: reduce.reduce,
     Resize: resample.resize,
 }
