@@ -53,14 +53,16 @@ def make_program(
     return Program(graph, method, index)
 
 
-def tune_program(program: Runnable, device: str, arrays: tuple[Array, ...], tries: int) -> Tuned:
+def tune_program(
+    program: Runnable, device: str, arrays: tuple[Array, ...], tries: int, parameters: tuple[int, ...] = ()
+) -> Tuned:
     if _opencl_index(device) is None:
         raise Error("only OpenCL devices can be tuned: pass device 'opencl'")
     with importing("pyopencl"):
         from upfold.backends.gpu.drivers.opencl.program import Program
 
     assert isinstance(program, Program)
-    return program.tune(arrays, tries)
+    return program.tune(arrays, tries, parameters)
 
 
 def _opencl_index(device: str) -> int | None:

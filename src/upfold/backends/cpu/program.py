@@ -151,18 +151,20 @@ class Program:
         for outputs in self._outputs:
             outputs.release()
 
-    def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
-        sizes = self._graph.signature.bind(shapes)
+    def explain(self, shapes: Sequence[Shape], parameters: tuple[int, ...] = ()) -> list[StepReport]:
+        sizes = self._graph.signature.bind(shapes, parameters)
         with _planning:
             return self._compiled(sizes).executable.reports(sizes)
 
-    def profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
+    def profile(
+        self, arrays: tuple[Array, ...], repeats: int, parameters: tuple[int, ...] = ()
+    ) -> list[tuple[StepReport, float]]:
         """The median time of each step, over whole runs, so that each finds the caches as it would in use."""
-        sizes = self._graph.signature.bind([array.shape for array in arrays])
+        sizes = self._graph.signature.bind([array.shape for array in arrays], parameters)
         plan = self._plan(sizes)
         reports = plan.linked.executable.reports(sizes)
         arena = self._arenas.take(plan.arena_bytes)
-        memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays))
+        memory = (_scratch.grow(plan.scratch_bytes), arena, *arrays, *self.run(arrays, None, parameters))
         steps = [plan.slices_for([index]) for index in range(len(reports))]
         times: list[list[float]] = [[] for _ in steps]
         for _ in range(repeats + 1):
@@ -192,10 +194,10 @@ class Program:
 
     def _compiled(self, sizes: Sizes) -> _Compiled:
         """Guards settle the methods. So which of the executables that suit runs affects only the speed."""
-        threads, shapes = (
-            self._threads or get_num_threads(),
-            list(map(sizes.shape, self._graph.signature.shapes)),
-        )
+        threads, graph = self._threads or get_num_threads(), self._graph
+        # Parameters may set the amount of work, where the inputs do not show it.
+        ends = graph.inputs + (graph.outputs if graph.signature.parameters and not self._tuned_for else ())
+        shapes = [sizes.shape(value.shape) for value in ends]
         if self._tuned_for and self._executables.get(threads) is None:
             self._add(
                 threads, _Compiled(compile_graph(self._graph, self._tuned_for, self._lowering, threads), None)

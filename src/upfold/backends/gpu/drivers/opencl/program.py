@@ -110,8 +110,8 @@ class Program:
             except cl.Error as error:
                 raise self._failure(error, call) from error
 
-    def explain(self, shapes: Sequence[Shape]) -> list[StepReport]:
-        sizes = self._graph.signature.bind(shapes)
+    def explain(self, shapes: Sequence[Shape], parameters: tuple[int, ...] = ()) -> list[StepReport]:
+        sizes = self._graph.signature.bind(shapes, parameters)
         return self.executable(sizes).reports(sizes, self._where)
 
     def executable(self, sizes: Sizes) -> Executable:
@@ -120,23 +120,27 @@ class Program:
         with self._lock:
             return self._executable(sizes, target_of(self._device))
 
-    def profile(self, arrays: tuple[Any, ...], repeats: int) -> list[tuple[StepReport, float]]:
+    def profile(
+        self, arrays: tuple[Any, ...], repeats: int, parameters: tuple[int, ...] = ()
+    ) -> list[tuple[StepReport, float]]:
         """The median time of each step by the device's own clock, over whole runs."""
         with using_driver:
             call = None
             try:
                 call = Call(self._device, arrays, None)
-                times = iter(self._step_seconds(call, arrays, repeats))
+                times = iter(self._step_seconds(call, arrays, repeats, parameters))
             except cl.Error as error:
                 raise self._failure(error, call) from error
-        reports = self.explain([array.shape for array in arrays])
+        reports = self.explain([array.shape for array in arrays], parameters)
         return [(report, 0.0 if 0 in report.shape else next(times)) for report in reports]
 
-    def tune(self, arrays: tuple[Any, ...], tries: int) -> Tuned:
+    def tune(self, arrays: tuple[Any, ...], tries: int, parameters: tuple[int, ...] = ()) -> Tuned:
         def trial(choose: Callable[[Problem], Method]) -> tuple[Executable, list[float]]:
             other = type(self)(*self._arguments[:-1], choose)
-            executable = other.executable(self._graph.signature.bind([array.shape for array in arrays]))
-            return executable, [seconds for _, seconds in other.profile(arrays, _TUNING_REPEATS)]
+            executable = other.executable(
+                self._graph.signature.bind([array.shape for array in arrays], parameters)
+            )
+            return executable, [seconds for _, seconds in other.profile(arrays, _TUNING_REPEATS, parameters)]
 
         return tune(trial, tries)
 
@@ -166,7 +170,9 @@ class Program:
             queue.finish()
         return tuple(results)
 
-    def _step_seconds(self, call: Call, arrays: tuple[Any, ...], repeats: int) -> list[float]:
+    def _step_seconds(
+        self, call: Call, arrays: tuple[Any, ...], repeats: int, parameters: tuple[int, ...]
+    ) -> list[float]:
         usual = call.queue
         usual.follow(call.other_queues)
         arrays = tuple([call.on_device(array) for array in arrays])
@@ -177,7 +183,8 @@ class Program:
         try:
             for _ in range(repeats + 1):
                 with self._lock:
-                    runs.append(self._enqueue(call, *self._ready(queue, arrays, ()), arrays, None, False)[1])
+                    site, ready = self._ready(queue, arrays, parameters)
+                    runs.append(self._enqueue(call, site, ready, arrays, None, False)[1])
                 # One run ahead keeps the device busy.
                 queue.wait(runs[-2][-1] if len(runs) > 1 and runs[-2] else None)
             queue.finish()
