@@ -9,12 +9,11 @@ from itertools import chain
 from math import prod
 from typing import NamedTuple
 
-from upfold.ir.conditions import Condition
+from upfold.ir.conditions import Condition, check_conditions
 from upfold.ir.dims import Dim, Dims, Sizes
 from upfold.ir.expr.core import Expr
 from upfold.ir.ops.base import Op
 from upfold.ir.values import Value
-from upfold.support.errors import Error
 from upfold.support.types import Shape
 
 _MOST_LABELS = 100
@@ -66,15 +65,7 @@ class Signature:
         for dims, shape in zip(self.shapes, shapes, strict=True):
             free.update((dim, size) for dim, size in zip(dims, shape, strict=True) if isinstance(dim, Dim))
         sizes = Sizes(free)
-        for condition in self.conditions:
-            try:
-                condition.check(sizes)
-            except Error as error:
-                # A layer's errors are about its input already. A model's may be about any tensor.
-                if condition.label is None:
-                    raise
-                listed = " and ".join(map(str, shapes))
-                raise type(error)(f"{error}. So the model does not take input of shape {listed}") from None
+        check_conditions(self.conditions, sizes, shapes)
         return sizes
 
 

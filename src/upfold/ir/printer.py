@@ -31,8 +31,8 @@ _PATTERNS: dict[Any, Expr] = {name: getattr(functions, name)(_X) for name in _NA
 
 def graph_lines(graph: Graph, labels: bool = False) -> list[str]:
     """With `labels`, each ends with the file's nodes that it stands for. Names may hold any characters."""
-    names = {value: value.name for value in graph.inputs}
     numbers = count()
+    names = {value: value.name or f"%{next(numbers)}" for value in graph.inputs}
 
     def name(value: Value) -> str:
         if not value.is_known:
@@ -42,7 +42,7 @@ def graph_lines(graph: Graph, labels: bool = False) -> list[str]:
         return f"{_typed(value)}{{{', '.join(map(str, value.array.flat))}}}"
 
     ends = [
-        *(f"{value.name}: {_typed(value)}" for value in graph.inputs),
+        *(f"{names[value]}: {_typed(value)}" for value in graph.inputs),
         *map(str, graph.signature.parameters),
     ]
     lines = [f"graph({', '.join(ends)})"]
