@@ -1,14 +1,18 @@
 """A node with the values that it reads, and checked access to them."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
+from upfold.frontends.onnx.cut import Cut, cut_graph
 from upfold.frontends.onnx.file import ModelFile
-from upfold.frontends.onnx.source_node import SourceNode
+from upfold.frontends.onnx.schema import GraphProto
+from upfold.frontends.onnx.source_node import SourceNode, captured
 from upfold.frontends.refusals import Malformed
-from upfold.frontends.staging import Staging
+from upfold.frontends.staging import Postponed, Staging
 from upfold.ir.dims import Size
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
@@ -27,25 +31,29 @@ class Learned(Exception):
     """The elements of a computed input have become known, and the converter is to start again."""
 
 
+class Scope(Protocol):
+    """The conversion that a node is part of."""
+
+    file: ModelFile
+    staging: Staging
+    values: dict[str, Value]
+
+    def body(self, cut: Cut, inputs: Mapping[str, Value]) -> list[Value]: ...
+
+
 class Call(SourceNode):
     """Converters read its attributes before its inputs, so that `Blocked` hides no refusal.
 
     They may ask for the elements of any input. `staging` sees to those that only a call can tell.
     """
 
-    __slots__ = ("_learned", "_used", "_values", "file", "staging")
+    __slots__ = ("_learned", "_scope", "_used", "_values", "file", "staging")
 
-    def __init__(
-        self,
-        node: SourceNode,
-        values: Mapping[str, Value],
-        file: ModelFile,
-        staging: Staging,
-        used: Container[str] = (),
-    ) -> None:
+    def __init__(self, node: SourceNode, scope: Scope, used: Container[str] = ()) -> None:
         self.proto, self.op_type, self.attributes = node.proto, node.op_type, node.attributes
         self.inputs, self.outputs = node.inputs, node.outputs
-        self._values, self.file, self.staging, self._used = values, file, staging, used
+        self._scope, self._values, self._used = scope, scope.values, used
+        self.file, self.staging = scope.file, scope.staging
         # For this node alone, or all that follows from a setting would be folded in NumPy.
         self._learned: dict[int, Value] = {}
 
@@ -58,9 +66,19 @@ class Call(SourceNode):
             raise Blocked
         return value
 
-    def values_of(self, names: Iterable[str]) -> dict[str, Value]:
-        """Those of the named tensors that have been converted."""
-        return {name: self._values[name] for name in names if name in self._values}
+    def inline(self, graph: GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
+        """The outputs of a subgraph for these inputs. It may read outer tensors, and keeps its own names."""
+        cut = cut_graph(graph, None, None, outer := captured(graph))
+        own = cut.inputs[: len(cut.inputs) - len(outer)]
+        if len(own) != len(arguments):
+            raise Malformed(f"its subgraph must have {len(arguments)} inputs, got {len(own)}")
+        seen = {name: self._values[name] for name in outer if name in self._values}
+        return self._scope.body(cut, seen | dict(zip(own, arguments, strict=True)))
+
+    def check_subgraph(self, graph: GraphProto) -> None:
+        """Raises those of its refusals that need no values."""
+        with suppress(Blocked, Postponed):
+            self._scope.body(replace(cut_graph(graph, None, None, captured(graph)), initializers=[]), {})
 
     def real(self, index: int = 0) -> Value:
         """An input of arithmetic. Kernels compute in float32, which would round integers."""

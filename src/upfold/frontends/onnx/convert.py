@@ -2,9 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
-from upfold.frontends.onnx.branches import BRANCHES, branch
 from upfold.frontends.onnx.call import Blocked, Call, Learned
 from upfold.frontends.onnx.constants import from_file
 from upfold.frontends.onnx.cut import Cut
@@ -15,13 +13,14 @@ from upfold.frontends.onnx.opsets import check_form, check_version
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.schema import TensorProto
 from upfold.frontends.onnx.source_node import SourceNode
-from upfold.frontends.onnx.table import Converter, Operator
+from upfold.frontends.onnx.table import Converter
 from upfold.frontends.refusals import Refusals
 from upfold.frontends.staging import Allowed, Postponed, Staging
 from upfold.ir.values import Value
 from upfold.runtime.signature import TensorInfo
 from upfold.runtime.staged.segments import Ask
 from upfold.support.errors import Error, Unsupported
+from upfold.support.limits import MOST_NESTING, MOST_NODES, Tally, check_limit
 from upfold.support.types import Array
 
 _PRODUCTS = ("Gemm", "MatMul")
@@ -36,16 +35,17 @@ class Conversion:
     def __init__(
         self, file: ModelFile, allowed: Allowed = Allowed.NOTHING, ask: Ask | None = None, exact: bool = False
     ) -> None:
-        self._file, self.builder = file, Regions()
+        self.file, self.builder = file, Regions()
         self.staging = Staging(self.builder, allowed, ask, exact)
         self.values: dict[str, Value] = {}
         self._known: set[str] = set()  # or would be, if no node had been refused
         self._matrices: set[int] = set()  # by address, which a transposed view shares
-        self._repeated_bytes = 0
+        self._repeated_bytes = self._depth = 0
+        self._inlined = Tally("or more nodes in the subgraphs and functions that it runs", MOST_NODES)
 
     def add_constants(self, tensors: Collection[TensorProto]) -> None:
         names = [tensor.name for tensor in tensors]
-        arrays = self._file.arrays(tensors, self.builder.budget)
+        arrays = self.file.arrays(tensors, self.builder.budget)
         self.values.update(zip(names, map(from_file, arrays), strict=True))
         self._known.update(names)
 
@@ -67,6 +67,9 @@ class Conversion:
 
     def body(self, cut: Cut, inputs: Mapping[str, Value]) -> list[Value]:
         """The outputs of a subgraph or a function, whose names are its own."""
+        self._inlined.add(1 + len(cut.nodes))
+        check_limit("or more levels of functions and subgraphs", self._depth + 1, MOST_NESTING)
+        self._depth += 1
         outer, refusals = (self.values, self._known), Refusals()
         self.values, self._known = dict(inputs), {name for name, x in inputs.items() if x.is_known}
         try:
@@ -75,6 +78,7 @@ class Conversion:
             outputs = [self.values[name] for name in cut.outputs if name in self.values]
         finally:
             self.values, self._known = outer
+            self._depth -= 1
         if refusals:
             raise Unsupported(f"({refusals})")
         if len(outputs) < len(cut.outputs):
@@ -83,21 +87,21 @@ class Conversion:
 
     def convert(self, node: SourceNode, used: set[str]) -> None:
         """Adds its outputs to `values`. Raises `Unsupported`, or `Blocked` if an input is not among them."""
-        if (operator := self._operator(node)) is None:
+        if (operator := OPERATORS.get(node.op_type)) is None:
             raise Unsupported
-        check_version(node, self._file.opset)
+        check_version(node, self.file.opset)
         known = self._known.issuperset(filter(None, node.inputs))
         convert = operator.fold if known and operator.fold else operator.convert
-        if self._file.like_onnxruntime:
+        if self.file.like_onnxruntime:
             convert = LIKE_ONNXRUNTIME.get(node.op_type, convert)
         if convert is None:
             raise Unsupported
         if unknown := [name for name in node.attributes if name not in operator.attributes]:
             raise Unsupported(f"attributes {unknown}")
-        check_form(node, self._file.opset, operator.most_inputs)
+        check_form(node, self.file.opset, operator.most_inputs)
         if known or node.op_type in ("Shape", "Size"):
             self._known.update(node.outputs)
-        results = self._results(convert, Call(node, self.values, self._file, self.staging, used), known)
+        results = self._results(convert, Call(node, self, used), known)
         made = {name: y for name, y in zip(node.outputs, results, strict=False) if name and y is not None}
         if any(name in used and name not in made for name in node.outputs):
             raise Unsupported("more than one output")
@@ -107,19 +111,14 @@ class Conversion:
 
     def may_depart(self, node: SourceNode) -> bool:
         """Whether ONNX Runtime might give other shapes or positions for a node that has been converted."""
-        return may_depart(Call(node, self.values, self._file, self.staging))
-
-    def _operator(self, node: SourceNode) -> Operator | None:
-        if node.op_type == "If":
-            return Operator(partial(branch, self.body), BRANCHES, None)
-        return OPERATORS.get(node.op_type)
+        return may_depart(Call(node, self))
 
     def _results(self, convert: Converter, node: Call, known: bool) -> Sequence[Value | None]:
         b, inputs = self.builder, [self.values[name] for name in node.inputs if name in self.values]
         b.labels = (node.label,)
         if "string" in [x.dtype for x in inputs]:
             raise Unsupported("type string")
-        copies = (not known or "Conv" in node.op_type) and node.op_type != "If"
+        copies = not known or "Conv" in node.op_type
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
         for array in [x.array for x in inputs if copies and x.is_constant]:
             if node.op_type in _PRODUCTS:

@@ -4,6 +4,7 @@ One of another domain has that before its name: "com.microsoft.QLinearAdd".
 """
 
 from upfold.frontends.onnx import (
+    branches,
     constants,
     convolutions,
     elementwise,
@@ -23,6 +24,7 @@ from upfold.frontends.onnx import (
 from upfold.frontends.onnx.table import Operator
 
 OPERATORS: dict[str, Operator] = {
+    **branches.OPERATORS,
     **constants.OPERATORS,
     **convolutions.OPERATORS,
     **elementwise.OPERATORS,

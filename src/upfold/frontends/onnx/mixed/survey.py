@@ -7,7 +7,7 @@ import numpy as np
 
 from upfold.frontends.onnx.convert import Conversion
 from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.file import MOST_AXES, ModelFile
+from upfold.frontends.onnx.file import MOST_AXES, WITH_BODIES, ModelFile
 from upfold.frontends.onnx.inference import inferred_graph
 from upfold.frontends.onnx.mixed.submodel import Types, element_code, empty_model, tensor_type
 from upfold.frontends.onnx.mixed.usual_sizes import usual_sizes
@@ -86,7 +86,7 @@ class Survey:
         self.types |= self._inferred(node, inputs)
 
     def _convert(self, node: SourceNode, inputs: list[str], outputs: list[str]) -> None:
-        if node.op_type not in OPERATORS:
+        if _is_foreign(node):
             raise Unsupported
         for name in inputs:
             if name in self._stored and name not in self.values:
@@ -119,7 +119,7 @@ class Survey:
 
     def _inferred(self, node: SourceNode, inputs: list[str]) -> dict[str, TypeProto]:
         """By ONNX, from a model of the one node. Only short constants can say anything about shapes."""
-        graph = (model := empty_model(self._file, functions=node.op_type not in OPERATORS)).graph
+        graph = (model := empty_model(self._file, functions=_is_foreign(node))).graph
         graph.node.append(node.proto)
         for name in dict.fromkeys(inputs):
             value, stored = self.values.get(name), self._stored.get(name)
@@ -133,6 +133,11 @@ class Survey:
         # Copies, or each would keep its model alive.
         found = [it for it in inferred_graph(model).value_info if it.type.WhichOneof("value")]
         return {it.name: TypeProto.FromString(it.type.SerializeToString()) for it in found}
+
+
+def _is_foreign(node: SourceNode) -> bool:
+    """A subgraph would hide its nodes from the checks on ONNX Runtime's departures."""
+    return node.op_type not in OPERATORS or node.op_type in WITH_BODIES
 
 
 def _constant_node(node: SourceNode, array: Array) -> SourceNode:
