@@ -1,7 +1,6 @@
 """A stretch of a trace as one call, which runs it in upfold with the weights as they are now."""
 
 from collections.abc import Iterable, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from upfold.backends.cpu import Program
-from upfold.backends.cpu.execution.fingerprint import Fingerprint
-from upfold.frontends.torch.traced import example, is_tensor, stride_order, traced_shape
+from upfold.frontends.torch.traced import example, is_tensor, stride_order
 from upfold.frontends.torch.translation import Translation
+from upfold.integrations.torch.contents import Contents
 from upfold.integrations.torch.partition import Stretch, log
 from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
 from upfold.integrations.torch.storages import StorageOutputs
-from upfold.integrations.torch.tensors import Input, Output, has_default_strides, is_dense
+from upfold.integrations.torch.tensors import Input, Output, has_default_strides
 from upfold.integrations.torch.threads import Team, current_team
 from upfold.integrations.torch.weights import is_given, is_module_state
 from upfold.ir.passes import optimize
@@ -25,8 +24,6 @@ from upfold.runtime.arrays import tensor_to_numpy
 from upfold.support.errors import Error, Unsupported
 from upfold.support.lazy import cached_property
 from upfold.support.types import Method
-
-_address_of = torch.Tensor.data_ptr
 
 
 class Region:
@@ -37,7 +34,8 @@ class Region:
         # Weights that the stretch derives are worked out only when what they come from has changed.
         derived = weights.intersection(stretch.nodes)
         sources = _sources(trial.built_in, derived)
-        watched = [node for node in sources if is_tensor(node)]
+        self._contents = Contents([node for node in sources if is_tensor(node)])
+        watched = self._contents.nodes
         settings = [node for node in sources if not is_tensor(node)]
         given = _sources(watched, {node for node in weights if not is_given(node)})
         owners = [node for node in given if node in weights]
@@ -52,11 +50,6 @@ class Region:
         self._settings = slice(self._watched.stop, self._watched.stop + len(settings))
         self._parameters = slice(self._settings.stop, self._settings.stop + len(trial.parameters))
         self._owners = [self.arguments.index(node) for node in owners]
-        # Only a tensor that is given has its strides guarded, and they may be free even if its sizes are not.
-        self._gathered = [
-            index for index, node in enumerate(watched) if not (is_given(node) and is_dense(node))
-        ]
-        self._watched_bytes = [prod(traced_shape(node)) * example(node).itemsize for node in watched]
         self._inputs = list(map(Input, trial.inputs))
         self._results: list[Output] = []
         self._prepared = PreparedPrograms([is_module_state(node) for node in owners])
@@ -95,22 +88,18 @@ class Region:
 
     def _prepare(self, values: Sequence[Any]) -> Prepared | None:
         team = current_team()
-        contents = self._contents(values, team)
+        contents = self._contents(values[self._watched], team.pool)
         entry = self._prepared.use(
             (contents, values[self._settings], team.threads), map(values.__getitem__, self._owners)
         )
         if entry.is_due():
             prepared = self._build(values, team)
-            if self._contents(values, team) != contents:  # another thread is changing them
+            if (
+                self._contents(values[self._watched], team.pool) != contents
+            ):  # another thread is changing them
                 return prepared
             entry.prepared, entry.refused = prepared, prepared is None
         return entry.prepared
-
-    def _contents(self, values: Sequence[Any], team: Team) -> bytes:
-        tensors = list(values[self._watched])
-        for index in self._gathered:
-            tensors[index] = tensors[index].contiguous()
-        return self._fingerprint(list(map(_address_of, tensors)), team.pool)
 
     def _build(self, values: Sequence[Any], team: Team) -> Prepared | None:
         known = dict(zip(self.arguments, values, strict=True))
@@ -132,10 +121,6 @@ class Region:
         graph = optimize(translation.graph(self.outputs, [result.order for result in self._results]))
         program = Program(graph, self._method, team.threads, pool=team.pool, outputs=StorageOutputs)
         return Prepared(graph.signature, program)
-
-    @cached_property
-    def _fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._watched_bytes)
 
     @cached_property
     def _in_pytorch(self) -> Any:
