@@ -2,15 +2,17 @@
 
 A view, a part of a concatenation, and a result that an output is a view of, all lie inside another tensor.
 Copies are made only where a kernel needs another axis to be contiguous, or strides cannot express a reshape.
+Such a reshape is put off until a node reads it, so that one copy serves for all the views up to there.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from upfold.backends.axes import NCHW, NHWC, Order
 from upfold.backends.guards import Specializer
 from upfold.backends.placement import Copy, Inside, Layouts, dense, tensors_of
+from upfold.backends.rearrangement import Restride, Runs, pieces, runs_of, strides_of, viewed
 from upfold.ir.dims import Size
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import inverse
@@ -34,6 +36,15 @@ def lay_out(graph: Graph, specializer: Specializer | None, required: Required) -
     return draft.finish()
 
 
+class _PutOff(NamedTuple):
+    """A view that has no memory yet. Its runs count from the first element of `root`."""
+
+    root: Value
+    runs: Runs
+    op: Reshape | Transpose
+    source: Value
+
+
 class _Draft:
     """Takes the nodes in running order."""
 
@@ -41,6 +52,7 @@ class _Draft:
         self._specializer, self._required, self._results = specializer, required, graph.outputs
         self._conversions: dict[tuple[Value, Order], Value] = {}
         self._movable: set[Value] = set()  # results that can still be told to lie inside another tensor
+        self._put_off: dict[Value, _PutOff] = {}
         self._layouts = Layouts(graph.inputs, (), orders=dict.fromkeys(graph.inputs, NCHW))
         self._orders, self._inside = self._layouts.orders, self._layouts.inside
         producers = graph.producers()
@@ -56,6 +68,8 @@ class _Draft:
                 self._add_view(op, node.inputs[0], output)
             return
         order = self._required(node)
+        for x in tensors_of(node):
+            self._settle(x, NCHW if order == "strided" else order)
         if order != "strided":
             order = NCHW if output.rank <= 2 else order or self._order_of_inputs(node)
             node = substituted(node, {x: self._converted(x, order) for x in tensors_of(node)})
@@ -75,7 +89,10 @@ class _Draft:
 
     def finish(self) -> Layouts:
         for result, output in zip(self._results, self._layouts.outputs, strict=True):
-            if output is not result:
+            if output is not result and not (
+                (view := self._put_off.get(result)) and self._rearrange(view.root, view.runs, output)
+            ):
+                self._settle(result, NCHW)
                 self._orders.setdefault(result, NCHW)
                 self._copy(result, output)
         return self._layouts
@@ -122,18 +139,68 @@ class _Draft:
                 self._layouts.nodes.append(node)
 
     def _add_view(self, op: View, source: Value, output: Value) -> None:
+        if isinstance(op, Reshape | Transpose) and self._follow(op, source, output):
+            return
+        self._settle(source, NCHW if isinstance(op, Reshape) else None)
+        self._add_plain_view(op, source, output)
+
+    def _add_plain_view(self, op: View, source: Value, output: Value) -> None:
         if isinstance(op, Slice) and op.step == 1:
             # Its strides are its source's, wherever that comes to lie.
             source = self._conversions.get((source, NHWC), source)
             self._inside[output], self._orders[output] = Inside(source, op), self._orders[source]
             return
         if not op.strided(source.shape, self._layouts.place(source)):
-            source = self._copy(source, self._twin(source, NCHW))
+            source = self._new_copy(source, NCHW)
         self._inside[output] = Inside(source, op)
         self._movable.discard(self._layouts.owner(source))
         backwards = isinstance(op, Slice) and op.step < 0
         place = self._layouts.place(output)
         self._orders[output] = None if backwards else self._order_of(output, place, isinstance(op, Transpose))
+
+    def _follow(self, op: Reshape | Transpose, source: Value, output: Value) -> bool:
+        """Takes a view that strides cannot express, or a view of one, if runs can."""
+        if earlier := self._put_off.get(source):
+            root, runs = earlier.root, earlier.runs
+        elif op.strided(source.shape, place := self._layouts.place(source)):
+            return False
+        else:
+            root, runs = source, runs_of(source.shape, place.strides)
+        if not (result := viewed(op, source.shape, runs)):
+            return False
+        self._movable.discard(self._layouts.owner(root))
+        if strides := strides_of(result):
+            self._add_view(Restride(0, strides), root, output)
+        else:
+            self._put_off[output] = _PutOff(root, result, op, source)
+        return True
+
+    def _settle(self, value: Value, order: Order | None) -> None:
+        """Gives memory to a view that was put off: in `order`, or else so that whole runs are copied."""
+        if not (view := self._put_off.pop(value, None)):
+            return
+        order = order or (NHWC if value.rank > 2 and 1 in [run.stride for run in view.runs[1][-1:]] else NCHW)
+        self._orders[value] = order if value.rank > 2 else NCHW
+        if not self._rearrange(view.root, view.runs, value):
+            self._settle(view.source, NCHW)
+            self._add_plain_view(view.op, view.source, value)
+
+    def _rearrange(self, root: Value, runs: Runs, output: Value) -> bool:
+        """Copies into `output`, which must stay where it is. False if that would take too many axes."""
+        copies = pieces(runs, self._layouts.place(output).strides, self._layouts.order(output))
+        for shape, views, orders in copies or ():
+            source, target = ends = Value(root.dtype, shape), Value(output.dtype, shape)
+            self._orders.update(zip(ends, orders, strict=True))
+            self._inside.update(zip(ends, map(Inside, (root, output), views), strict=True))
+            self._layouts.nodes.append(Node(Copy(), (source,), (target,)))
+        return bool(copies)
+
+    def _new_copy(self, value: Value, order: Order) -> Value:
+        """A view in neither order may still have a contiguous axis, by which it is copied fast."""
+        copy, place = self._twin(value, order), self._layouts.place(value)
+        if self._orders[value] or not self._rearrange(value, runs_of(value.shape, place.strides), copy):
+            self._movable.add(self._copy(value, copy))
+        return copy
 
     def _order_of_inputs(self, node: Node) -> Order:
         tensors = tensors_of(node)
@@ -171,7 +238,7 @@ class _Draft:
             elif self._lies_in(value, order):
                 converted = self._alias(value, order)
             else:
-                self._movable.add(converted := self._copy(value, self._twin(value, order)))
+                converted = self._new_copy(value, order)
             self._conversions[value, order] = converted
         return self._conversions[value, order]
 

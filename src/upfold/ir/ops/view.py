@@ -65,7 +65,7 @@ class Reshape(View):
 
     def access(self, *shapes: Dims) -> list[Access]:
         (shape,) = shapes
-        kept = {old[0]: Follows(new[0]) for old, new in self._groups(shape) if len(old) == len(new) == 1}
+        kept = {old[0]: Follows(new[0]) for old, new in self.groups(shape) if len(old) == len(new) == 1}
         return [tuple([kept.get(axis, Whole("it mixes the axis with others")) for axis in range(len(shape))])]
 
     def evaluate(self, *arrays: Array) -> list[Array]:
@@ -76,7 +76,7 @@ class Reshape(View):
 
     def strided(self, shape: Dims, source: Strided) -> Strided | None:
         strides: list[Size] = [0] * len(self.shape)
-        for old, new in self._groups(shape):
+        for old, new in self.groups(shape):
             if any(source.strides[a] != source.strides[b] * shape[b] for a, b in zip(old, old[1:])):  # noqa: B905, RUF007
                 return None
             stride = source.strides[old[-1]] if old else 0
@@ -84,7 +84,7 @@ class Reshape(View):
                 strides[axis], stride = stride, stride * self.shape[axis]
         return Strided(source.offset, tuple(strides))
 
-    def _groups(self, shape: Dims) -> Iterator[tuple[list[int], list[int]]]:
+    def groups(self, shape: Dims) -> Iterator[tuple[list[int], list[int]]]:
         """The shortest runs of old and new axes that hold the same elements. Axes of size 1 are in none."""
         old, new = ([axis for axis, size in enumerate(dims) if size != 1] for dims in (shape, self.shape))
         # From both ends, because what lies between may be equal only at the sizes that the graph takes.

@@ -2,6 +2,7 @@
 
 from upfold.ir.graph import Graph
 from upfold.ir.passes.base import run_passes
+from upfold.ir.passes.cancel_reshapes import cancel_reshapes
 from upfold.ir.passes.cancel_transposes import cancel_transposes
 from upfold.ir.passes.fold_pads import fold_pads
 from upfold.ir.passes.fold_resizes import fold_resizes
@@ -13,8 +14,10 @@ from upfold.ir.passes.limit_ranks import limit_ranks
 from upfold.ir.passes.merge_pointwise import merge_pointwise
 
 # Transposes would hide neighbours from the folds, and so would fused expressions.
+# A convolution that has changed places with a resize may have a new neighbour to merge with.
 _PASSES = (
     cancel_transposes,
+    cancel_reshapes,
     fold_pads,
     fold_into_producers,
     fold_into_readers,
@@ -22,6 +25,7 @@ _PASSES = (
     hoist_slices,
     merge_pointwise,
     fold_resizes,
+    merge_pointwise,
     fuse_maps,
     limit_ranks,
 )
