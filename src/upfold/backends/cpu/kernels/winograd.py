@@ -21,7 +21,7 @@ from upfold.backends.cpu.kernels.indirection import TileShape, tiles
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.linear_maps import V, multiply
 from upfold.backends.cpu.kernels.range_watch import RangeWatch, Watched
-from upfold.backends.cpu.kernels.storage import item_bytes, store_numbers
+from upfold.backends.cpu.kernels.storage import item_bytes, store_value
 from upfold.backends.cpu.kernels.winograd_space import Workspace
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
@@ -114,7 +114,7 @@ class Spread(Kernel):
 
                     def store(points: list[Float]) -> None:
                         for point in points:
-                            store_numbers(k, dtype, target[0], point, self.width)
+                            store_value(k, dtype, target[0], point, self.width)
                             target[0] += space.input_point
 
                     _multiply_both_ways(
