@@ -32,7 +32,7 @@ class Taps(NamedTuple):
     weight: NDArray[np.float32]
 
 
-def exact_taps(sampling: Sampling, source: int, mode: Mode, rounding: Rounding, outputs: slice) -> Taps:
+def exact_numerators(sampling: Sampling, source: int, outputs: slice) -> NDArray[np.int64]:
     """Positions are worked out in integers, so ties are exact and long axes lose nothing."""
     size, step, start, denominator = sampling
     if max(size * step + abs(start), source * denominator) >= 2**63:
@@ -40,7 +40,7 @@ def exact_taps(sampling: Sampling, source: int, mode: Mode, rounding: Rounding, 
     numerators = np.arange(*outputs.indices(size), dtype=np.int64)
     numerators *= step
     numerators += start
-    return taps_at(numerators, denominator, source, mode, rounding)
+    return numerators
 
 
 def taps_at(

@@ -1,4 +1,4 @@
-"""Nearest and linear resampling, along any axes."""
+"""Nearest, linear and cubic resampling, along any axes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,19 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
-from upfold.algorithms.resize_taps import Mode, Rounding, Sampling, Taps, exact_taps, rounding_offset, taps_at
+from upfold.algorithms.resize_filters import Bands, ResizeFilter
+from upfold.algorithms.resize_taps import (
+    Mode,
+    Rounding,
+    Sampling,
+    Taps,
+    exact_numerators,
+    rounding_offset,
+    taps_at,
+)
 from upfold.ir.access import LONGEST_PERIOD, Access, Follows, Reach, Whole, in_place
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dim, Dims, Formula, Size, exact_quotient, is_symbolic, size_formula
+from upfold.ir.dims import Dim, Dims, Formula, Size, exact_quotient, is_symbolic, maximum, size_formula
 from upfold.ir.ops.base import Op, with_item
 from upfold.ir.values import Type, Value
 from upfold.support.errors import Error
@@ -26,6 +35,7 @@ Coordinates = Literal[
     "align_corners",
     "asymmetric",
     "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",  # every resized axis then has its `positions`
 ]
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 
@@ -72,6 +82,7 @@ class Resize(Op):
     copy_same_size: bool = False  # leave an axis alone if its scale is too near 1 to change its size
     float32_positions: bool = False  # round each step towards a position to float32, as ONNX Runtime does
     by_reciprocal: bool = False  # with those, multiply by the sizes' ratio, as PyTorch and LiteRT do
+    filter: ResizeFilter | None = None  # in place of the two taps of a linear resize
     channels_first = True
 
     def __post_init__(self) -> None:
@@ -127,7 +138,15 @@ class Resize(Op):
                 return Whole("it rounds its positions along the axis to float32")
             if is_symbolic(ratio := self._ratio(shapes[0], axis)) and self.aspect_policy != "stretch":
                 return Whole("it keeps the aspect ratio of the whole input")
+            antialias = self.filter and self.filter.antialias
+            if self.coordinates == "tf_crop_and_resize" or (
+                antialias and self.coordinates == "align_corners"
+            ):
+                return Whole("it fits its positions to the ends of the axis")
             step, first, denominator = self._positions(shapes[0], axis, *ratio)
+            if self.filter:
+                reach = self.filter.radius * (maximum(step, denominator) if antialias else denominator)
+                return Follows(axis, Reach(step, denominator, first - reach + denominator, first + reach - 1))
             if self.mode == "linear":
                 return Follows(axis, Reach(step, denominator, first, first + denominator - 1))
             nearest = first + rounding_offset(self.rounding, denominator)
@@ -139,6 +158,9 @@ class Resize(Op):
     def evaluate(self, *arrays: Array) -> list[Array]:
         (y,), shape = arrays, arrays[0].shape
         for axis, _ in reversed(self.changed_axes(shape)):
+            if self.filter:
+                y = self.bands(shape, axis).apply(y, axis)
+                continue
             first, second, weight = self.taps(shape, axis)
             weight = weight.reshape(-1, *[1] * (y.ndim - 1 - axis))
             near = y.take(first, axis)
@@ -198,7 +220,7 @@ class Resize(Op):
         repeating = self.rounding.startswith("round") if centred else self.rounding == "floor"
         if (
             self.mode != "nearest"
-            or self.coordinates == "align_corners"
+            or self.coordinates in ("align_corners", "tf_crop_and_resize")
             or not repeating
             or self.by_reciprocal
             or not self.spatial_only
@@ -227,15 +249,30 @@ class Resize(Op):
         return Sampling(size, *self._positions(shape, axis, up, down))
 
     def taps(self, shape: Shape, axis: int, outputs: slice = slice(None)) -> Taps:
+        return taps_at(*self._located(shape, axis, outputs), shape[axis], self.mode, self.rounding)
+
+    def bands(self, shape: Shape, axis: int, outputs: slice = slice(None)) -> Bands:
+        """The same if there is a `filter`."""
+        assert self.filter
+        return self.filter.bands(*self._located(shape, axis, outputs), shape[axis], self.shrink(shape, axis))
+
+    def shrink(self, shape: Shape, axis: int) -> float:
+        """How many inputs an output stands for. On a piece of an axis, only the positions tell."""
+        if (wanted := self.axes[axis]) and wanted.positions and self.coordinates != "tf_crop_and_resize":
+            return cast(int, wanted.positions[0]) / cast(int, wanted.positions[2])
+        up, down = cast(Shape, self._ratio(shape, axis))
+        return down / up
+
+    def _located(self, shape: Shape, axis: int, outputs: slice) -> tuple[Array, int]:
+        """The numerators of the outputs' positions, and their denominator."""
         sampling = self.sampling(shape, axis)
         if not self.float32_positions:
-            return exact_taps(sampling, shape[axis], self.mode, self.rounding, outputs)
+            return exact_numerators(sampling, shape[axis], outputs), sampling.denominator
         wanted: Any = self.axes[axis]
         source, size, start, first_output = (wanted and wanted.part_of) or (shape[axis], sampling.size, 0, 0)
         indices = (np.arange(*outputs.indices(sampling.size)) + first_output).astype(np.float32)
         positions = self._float32_positions(source, size, wanted, indices) - start
-        numerators = np.ceil(positions * np.float32(_FINE)).astype(np.int64)
-        return taps_at(numerators, _FINE, shape[axis], self.mode, self.rounding)
+        return np.ceil(positions * np.float32(_FINE)).astype(np.int64), _FINE
 
     def _float32_positions(self, source: int, size: int, wanted: Any, indices: Array) -> Array:
         """The specification's formulas, step by step. Symmetric half pixels must need no offset."""

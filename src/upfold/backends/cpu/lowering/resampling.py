@@ -1,12 +1,18 @@
 """Resizing, and padding that repeats the input: mostly one stage for each axis."""
 
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
-from upfold.backends.axes import C, Order, X, tensor_axes
-from upfold.backends.cpu.kernels.resample import Resample, blending_table, picking_table
+import numpy as np
+
+from upfold.algorithms.resize_filters import Bands
+from upfold.algorithms.resize_taps import Taps
+from upfold.backends.axes import Box, C, Order, X, tensor_axes
+from upfold.backends.cpu.kernels.bands import ApplyBands
+from upfold.backends.cpu.kernels.resample import Resample, blending_table, picking_table, table_parts
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
-from upfold.backends.cpu.stage import SAME_BOX, Footprint, Input, Stage, Table, all_of
+from upfold.backends.cpu.stage import SAME_BOX, Call, Footprint, Input, Stage, Table, all_of, along
 from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.pad import Pad
@@ -21,11 +27,17 @@ _RUN = 8  # a footprint's slope is a fraction with this denominator, rounded up
 class ResizedAxis(NamedTuple):
     axis: int
     advance: int  # the most inputs that `_RUN` more outputs take
+    taps: int  # the most that one output reads
 
 
 def resized_axes(op: Resize, shape: Shape) -> tuple[ResizedAxis, ...]:
+    def taps(axis: int) -> int:
+        """Rounded up, so that like sizes share their steps."""
+        return 1 << (op.filter.most_taps(op.shrink(shape, axis)) - 1).bit_length() if op.filter else 2
+
     return tuple(
-        ResizedAxis(axis, ceil_div(_RUN * s.step, s.denominator)) for axis, s in op.changed_axes(shape)
+        ResizedAxis(axis, ceil_div(_RUN * s.step, s.denominator), taps(axis))
+        for axis, s in op.changed_axes(shape)
     )
 
 
@@ -38,7 +50,7 @@ def resize_stage(
     target: Target,
 ) -> Stage:
     places = tensor_axes(len(shape))
-    channels_change = any(places[axis] == C for axis, _ in axes)
+    channels_change = any(places[axis] == C for axis, *_ in axes)
     channels = shape[1] if order[-1] == C and not channels_change else target.lanes
 
     def turn(resized: ResizedAxis) -> tuple[bool, int]:
@@ -57,20 +69,43 @@ def resize_stage(
     source: Source = x
     for group in filter(None, groups):
         reach, tables = list(SAME_BOX), {}
-        for axis, advance in sorted(group, key=lambda resized: order.index(places[resized.axis])):
+        for axis, advance, taps in sorted(group, key=lambda resized: order.index(places[resized.axis])):
             place = places[axis]
             table = tables[place] = Table(Derived(_resize_table, (op, x.shape, axis)))
             # Stages that feed this one may need whole vectors of channels.
             reach[place] = (
-                all_of(shape[1]) if place == C else Footprint(_RUN, advance, 0, advance + 2, table=table)
+                all_of(shape[1]) if place == C else Footprint(_RUN, advance, 0, advance + taps, table=table)
             )
+        given, description = (
+            Input(source, tuple(reach)),
+            f"{op.filter or op.mode} resize of axes {sorted(axis for axis, *_ in group)}",
+        )
+        if op.filter:
+            weights = Table(Derived(_band_weights, (op, x.shape, axis)), "float32")
+            source = _bands_stage(
+                given, (table, weights), ApplyBands(order, place), taps, description, target
+            )
+            continue
         narrow = channels if place == X and channels < target.lanes else 0
         kernel = Resample(order, tuple(tables), op.mode == "linear", narrow)
-        description = f"{op.mode} resize of axes {sorted(axis for axis, _ in group)}"
-        source = resample_stage(
-            Input(source, tuple(reach)), list(tables.values()), kernel, description, target
-        )
+        source = resample_stage(given, list(tables.values()), kernel, description, target)
     return source if isinstance(source, Stage) else shift_stage(Input(source, SAME_BOX), order, target)
+
+
+def _bands_stage(
+    given: Input, tables: tuple[Table, Table], kernel: ApplyBands, taps: int, description: str, target: Target
+) -> Stage:
+    *_, second, inner = kernel.order
+
+    def cycles(box: Box) -> float:
+        run = box[inner] * (1 if kernel.axis in (second, inner) else box[second])
+        per_vector = 3 * target.lanes * target.vectors(taps) if kernel.axis == inner else 1.5 * taps + 2
+        return prod(box) / run * (target.vectors(run) * per_vector + 15)
+
+    inputs, unit = (given, *map(Input, tables)), along(inner, target.lanes)
+    return Stage(
+        description, inputs, lambda: [Call(kernel)], cycles, kernel.order, dtype="float32", unit=unit
+    )
 
 
 def repeat_padding_stage(op: Pad, x: Value, order: Order, target: Target) -> Stage:
@@ -83,11 +118,22 @@ def repeat_padding_stage(op: Pad, x: Value, order: Order, target: Target) -> Sta
 
 def _resize_table(op: Resize, shape: Shape, axis: int) -> Array:
     size, taps = 0 if 0 in shape else op.sampling(shape, axis).size, partial(op.taps, shape, axis)
+    if op.filter:
+        return blending_table(size, lambda part: _band_ends(op.bands(shape, axis, part)))
     return (
         blending_table(size, taps)
         if op.mode == "linear"
         else picking_table(size, lambda part: taps(part).first)
     )
+
+
+def _band_ends(bands: Bands) -> Taps:
+    return Taps(bands.first, bands.last, bands.weights[:, 0])
+
+
+def _band_weights(op: Resize, shape: Shape, axis: int) -> Array:
+    parts = table_parts(op.sampling(shape, axis).size)
+    return np.concatenate([op.bands(shape, axis, part).weights for part in parts])[None, None, None]
 
 
 def _padding_table(op: Pad, size: int, axis: int) -> Array:

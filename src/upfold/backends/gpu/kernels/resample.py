@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from functools import cache
 
+import numpy as np
+
 from upfold.backends.axes import C
 from upfold.backends.derived import Derived
 from upfold.backends.gpu.codegen.memory import Memory
@@ -17,9 +19,13 @@ from upfold.support.types import Array, Shape
 
 def resize(op: Resize, finish: Finish, source: Tensor) -> str:
     axes, dtype = source.setting.specializer.fact(_changed_axes, op, source.shape), source.k.index_dtype
-    tables = {source.axes[axis]: Derived(_resize_table, (op, source.shape, axis, dtype)) for axis in axes}
-    _resample(source, finish, tables, op.mode == "linear")
-    return f"{op.mode} resize of axes {list(axes)}"
+    table = _band_table if op.filter else _resize_table
+    tables = {source.axes[axis]: Derived(table, (op, source.shape, axis, dtype)) for axis in axes}
+    if op.filter:
+        _apply_bands(source, finish, tables)
+    else:
+        _resample(source, finish, tables, op.mode == "linear")
+    return f"{op.filter or op.mode} resize of axes {list(axes)}"
 
 
 def repeat_padding(op: Pad, finish: Finish, source: Tensor) -> str:
@@ -37,6 +43,13 @@ def _resize_table(op: Resize, shape: Shape, axis: int, dtype: str) -> dict[str, 
     """The two indices differ by one at most, so their sum gives both."""
     first, second, weight = op.taps(shape, axis)
     return {"sums": (first + second).astype(dtype)} | ({"weights": weight} if op.mode == "linear" else {})
+
+
+def _band_table(op: Resize, shape: Shape, axis: int, dtype: str) -> dict[str, Array]:
+    """A band's row has its first input, its number of taps, and where its weights start."""
+    first, last, weights = op.bands(shape, axis)
+    starts = np.arange(len(first)) * weights.shape[1]
+    return {"bands": np.stack((first, last + 1 - first, starts, starts), 1).astype(dtype), "weights": weights}
 
 
 def _padding_table(op: Pad, size: int, axis: int, dtype: str) -> dict[str, Array]:
@@ -76,3 +89,23 @@ def _resample(source: Tensor, finish: Finish, tables: Mapping[int, Tables], line
 
     rows = 2 if linear and len(tables) > 2 else ROWS  # each blend of three axes takes eight loads
     each_element(finish, lambda at, count: sample(at, count, list(tables)), rows, C not in tables)
+
+
+def _apply_bands(source: Tensor, finish: Finish, tables: Mapping[int, Tables]) -> None:
+    k = source.k
+
+    def sample(position: Position, count: int, axes: list[int]) -> list[Value]:
+        if not axes:
+            return source.read(position, count)
+        axis, *inner = axes
+        band = k.let(Memory.bound(k, (tables[axis], "bands"), k.index_dtype).load_indices(position[axis]))
+        weights = Memory.bound(k, (tables[axis], "weights"), "float32").at(band.lane(2))
+        sums = [k.variable(number(0)) for _ in range(count)]
+        with k.loop(0, band.lane(1)) as tap:
+            (weight,) = weights.load(tap)
+            values = sample(moved(position, {axis: k.let(band.lane(0) + tap)}), count, inner)
+            for total, value in zip(sums, values, strict=True):
+                k.set(total, multiply_add(value.to("float"), weight, total))
+        return sums
+
+    each_element(finish, lambda at, count: sample(at, count, list(tables)), 1, C not in tables)
