@@ -36,4 +36,4 @@ def release(b: Builder, x: Value, dtype: str) -> Value:
 def _shifted(b: Builder, x: Value, amount: int, dtype: DType) -> Value:
     if x.is_constant:  # weights are too large to go through float32
         return constant(np.asarray(x.array.view(np.uint8) ^ np.uint8(_OFFSET)).view(dtype))
-    return b.map(lambda x: x + amount, x, dtype=dtype)
+    return b.map(lambda x: x + float(amount), x, dtype=dtype)

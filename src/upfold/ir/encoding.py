@@ -53,7 +53,7 @@ class Encoding:
         return Encoding("uint8", self.scale, self.zero - self.least)
 
     def steps(self, q: Expr) -> Expr:
-        return q - self.zero if self.zero else q
+        return q - float(self.zero) if self.zero else q
 
     def real(self, q: Expr) -> Expr:
         return settled(self.steps(q) * self.scale)

@@ -93,7 +93,7 @@ class Epilogue:
         if self._stores_sums:
             return total
         formula = self._formula
-        operands = {0: total.bits().to_float() if self._integer else total, **known}
+        operands = {0: total.bits() if self._integer else total, **known}
         for index, view, row in zip(formula.per_pixel, self.views[1:], rows[1:], strict=True):
             operands[index] = formula.load_operand(index, view, row, at, lanes)
         return formula.evaluate(self._k, operands, scalars)

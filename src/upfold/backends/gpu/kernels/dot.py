@@ -5,11 +5,12 @@ from itertools import product
 from upfold.backends.axes import X
 from upfold.backends.gpu.codegen.memory import Memory
 from upfold.backends.gpu.codegen.values import Term, all_hold, multiply_add, number
-from upfold.backends.gpu.kernels.sums import CompensatedSum
+from upfold.backends.gpu.kernels.sums import CompensatedSum, IntegerSum
 from upfold.backends.gpu.kernels.tensors import Finish, Tensor, moved
 from upfold.ir.ops.dot import Dot
 
 # Each work-item makes 4 x 4 sums, over 16 terms a step. Two tiles then take 8 KiB, half of a phone's memory.
+# A step's sum of 8-bit products is exact in float32.
 _PART, _DEPTH = 4, 16
 
 
@@ -34,7 +35,10 @@ def dot(op: Dot, finish: Finish, a: Tensor, b: Tensor) -> str:
             to.store(term * pitch + index, source.read(position, 1, k.check(exists)))
 
     offsets = range(0, tile, side)
-    totals = {at: CompensatedSum(k, k.variable(number(0))) for at in product(offsets, offsets)}
+    totals = {
+        at: IntegerSum(k) if a.dtype == "int16" else CompensatedSum(k, k.variable(number(0)))
+        for at in product(offsets, offsets)
+    }
     with k.loop(0, a.extent[X], _DEPTH) as depth:
         stage(a, rows, down, top, X, depth)
         stage(b, columns, X, left, down, depth)

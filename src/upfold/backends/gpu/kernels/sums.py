@@ -1,4 +1,4 @@
-"""Float sums of many terms."""
+"""Sums of many terms."""
 
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.values import Value, is_finite, number, select
@@ -21,3 +21,16 @@ class CompensatedSum:
 
     def result(self) -> Value:
         return self._k.let(select(is_finite(self._lost), self.total + self._lost, self.total))
+
+
+class IntegerSum:
+    """Of floats that are whole numbers."""
+
+    def __init__(self, k: Builder) -> None:
+        self._k, self._total = k, k.variable(Value("0", "int"))
+
+    def add(self, term: Value) -> None:
+        self._k.set(self._total, self._total + term.to("int"))
+
+    def result(self) -> Value:
+        return self._total

@@ -1,0 +1,115 @@
+"""An exact matrix product of two int16 tensors, on the dot tile: a word holds two neighbouring terms."""
+
+from dataclasses import dataclass
+
+from upfold.backends.axes import AXES, X
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
+from upfold.backends.cpu.kernels.shuffles import transpose
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+
+# Terms in a panel. One of four vectors then takes 32 KiB, which the first cache holds.
+DEPTH = 256
+_TERM = 2  # bytes
+
+
+@dataclass(frozen=True)
+class IntegerProduct(Kernel):
+    """Both inputs may have any strides. Panels of the second are packed as they are needed."""
+
+    tile: DotTile  # of whole vectors, and not folded
+    rows: int  # the axis before X, along which the second input has its depth
+
+    @property
+    def workspace(self) -> int:
+        return DEPTH // 2 * (self.tile.step_bytes + self.tile.rows * FLOAT)
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        (a, b), output, tile, rows = arguments.inputs, arguments.output, self.tile, self.rows
+        panel, spare = arguments.workspace, arguments.workspace + DEPTH // 2 * tile.step_bytes
+        with (
+            output.positions([axis for axis in AXES if axis not in (rows, X)]) as batch,
+            k.repeat(output.lo[X], output.hi[X], tile.columns) as column,
+            k.repeat(0, a.hi[X], DEPTH) as first,  # once even without any term
+        ):
+            terms, width = (a.hi[X] - first).at_most(DEPTH), (output.hi[X] - column).at_most(tile.columns)
+            self._pack(b, b.address_at(batch | {rows: first, X: column}), panel, terms, width)
+            with k.repeat(output.lo[rows], output.hi[rows], tile.rows) as row:
+                places = [batch | {rows: (row + i).at_most(output.hi[rows] - 1)} for i in range(tile.rows)]
+                sources = [
+                    _in_words(a, a.address_at(place | {X: first}), terms, spare + i * DEPTH * _TERM)
+                    for i, place in enumerate(places)
+                ]
+                sums = [k.constant(0)] * tile.sum_count
+                with k.when(terms > 0, sums):
+                    tile.accumulate(k, sums, sources, (k.integer(0), (terms + 1 >> 1) * FLOAT), panel)
+                for i, vectors in enumerate(tile.finish(sums)):
+                    with k.when(row + i < output.hi[rows]):
+                        _add_row(k, output.address_at(places[i] | {X: column}), vectors, width, first > 0)
+
+    def _pack(self, b: View, start: Pointer, panel: Pointer, terms: Int, width: Int) -> None:
+        """A last term that has no neighbour gets a zero."""
+        k, step = b.k, self.tile.step_bytes
+        depth_stride, column_stride = b.stride[self.rows], b.stride[X]
+
+        def store(word: Int, column: Int, words: Int) -> None:
+            if self.tile.arithmetic.widens(k.isa):
+                halves = words.split("i16")
+                words = halves.shuffle([*range(0, halves.lanes, 2), *range(1, halves.lanes, 2)])
+            k.write(panel + (word * step + column * FLOAT), words)
+
+        with k.repeat(0, width, k.lanes) as column:
+            source, count, done = start + column * column_stride, width - column, [k.integer(0)]
+            # Columns that lie along the depth are turned over in squares of words.
+            with k.when(depth_stride.equals(_TERM), done):
+                done[0] = terms & -(2 * k.lanes)
+                with k.loop(0, done[0], 2 * k.lanes) as term:
+                    lines = [(count - 1).at_most(i) * column_stride + term * _TERM for i in range(k.lanes)]
+                    for i, words in enumerate(transpose([k.load(source + line) for line in lines])):
+                        store((term >> 1) + i, column, words.bits())
+            with k.loop(done[0], terms, 2) as term:
+                counts = (count, k.select(term + 1 < terms, count, k.integer(0)))
+                low, high = (
+                    _load_terms(k, source + (term + i) * depth_stride, column_stride, n).resized("i32")
+                    for i, n in enumerate(counts)
+                )
+                store(term >> 1, column, low | high << 16)
+
+
+def _load_terms(k: Builder, start: Pointer, stride: Int, count: Int) -> Int:
+    """Up to a vector of terms, and then zeros."""
+    source, near = [start], k.local(k.lanes * _TERM)
+    with k.when(~stride.equals(_TERM), source):
+        _copy_strided(k, start, stride, count.at_most(k.lanes), near)
+        source[0] = near
+    return k.load_as(Int, "i16", source[0], count)
+
+
+def _in_words(a: View, start: Pointer, terms: Int, spare: Pointer) -> Pointer:
+    """A row as whole words: where it lies, or else copied to `spare`."""
+    k, row, dense = a.k, [start], a.stride[X].equals(_TERM)
+    with k.when(~dense, row):
+        _copy_strided(k, start, a.stride[X], terms, spare)
+        row[0] = spare
+    with k.when(dense & (terms & 1).equals(1), row):
+        whole = terms & -(2 * k.lanes)
+        with k.loop(0, whole * _TERM, k.lanes * FLOAT) as offset:
+            k.store(spare + offset, k.load(start + offset))
+        with k.repeat(whole, terms, k.lanes) as term:
+            k.write(spare + term * _TERM, k.load_as(Int, "i16", start + term * _TERM, terms - term))
+        row[0] = spare
+    return row[0]
+
+
+def _copy_strided(k: Builder, start: Pointer, stride: Int, count: Int, target: Pointer) -> None:
+    with k.loop(0, count) as index:
+        k.write(target + index * _TERM, k.read(Int, "i16", start + index * stride))
+
+
+def _add_row(k: Builder, target: Pointer, sums: list[Float], width: Int, continues: Int) -> None:
+    for v, vector in enumerate(sums):
+        address, count = target + v * k.lanes * FLOAT, width - v * k.lanes
+        earlier = k.load(address, k.select(continues, count, k.integer(0)))
+        k.store(address, earlier.bits() + vector.bits(), count)
