@@ -1,6 +1,6 @@
 """What every importer returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +17,8 @@ EXACT_INTEGERS = 2**24  # a float32 below this cannot have been rounded from ano
 class TensorInfo:
     """An input or output of a model, with its shape in the file's axis order.
 
-    A free axis has the file's name for its size, or None. `quantization` says what 8-bit values stand for.
+    A free axis has the file's name for its size, or None. `quantization` says what integers stand for.
+    A TFLite file also stores a number for each free size, and `stored_shape` is the shape with those.
     """
 
     name: str
@@ -25,6 +26,7 @@ class TensorInfo:
     dtype: np.dtype[Any]
     quantization: Quantization | None = None
     has_shape: bool = True  # False if the file does not even give the rank, and for sequences and maps
+    stored_shape: Shape | None = field(default=None, repr=False)
 
     def fits(self, shape: Shape) -> bool:
         if len(shape) != len(self.shape):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -79,6 +80,12 @@ class Call(SourceNode):
         """Raises those of its refusals that need no values."""
         with suppress(Blocked, Postponed):
             self._scope.body(replace(cut_graph(graph, None, None, captured(graph)), initializers=[]), {})
+
+    def standing_for(self, op_type: str, inputs: Mapping[int, Value]) -> "Call":
+        """As another operator, with some inputs replaced. First ask for all the elements that it will."""
+        other = copy(self)
+        other.op_type, other._learned = op_type, {**self._learned, **inputs}
+        return other
 
     def real(self, index: int = 0) -> Value:
         """An input of arithmetic. Kernels compute in float32, which would round integers."""
