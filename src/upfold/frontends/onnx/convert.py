@@ -26,7 +26,8 @@ from upfold.support.types import Array
 _PRODUCTS = ("Gemm", "MatMul")
 _WITH_WEIGHTS = ("Conv", "QLinearConv", *_PRODUCTS)
 # Each product packs its own copy of a weight. An unrolled recurrence would fill the memory with them.
-_MOST_REPEATED_BYTES = 1 << 27
+# ALBERT's twelve uses of one layer come to 300 MB.
+_MOST_REPEATED_BYTES = 1 << 29
 
 
 class Conversion:
