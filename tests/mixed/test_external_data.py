@@ -13,6 +13,8 @@ from onnx_sketch import Sketch, assert_close, run_onnxruntime
 import upfold
 from upfold.support.limits import OverLimit
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 VALUES = np.float32([1, 2, 3, 4])
 HOLDERS = ["own weight", "own constant", "weight", "constant", "subgraph", "function", "sparse"]
 

@@ -14,6 +14,8 @@ from onnx_sketch import Sketch, assert_close
 import upfold
 from upfold.runtime.handover.host import HostError
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 FEED = {"x0": picture()}
 FAULTS = [
     ("upfold.frontends.onnx.mixed.program.make_program", upfold.Error),

@@ -14,6 +14,8 @@ import upfold
 from upfold.frontends import source
 from upfold.support import limits
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 ONE_THREAD = {"UPFOLD_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 

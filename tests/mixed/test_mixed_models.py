@@ -14,6 +14,8 @@ import upfold
 from upfold.runtime.handover.host import HostPart
 from upfold.support.errors import OutOfMemory
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 
 def check(model, source, *arrays):
     results = model(*arrays)
@@ -110,18 +112,16 @@ def test_a_region_that_saves_too_little_is_not_taken():
     check(model, source, np.ones((1, 4, 8, 8), np.float32))
 
 
-@pytest.mark.parametrize(("side", "regions"), [(8, 1), (48, 2)])
-def test_a_slower_node_is_taken_only_where_that_spares_more(side, regions):
+def test_attention_between_convolutions_does_not_end_a_region():
     s = Sketch()
     x = s.input(1, WIDTH, 48, 48)
     y = block(s, s.node("Sin", x))
-    small = s.node("MaxPool", y, kernel_shape=[48 // side] * 2, strides=[48 // side] * 2)
-    rows = s.node("Reshape", small, [WIDTH, -1])
+    rows = s.node("Reshape", y, [WIDTH, -1])
     scores = s.node("MatMul", s.node("Transpose", rows), rows)
     source = s.model(block(s, s.node("Add", y, s.node("ReduceMean", scores, keepdims=0))))
     model = upfold.load(source)
     check(model, source, picture(48))
-    assert model.explain({x: picture(48)}).count("upfold, ") == regions
+    assert model.explain({x: picture(48)}).count("upfold, ") == 1
 
 
 def test_tiny_inputs_stop_being_handed_over():

@@ -13,6 +13,8 @@ from processes import run_python
 import upfold
 from upfold.frontends.refusals import Malformed
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 HOSTILE = "\x1b[2J\x9b\u202e"
 
 

@@ -10,6 +10,8 @@ from onnx_sketch import Sketch, run_onnxruntime
 
 import upfold
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 CHANNELS = 8
 
 

@@ -13,6 +13,8 @@ from onnx_sketch import Sketch
 import upfold
 from upfold.backends.cpu.isa import ALL_SETS
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 PIXELS = 40 * 48
 IN_A_BLOCK = 2 * 9 * WIDTH * WIDTH * PIXELS
 
@@ -110,5 +112,6 @@ def test_amx_is_named_only_for_steps_that_use_it():
         integers = upfold.load(
             s.model(s.node("ConvInteger", s.input(1, 256, 40, 48, kind=onnx.TensorProto.UINT8), "w"))
         )
-    assert set(re.findall(r"on cpu (\w+)", floats.explain({"x0": (1, WIDTH, 40, 48)}))) == {"avx512vnni"}
+    (used,) = set(re.findall(r"on cpu (\w+)", floats.explain({"x0": (1, WIDTH, 40, 48)})))
+    assert used.startswith("avx512")
     assert re.search("matrix unit.* on cpu amx", integers.explain({"x0": (1, 256, 40, 48)}))

@@ -12,6 +12,8 @@ from onnx_sketch import Sketch, assert_close
 import upfold
 from upfold.runtime.handover.region import Region
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 Original = onnxruntime.InferenceSession
 FEED = {"x0": picture()}
 

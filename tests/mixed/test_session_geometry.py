@@ -11,6 +11,8 @@ from onnx_sketch import Sketch, assert_close
 
 import upfold
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 COUNT = int(os.environ.get("UPFOLD_TEST_GEOMETRIES", "80"))
 DOUBLE = np.float32([1, 1, 2, 2])
 DEPARTING = {

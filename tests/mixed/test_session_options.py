@@ -17,6 +17,8 @@ import upfold
 from upfold.backends.cpu.execution.threads import get_pool
 from upfold.runtime.handover.region import Region
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 Original = onnxruntime.InferenceSession
 FEED = {"x0": picture()}
 

@@ -9,6 +9,8 @@ from onnx_sketch import Sketch, assert_close, run_onnxruntime
 
 import upfold
 
+pytestmark = pytest.mark.usefixtures("lacking_operators")
+
 
 def test_a_mixed_model_resizes_a_constant_as_specified():
     s = Sketch()

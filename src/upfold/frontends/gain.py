@@ -10,7 +10,6 @@ from math import prod
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Node
 from upfold.ir.ops.conv import Conv, Filter
-from upfold.ir.ops.dot import Dot
 from upfold.ir.ops.view import View
 from upfold.ir.values import Value
 
@@ -29,13 +28,11 @@ class Host:
     call: float = 0  # to start a node
     conv_call: float = 0  # to start a convolution, other than a linear layer
     matrix_share: float = 0  # what upfold saves of a convolution that is a plain matrix product
-    dot_loss: float = 0  # for each result of a product of two tensors, with the softmax that often follows
     watching: float = 0  # for each weight of such a product, if upfold must read it once more at every call
 
 
 # Its hand-over stops one pool of threads and wakes another, twice, with the caches and the Python in between.
-# Attention over 1,500 positions took 1.1 ns longer in upfold for each score.
-ONNX_RUNTIME = Host(hand_over=300e-6, element=0.1e-9, conversion=0.2e-9, matrix_share=0.03, dot_loss=1.1e-9)
+ONNX_RUNTIME = Host(hand_over=300e-6, element=0.1e-9, conversion=0.2e-9, matrix_share=0.03)
 # It shares its threads, and at every call converts a convolution's tensors and weights itself.
 PYTORCH = Host(hand_over=10e-6, element=0.3e-9, call=1e-6, conv_call=10e-6, watching=0.1e-9)
 
@@ -54,8 +51,7 @@ def seconds_saved(
             work -= host.watching * weights.weight.size * is_matrix
         elif not isinstance(op, View):
             calls[node.labels] = host.call
-            each = host.element - host.dot_loss * isinstance(op, Dot)
-            work += each * prod(sizes.shape(node.output.shape))
+            work += host.element * prod(sizes.shape(node.output.shape))
     return sum(calls.values()) + work / min(threads, _MOST_HELPFUL_THREADS)
 
 

@@ -62,17 +62,8 @@ class _Network:
         self._returned = {*cut.outputs, *self._behind(made_freely)[0]}
 
     def candidates(self) -> set[SourceNode]:
-        """A region takes nodes that upfold runs more slowly only if it is then worth more than its pieces."""
+        """The supported nodes that follow a convolution or only lead to one, and the reserved nodes."""
         supported = [node for node in self._nodes if node in self._survey.supported]
-        ours = self._near_convolutions([node for node in supported if self._saving([node]) >= 0])
-        pieces = {piece[0]: self.worth(piece) for piece in self.regions(ours)}
-        for region in self.regions(self._near_convolutions(supported)):
-            if self.worth(region) > sum(pieces.get(node, 0) for node in region):
-                ours.update(region)
-        return ours
-
-    def _near_convolutions(self, supported: list[SourceNode]) -> set[SourceNode]:
-        """Those that follow a convolution or only lead to one, and the reserved nodes."""
         near: set[SourceNode] = set()
         for node in supported:
             if node.op_type in CONVOLUTIONS or not near.isdisjoint(self._before(node)):
@@ -109,7 +100,7 @@ class _Network:
         saving = self._saving(region, [*self._entering(region), *self._leaving(region)])
         return max(saving - ONNX_RUNTIME.hand_over, 0)
 
-    def _saving(self, nodes: list[SourceNode], ends: Iterable[str] = ()) -> float:
+    def _saving(self, nodes: list[SourceNode], ends: Iterable[str]) -> float:
         survey = self._survey
         made = [inner for node in nodes for inner in survey.supported[node]]
         values = [survey.values[name] for name in ends]
