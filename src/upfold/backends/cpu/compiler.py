@@ -15,6 +15,7 @@ from upfold.backends.cpu.execution.tables import FIRST_INPUT, NONE
 from upfold.backends.cpu.execution.task import scratch_for_views
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.lowering.nodes import Lowering
+from upfold.backends.cpu.rows import fuse_rows
 from upfold.backends.cpu.stage import Table, Tensor
 from upfold.backends.cpu.views import flatten, view_count
 from upfold.backends.derived import Derived, Detacher, known_values
@@ -25,6 +26,10 @@ from upfold.ir.dims import Dim, Sizes, less
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 from upfold.ir.passes.attach_epilogues import attach_epilogues
+from upfold.ir.passes.base import run_passes
+from upfold.ir.passes.fuse_attention import fuse_attention
+from upfold.ir.passes.split_by_axis import split_by_axis
+from upfold.ir.passes.widen_float16 import widen_float16
 from upfold.ir.values import Value
 from upfold.support.integers import ceil_div
 from upfold.support.types import Array
@@ -36,10 +41,15 @@ _STRETCH = 3
 _AMPLE_SCRATCH = 32 << 20
 
 
+def prepare_graph(graph: Graph) -> Graph:
+    """The rewrites that suit this back end at every size."""
+    return run_passes(graph, (widen_float16(narrow_products=False), fuse_attention, split_by_axis))
+
+
 def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, threads: int) -> Executable:
     specializer = Specializer(sizes)
     fused = attach_epilogues((Conv,), specializer.same_shape)(graph)
-    layouts = lay_out(fused, specializer, partial(lowering.required_order, specializer))
+    layouts = fuse_rows(lay_out(fused, specializer, partial(lowering.required_order, specializer)))
     # An empty tensor needs no work, but its steps must suit the next input too.
     tensors = {
         value: Tensor(tuple(max(n, 1) for n in as_box(sizes.shape(value.shape))), order or NCHW, value.dtype)

@@ -144,6 +144,22 @@ class DotTile:
                 state[-1] += count * self.step_bytes
         sums[:] = state[:-1]
 
+    def accumulate_strided(
+        self,
+        k: Builder,
+        sums: list[Float],
+        rows: Sequence[Pointer],
+        steps: Int,
+        stride: Int,
+        weights: Pointer,
+    ) -> None:
+        """For rows whose words lie `stride` bytes apart. It cannot fold."""
+        state: Carry = [*sums, k.integer(0), weights]
+        with k.loop(0, steps, 1, state):
+            self._add_by_rows(k, state, rows, state[-2])
+            state[-2:] = [state[-2] + stride, state[-1] + self.step_bytes]
+        sums[:] = state[:-2]
+
     def accumulate_present(
         self, k: Builder, sums: list[Float], rows: Sequence[Pointer], span: tuple[Int, Int], weights: Pointer
     ) -> None:

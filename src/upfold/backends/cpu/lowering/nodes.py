@@ -11,10 +11,21 @@ import numpy as np
 
 from upfold.backends.axes import NCHW, NHWC, C, Order, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
-from upfold.backends.cpu.lowering import basic, dot, indexing, pooling, recurrence, reduce, resampling
+from upfold.backends.cpu.lowering import (
+    attention,
+    basic,
+    dot,
+    indexing,
+    pooling,
+    recurrence,
+    reduce,
+    resampling,
+    rowwise,
+)
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.convolution import Chooser, PreparedConvolution
 from upfold.backends.cpu.lowering.size_classes import batch_class, close_size, rough_size
+from upfold.backends.cpu.rows import Rowwise
 from upfold.backends.cpu.stage import SAME, SAME_BOX, Footprint, Input, Stage, all_of
 from upfold.backends.cpu.target import Target
 from upfold.backends.guards import Specializer
@@ -22,6 +33,7 @@ from upfold.backends.placement import Copy, Layouts
 from upfold.ir.dims import Size, equal, is_symbolic
 from upfold.ir.expr.core import Expr, Operand
 from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.attention import Attention
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.dot import Dot
@@ -62,7 +74,7 @@ class Lowering:
         match node.op:
             case Conv():
                 return self._convolutions[_key(node)].method(node, specializer).order
-            case Dot():
+            case Dot() | Attention():
                 return "strided"
             case Reduce(_, (_,)):
                 return None
@@ -104,8 +116,12 @@ class Lowering:
                 return pooling.global_pool_stage(op, x, shape, target)
             case Reduce():
                 return reduce.reduce_stage(op, x, shape, order, target)
+            case Rowwise():
+                return rowwise.rowwise_stage(op, node, order, specializer, target)
             case Dot():
                 return dot.dot_stage(node, specializer.sizes, target)
+            case Attention():
+                return attention.attention_stage(op, node, specializer, target)
             case Recurrence():
                 return recurrence.recurrence_stage(node, specializer, target)
             case Pad(mode="constant"):
@@ -148,11 +164,11 @@ class Lowering:
 def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
     """In NCHW, axis 1 is like any other to some kernels. It may then be a length that varies."""
     match node.op:
-        case Dot() | Recurrence():
+        case Dot() | Attention() | Recurrence():
             return True
         case Reduce("argmax"):
             return False
-        case Map() | Copy() | Gather() | Reduce():
+        case Map() | Copy() | Gather() | Reduce() | Rowwise():
             return NHWC not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
     return False
 

@@ -1,0 +1,50 @@
+"""The stage of fused attention."""
+
+from math import prod
+
+from upfold.backends.axes import AXES, NCHW, Box, X, tensor_axes
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
+from upfold.backends.cpu.kernels.attention import Attend
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.formula import compile_formula
+from upfold.backends.cpu.stage import Call, Input, Stage
+from upfold.backends.cpu.target import FMAS_PER_CYCLE, Target
+from upfold.backends.guards import Specializer
+from upfold.ir.expr import functions
+from upfold.ir.expr.core import Operand
+from upfold.ir.graph import Node
+from upfold.ir.ops.attention import Attention
+
+_SOFTMAX_CYCLES = 7  # for a vector of scores
+
+
+def attention_stage(op: Attention, node: Node, specializer: Specializer, target: Target) -> Stage:
+    (_, keys, values, *operands), lanes = node.inputs, target.lanes
+    depth, width = (specializer.assume(x.shape[-1]) for x in (keys, values))
+    axis, length = tensor_axes(keys.rank)[op.axis], specializer.sizes[keys.shape[op.axis]]
+    # Usual widths of a head are multiples of its rows.
+    tile = DotTile(target.isa.registers // 4, 3 * lanes, 1, target.isa, Arithmetic.FLOATS)
+    (score, power, quotient), numbers = zip(
+        compile_formula(op.score, ("full",) * (1 + len(operands))),
+        compile_formula(functions.exp(Operand(0) - Operand(1)), ("full", "full")),
+        compile_formula(op.quotient, ("full", "full")),
+        strict=True,
+    )
+    kernel = Attend(tile, axis, score, power, quotient)
+    per_vector = (length + 4 * lanes) * (
+        (depth + width) / FMAS_PER_CYCLE + _SOFTMAX_CYCLES + score.operations
+    )
+
+    def cycles(box: Box) -> float:
+        return prod(box) / box[X] / box[axis] * target.vectors(box[axis]) * per_vector
+
+    return Stage(
+        f"attention, tile {tile}",
+        tuple(map(Input, node.inputs)),
+        lambda: [Call(kernel)],
+        cycles,
+        NCHW,
+        (op.scale, *(number for some in numbers for number in some)),
+        workspace=lambda box, aligned: kernel.workspace(depth, width),
+        unit=tuple({X: max(width, 1), axis: tile.columns}.get(other, 1) for other in AXES),
+    )

@@ -1,0 +1,78 @@
+"""The stage of maps and reductions that are fused along rows."""
+
+from collections import Counter
+from math import prod
+
+from upfold.backends.axes import Order
+from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
+from upfold.backends.cpu.kernels.rowwise import Pass, RowRecord, Rows
+from upfold.backends.cpu.kernels.totals import Totals
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.rows import Rowwise
+from upfold.backends.cpu.stage import Call, Input, Stage, all_of, along, reach_along
+from upfold.backends.cpu.target import L1_BYTES, Target
+from upfold.backends.guards import Specializer
+from upfold.ir.dims import less
+from upfold.ir.expr.core import Operand
+from upfold.ir.graph import Node
+from upfold.ir.ops.map import Map
+from upfold.ir.ops.reduce import Reduce
+from upfold.ir.values import Value
+
+_MOST_ROWS = 16  # in a block: more than a core keeps in flight
+_PASS_CYCLES = 12  # for each row, beside its vectors
+
+
+def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specializer, target: Target) -> Stage:
+    spanning = next(x for x in node.inputs if x.shape[op.axis] != 1)
+    size = spanning.shape[op.axis]
+    length = longest = max(specializer.sizes[size], 1)
+    if size != length:
+        longest = 4 << length.bit_length()
+        specializer.assume(less(longest, size))
+    passes, scalars = _passes(op, node.inputs)
+    kernel, pitch, inner = Rows(order, passes), target.vectors(longest) * target.vector_bytes, order[-1]
+    block = min(max(L1_BYTES // (4 * length * FLOAT), 1), _MOST_ROWS)
+    per_row = sum(
+        _PASS_CYCLES
+        + (1 + each.formula.operations / 2) * target.vectors(length if "full" in each.formula.kinds else 1)
+        for each in passes
+    )
+    # Only a fixed length bounds the scratch that a nested producer would take.
+    reach = reach_along(inner, all_of(length)) if size == length else None
+    rows = (*node.output.shape[: op.axis], size, *node.output.shape[op.axis + 1 :])
+    return Stage(
+        f"{', '.join(each.totals.statistic for each in passes if each.totals)} and more along rows",
+        tuple(Input(x, reach if x.shape == rows else None) for x in node.inputs),
+        lambda: [Call(kernel, RowRecord.words(block=block, pitch=pitch))],
+        lambda box: prod(box) / box[inner] * per_row,
+        order,
+        scalars,
+        workspace=lambda box, aligned: kernel.workspace(block, pitch),
+        unit=along(inner, 1 if node.output.shape[op.axis] == 1 else longest),
+    )
+
+
+def _passes(op: Rowwise, inputs: tuple[Value, ...]) -> tuple[tuple[Pass, ...], tuple[float, ...]]:
+    """A reduction shares the pass of the map before it, if it reads that."""
+    numbers, uses = {x: i for i, x in enumerate(inputs)}, Counter(x for node in op.nodes for x in node.inputs)
+    passes: list[Pass] = []
+    scalars: list[float] = []
+    for before, node in zip((None, *op.nodes), op.nodes, strict=False):
+        x, y = node.inputs[0], node.output
+        if not (isinstance(node.op, Reduce) and before and isinstance(before.op, Map) and before.output is x):
+            kinds: list[OperandKind] = ["repeated" if v.shape[op.axis] == 1 else "full" for v in node.inputs]
+            formula, own = compile_formula(
+                node.op.expr if isinstance(node.op, Map) else Operand(0), tuple(kinds)
+            )
+            keeps_row = uses[y] > 0 and y.shape[op.axis] != 1
+            passes.append(Pass(formula, tuple(numbers[v] for v in node.inputs), None, keeps_row))
+            scalars += own
+        numbers[y] = len(inputs) + 2 * len(passes) - 2
+        if isinstance(node.op, Reduce):
+            keeps_row = passes[-1].keeps_row and uses[x] > 1
+            passes[-1] = passes[-1]._replace(
+                totals=Totals(node.op.statistic, not node.op.picks), keeps_row=keeps_row
+            )
+            numbers[y] += 1
+    return tuple(passes), tuple(scalars)

@@ -1,0 +1,92 @@
+"""Fuses maps and reductions along contiguous rows, as in softmax and the norms, however a file spelled them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from upfold.backends.axes import NHWC
+from upfold.backends.placement import Layouts, tensors_of
+from upfold.ir.graph import Node, joined_labels
+from upfold.ir.ops.base import Op, with_item
+from upfold.ir.ops.map import Map
+from upfold.ir.ops.reduce import Reduce
+from upfold.ir.values import Value
+
+_MOST_NODES = 12  # a kernel for more would take long to compile, and serve one network only
+
+
+@dataclass(frozen=True, eq=False)
+class Rowwise(Op):
+    """`nodes` run on a few rows at a time. The last makes the output; the others' stay in the workspace."""
+
+    axis: int
+    nodes: tuple[Node, ...]
+
+
+def fuse_rows(layouts: Layouts) -> Layouts:
+    """Walks backwards. A node joins the last one of a group that holds all its readers."""
+    readers = defaultdict[Value, set[Node | None]](set)
+    for value in (*layouts.outputs, *layouts.inside, *(inside.parent for inside in layouts.inside.values())):
+        readers[value].add(None)
+    groups: dict[Node, list[Node]] = {}
+    for node in reversed(layouts.nodes):
+        last, *others = readers[node.output] or [None]
+        if (
+            others
+            or not last
+            or len(groups[last]) == _MOST_NODES
+            or not _may_join(node, groups[last], layouts)
+        ):
+            last = node
+        groups.setdefault(last, []).append(node)
+        for x in tensors_of(node):
+            readers[x].add(last)
+    fused: dict[Node, list[Node]] = {}
+    for last, group in groups.items():
+        if group[1:] and any(isinstance(node.op, Reduce) for node in group):
+            fused |= {node: [] for node in group} | {last: [_fused(group[::-1], _row_axis(last, layouts))]}
+    return replace(layouts, nodes=[new for node in layouts.nodes for new in fused.get(node, [node])])
+
+
+def _row_axis(node: Node, layouts: Layouts) -> int:
+    return 1 if layouts.orders[node.output] == NHWC else node.output.rank - 1
+
+
+def _may_join(node: Node, group: list[Node], layouts: Layouts) -> bool:
+    last, axis = group[0], _row_axis(group[0], layouts)
+    if (
+        axis < 0
+        or node.output.dtype != "float32"
+        or layouts.orders[node.output] != layouts.orders[last.output]
+    ):
+        return False
+    for member in (node, last):
+        if not (
+            isinstance(member.op, Map)
+            or (
+                isinstance(member.op, Reduce)
+                and member.op.axes == (axis,)
+                and member.inputs[0].shape[axis] != 1
+            )
+        ):
+            return False
+    lengths = {x.shape[axis] for member in (node, *group) for x in member.inputs}
+    return (
+        with_item(node.output.shape, axis, 1) == with_item(last.output.shape, axis, 1)
+        and len(lengths - {1}) <= 1
+        and all(_is_float32(member) for member in (node, last))
+    )
+
+
+def _is_float32(node: Node) -> bool:
+    return (
+        node.op.expr.type == "float32"
+        if isinstance(node.op, Map)
+        else node.inputs[0].dtype in ("float32", "float16")
+    )
+
+
+def _fused(nodes: list[Node], axis: int) -> Node:
+    inner = {node.output for node in nodes}
+    inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in inner)
+    labels = joined_labels((), tuple(label for node in nodes for label in node.labels))
+    return Node(Rowwise(axis, tuple(nodes)), tuple(inputs), nodes[-1].outputs, labels)

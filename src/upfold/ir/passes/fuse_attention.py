@@ -1,0 +1,142 @@
+"""Find a product, a softmax and a product, however a file spelled them, so that no score reaches memory."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+
+from upfold.ir.composites.products import transpose_matrices
+from upfold.ir.composites.statistics import LARGEST_FLOAT32
+from upfold.ir.expr import functions
+from upfold.ir.expr.core import (
+    Apply,
+    Expr,
+    Operand,
+    Scalar,
+    at_least,
+    interpret,
+    substitute,
+    where,
+    where_less,
+)
+from upfold.ir.graph import Graph, Node
+from upfold.ir.ops.attention import Attention
+from upfold.ir.ops.dot import Dot
+from upfold.ir.ops.map import Map
+from upfold.ir.ops.reduce import Reduce
+from upfold.ir.ops.view import Reshape, Transpose
+from upfold.ir.passes.base import Rewriter, graph_pass
+from upfold.ir.values import Value
+
+_X, _Y = Operand(0), Operand(1)
+_PLAIN, _MASKED = functions.exp(_X - _Y), functions.exp(_X - at_least(_Y, -LARGEST_FLOAT32))
+_RATIO = _X / _Y
+# Each softmax as its powers and its result, with the quotient that gives the same after the second product.
+_FORMS = (
+    (_PLAIN, _RATIO, _RATIO),
+    (_MASKED, _X / at_least(_Y, 1.0), _X / at_least(_Y, 1.0)),
+    (_PLAIN, where(functions.is_nan(_RATIO), 0.0, _RATIO), where_less(0.0, _Y, _RATIO, 0.0)),
+)
+_EXACT_IN_FLOAT32 = ("float32", "float16", "bool", "uint8", "int8")
+# A scale beyond this, or its reciprocal, might overflow on the queries where it would not on the keys.
+_MOST_SCALE = 2.0**10
+
+
+@graph_pass()
+def fuse_attention(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, Dot) for node in graph.nodes):
+        return graph
+    b = Rewriter(graph)
+    return b.run(lambda node: _fused(b, node) or _transposed(b, node))
+
+
+def _fused(b: Rewriter, node: Node) -> Value | None:
+    if not (isinstance(node.op, Dot) and (softmax := _softmax(b, node.inputs[0]))):
+        return None
+    (scores, quotient, parts), values = softmax, node.inputs[1]
+    score: Expr = _X
+    operands: list[Value] = []
+    first = b.producer(scores)
+    if first and isinstance(first.op, Map):
+        products = [x for x in first.inputs if (feeder := b.feeder(x)) and isinstance(feeder.op, Dot)]
+        if not products or products[0].shape[-2:] != scores.shape[-2:]:
+            return None
+        operands = list(dict.fromkeys([products[0], *first.inputs]))
+        score = substitute(first.op.expr, [Operand(operands.index(x)) for x in first.inputs])
+        parts, first = [first, *parts], b.producer(operands.pop(0))
+    if not (first and isinstance(first.op, Dot) and all(x.dtype in _EXACT_IN_FLOAT32 for x in operands)):
+        return None
+    tensors = (*first.inputs, values, *(part.output for part in (first, *parts, node)))
+    if any(x.dtype != "float32" for x in tensors):
+        return None
+    for part in reversed((first, *parts)):
+        b.merge_labels(part.labels)
+    (queries, one), (keys, other) = map(partial(_unscaled, b), first.inputs)
+    op = Attention(values.rank - 2, one * other, score, quotient)
+    return b.add(op, queries, transpose_matrices(b, keys), values, *operands)
+
+
+def _softmax(b: Rewriter, weights: Value) -> tuple[Value, Expr, list[Node]] | None:
+    """If they are a softmax along the last axis whose parts nothing else reads: its input, quotient and nodes."""
+    match b.feeder(weights):
+        case Node(Map(result), (powers, total)) as last if b.uses[powers] == 2:
+            pass
+        case _:
+            return None
+    match b.producer(powers):
+        case Node(Map(power), (scores, top)) as middle if b.uses[scores] == 2:
+            pass
+        case _:
+            return None
+    nodes = [middle, last]
+    for at, value, source, op in ((0, top, scores, "max"), (2, total, powers, "sum")):
+        match b.feeder(value):
+            case Node(Reduce(statistic, axes), (x,)) as node if (statistic, axes, x) == (
+                op,
+                (x.rank - 1,),
+                source,
+            ):
+                nodes.insert(at, node)
+            case _:
+                return None
+    forms = (quotient for *form, quotient in _FORMS if all(map(_is_same, form, (power, result))))
+    return next(((scores, quotient, nodes) for quotient in forms), None)
+
+
+def _is_same(a: Expr, b: Expr) -> bool:
+    numbers: dict[Hashable, int] = {}
+
+    def number(*key: Hashable) -> int:
+        return numbers.setdefault(key, len(numbers))
+
+    def whole(expr: Expr) -> int:
+        return interpret(
+            expr,
+            lambda x: number("operand", x.index, x.type),
+            lambda x: number("scalar", x.value, x.type),
+            lambda x, arguments: number(x.primitive, x.type, *arguments),
+        )
+
+    return whole(a) == whole(b)
+
+
+def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:
+    """Takes a constant factor off, also from behind views."""
+    match b.feeder(x):
+        case Node(Map(Apply("mul" | "div" as name, (Operand(), Scalar(factor)))), (source,)) as node if (
+            source.dtype == "float32" and 1 / _MOST_SCALE <= factor <= _MOST_SCALE
+        ):
+            b.merge_labels(node.labels)
+            return source, factor if name == "mul" else 1 / factor
+        case Node(Reshape() | Transpose() as view, (source,)):
+            inner, factor = _unscaled(b, source)
+            return (x, 1.0) if inner is source else (b.add(view, inner), factor)
+    return x, 1.0
+
+
+def _transposed(b: Rewriter, node: Node) -> Value | None:
+    """The kernel writes the heads side by side as easily, and they then need no copy to be joined."""
+    match node.op, b.feeder(node.inputs[0]):
+        case Transpose(order), Node(Attention() as op, inputs, _, labels) if order[-1] == len(order) - 1:
+            b.merge_labels(labels)
+            return b.add(replace(op, axis=order.index(op.axis)), *[b.transpose(x, order) for x in inputs])
+    return None
