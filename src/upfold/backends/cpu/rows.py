@@ -1,4 +1,4 @@
-"""Fuses maps and reductions along contiguous rows, as in softmax and the norms, however a file spelled them."""
+"""Fuses maps and reductions along contiguous rows, as in any spelling of softmax and the norms."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from upfold.ir.ops.map import Map
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.values import Value
 
+_FLOATS = ("float32", "float16")
 _MOST_NODES = 12  # a kernel for more would take long to compile, and serve one network only
 
 
@@ -55,7 +56,7 @@ def _may_join(node: Node, group: list[Node], layouts: Layouts) -> bool:
     last, axis = group[0], _row_axis(group[0], layouts)
     if (
         axis < 0
-        or node.output.dtype != "float32"
+        or node.output.dtype not in _FLOATS
         or layouts.orders[node.output] != layouts.orders[last.output]
     ):
         return False
@@ -78,11 +79,7 @@ def _may_join(node: Node, group: list[Node], layouts: Layouts) -> bool:
 
 
 def _is_float32(node: Node) -> bool:
-    return (
-        node.op.expr.type == "float32"
-        if isinstance(node.op, Map)
-        else node.inputs[0].dtype in ("float32", "float16")
-    )
+    return node.op.expr.type == "float32" if isinstance(node.op, Map) else node.inputs[0].dtype in _FLOATS
 
 
 def _fused(nodes: list[Node], axis: int) -> Node:

@@ -1,4 +1,4 @@
-"""Attention as one operator. No front end makes it: `fuse_attention` finds it for a back end that has a kernel."""
+"""Attention as one operator. No front end makes it: a back end asks `fuse_attention` for it."""
 
 from dataclasses import dataclass
 

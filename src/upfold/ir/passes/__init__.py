@@ -8,6 +8,7 @@ from upfold.ir.passes.fold_pads import fold_pads
 from upfold.ir.passes.fold_resizes import fold_resizes
 from upfold.ir.passes.fold_scales import fold_into_producers, fold_into_readers
 from upfold.ir.passes.fuse_maps import fuse_maps
+from upfold.ir.passes.hoist_maps import hoist_maps
 from upfold.ir.passes.hoist_means import hoist_means
 from upfold.ir.passes.hoist_slices import hoist_slices
 from upfold.ir.passes.limit_ranks import limit_ranks
@@ -16,6 +17,7 @@ from upfold.ir.passes.merge_pointwise import merge_pointwise
 # Transposes would hide neighbours from the folds, and so would fused expressions.
 # A convolution that has changed places with a resize may have a new neighbour to merge with.
 _PASSES = (
+    hoist_maps,
     cancel_transposes,
     cancel_reshapes,
     fold_pads,

@@ -76,7 +76,7 @@ def _fused(b: Rewriter, node: Node) -> Value | None:
 
 
 def _softmax(b: Rewriter, weights: Value) -> tuple[Value, Expr, list[Node]] | None:
-    """If they are a softmax along the last axis whose parts nothing else reads: its input, quotient and nodes."""
+    """The input, quotient and nodes of a softmax along the last axis, if nothing else reads its parts."""
     match b.feeder(weights):
         case Node(Map(result), (powers, total)) as last if b.uses[powers] == 2:
             pass

@@ -1,7 +1,7 @@
 """Attention in blocks of keys, with a running softmax.
 
-Lanes hold queries. So the softmax never works across lanes, and keys and values are the dot tile's rows, which
-it reads where they lie. Only the queries and the result are transposed.
+Lanes hold queries. So the softmax never works across lanes, and keys and values are the dot tile's rows,
+which it reads where they lie. Only the queries and the result are transposed.
 """
 
 from collections.abc import Iterator

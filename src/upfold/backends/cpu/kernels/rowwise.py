@@ -1,7 +1,7 @@
 """Several passes along each row, with the statistics of one feeding the next.
 
-A pass goes through a block of rows before the next begins. So the rows' reductions, divisions and roots overlap,
-where one row alone would wait for each.
+A pass goes through a block of rows before the next begins. So the rows' reductions, divisions and roots
+overlap, where one row alone would wait for each.
 """
 
 from collections.abc import Callable

@@ -16,6 +16,8 @@ from upfold.backends.cpu.lowering import (
     basic,
     dot,
     indexing,
+    integer_dot,
+    look_up,
     pooling,
     recurrence,
     reduce,
@@ -38,6 +40,7 @@ from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.dot import Dot
 from upfold.ir.ops.gather import Gather
+from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
@@ -118,6 +121,10 @@ class Lowering:
                 return reduce.reduce_stage(op, x, shape, order, target)
             case Rowwise():
                 return rowwise.rowwise_stage(op, node, order, specializer, target)
+            case Dot() if x.dtype == "int16":
+                return integer_dot.integer_dot_stage(node, specializer.sizes, target)
+            case LookUp():
+                return look_up.look_up_stage(x, node.inputs[1], order, target)
             case Dot():
                 return dot.dot_stage(node, specializer.sizes, target)
             case Attention():
@@ -168,7 +175,7 @@ def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
             return True
         case Reduce("argmax"):
             return False
-        case Map() | Copy() | Gather() | Reduce() | Rowwise():
+        case Map() | LookUp() | Copy() | Gather() | Reduce() | Rowwise():
             return NHWC not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
     return False
 
