@@ -125,15 +125,14 @@ def test_a_computed_zero_is_never_taken_for_a_size():
 
 
 @pytest.mark.parametrize("op_type", ["ConstantOfShape", "Expand"])
-def test_no_kernel_gets_wide_integers(op_type):
+def test_wide_integers_fill_a_free_size(op_type):
     s, large = TypedSketch(), 2**24 + 1
     shape = s.node("Shape", s.input("n"))
     if op_type == "Expand":
         y = s.node(op_type, [large], shape)
     else:
         y = s.node(op_type, shape, value=helper.make_tensor("", TensorProto.INT64, [1], [large]))
-    with pytest.raises(upfold.Error, match=f"{op_type} with type int64"):
-        upfold.load(s.model(y))
+    np.testing.assert_array_equal(upfold.load(s.model(y))(s.normal(3)), [large] * 3, strict=True)
 
 
 @pytest.mark.parametrize("zero", [np.int8(3), np.uint8(130)])

@@ -26,7 +26,17 @@ from upfold.ir.ops.view import Broadcast, Reshape, Slice, Transpose, View
 from upfold.ir.values import Type, Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.limits import MOST_CONNECTIONS, Budget, check_limit
-from upfold.support.types import MAX_RANK, MOST_AXES, Array, DType, Shape, as_bits, compute_type, stored_array
+from upfold.support.types import (
+    CODED_TYPES,
+    MAX_RANK,
+    MOST_AXES,
+    Array,
+    DType,
+    Shape,
+    as_bits,
+    compute_type,
+    stored_array,
+)
 
 _RUN_TIME_TYPES = frozenset(get_args(DType))
 _MOST_ELEMENTS = 2**48  # beyond any memory; planning for such a tensor would hang or overflow
@@ -136,7 +146,7 @@ class Builder:
         """Floats are cut toward zero for an integer type, and integers wrap around."""
         if x.dtype == dtype:
             return x
-        if x.is_known:
+        if x.is_known and dtype not in CODED_TYPES:
             return self.compute("cast", x, dtype=dtype)
         before = self.producer(x)
         # A pass may skip the rounding to float16, but in a cast there and back that is the purpose.

@@ -25,7 +25,20 @@ _SIGNS = {
 _MOST_PRINTED_ELEMENTS = 8
 _X = Operand(0)
 # These are printed by name: their polynomials would fill several lines.
-_NAMED = ("relu", "exp", "log", "sigmoid", "silu", "tanh", "erf", "gelu", "gelu_tanh", "softplus", "mish")
+_NAMED = (
+    "relu",
+    "exp",
+    "exp_of_negative",
+    "log",
+    "sigmoid",
+    "silu",
+    "tanh",
+    "erf",
+    "gelu",
+    "gelu_tanh",
+    "softplus",
+    "mish",
+)
 _PATTERNS: dict[Any, Expr] = {name: getattr(functions, name)(_X) for name in _NAMED}
 
 

@@ -24,7 +24,10 @@ def mod(a: Term, b: Term) -> Expr:
     """The remainder with the sign of `b`."""
     a, b = promoted(a, b, least="int32")
     rest = fmod(a, b)
-    return rest if a.type[0] == "u" else where(_signs_differ(rest, b), rest + b, rest)
+    if a.type[0] == "u":
+        return rest
+    result = where(_signs_differ(rest, b), rest + b, rest)
+    return where(equal(rest, 0), where_less(b, 0, -0.0, 0.0), result) if a.is_float else result
 
 
 def floor_divide(a: Term, b: Term) -> Expr:

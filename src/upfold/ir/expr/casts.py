@@ -7,8 +7,10 @@ and the expressions here decode and encode it.
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from upfold.ir.expr.core import Expr, apply, at_most, bits_as, convert, equal, where, where_less
-from upfold.ir.expr.functions import absolute, is_nan
+from upfold.ir.expr.functions import absolute, clamp, is_nan
 from upfold.support.types import CODED_TYPES, compute_type
 
 _MANTISSA_BITS, _BIAS = 23, 127  # of float32
@@ -76,21 +78,39 @@ _SMALL_FLOATS = {
     "float6_e2m3fn": _SmallFloat(2, 3, 1, 0x1F, None),
     "float4_e2m1fn": _SmallFloat(2, 1, 1, 0x7, None),
 }
-_POWERS_OF_TWO = "float8_e8m0fnu"  # float32's exponent alone
+POWERS_OF_TWO = "float8_e8m0fnu"  # float32's exponent alone
 
 
 def largest(dtype: str) -> float:
-    """Of a small float type."""
+    """The largest finite value of a float type."""
+    if dtype not in _SMALL_FLOATS:
+        return 2.0**_BIAS if dtype == POWERS_OF_TWO else float(np.finfo(dtype).max)
     form = _SMALL_FLOATS[dtype]
     exponent, fraction = divmod(form.largest, 1 << form.mantissa_bits)
     return math.ldexp(1 + fraction / 2**form.mantissa_bits, exponent - form.bias)
+
+
+def saturated(x: Expr, dtype: str) -> Expr:
+    """Held within the finite values of a small float type."""
+    return clamp(x, -largest(dtype), largest(dtype))
+
+
+def to_power_of_two(x: Expr, mode: str, saturate: bool) -> Expr:
+    """The magnitude, rounded "up", "down" or to the "nearest", for the type that is an exponent alone."""
+    bits = bits_as(convert(x, "float32"), "int32") & 0x7FFFFFFF
+    one = 1 << _MANTISSA_BITS
+    # The least power is subnormal in float32, and so is half as far from the next.
+    normal, small = {"up": (one - 1, one // 2 - 1), "nearest": (one // 2, one // 4), "down": (0, 0)}[mode]
+    rounded = bits + where_less(bits, one, small, normal)
+    rounded = at_most(rounded, 254 * one) if saturate else rounded
+    return bits_as(where_less(bits, 255 * one, rounded, bits), "float32")
 
 
 def decoded(stored: Expr, dtype: str) -> Expr:
     """The number that an element of a tensor stands for."""
     if dtype in _SMALL_FLOATS:
         return _SMALL_FLOATS[dtype].decoded(stored)
-    if dtype == _POWERS_OF_TWO:
+    if dtype == POWERS_OF_TWO:
         bits = where(equal(stored, 0), 1 << _MANTISSA_BITS - 1, stored << _MANTISSA_BITS)
         return where(equal(stored, 0xFF), math.nan, bits_as(bits, "float32"))
     return _wrapped(stored, dtype) if dtype in CODED_TYPES else stored
@@ -100,7 +120,7 @@ def encoded(x: Expr, dtype: str) -> Expr:
     """What a kernel must store for `x`. For NumPy's integer types, a float must be whole and fit."""
     if dtype in _SMALL_FLOATS:
         return _SMALL_FLOATS[dtype].encoded(convert(x, "float32"))
-    if dtype == _POWERS_OF_TWO:
+    if dtype == POWERS_OF_TWO:
         return bits_as(convert(x, "float32"), "int32") >> _MANTISSA_BITS & 0xFF
     if dtype in CODED_TYPES:
         return _wrapped(convert(x, "int32"), "u" + dtype.removeprefix("u"))

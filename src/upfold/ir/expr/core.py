@@ -31,8 +31,10 @@ Primitive = Literal[
     "floor",
     "round",  # to the nearest whole number, ties to even
     "settled",  # its argument, rounded as written: nothing is fused or merged across it
-    "pow2",  # 2 ** n in float32, for a whole n in [-126, 127]
-    "exponent",  # floor(log2(x)), for a positive, normal float32
+    # Of float32:
+    "pow2",  # 2 ** n, for a whole n in [-126, 127]. -127 gives zero, and 128 infinity.
+    "sin",
+    "cos",
     # Of integers, and the first three of conditions too:
     "and",
     "or",
@@ -44,7 +46,7 @@ Primitive = Literal[
 T = TypeVar("T")
 
 _RANKS = {name: rank for rank, name in enumerate(get_args(ComputeType))}
-_OF_FLOATS = frozenset(("div", "abs", "sqrt", "floor", "round", "settled", "pow2", "exponent"))
+_OF_FLOATS = frozenset(("div", "abs", "sqrt", "floor", "round", "settled", "pow2", "sin", "cos"))
 _OF_NUMBERS = frozenset(("add", "sub", "mul", "remainder", "quotient", "shift_left", "shift_right"))
 
 

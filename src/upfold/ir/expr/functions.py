@@ -9,31 +9,68 @@ with a rational function made linear by the previous round's denominator.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from upfold.ir.expr.core import Expr, Scalar, Term, apply, at_least, at_most, equal, where_less
+from upfold.ir.expr.core import (
+    Expr,
+    Scalar,
+    Term,
+    apply,
+    at_least,
+    at_most,
+    bits_as,
+    convert,
+    equal,
+    where_less,
+)
+from upfold.support.errors import Unsupported
 
 SELU_ALPHA = 1.6732632423543772
 SELU_GAMMA = 1.0507009873554805
 
 _SMALLEST_NORMAL = 2.0**-126
-_LARGEST = (2 - 2.0**-23) * 2.0**127
 _LARGEST_FLOAT16 = 65504.0
-_LOWEST_EXP_ARGUMENT = -87.3365  # just above the logarithm of the smallest normal
+_MANTISSA_BITS = 23
+_SIGN_BIT, _EXPONENT_BITS, _BITS_OF_SQRT_HALF = -(1 << 31), 0x7F800000, 0x3F3504F3
 # The high part is so short that its product with an exponent is exact, fused or not.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
-# exp(r) on [0, ln 2], with the first coefficient held at 1; error 9e-8.
-_EXP = (1.0, 1.00000596, 0.499870836, 0.167554905, 0.0390626443, 0.0116693684)
+# exp(r) for r within ln(2) / 2, with the first coefficient held at 1; error 9e-8.
+_EXP = (1.0, 0.999999705, 0.499991454, 0.16667641, 0.0418984963, 0.0082902098)
+# Taylor's series of expm1(x) / x, for x within 1; error 4e-8.
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 11))
 # (2 atanh(s) - 2 s) / s^3 in s^2, for s up to 1/3; error 5e-9 in the whole.
 _ATANH_TAIL = (0.666664131, 0.40021699, 0.279991413, 0.28024458)
 # erf(x) / x in x^2, for x up to 3.85; error 2e-8.
 _ERF_NUMERATOR = (1.12837915, 0.187899883, 0.0524799876, 0.00367402132, 0.00028567638, 2.10825827e-06)
 _ERF_DENOMINATOR = (1.0, 0.49985481, 0.113129856, 0.0147850758, 0.00114552201, 3.87317745e-05)
+# erf(x / sqrt(2)) / (2 x) in x^2, for x up to 5.3; error 7e-8 in the normal distribution that it gives.
+_GELU_NUMERATOR = (0.398941826, 0.0520709093, 0.00569943372, 0.000341628231, 6.26490865e-06)
+_GELU_DENOMINATOR = (1.0, 0.297181755, 0.0388300515, 0.0028635111, 0.000122535776, 5.29834044e-07)
 # tanh(x) / x in x^2, for x up to 8.4; error 2e-8.
 _TANH_NUMERATOR = (1.0, 0.13419578, 0.00354161531, 2.13797395e-05, 1.44578059e-08)
 _TANH_DENOMINATOR = (1.0, 0.467529018, 0.0260514316, 0.000336142381, 8.21994175e-07)
+
+
+def single(x: Expr) -> Expr:
+    """As the argument of a function that is only as accurate as float32."""
+    if x.type == "float64":
+        raise Unsupported("type float64")
+    return convert(x, "float32")
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    x = single(x)
+    result: Expr = Scalar(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def copy_sign(size: Expr, x: Expr) -> Expr:
+    """`size`, which is not negative, with the sign of `x`."""
+    return bits_as(bits_as(single(size), "int32") | bits_as(single(x), "int32") & _SIGN_BIT, "float32")
 
 
 def absolute(x: Expr) -> Expr:
@@ -79,9 +116,12 @@ def ceil(x: Expr) -> Expr:
 
 def nearest_float16(x: Expr) -> Expr:
     """What a conversion to float16 and back gives: 11 bits, and fewer below 2^-14."""
-    unit = apply("pow2", apply("exponent", clamp(absolute(x), 2.0**-14, 2.0**15)) - 10.0)
-    nearest = apply("round", x / unit) * unit
-    return where_less(_LARGEST_FLOAT16, absolute(nearest), x * math.inf, nearest)
+    unit = (
+        bits_as(bits_as(clamp(absolute(x), 2.0**-14, 2.0**15), "int32") & _EXPONENT_BITS, "float32")
+        * 2.0**-10
+    )
+    rounded = nearest(x / unit) * unit
+    return where_less(_LARGEST_FLOAT16, absolute(rounded), x * math.inf, rounded)
 
 
 def sign(x: Expr) -> Expr:
@@ -123,6 +163,10 @@ def thresholded_relu(x: Expr, threshold: float) -> Expr:
     return _unless_nan(x, where_less(threshold, x, x, 0.0))
 
 
+def shrink(x: Expr, threshold: float, bias: float) -> Expr:
+    return where_less(x, -threshold, x + bias, where_less(threshold, x, x - bias, 0))
+
+
 def hard_sigmoid(x: Expr, slope: float = 1 / 6, offset: float = 0.5) -> Expr:
     return clamp(x * slope + offset, 0.0, 1.0)
 
@@ -136,28 +180,74 @@ def softsign(x: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    return where_less(x, _LOWEST_EXP_ARGUMENT, 0.0, _exp_never_zero(x))
+    # The largest results have the exponent 128, so one factor of two is in the polynomial.
+    return _scaled_exp(clamp(x, -87.5, 89.0), 1, 1.0)
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """Shorter than `exp`, and right up to 88."""
+    return _scaled_exp(at_least(x, -88.0), 0, 1.0)
+
+
+def exp_of_small(x: Expr) -> Expr:
+    """For `x` within ln(2) / 2."""
+    return polynomial(x, _EXP)
+
+
+def expm1(x: Expr) -> Expr:
+    return where_less(absolute(x), 1.0, x * polynomial(x, _EXPM1), exp(x) - 1.0)
+
+
+def split_logarithm(x: Expr) -> tuple[Expr, Expr]:
+    """Of a positive, normal `x`: a whole `n`, and `log(x / 2^n)`, which is within ln(2) / 2."""
+    bits = bits_as(single(x), "int32")
+    exponent = bits - _BITS_OF_SQRT_HALF >> _MANTISSA_BITS
+    rest = bits_as(bits - (exponent << _MANTISSA_BITS), "float32")
+    return convert(exponent, "float32"), _twice_atanh((rest - 1.0) / (rest + 1.0))
 
 
 def log(x: Expr) -> Expr:
-    normal = clamp(x, _SMALLEST_NORMAL, _LARGEST)
-    exponent = apply("exponent", normal)
-    mantissa = normal / apply("pow2", exponent)
-    # Centring the mantissa on 1 keeps the error relative on both sides of x = 1.
-    carry = where_less(mantissa, math.sqrt(2), 0.0, 1.0)
-    centre = carry + 1.0
-    result = (exponent + carry) * math.log(2) + _twice_atanh((mantissa - centre) / (mantissa + centre))
-    not_positive = where_less(x, 0.0, math.nan, -math.inf)
-    return where_less(x, _SMALLEST_NORMAL, not_positive, where_less(x, math.inf, result, x))
+    exponent, log_of_rest = split_logarithm(x)
+    result = where_less(x, math.inf, exponent * math.log(2) + log_of_rest, x)
+    return where_less(x, _SMALLEST_NORMAL, where_less(x, 0.0, math.nan, -math.inf), result)
+
+
+def log1p(x: Expr) -> Expr:
+    return where_less(absolute(x), 0.5, _log1p_of_small(x), log(x + 1.0))
+
+
+def sinh(x: Expr) -> Expr:
+    half = _half_exp(absolute(x))
+    return where_less(absolute(x), 1.0, x * polynomial(x * x, _EXPM1[::2]), copy_sign(half - 0.25 / half, x))
+
+
+def cosh(x: Expr) -> Expr:
+    half = _half_exp(absolute(x))
+    return half + 0.25 / half
+
+
+def asinh(x: Expr) -> Expr:
+    size, square = absolute(x), x * x
+    return copy_sign(_inverse_hyperbolic(size, size + square / (sqrt(square + 1.0) + 1.0)), x)
+
+
+def acosh(x: Expr) -> Expr:
+    above = x - 1.0
+    return where_less(x, 1.0, math.nan, _inverse_hyperbolic(x, above + sqrt(above * (x + 1.0))))
+
+
+def atanh(x: Expr) -> Expr:
+    size = absolute(x)
+    return copy_sign(log1p((size + size) / (1.0 - size)) * 0.5, x)
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1.0 / (_exp_never_zero(-x) + 1.0)
+    return 1.0 / _one_plus_exp(-x)
 
 
 def silu(x: Expr, sharpness: float = 1.0) -> Expr:
     """x * sigmoid(sharpness * x)."""
-    return x / (_exp_never_zero(x * -sharpness) + 1.0)
+    return x / _one_plus_exp(x * -sharpness)
 
 
 def tanh(x: Expr) -> Expr:
@@ -169,17 +259,19 @@ def erf(x: Expr) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+    square = at_most(x * x, 5.3 * 5.3)
+    ratio = polynomial(square, _GELU_NUMERATOR) / polynomial(square, _GELU_DENOMINATOR)
+    return x * clamp(x * ratio + 0.5, 0.0, 1.0)
 
 
 def gelu_tanh(x: Expr) -> Expr:
     # (1 + tanh(u)) / 2 is sigmoid(2 u).
     factor = -2 * math.sqrt(2 / math.pi)
-    return x / (_exp_never_zero(x * (x * x * (0.044715 * factor) + factor)) + 1.0)
+    return x / _one_plus_exp(x * (x * x * (0.044715 * factor) + factor))
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
-    return where_less(x, 0.0, _expm1_of_negative(x) * alpha, x)
+    return where_less(x, 0.0, expm1(x) * alpha, x)
 
 
 def selu(x: Expr, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Expr:
@@ -188,18 +280,16 @@ def selu(x: Expr, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Expr:
 
 def celu(x: Expr, alpha: float = 1.0) -> Expr:
     """For a positive `alpha`."""
-    return where_less(x, 0.0, _expm1_of_negative(x / alpha) * alpha, x)
+    return where_less(x, 0.0, expm1(x / alpha) * alpha, x)
 
 
 def softplus(x: Expr) -> Expr:
-    # log(1 + e) is 2 atanh(e / (2 + e)), which loses nothing when e is tiny.
-    small = exp(-absolute(x))
-    return relu(x) + _twice_atanh(small / (small + 2.0))
+    return relu(x) + _log1p_of_small(exp_of_negative(-absolute(x)))
 
 
 def mish(x: Expr) -> Expr:
     # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and has reached 1 long before n overflows.
-    power = exp(at_most(x, 20.0))
+    power = exp_of_negative(at_most(x, 20.0))
     n = power * (power + 2.0)
     return x * (n / (n + 2.0))
 
@@ -211,29 +301,36 @@ def _unless_nan(x: Expr, otherwise: Expr) -> Expr:
     return where_less(at_most(x, 0.0), 1.0, otherwise, x)
 
 
-def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
-    result: Expr = Scalar(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
-    return result
+def _scaled_exp(x: Expr, offset: int, factor: float) -> Expr:
+    """`factor * exp(x)` as a polynomial times `2^(n - offset)`, for which `pow2` must be defined."""
+    n = nearest(x * math.log2(math.e))
+    remainder = n * -_LN2_LOW + (n * -_LN2_HIGH + x)
+    coefficients = [coefficient * factor * 2**offset for coefficient in _EXP]
+    return polynomial(remainder, coefficients) * apply("pow2", n - float(offset) if offset else n)
 
 
-def _exp_never_zero(x: Expr) -> Expr:
-    """exp(x), but no less than the smallest normal: enough where 1 is added to it."""
-    x = at_least(x, _LOWEST_EXP_ARGUMENT)
-    # Past the largest exponent the remainder grows instead, and the product overflows as it should.
-    exponent = at_most(floor(x * math.log2(math.e)), 127.0)
-    remainder = exponent * -_LN2_LOW + (exponent * -_LN2_HIGH + x)
-    return _polynomial(remainder, _EXP) * apply("pow2", exponent)
+def _one_plus_exp(x: Expr) -> Expr:
+    """It is infinite a little early, where its reciprocal is subnormal."""
+    return exp_of_negative(at_most(x, 88.7)) + 1.0
 
 
-def _expm1_of_negative(x: Expr) -> Expr:
-    half = tanh(x * 0.5)
-    return (half + half) / (1.0 - half)
+def _half_exp(x: Expr) -> Expr:
+    """For an `x` that is not negative."""
+    return _scaled_exp(at_most(x, 89.5), 2, 0.5)
+
+
+def _log1p_of_small(x: Expr) -> Expr:
+    """For `x` from -1/2 to 1. It is 2 atanh(x / (2 + x)), which loses nothing when `x` is tiny."""
+    return _twice_atanh(x / (x + 2.0))
+
+
+def _inverse_hyperbolic(x: Expr, excess: Expr) -> Expr:
+    """log(1 + excess), which becomes log(2 x) long before the square in `excess` overflows."""
+    return log1p(where_less(x, 1e9, excess, x)) + where_less(x, 1e9, 0.0, math.log(2))
 
 
 def _twice_atanh(s: Expr) -> Expr:
-    return s * _polynomial(s * s, (2.0, *_ATANH_TAIL))
+    return s * polynomial(s * s, (2.0, *_ATANH_TAIL))
 
 
 def _saturating_odd_rational(
@@ -241,4 +338,4 @@ def _saturating_odd_rational(
 ) -> Expr:
     """Past `limit` the ratio stops changing, so the result grows into the clamp and is exactly 1 or -1."""
     square = at_most(x * x, limit * limit)
-    return clamp(x * _polynomial(square, numerator) / _polynomial(square, denominator), -1.0, 1.0)
+    return clamp(x * polynomial(square, numerator) / polynomial(square, denominator), -1.0, 1.0)

@@ -14,7 +14,7 @@ from upfold.backends.cpu.kernels.primitives import operate
 from upfold.backends.cpu.kernels.shuffles import joined
 from upfold.backends.cpu.kernels.storage import converted, literal, reinterpreted
 from upfold.backends.cpu.llvm.emitter import FLOAT, Count
-from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer
+from upfold.backends.cpu.llvm.values import WHOLE, Float, Int, Number, Pointer
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
 from upfold.ir.expr.division import has_exact_reciprocal, split_reciprocal
 from upfold.support.types import ComputeType
@@ -22,7 +22,17 @@ from upfold.support.types import ComputeType
 # With "repeated", one element stands for a whole vector. A "channel" operand is the same at every pixel.
 OperandKind = Literal["full", "repeated", "channel"]
 
-_WHOLE = 1.5 * 2**23
+# The instructions of a step, where they are not one.
+_OPERATIONS = {
+    "operand": 0,
+    "scalar": 0,
+    "literal": 0,
+    "settled": 0,
+    "bits": 0,
+    "sin": 16,
+    "cos": 18,
+    "remainder": 20,
+}
 
 
 class Step(NamedTuple):
@@ -46,7 +56,7 @@ class Formula:
 
     @property
     def operations(self) -> int:
-        return sum(step.name not in ("operand", "scalar", "literal", "settled") for step in self.steps)
+        return sum(_OPERATIONS.get(step.name, 1) for step in self.steps)
 
     @property
     def per_pixel(self) -> list[int]:
@@ -167,7 +177,7 @@ def compile_formula(
 def _rounded_into_low_byte(expr: Expr) -> Expr | None:
     """A shorter way to `clamp(round(x) + zero)`, which ends every 8-bit store.
 
-    Adding `_WHOLE` rounds, and leaves the integer in the float's last bits, so no conversion follows.
+    Adding `WHOLE` rounds, and leaves the integer in the float's last bits, so no conversion follows.
     """
     low, high, zero = -inf, inf, 0.0
     match expr:
@@ -185,5 +195,5 @@ def _rounded_into_low_byte(expr: Expr) -> Expr | None:
         return None
     clamped = at_most(at_least(expr.arguments[0], low - zero), high - zero)
     # Ties go to even numbers, so an odd zero point must wait until after the rounding.
-    whole: Expr = clamped + _WHOLE + zero if zero % 2 else clamped + (_WHOLE + zero)
+    whole: Expr = clamped + WHOLE + zero if zero % 2 else clamped + (WHOLE + zero)
     return whole

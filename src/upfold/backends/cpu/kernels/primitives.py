@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.llvm.values import Float, Int, Number
+from upfold.backends.cpu.kernels.sine import sine
+from upfold.backends.cpu.llvm.values import WHOLE, Float, Int, Number
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
@@ -68,9 +69,9 @@ def _on_floats(k: Builder, name: str, x: Float, *rest: Float) -> Float:
         case "settled", ():
             return x
         case "pow2", ():
-            return ((x.to_int() + _EXPONENT_BIAS) << _MANTISSA_BITS).as_float()
-        case "exponent", ():
-            return ((x.bits() >> _MANTISSA_BITS) - _EXPONENT_BIAS).to_float()
+            return ((x + x.like(WHOLE + _EXPONENT_BIAS)).bits() << _MANTISSA_BITS).as_float()
+        case "sin" | "cos", ():
+            return sine(k, x, cosine=name == "cos")
     raise NotImplementedError(name)
 
 

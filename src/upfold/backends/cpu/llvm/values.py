@@ -5,6 +5,9 @@ from __future__ import annotations
 import struct
 from typing import Self
 
+# Added to a small float32, this rounds it, and leaves the integer in the last bits.
+WHOLE = 1.5 * 2**23
+
 
 class Code:
     """The text of one function, as it grows."""

@@ -19,7 +19,9 @@ _EXPONENT_BIAS = 127
 # Added to a small whole number, this leaves it in the float's last bits.
 _WHOLE = 1.5 * 2**_MANTISSA_BITS
 
-_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "rint", "remainder": "fmod"}
+_FUNCTIONS = {"abs": "fabs", "round": "rint", "remainder": "fmod"} | {
+    f: f for f in ("sqrt", "floor", "sin", "cos")
+}
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
 _DIVIDING = {"div": "/", "quotient": "/", "remainder": "%", "shift_right": ">>"}
 _OPERATORS = _WRAPPING | _DIVIDING | {"less": "<", "equal": "==", "and": "&", "or": "|", "xor": "^"}
@@ -68,8 +70,6 @@ def _operate(node: Apply, arguments: list[Value], products: dict[Value, Sequence
             return x.bits_as(kind)
         case "pow2", [x]:
             return ((x + number(_WHOLE + _EXPONENT_BIAS)).bits_as("uint") << _MANTISSA_BITS).bits_as("float")
-        case "exponent", [x]:
-            return ((x.bits_as("int") >> _MANTISSA_BITS) - _EXPONENT_BIAS).to("float")
         case _, [x, y] if name in _WRAPPING and kind in ("int", "long"):  # C lets only unsigned ones overflow
             return x.to(f"u{kind}").binary(_WRAPPING[name], y.to(f"u{kind}")).bits_as(kind)
     if node.is_float and name in _FUNCTIONS:
