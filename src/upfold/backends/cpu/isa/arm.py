@@ -43,6 +43,11 @@ class Neon(Arm, NativeFloats):
     by_lane: bool = True
     widening: bool = True
     narrows_together: bool = True
+    byte_table: int = 64
+
+    def permute_bytes(self, table: Int, indices: Int) -> Int:
+        quarters = (table.shuffle([*range(start, start + 16)]) for start in range(0, 64, 16))
+        return _neon(f"tbl4.{indices.suffix}", indices, *quarters, indices)
 
     def permutation(self, indices: Int) -> Int:
         """The positions of each element's four bytes."""

@@ -34,6 +34,7 @@ class Isa:
     quad_inputs: tuple[str, ...] = ()  # the types of `a` for which there is `dot_quads`
     block_dots: bool = False  # whether there is `dot_blocks` for them too
     matrix_unit: bool = False  # whether there is `multiply_matrices`
+    byte_table: int = 0  # how many entries `permute_bytes` takes, if there is one
 
     def permutation(self, indices: Int) -> Int:
         """32-bit indices, known only at run time, as `permute` takes them."""
@@ -55,6 +56,10 @@ class Isa:
         for lane in range(self.lanes):
             result = result.with_lane(lane, vector.lane(indices.lane(lane)))
         return result
+
+    def permute_bytes(self, table: Int, indices: Int) -> Int:
+        """`table[indices]`, for a vector of bytes. A table shorter than a vector is repeated to fill one."""
+        raise NotImplementedError
 
     def round(self, k: Emitter, x: Float) -> Float:
         # Without a rounding instruction, LLVM's own would call the C library.

@@ -49,6 +49,15 @@ class X86(Isa):
 class Avx(X86, NativeFloats):
     fuses_products: ClassVar[bool] = True
     masked_loads: bool = True
+    byte_table: int = 16
+
+    def permute_bytes(self, table: Int, indices: Int) -> Int:
+        if table.lanes > indices.lanes:
+            low, high = (table.shuffle([*range(start, start + 64)]) for start in (0, 64))
+            name, operands = "avx512.vpermi2var.qi.512", [low, indices, high]
+        else:
+            name, operands = {8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}[self.lanes], [table, indices]
+        return indices.named(indices.code.intrinsic(f"llvm.x86.{name}", indices.type, *operands))
 
     def permute_words(self, vector: Float, indices: Int) -> Float:
         name = {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[self.lanes]
@@ -130,8 +139,17 @@ SETS = (
     Amx(
         "amx",
         "x86-64-v4",
-        (*_LEVEL_4, "avx512vnni", "amx-tile", "amx-int8"),
-        "+avx512vnni,+fast-dpwssd,+amx-tile,+amx-int8",
+        (*_LEVEL_4, "avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"),
+        "+avx512vnni,+fast-dpwssd,+avx512vbmi,+amx-tile,+amx-int8",
+        byte_table=128,
+        **_WIDE,
+    ),
+    Vnni(
+        "avx512vbmi",
+        "x86-64-v4",
+        (*_LEVEL_4, "avx512vnni", "avx512vbmi"),
+        "+avx512vnni,+fast-dpwssd,+avx512vbmi",
+        byte_table=128,
         **_WIDE,
     ),
     Vnni("avx512vnni", "x86-64-v4", (*_LEVEL_4, "avx512vnni"), "+avx512vnni,+fast-dpwssd", **_WIDE),
