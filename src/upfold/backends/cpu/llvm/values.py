@@ -195,6 +195,16 @@ class Int(Value):
         """Whether any lane of a condition holds."""
         return self.named(self.code.intrinsic(f"llvm.vector.reduce.or.{self.suffix}", "i1", self), 0)
 
+    def lane_bits(self) -> Int:
+        """A number with one bit for each lane of a condition."""
+        bits = self.code.assign(f"bitcast {self} to i{self.lanes}")
+        return Int(self.code, f"i{self.lanes}", 0, bits).resized("i64")
+
+    def trailing_zeros(self) -> Int:
+        """Of a number other than zero."""
+        nonzero = Int(self.code, "i1", 0, "true")
+        return self.named(self.code.intrinsic(f"llvm.cttz.{self.suffix}", self.type, self, nonzero))
+
     def resized(self, element: str, signed: bool = False) -> Int:
         """Truncated or extended to another width."""
         if element == self.element:
