@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graphs import built, program
-from instruction_sets import using
+from instruction_sets import INSTRUCTION_SETS, using
 
 from upfold.ir.expr import functions, trigonometry
 from upfold.ir.expr.activations import Clamp, LeakyRelu, activation_expr
@@ -82,7 +82,9 @@ def mapped(function, *arrays):
     return program(graph).run(arrays)[0]
 
 
-def test_sines_never_pass_one_and_keep_their_zeros():
+@pytest.mark.parametrize("instruction_set", [INSTRUCTION_SETS[0], "portable"])
+def test_sines_never_pass_one_and_keep_their_zeros(instruction_set, monkeypatch):
+    monkeypatch.setenv("UPFOLD_ISA", instruction_set)
     quarter = np.float32(np.pi / 2).view(np.int32)
     x = np.arange(quarter - 20_000, quarter + 20_000, dtype=np.int32).view(np.float32)
     assert mapped(trigonometry.sin, x).max() == 1
@@ -144,6 +146,28 @@ def test_powers_of_integers(dtype):
     np.testing.assert_array_equal(mapped(lambda x: power(x, -3), x), np.where(abs(x) == 1, x, 0))
     roots = np.arange(500, dtype=dtype)
     np.testing.assert_array_equal(mapped(lambda x: power(x, 0.5), roots * roots), roots)
+
+
+@pytest.mark.also_on_opencl(every=9)
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "expm1", "log1p", "tanh", "sigmoid", "softplus", "sinh", "asinh", "atanh"]
+)
+def test_float64_has_all_its_digits(name):
+    sizes = np.concatenate(
+        [np.geomspace(1e-300, 1e300, 2000), np.linspace(0, 4, 2001), np.arange(690, 712, 0.1)]
+    )
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]])
+    exact = FUNCTIONS[name][0](torch.from_numpy(x)).numpy()
+    if name == "sinh":  # PyTorch's overflows early
+        with np.errstate(over="ignore"):
+            exact = np.sinh(x)
+    np.testing.assert_allclose(mapped(getattr(functions, name), x), exact, 1e-15, 2 * np.finfo(float).tiny)
+
+
+@np.errstate(all="ignore")
+def test_powers_in_float64():
+    x, y = SPECIAL[:, None].astype(np.float64), SPECIAL[None].astype(np.float64)
+    np.testing.assert_allclose(mapped(power, x, y), x**y, 1e-14, 4e-308)
 
 
 def test_float64_is_refused_where_it_would_not_be_accurate():

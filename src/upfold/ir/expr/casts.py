@@ -131,6 +131,9 @@ def cast(x: Expr, dtype: str) -> Expr:
     """`x`, ready for `encoded` whatever its value. A float is cut toward zero for an integer type."""
     if "float" in dtype:
         return convert(x, "float64" if dtype == "float64" else "float32")
+    if x.is_float and dtype in CODED_TYPES:  # what does not fit is zero, as in ml_dtypes
+        whole = convert(clamp(x, -256.0, 256.0), "int32")
+        return where(equal(_wrapped(whole, dtype), whole), whole, 0)
     # Negative floats then wrap around, as they do in NumPy on most machines.
     return convert(convert(x, "int64") if x.is_float and dtype == "uint32" else x, compute_type(dtype))
 

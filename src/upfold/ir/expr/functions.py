@@ -1,7 +1,7 @@
 """Elementary functions and activations, built from the primitives.
 
-They are inlined into stores, so each is as short as an error of a few float32 roundings allows. NaN passes
-on, and infinities give what PyTorch gives. Results below float32's smallest normal may come out as zero.
+They are inlined into stores, so each is as short as an error of a few roundings allows. NaN passes on,
+and infinities give what PyTorch gives. Results below twice the smallest normal may come out as zero.
 
 The coefficients, lowest power first, minimize the largest relative error on the range that is stated. They
 come from Lawson's iteration (least squares, reweighted by the error) on 1000 Chebyshev points in float64,
@@ -21,33 +21,22 @@ from upfold.ir.expr.core import (
     bits_as,
     convert,
     equal,
+    promoted,
     where_less,
+    width,
 )
+from upfold.ir.expr.precision import LN2_HIGH, LN2_LOW, PRECISIONS, Precision
 from upfold.support.errors import Unsupported
 
 SELU_ALPHA = 1.6732632423543772
 SELU_GAMMA = 1.0507009873554805
 
-_SMALLEST_NORMAL = 2.0**-126
 _LARGEST_FLOAT16 = 65504.0
-_MANTISSA_BITS = 23
-_SIGN_BIT, _EXPONENT_BITS, _BITS_OF_SQRT_HALF = -(1 << 31), 0x7F800000, 0x3F3504F3
-# The high part is so short that its product with an exponent is exact, fused or not.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
+_EXPONENT_BITS = 0x7F800000  # of a float32
 
-# exp(r) for r within ln(2) / 2, with the first coefficient held at 1; error 9e-8.
-_EXP = (1.0, 0.999999705, 0.499991454, 0.16667641, 0.0418984963, 0.0082902098)
-# Taylor's series of expm1(x) / x, for x within 1; error 4e-8.
-_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 11))
-# (2 atanh(s) - 2 s) / s^3 in s^2, for s up to 1/3; error 5e-9 in the whole.
-_ATANH_TAIL = (0.666664131, 0.40021699, 0.279991413, 0.28024458)
 # erf(x) / x in x^2, for x up to 3.85; error 2e-8.
 _ERF_NUMERATOR = (1.12837915, 0.187899883, 0.0524799876, 0.00367402132, 0.00028567638, 2.10825827e-06)
 _ERF_DENOMINATOR = (1.0, 0.49985481, 0.113129856, 0.0147850758, 0.00114552201, 3.87317745e-05)
-# erf(x / sqrt(2)) / (2 x) in x^2, for x up to 5.3; error 7e-8 in the normal distribution that it gives.
-_GELU_NUMERATOR = (0.398941826, 0.0520709093, 0.00569943372, 0.000341628231, 6.26490865e-06)
-_GELU_DENOMINATOR = (1.0, 0.297181755, 0.0388300515, 0.0028635111, 0.000122535776, 5.29834044e-07)
 # tanh(x) / x in x^2, for x up to 8.4; error 2e-8.
 _TANH_NUMERATOR = (1.0, 0.13419578, 0.00354161531, 2.13797395e-05, 1.44578059e-08)
 _TANH_DENOMINATOR = (1.0, 0.467529018, 0.0260514316, 0.000336142381, 8.21994175e-07)
@@ -61,7 +50,7 @@ def single(x: Expr) -> Expr:
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    x = single(x)
+    """The lowest power comes first."""
     result: Expr = Scalar(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
@@ -70,7 +59,9 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def copy_sign(size: Expr, x: Expr) -> Expr:
     """`size`, which is not negative, with the sign of `x`."""
-    return bits_as(bits_as(single(size), "int32") | bits_as(single(x), "int32") & _SIGN_BIT, "float32")
+    kind = PRECISIONS[size.type].bits
+    sign_bit = bits_as(convert(x, size.type), kind) & -(1 << width(kind) - 1)
+    return bits_as(bits_as(size, kind) | sign_bit, size.type)
 
 
 def absolute(x: Expr) -> Expr:
@@ -180,36 +171,46 @@ def softsign(x: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    # The largest results have the exponent 128, so one factor of two is in the polynomial.
-    return _scaled_exp(clamp(x, -87.5, 89.0), 1, 1.0)
+    # The largest results round to an exponent that no float has, so one factor of two is in the polynomial.
+    form = _precision(x)
+    return _scaled_exp(clamp(x, -form.logarithm(-0.75), form.logarithm(1.4)), 1, 1.0)
 
 
 def exp_of_negative(x: Expr) -> Expr:
     """Shorter than `exp`, and right up to 88."""
-    return _scaled_exp(at_least(x, -88.0), 0, 1.0)
+    return _scaled_exp(at_least(x, -_precision(x).logarithm(0)), 0, 1.0)
 
 
 def exp_of_small(x: Expr) -> Expr:
     """For `x` within ln(2) / 2."""
-    return polynomial(x, _EXP)
+    return polynomial(x, _precision(x).exp)
+
+
+def power_of_two(n: Expr) -> Expr:
+    """For a whole `n`. Just outside the normal exponents, it is zero or infinity."""
+    if n.type == "float32":
+        return apply("pow2", n)
+    form = _precision(n)
+    return bits_as(convert(n, form.bits) + form.bias << form.mantissa_bits, n.type)
 
 
 def expm1(x: Expr) -> Expr:
-    return where_less(absolute(x), 1.0, x * polynomial(x, _EXPM1), exp(x) - 1.0)
+    return where_less(absolute(x), 1.0, x * polynomial(x, _precision(x).expm1), exp(x) - 1.0)
 
 
 def split_logarithm(x: Expr) -> tuple[Expr, Expr]:
     """Of a positive, normal `x`: a whole `n`, and `log(x / 2^n)`, which is within ln(2) / 2."""
-    bits = bits_as(single(x), "int32")
-    exponent = bits - _BITS_OF_SQRT_HALF >> _MANTISSA_BITS
-    rest = bits_as(bits - (exponent << _MANTISSA_BITS), "float32")
-    return convert(exponent, "float32"), _twice_atanh((rest - 1.0) / (rest + 1.0))
+    (x,), form = promoted(x, least="float32"), _precision(x)
+    bits = bits_as(x, form.bits)
+    exponent = bits - form.bits_of_sqrt_half >> form.mantissa_bits
+    rest = bits_as(bits - (exponent << form.mantissa_bits), x.type)
+    return convert(exponent, x.type), _twice_atanh((rest - 1.0) / (rest + 1.0))
 
 
 def log(x: Expr) -> Expr:
     exponent, log_of_rest = split_logarithm(x)
     result = where_less(x, math.inf, exponent * math.log(2) + log_of_rest, x)
-    return where_less(x, _SMALLEST_NORMAL, where_less(x, 0.0, math.nan, -math.inf), result)
+    return where_less(x, 2.0 ** (1 - _precision(x).bias), where_less(x, 0.0, math.nan, -math.inf), result)
 
 
 def log1p(x: Expr) -> Expr:
@@ -217,8 +218,8 @@ def log1p(x: Expr) -> Expr:
 
 
 def sinh(x: Expr) -> Expr:
-    half = _half_exp(absolute(x))
-    return where_less(absolute(x), 1.0, x * polynomial(x * x, _EXPM1[::2]), copy_sign(half - 0.25 / half, x))
+    small, half = x * polynomial(x * x, _precision(x).expm1[::2]), _half_exp(absolute(x))
+    return where_less(absolute(x), 1.0, small, copy_sign(half - 0.25 / half, x))
 
 
 def cosh(x: Expr) -> Expr:
@@ -251,6 +252,9 @@ def silu(x: Expr, sharpness: float = 1.0) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
+    if x.type == "float64":
+        below_one = expm1(absolute(x) * -2.0)
+        return copy_sign(absolute(below_one) / (below_one + 2.0), x)
     return _saturating_odd_rational(x, _TANH_NUMERATOR, _TANH_DENOMINATOR, 8.4)
 
 
@@ -259,9 +263,7 @@ def erf(x: Expr) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    square = at_most(x * x, 5.3 * 5.3)
-    ratio = polynomial(square, _GELU_NUMERATOR) / polynomial(square, _GELU_DENOMINATOR)
-    return x * clamp(x * ratio + 0.5, 0.0, 1.0)
+    return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
 def gelu_tanh(x: Expr) -> Expr:
@@ -301,22 +303,26 @@ def _unless_nan(x: Expr, otherwise: Expr) -> Expr:
     return where_less(at_most(x, 0.0), 1.0, otherwise, x)
 
 
+def _precision(x: Expr) -> Precision:
+    return PRECISIONS[x.type if x.is_float else "float32"]
+
+
 def _scaled_exp(x: Expr, offset: int, factor: float) -> Expr:
-    """`factor * exp(x)` as a polynomial times `2^(n - offset)`, for which `pow2` must be defined."""
+    """`factor * exp(x)` as a polynomial times `2^(n - offset)`, which `power_of_two` must take."""
     n = nearest(x * math.log2(math.e))
-    remainder = n * -_LN2_LOW + (n * -_LN2_HIGH + x)
-    coefficients = [coefficient * factor * 2**offset for coefficient in _EXP]
-    return polynomial(remainder, coefficients) * apply("pow2", n - float(offset) if offset else n)
+    remainder = n * -LN2_LOW + (n * -LN2_HIGH + x)
+    coefficients = [coefficient * factor * 2**offset for coefficient in _precision(x).exp]
+    return polynomial(remainder, coefficients) * power_of_two(n - offset if offset else n)
 
 
 def _one_plus_exp(x: Expr) -> Expr:
     """It is infinite a little early, where its reciprocal is subnormal."""
-    return exp_of_negative(at_most(x, 88.7)) + 1.0
+    return exp_of_negative(at_most(x, _precision(x).logarithm(1))) + 1.0
 
 
 def _half_exp(x: Expr) -> Expr:
     """For an `x` that is not negative."""
-    return _scaled_exp(at_most(x, 89.5), 2, 0.5)
+    return _scaled_exp(at_most(x, _precision(x).logarithm(2.2)), 2, 0.5)
 
 
 def _log1p_of_small(x: Expr) -> Expr:
@@ -326,16 +332,17 @@ def _log1p_of_small(x: Expr) -> Expr:
 
 def _inverse_hyperbolic(x: Expr, excess: Expr) -> Expr:
     """log(1 + excess), which becomes log(2 x) long before the square in `excess` overflows."""
-    return log1p(where_less(x, 1e9, excess, x)) + where_less(x, 1e9, 0.0, math.log(2))
+    return log1p(where_less(x, 1e9, excess, x - 1.0)) + where_less(x, 1e9, 0.0, math.log(2))
 
 
 def _twice_atanh(s: Expr) -> Expr:
-    return s * polynomial(s * s, (2.0, *_ATANH_TAIL))
+    return s * polynomial(s * s, _precision(s).atanh)
 
 
 def _saturating_odd_rational(
     x: Expr, numerator: tuple[float, ...], denominator: tuple[float, ...], limit: float
 ) -> Expr:
     """Past `limit` the ratio stops changing, so the result grows into the clamp and is exactly 1 or -1."""
+    x = single(x)
     square = at_most(x * x, limit * limit)
     return clamp(x * polynomial(square, numerator) / polynomial(square, denominator), -1.0, 1.0)

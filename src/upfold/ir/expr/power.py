@@ -7,7 +7,6 @@ from upfold.ir.expr.core import (
     Expr,
     Scalar,
     Term,
-    apply,
     as_expr,
     bits_as,
     convert,
@@ -16,13 +15,14 @@ from upfold.ir.expr.core import (
     where_less,
     width,
 )
-from upfold.ir.expr.functions import absolute, clamp, copy_sign, floor, nearest, single
+from upfold.ir.expr.functions import absolute, clamp, copy_sign, floor, nearest, power_of_two
+from upfold.ir.expr.precision import PRECISIONS
 
 # Whole exponents of so many bits are multiplied out, which is exact where float32 holds the result.
 # With more, the errors of the products would pass that of a logarithm.
 _MULTIPLIED_BITS = 4
-_HUGE_EXPONENT = 2.0**32  # takes the float32 nearest to 1 out of range
-_HIGH_HALF = -(1 << 12)  # of a float32's bits
+_HUGE_EXPONENT = 2.0**64  # takes the floats nearest to 1 out of range
+_EXPONENT_BITS = 12  # at most
 
 
 def power(x: Expr, exponent: Term) -> Expr:
@@ -31,10 +31,10 @@ def power(x: Expr, exponent: Term) -> Expr:
     if isinstance(y, Scalar) and (short := _to_constant(x, y.value)):
         return short
     if x.is_float:
-        return _of_floats(single(x), convert(y, "float32"))
+        return _of_floats(x, convert(y, x.type))
     if not y.is_float:
         return _of_integers(x, y)
-    real = _of_floats(single(x), convert(y, "float32"))
+    real = _of_floats(convert(x, "float32"), convert(y, "float32"))
     # The root of a square must not fall just short of a whole number.
     real = where_less(absolute(real - nearest(real)), absolute(real) * 1e-6, nearest(real), real)
     return where(equal(floor(y), y), _of_integers(x, convert(y, "int32")), convert(real, x.type))
@@ -45,7 +45,7 @@ def _to_constant(x: Expr, y: float) -> Expr | None:
         # Unlike a square root, it takes -0 for 0, and -inf for inf.
         root = where(equal(x, -math.inf), math.inf, absolute(functions.sqrt(x)))
         return root if y > 0 else 1.0 / root
-    most = 2**_MULTIPLIED_BITS if x.type == "float32" else 2**64
+    most = 2**_MULTIPLIED_BITS if x.is_float else 2**64
     if not float(y).is_integer() or not (-most if x.is_float else 0) <= y <= most:
         return None
     return _multiplied(x, int(y)) if y >= 0 else 1.0 / _multiplied(x, -int(y))
@@ -85,9 +85,10 @@ def _of_floats(x: Expr, y: Expr) -> Expr:
 def _of_positive(x: Expr, y: Expr) -> Expr:
     """2 ** (y * log2(x)). The large part of that product is exact, or its error would be the result's."""
     exponent, log_of_rest = functions.split_logarithm(x)
-    high = bits_as(bits_as(y, "int32") & _HIGH_HALF, "float32")
+    form = PRECISIONS[x.type]
+    high = bits_as(bits_as(y, form.bits) & -(1 << _EXPONENT_BITS), x.type)
     whole = nearest(large := high * exponent)
     rest = (y - high) * exponent + (large - whole) + y * log_of_rest * math.log2(math.e)
-    whole, rest = clamp(whole + nearest(rest), -252.0, 254.0), rest - nearest(rest)
+    whole, rest = clamp(whole + nearest(rest), 2 - 2 * form.bias, 2 * form.bias), rest - nearest(rest)
     half = floor(whole * 0.5)
-    return functions.exp_of_small(rest * math.log(2)) * apply("pow2", half) * apply("pow2", whole - half)
+    return functions.exp_of_small(rest * math.log(2)) * power_of_two(half) * power_of_two(whole - half)

@@ -51,6 +51,6 @@ def _other_leg(x: Expr) -> Expr:
 
 def _acute(rise: Expr, run: Expr) -> Expr:
     """The angle of a slope whose sides are not negative."""
-    ratio = where_less(run, rise, run, rise) / where_less(run, rise, rise, run)
+    ratio = single(where_less(run, rise, run, rise)) / where_less(run, rise, rise, run)
     angle = ratio * polynomial(ratio * ratio, _ATAN)
     return where_less(run, rise, math.pi / 2 - angle, angle)

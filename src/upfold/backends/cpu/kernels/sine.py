@@ -10,25 +10,28 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.llvm.values import WHOLE, Float, Int
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
-# sin(r) / r - 1 in r^2, for r up to 1.585; error 7e-9. It is fitted as those in `ir/expr/functions.py` are.
-_SINE = (0.0, -0.16666659, 0.00833305116, -0.000198084314, 2.60306502e-06)
+# sin(r) / r - 1 in r^2, for r up to 1.585; error 2e-8. It is fitted as `ir/expr/functions.py` says. The last
+# digits were then searched for those with which, fused in float32, it is 1 at pi / 2 and nowhere more.
+_SINE = (0.0, -0.166666597, 0.00833305344, -0.000198084424, 2.60302522e-06)
 _LARGEST_NEAR = 2.0**18  # up to here, float32 finds a multiple that leaves no more than the polynomial takes
 _PART_BITS = 29  # so that the product with a float32 is exact in float64
 _PARTS = 7  # they reach 75 bits below the point for the largest float32
 
 
 def sine(k: Builder, x: Float, cosine: bool) -> Float:
-    if k.isa.fuses_products:
-        reduced = [_near(x, cosine)]
-        is_far = x.like(_LARGEST_NEAR) < x.apply("fabs")
-        with k.when(is_far.any(), reduced):
-            reduced[0] = k.select(is_far, _far(k, x, cosine), reduced[0])
-    else:
-        reduced = [_far(k, x, cosine)]
-    square, total = reduced[0] * reduced[0], x.like(_SINE[-1])
+    if not k.isa.fuses_products:
+        return _of_reduced(_far(k, x, cosine).widened()).narrowed()
+    reduced, is_far = [_near(x, cosine)], x.like(_LARGEST_NEAR) < x.apply("fabs")
+    with k.when(is_far.any(), reduced):
+        reduced[0] = k.select(is_far, _far(k, x, cosine), reduced[0])
+    return _of_reduced(reduced[0])
+
+
+def _of_reduced(angle: Float) -> Float:
+    square, total = angle * angle, angle.like(_SINE[-1])
     for coefficient in _SINE[-2::-1]:
-        total = x.like(coefficient).plus_product(total, square)
-    return reduced[0].plus_product(reduced[0], total)
+        total = angle.like(coefficient).plus_product(total, square)
+    return angle.plus_product(angle, total)
 
 
 def _near(x: Float, cosine: bool) -> Float:

@@ -75,6 +75,3 @@ def _element(kind: ComputeType) -> str:
 
 def _signed_as(value: Int, kind: ComputeType) -> Int:
     return (Unsigned if kind[0] == "u" else Int)(value.code, value.element, value.lanes, value.ref)
-
-
-store_numbers = store_value
