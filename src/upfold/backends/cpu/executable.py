@@ -38,6 +38,7 @@ class KernelCall(NamedTuple):
     scalars: tuple[float, ...]
     output: int  # these two count the step's views
     first_input: int
+    labels: tuple[str, ...]
 
 
 class CompiledStep(NamedTuple):

@@ -44,6 +44,7 @@ class Linked:
         self._held: dict[Derived[Any], _Made] = {}
         kernels = (call.kernel for step in executable.steps for call in step.calls)
         self._functions = load_functions(executable.isa, kernels)
+        self.labels: dict[int, tuple[str, ...]] = {}  # by the address of each call's descriptor
         self.descriptors = list(map(self._descriptor, executable.steps))
 
     def constant(self, derived: Derived[T]) -> T:
@@ -63,10 +64,12 @@ class Linked:
             )
             for call in step.calls
         ]
+        table = Packed([word for call in calls for word in call])
+        self.labels |= {table.address + i * CallDescriptor.size: c.labels for i, c in enumerate(step.calls)}
         return StepDescriptor.pack(
             views=(views := Packed(list(step.views))),
             view_count=views.words.nbytes // ViewDescriptor.size,
-            calls=Packed([word for call in calls for word in call]),
+            calls=table,
             call_count=len(calls),
             unit=step.cut.unit,
             shift=step.cut.shift,

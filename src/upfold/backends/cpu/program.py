@@ -10,7 +10,7 @@ import numpy as np
 
 from upfold.backends.axes import Box
 from upfold.backends.checkpoints import checkpoint
-from upfold.backends.cpu.compiler import compile_graph
+from upfold.backends.cpu.compiler import compile_graph, prepare_graph
 from upfold.backends.cpu.executable import Executable
 from upfold.backends.cpu.execution.buffers import Arenas, Outputs, Scratch
 from upfold.backends.cpu.execution.threads import Pool, Settings, get_num_threads, get_pool
@@ -22,13 +22,11 @@ from upfold.backends.cpu.lowering.problem import Method
 from upfold.backends.cpu.plan import Plan
 from upfold.backends.cpu.target import Target, host_target
 from upfold.backends.derived import known_values
+from upfold.backends.faults import FAULT_WORDS, index_error
 from upfold.backends.guards import guards_hold
 from upfold.backends.report import StepReport
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Graph
-from upfold.ir.passes.base import run_passes
-from upfold.ir.passes.split_by_axis import split_by_axis
-from upfold.ir.passes.widen_float16 import widen_float16
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.native_threads import awaited_by_forks
 from upfold.support.recent import Recent
@@ -83,7 +81,7 @@ class Program:
     ) -> None:
         self._arguments = (graph, method, threads, tuned_for, choose)
         self._threads, self._tuned_for = threads, tuned_for
-        self._graph = graph = run_passes(graph, (widen_float16(narrow_products=False), split_by_axis))
+        self._graph = graph = prepare_graph(graph)
         target = host_target(select_isa()).running(graph)
         self._lowering = Lowering(
             graph,
@@ -141,9 +139,13 @@ class Program:
         for header in plan.slices:
             if len(plan.slices) > 1:
                 checkpoint()
-            plan.execute((header, scratch, arena) + arrays + results)  # noqa: RUF005
+            if failed := plan.execute((header, scratch, arena) + arrays + results):  # noqa: RUF005
+                break
         if arena is not None:
             self._arenas.give_back(arena)
+        if failed:
+            call, *finding = np.frombuffer(scratch, np.int64, FAULT_WORDS).tolist()
+            raise index_error(plan.linked.labels[call], *finding)
         return results
 
     def release_memory(self) -> None:

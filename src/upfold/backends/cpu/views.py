@@ -28,7 +28,8 @@ def flatten(
         for kernel, record in stage.calls():
             if isinstance(record, PackedWeights):
                 record = record._replace(packing=detach(record.packing))
-            calls.append(KernelCall(TypedKernel(kernel, *types), record, stage.scalars, output, first_input))
+            typed = TypedKernel(kernel, *types)
+            calls.append(KernelCall(typed, record, stage.scalars, output, first_input, stage.labels))
     return tuple([word for given, parent in inputs for word in _view(given, parent, number)]), tuple(calls)
 
 

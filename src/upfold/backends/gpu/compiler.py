@@ -6,6 +6,7 @@ import numpy as np
 
 from upfold.backends.axes import NHWC
 from upfold.backends.derived import Detacher, known_values
+from upfold.backends.faults import FAULT_WORDS
 from upfold.backends.gpu.executable import Executable
 from upfold.backends.gpu.kernels.tensors import Setting
 from upfold.backends.gpu.lowering.nodes import HOSTS, Lowering
@@ -16,6 +17,7 @@ from upfold.backends.placement import tensors_of
 from upfold.ir.dims import Dims, Size, Sizes, product, size_formula
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
+from upfold.ir.ops.indexing import CheckIndex
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.window import Window
 from upfold.ir.passes.attach_epilogues import attach_epilogues
@@ -37,6 +39,8 @@ def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target
             if layouts.orders[value] == NHWC:
                 specializer.assume(value.shape[1])
     arrays = layouts.inputs + layouts.outputs
+    if checks := any(isinstance(node.op, CheckIndex) for node in layouts.nodes):
+        arrays += (Value("int64", (FAULT_WORDS,)),)
     buffers = layouts.shared_buffers(
         ((node.output, *tensors_of(node)) for node in layouts.nodes),
         {value: sizes[_bytes(value)] for value in layouts.orders},
@@ -45,7 +49,8 @@ def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target
     memory = {value: number for number, group in enumerate(groups) for value in group}
     wide = _needs_64_bits(graph, specializer)
     setting = Setting(target, wide, specializer, layouts, memory, Detacher(known_values(graph)))
-    steps = [lowering.step(setting, node) for node in layouts.nodes if setting.channels(node.output) != 0]
+    nodes = [node for node in layouts.nodes if setting.channels(node.output) != 0]
+    steps = [lowering.step(setting, node, number) for number, node in enumerate(nodes)]
     return Executable(
         graph.signature,
         specializer.guards,
@@ -53,6 +58,7 @@ def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target
         tuple(steps),
         tuple(map(_bytes, arrays)),
         tuple(tuple(dict.fromkeys(map(_bytes, group))) for group in buffers),
+        checks,
     )
 
 

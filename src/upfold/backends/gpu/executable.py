@@ -71,6 +71,7 @@ class Executable:
     steps: tuple[Step, ...]
     arrays: Dims  # the bytes of each input and output
     buffers: tuple[Dims, ...]  # the bytes of all tensors that share each
+    checks: bool  # whether some kernel checks indices. The last of the arrays is then for what it finds.
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -1,7 +1,7 @@
 """Reading and writing by index.
 
-Indices have any integer type. One that is out of range is an `Error`, at once if it is constant and else in the
-run. With `from_end`, negative ones count from the end of their axis.
+Indices have any integer type. One that is out of range is an `Error`, at once if it is constant and else in
+the run. With `from_end`, negative ones count from the end of their axis.
 """
 
 from collections.abc import Sequence

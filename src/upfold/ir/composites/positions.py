@@ -4,10 +4,11 @@ import numpy as np
 
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Size
-from upfold.ir.expr import core
+from upfold.ir.expr import core, functions
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.scan import Scan
 from upfold.ir.values import Value, constant
+from upfold.support.errors import Unsupported
 
 
 def iota(b: Builder, count: Size, axis: int = 0, rank: int = 1) -> Value:
@@ -44,3 +45,19 @@ def one_hot(b: Builder, indices: Value, depth: Size, axis: int, off: Value, on: 
     column = b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     terms = (column, iota(b, depth, axis, column.rank), on, off)
     return b.map(lambda index, i, on, off: core.where(core.equal(index, i), on, off), *terms, dtype=on.dtype)
+
+
+def running_log_sum_exp(b: Builder, x: Value, axis: int) -> Value:
+    """Each round doubles the stretch that an element sums, so errors grow only with the rounds."""
+    if not isinstance(length := x.shape[axis], int):
+        raise Unsupported("an axis of free size")
+
+    def log_add_exp(x: core.Expr, y: core.Expr) -> core.Expr:
+        gap = core.where(core.equal(x, y), 0.0, functions.absolute(x - y))  # of two infinities too
+        return functions.maximum(x, y) + functions.log1p(functions.exp(-gap))
+
+    y = x if x.dtype == "float64" else b.cast(x, "float32")
+    for shift in (1 << power for power in range(max(length - 1, 0).bit_length())):
+        sums = b.map(log_add_exp, *(b.slice(y, axis, start, length - shift) for start in (shift, 0)))
+        y = b.concat([b.slice(y, axis, 0, shift), sums], axis)
+    return b.cast(y, x.dtype)

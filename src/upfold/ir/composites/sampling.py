@@ -1,12 +1,23 @@
 """Reading pictures at computed coordinates."""
 
+import operator
 from collections.abc import Sequence
+from math import prod
+
+import numpy as np
 
 from upfold.ir.builder import Builder
+from upfold.ir.composites import indexing, statistics
 from upfold.ir.composites.positions import iota
-from upfold.ir.dims import Size
-from upfold.ir.expr.core import Expr, where_less
+from upfold.ir.composites.selecting import SizeOf
+from upfold.ir.composites.shaping import unsqueeze
+from upfold.ir.dims import Size, product
+from upfold.ir.expr import functions
+from upfold.ir.expr.core import Expr, at_least, convert, where, where_less
+from upfold.ir.expr.functions import clamp
+from upfold.ir.ops.indexing import Scatter
 from upfold.ir.ops.sample import Interpolation, Padding, Sample
+from upfold.ir.ops.window import Window
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
 
@@ -43,3 +54,114 @@ def affine_grid(b: Builder, theta: Value, shape: Sequence[Size], align_corners: 
         along = b.map(coordinate, constant(size, "int64"), iota(b, size, axis, rank), dtype="float32")
         grid = b.map(lambda grid, factor, at: grid + factor * at, grid, column(count - axis), along)
     return grid
+
+
+def fold(b: Builder, x: Value, sizes: Sequence[Size], windows: Sequence[Window]) -> Value:
+    """PyTorch's, or col2im: sums (batch, channels * taps, windows) into pictures of these `sizes`."""
+    taps, places, padded = constant([[0]]), constant([[0]]), []
+    for size, window in zip(sizes, windows, strict=True):
+        padded.append(length := size + sum(window.pads(size)))
+        taps = _extended(b, taps, length, window.kernel, window.dilation)
+        places = _extended(b, places, length, window.output_size(b.require, size), window.stride)
+    channels = x.shape[1] // (count := taps.shape[0])
+    shape = (x.shape[0], channels * count, places.shape[0])
+    b.require.same_shape(x.shape, shape, "the blocks must have shape {}, got {}", shape, x.shape)
+    targets = b.map(operator.add, taps, b.transpose(places, (1, 0)))
+    planes = b.reshape(x, (x.shape[0], channels, product(targets.shape)))
+    zeros = b.broadcast(constant(0, x.dtype), (*planes.shape[:2], product(padded)))
+    y = b.add(Scatter(2, "add"), zeros, b.reshape(targets, (1, 1, planes.shape[2])), planes)
+    y = b.reshape(y, (*y.shape[:2], *padded))
+    for axis, (size, window) in enumerate(zip(sizes, windows, strict=True), 2):
+        y = b.slice(y, axis, window.pads(size)[0], size)
+    return y
+
+
+def _extended(b: Builder, places: Value, length: Size, count: Size, step: int) -> Value:
+    """A column of flat positions, each with `count` steps along a further axis of that `length`."""
+    grid = b.map(lambda at, n, i: at * n + i * step, places, constant(length, "int64"), iota(b, count))
+    return b.reshape(grid, (product(grid.shape), 1))
+
+
+def deformed_taps(
+    b: Builder, x: Value, offsets: Value, mask: Value | None, windows: Sequence[Window], groups: int
+) -> Value:
+    """What a deformable convolution multiplies, as (batch, channels * taps, *spatial).
+
+    `offsets` has a channel for each of the `groups`, taps and axes, and `mask` for each group and tap.
+    """
+    (batch, channels, *sizes), rank = x.shape, len(windows)
+    kernel, outputs = (
+        [w.kernel for w in windows],
+        [w.output_size(b.require, n) for w, n in zip(windows, sizes, strict=True)],
+    )
+    taps, planes = prod(kernel), batch * groups
+    for given, count in ((offsets, rank), (mask, 1)):
+        if given:
+            shape = (batch, groups * taps * count, *outputs)
+            b.require.same_shape(
+                given.shape, shape, "expected an input of shape {}, got {}", shape, given.shape
+            )
+    # Taps lie along the first spatial axis of what is sampled.
+    sampled = (planes, 1, taps * outputs[0], *outputs[1:])
+    offsets, coordinates = b.reshape(offsets, (planes, taps, rank, *outputs)), []
+    for axis, (window, tap) in enumerate(zip(windows, np.indices(kernel), strict=True)):
+        start = constant(window.pads(sizes[axis])[0], "int64")
+        taps_at = constant(tap.reshape(taps, *[1] * (rank + 1)) * window.dilation)
+        terms = (
+            b.slice(offsets, 2, axis, 1),
+            iota(b, outputs[axis], axis, rank),
+            window.stride,
+            taps_at,
+            start,
+        )
+        at = b.map(lambda shift, i, step, tap, pad: i * step + tap - pad + shift, *terms, dtype="float32")
+        coordinates.append(b.reshape(at, sampled))
+    y = b.add(
+        Sample("linear", "zeros", "pixels"), b.reshape(x, (planes, channels // groups, *sizes)), *coordinates
+    )
+    y = b.map(operator.mul, y, b.reshape(mask, sampled)) if mask else y
+    return b.reshape(y, (batch, channels * taps, *outputs))
+
+
+def roi_align(
+    b: Builder,
+    x: Value,
+    boxes: Value,
+    pictures: Value,
+    bins: tuple[int, int],
+    samples: int,
+    least_side: float,
+    size_of: SizeOf,
+) -> Value:
+    """The mean of `samples` by `samples` points in each bin of each box. With 0, about one for each pixel.
+
+    `boxes` are rows of left, top, right and bottom, in pixels. `pictures` says which of the batch each is in.
+    """
+    (count, _), (batch, channels, *sizes) = boxes.shape, x.shape
+    coordinates, weights, most = [], [], []
+    for axis, (size, parts) in enumerate(zip(sizes, bins, strict=True)):
+        start, end = (b.reshape(b.slice(boxes, 1, at - axis, 1), (count, 1, 1)) for at in (1, 3))
+        side = b.map(lambda start, end, n: at_least(end - start, least_side) / n, start, end, parts)
+        points = constant(float(samples), "float32")
+        if not samples:
+            points = b.map(lambda side: where_less(0.0, side, functions.ceil(side), 0.0), side)
+            largest = statistics.reduce(b, "max", points, [0])
+        most.append(samples or size_of(b.map(lambda n: convert(clamp(n, 1.0, 2.0**31), "int64"), largest)))
+        terms = (start, side, points, iota(b, parts, 0, 2), iota(b, most[-1]))
+        at = b.map(lambda start, side, n, part, i: start + part * side + (i + 0.5) * side / n, *terms)
+        weights.append(b.map(_share, at, points, terms[-1], constant(size, "int64")))
+        coordinates.append(at)
+    # Boxes lie along the first axis of what is sampled, and the pictures along that of its source.
+    rows, columns = bins[0] * most[0], bins[1] * most[1]
+    which = b.cast(indexing.checked(b, pictures, batch, from_end=False), "float32")
+    shapes = ((1, 1, count, 1, 1), (1, 1, count, rows, 1), (1, 1, count, 1, columns))
+    volume = unsqueeze(b, b.transpose(x, (1, 0, 2, 3)), [0])
+    y = b.add(Sample("linear", "border", "pixels"), volume, *map(b.reshape, [which, *coordinates], shapes))
+    shares = [b.reshape(weight, shape) for weight, shape in zip(weights, shapes[1:], strict=True)]
+    y = b.map(lambda y, down, across: where_less(0.0, down * across, y * (down * across), 0.0), y, *shares)
+    y = b.reshape(y, (channels, count, bins[0], most[0], bins[1], most[1]))
+    return b.transpose(statistics.reduce(b, "sum", y, [3, 5], keep_axes=False), (1, 0, 2, 3))
+
+
+def _share(at: Expr, points: Expr, i: Expr, size: Expr) -> Expr:
+    return where((i < points) & (at >= -1.0) & (at <= size), 1.0 / points, 0.0)

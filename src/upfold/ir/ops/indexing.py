@@ -1,5 +1,7 @@
 """Operators that follow positions along an axis, and the one that checks a model's indices for them."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -8,14 +10,22 @@ import numpy as np
 from upfold.ir.access import Access, Whole, broadcasting, in_place
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dims, less, product
+from upfold.ir.expr import functions
+from upfold.ir.expr.core import Expr, Operand
 from upfold.ir.ops.base import Op, Permutation, with_item
 from upfold.ir.ops.map import broadcast_shapes
 from upfold.ir.values import Type, Value
-from upfold.support.errors import Error
-from upfold.support.types import Array
+from upfold.support.errors import Error, Unsupported
+from upfold.support.types import CODED_TYPES, Array, compute_type
 
 # What becomes of a value and its update.
 Reduction = Literal["replace", "add", "multiply", "maximum", "minimum"]
+_COMBINE: dict[Reduction, Callable[[Expr, Expr], Expr]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "maximum": functions.maximum,
+    "minimum": functions.minimum,
+}
 
 
 @dataclass(frozen=True)
@@ -81,8 +91,8 @@ class Gather(Op):
 class Scatter(Op):
     """The values, with updates applied one after the other. The inputs are values, positions and updates.
 
-    The positions are as `Gather`'s, and broadcast to the updates. Along the other axes, those have the values'
-    sizes or less.
+    The positions are as `Gather`'s, and broadcast to the updates. Along the other axes, those have the
+    values' sizes or less.
     """
 
     axis: int
@@ -90,6 +100,8 @@ class Scatter(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         x, positions, updates = inputs
+        if self.reduction != "replace":
+            require_arithmetic(x)
         message = "updates of shape {} do not suit indices of shape {} and values of shape {}"
         complaint = (message, updates.shape, positions.shape, x.shape)
         for axis, size in enumerate(updates.shape):
@@ -125,6 +137,16 @@ class Scatter(Op):
 
     def permuted(self, order: Permutation) -> Op:
         return Scatter(order.index(self.axis), self.reduction)
+
+
+def combined(reduction: Reduction, dtype: str) -> Expr:
+    """Of a value and its update."""
+    return _COMBINE[reduction](*(Operand(index, compute_type(dtype)) for index in range(2)))
+
+
+def require_arithmetic(x: Value) -> None:
+    if x.dtype in CODED_TYPES:
+        raise Unsupported(f"type {x.dtype}")
 
 
 def _require_room(require: Requirements, x: Value, axis: int, reached: Dims) -> None:

@@ -15,7 +15,8 @@ from upfold.ir.expr.evaluate import evaluate
 from upfold.ir.ops.base import Op
 from upfold.ir.ops.map import broadcast_shapes
 from upfold.ir.values import Type, Value
-from upfold.support.types import Array
+from upfold.support.errors import Unsupported
+from upfold.support.types import MAX_RANK, Array
 
 Interpolation = Literal["nearest", "linear", "cubic"]
 Padding = Literal["zeros", "border", "reflection"]
@@ -41,6 +42,11 @@ class Sample(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         x, *coordinates = inputs
+        if x.rank > MAX_RANK:
+            raise Unsupported(f"more than {MAX_RANK} axes")
+        for value in inputs:
+            if value.dtype not in ("float32", "float16"):
+                raise Unsupported(f"type {value.dtype}")
         for size in x.shape[2:]:
             require.at_least(size, 1, "cannot sample from the empty shape {}", x.shape)
             require.limit(_LONGEST_AXIS, size, "shape {} is too large to sample from", x.shape)

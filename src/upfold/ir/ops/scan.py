@@ -9,13 +9,14 @@ from upfold.ir.access import Access, Whole, in_place
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dims
 from upfold.ir.ops.base import Op, Permutation
+from upfold.ir.ops.indexing import require_arithmetic
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array
 
 
 @dataclass(frozen=True)
 class Scan(Op):
-    """Floats are combined with about twice their precision. Integers are exact, and wrap around."""
+    """Sums of float32 are taken with about twice its precision. Integers are exact, and wrap around."""
 
     axis: int
     operation: Literal["add", "multiply"] = "add"
@@ -23,6 +24,7 @@ class Scan(Op):
     reverse: bool = False
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
+        require_arithmetic(inputs[0])
         return [Type(inputs[0].dtype, inputs[0].shape)]
 
     def access(self, *shapes: Dims) -> list[Access]:

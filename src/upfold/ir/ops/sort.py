@@ -8,6 +8,7 @@ from upfold.ir.access import Access, Whole, in_place
 from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dims, Size
 from upfold.ir.ops.base import Op, Permutation, with_item
+from upfold.ir.ops.indexing import require_arithmetic
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array
 
@@ -33,6 +34,7 @@ class ArgSort(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         (x,) = inputs
+        require_arithmetic(x)
         complaint = ("cannot pick {} of the values along axis {} of shape {}", self.count, self.axis, x.shape)
         require.at_least(self.count, 0, *complaint)
         require.at_least(x.shape[self.axis], self.count, *complaint)

@@ -11,7 +11,7 @@ from typing import ClassVar
 from upfold.backends.axes import X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Shared
-from upfold.backends.cpu.execution.tables import HEADER, SCRATCH, Launch, PlanHeader, StepDescriptor
+from upfold.backends.cpu.execution.tables import HEADER, SCRATCH, Fault, Launch, PlanHeader, StepDescriptor
 from upfold.backends.cpu.execution.task import Job, array_data
 from upfold.backends.cpu.llvm.emitter import WORD
 from upfold.backends.cpu.llvm.values import Int, Pointer
@@ -117,22 +117,23 @@ def help_until(k: Builder, pool: PoolState, thread: Int, over: Pointer) -> None:
 
 @dataclass(frozen=True)
 class Executor:
-    """Takes the tuple of arrays."""
+    """Takes the tuple of arrays. After a step with a `Fault` it leaves that in the scratch, and returns 1."""
 
     argument_count: ClassVar[int] = 1
 
-    def generate(self, k: Builder) -> None:
+    def generate(self, k: Builder) -> Int:
         plan = PlanHeader(k, array_data(k, k.arguments[0], HEADER))
         pool = PoolState(k, plan.pool)
         mode = k.isa.flush_subnormals(k)
-        job = Job(k, k.local(Job.size))
-        job.plan, job.arrays = plan.address, k.arguments[0]
+        job, fault = Job(k, k.local(Job.size)), Fault(k, k.local(Fault.size))
+        job.plan, job.arrays, job.fault = plan.address, k.arguments[0], fault.address
+        k.atomic_store(fault.call, 0)
         has_pool = [plan.threads > 1]
         with k.when(has_pool[0], has_pool):
             has_pool[0] = k.atomic_update("xchg", pool.taken, 1).equals(0)
         with k.when(has_pool[0] & (k.atomic_load(pool.resting) > 0)):
             k.atomic_store(pool.resting, 0)
-        with k.loop(0, plan.launch_count) as index:
+        with k.loop(0, plan.launch_count) as index, k.when(k.atomic_load(fault.call).equals(0)):
             launch = Launch.at(k, plan.launches, index)
             job.launch = launch.address
             in_turn, boxes = StepDescriptor(k, launch.descriptor).in_turn > 0, launch.boxes
@@ -145,12 +146,18 @@ class Executor:
         with k.when(has_pool[0]):
             k.atomic_store(pool.taken, 0)
         k.isa.restore_mode(k, mode)
+        failed = ~k.atomic_load(fault.call).equals(0)
+        with k.when(failed):
+            report = Fault(k, array_data(k, job.arrays, SCRATCH))
+            k.atomic_store(report.call, k.atomic_load(fault.call))
+            report.copy_from(fault)
+        return failed.resized("i64")
 
     def _run_together(
         self, k: Builder, pool: PoolState, job: Job, first: Int, tasks: Int, threads: Int
     ) -> None:
         shared = _shared_job(k, pool)
-        shared.plan, shared.arrays, shared.launch = job.plan, job.arrays, job.launch
+        shared.plan, shared.arrays, shared.launch, shared.fault = job.plan, job.arrays, job.launch, job.fault
         k.atomic_store(pool.unfinished, tasks)
         busy = threads.at_most(tasks)
         with k.repeat(0, busy) as thread:

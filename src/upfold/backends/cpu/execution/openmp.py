@@ -11,11 +11,12 @@ from typing import ClassVar
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.jit import load_functions, native_function
-from upfold.backends.cpu.codegen.records import Address, Record, Shared
+from upfold.backends.cpu.codegen.records import Address, Number, Record, Shared
 from upfold.backends.cpu.execution.executor import Executor, PoolState, help_until
 from upfold.backends.cpu.execution.tables import HEADER, PlanHeader
 from upfold.backends.cpu.execution.task import array_data
 from upfold.backends.cpu.execution.threads import Pool, function_address
+from upfold.backends.cpu.llvm.values import Int
 from upfold.support.native_threads import Lock
 from upfold.support.types import Array
 
@@ -31,21 +32,23 @@ class _Run(Record):
     functions = Address()
     arrays = Address()
     over = Shared()
+    result = Number()
 
 
 @dataclass(frozen=True)
 class TeamExecutor:
-    """Takes the executor's tuple of arrays, and `_Functions`."""
+    """Takes the executor's tuple of arrays, and `_Functions`. Returns what the executor does."""
 
     argument_count: ClassVar[int] = 2
 
-    def generate(self, k: Builder) -> None:
+    def generate(self, k: Builder) -> Int:
         run, functions = _Run(k, k.local(_Run.size)), _Functions(k, k.arguments[1])
         run.arrays, run.functions = k.arguments
         k.atomic_store(run.over, 0)
         # Asking for another number of threads than the usual one would end some, or start some.
         usual_threads = no_flags = k.integer(0, "i32")
         k.call(functions.parallel, functions.member, run.address, usual_threads, no_flags)
+        return run.result
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class TeamMember:
         functions, plan = _Functions(k, run.functions), PlanHeader(k, array_data(k, run.arrays, HEADER))
         thread = k.call(functions.thread_number).resized("i32").resized("i64")
         with k.when(thread.equals(0)):
-            k.call(functions.executor, run.arrays)
+            run.result = k.call(functions.executor, run.arrays)
             k.atomic_store(run.over, 1)
         with k.when(thread.within(1, plan.threads)):
             help_until(k, PoolState(k, plan.pool), thread, run.over)

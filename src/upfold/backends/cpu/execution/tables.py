@@ -3,7 +3,7 @@
 A step's descriptor is the same at every size. A plan adds the sizes: its tensors, and how each step is split.
 """
 
-from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record
+from upfold.backends.cpu.codegen.records import Address, Number, Numbers, Record, Shared
 
 NONE = -1
 # The executor takes one tuple of arrays: the plan's header, the scratch, the arena, the inputs, the outputs.
@@ -62,6 +62,18 @@ class Launch(Record):
     tasks = Number()
     units = Numbers(5)
     boxes = Numbers(5)
+
+
+class Fault(Record):
+    """A kernel that finds one writes it into its workspace, but for `call`, and returns 1."""
+
+    call = Shared()  # the address of its `CallDescriptor`; 0 while there is no fault
+    least = Number()
+    size_of_axis = Number()
+    index = Number()
+
+    def copy_from(self, other: "Fault") -> None:
+        self.least, self.size_of_axis, self.index = other.least, other.size_of_axis, other.index
 
 
 class PlanHeader(Record):

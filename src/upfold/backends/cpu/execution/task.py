@@ -9,6 +9,7 @@ from upfold.backends.cpu.codegen.records import Address, Record
 from upfold.backends.cpu.execution.tables import (
     NONE,
     CallDescriptor,
+    Fault,
     Launch,
     PlanHeader,
     StepDescriptor,
@@ -30,6 +31,7 @@ class Job(Record):
     plan = Address()
     arrays = Address()  # a Python tuple of NumPy arrays
     launch = Address()
+    fault = Address()
 
 
 def array_data(k: Builder, arrays: Pointer, index: Int | int) -> Pointer:
@@ -75,7 +77,11 @@ class TaskRunner:
             call = CallDescriptor.at(k, descriptor.calls, index)
             output, inputs = View.at(k, views, call.output), View.at(k, views, call.first_input)
             with k.when(_has_elements(output)):
-                k.call(call.function, call.record, call.scalars, output.address, inputs.address, free[0])
+                arguments = (call.record, call.scalars, output.address, inputs.address, free[0])
+                with k.when(k.call(call.function, *arguments) > 0):
+                    fault = Fault(k, job.fault)
+                    with k.when(k.compare_exchange(fault.call, k.integer(0), call.address.to_int())):
+                        fault.copy_from(Fault(k, free[0]))
 
 
 def _tensor(k: Builder, job: Job, index: Int) -> TensorEntry:

@@ -7,37 +7,63 @@ from typing import Literal
 
 from upfold.backends.axes import NCHW, NHWC, Order
 from upfold.backends.gpu.executable import Step
-from upfold.backends.gpu.kernels import dot, gather, movement, pool, recurrence, reduce, resample
+from upfold.backends.gpu.kernels import (
+    dot,
+    gather,
+    indexing,
+    look_up,
+    movement,
+    pool,
+    recurrence,
+    reduce,
+    resample,
+    sample,
+    scan,
+    sort,
+)
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
 from upfold.backends.gpu.kernels.windows import Geometry
 from upfold.backends.gpu.lowering.problem import Method, Problem
 from upfold.backends.placement import Copy
 from upfold.backends.sensitivity import sensitivity
 from upfold.ir.graph import Epilogue, Graph, Node
+from upfold.ir.ops import indexing as indexing_ops
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.dot import Dot
 from upfold.ir.ops.gather import Gather
+from upfold.ir.ops.indexing import CheckIndex, Scatter
+from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
+from upfold.ir.ops.sample import Sample
+from upfold.ir.ops.scan import Scan
+from upfold.ir.ops.sort import ArgSort
 from upfold.ir.ops.view import Transpose
 
 # Each takes the operator, its `Finish` and its inputs. It emits the kernel, and returns what `explain` says.
 _KERNELS: dict[type, Callable[..., str]] = {
+    ArgSort: sort.arg_sort,
+    CheckIndex: indexing.check_index,
+    indexing_ops.Gather: indexing.gather,
     Copy: movement.copy,
     DepthToSpace: movement.depth_to_space,
     Dot: dot.dot,
     Gather: gather.gather,
+    LookUp: look_up.look_up,
     Map: movement.elementwise,
     Pad: movement.pad,
     Pool: pool.pool,
     Recurrence: recurrence.recurrence,
     Reduce: reduce.reduce,
     Resize: resample.resize,
+    Sample: sample.sample,
+    Scan: scan.scan,
+    Scatter: indexing.scatter,
 }
 # The operators whose kernels can take an epilogue.
 HOSTS = (Conv, DepthToSpace, Dot, Pad, Pool, Reduce, Resize)
@@ -56,9 +82,11 @@ class Lowering:
         self._exact, self._choose = exact, cache(choose)
 
     def required_order(self, node: Node) -> Order | Literal["strided"] | None:
+        if isinstance(node.op, indexing_ops.Gather | Scatter) and not node.inputs[1].is_known:
+            return "strided"
         return self._order if isinstance(node.op, Conv) else "strided" if isinstance(node.op, Dot) else None
 
-    def step(self, setting: Setting, node: Node) -> Step:
+    def step(self, setting: Setting, node: Node, number: int) -> Step:
         op, y = node.op, node.output
         facts = (y.shape, setting.layouts.order(y) == NHWC, node.labels)
         if isinstance(op, Conv):
@@ -69,8 +97,14 @@ class Lowering:
             return Step(tuple(kernels), *facts, (problem.signature, method.name))
         if isinstance(op, Map):
             node = replace(node, inputs=node.inputs[:1], epilogue=Epilogue(op.expr, node.inputs[1:]))
-        k, shape = setting.builder(), y.shape if isinstance(op, Map | Dot) else ()
-        inputs = [Tensor(k, setting, x, broadcasts=shape) for x in node.inputs]
+        k, shape = (
+            setting.builder(),
+            y.shape if isinstance(op, Map | Dot | indexing_ops.Gather | Sample) else (),
+        )
+        shape = node.inputs[2].shape if isinstance(op, Scatter) else shape
+        inputs: list[Tensor | int] = [Tensor(k, setting, x, broadcasts=shape) for x in node.inputs]
+        if isinstance(op, CheckIndex):
+            inputs += [len(setting.layouts.inputs + setting.layouts.outputs), number]
         description = _KERNELS[type(op)](op, Finish(k, setting, node), *inputs)
         return Step((k.finish(description),), *facts)
 

@@ -12,6 +12,7 @@ import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
 from upfold.backends.derived import known_values
+from upfold.backends.faults import FAULT_WORDS, index_error
 from upfold.backends.gpu.compiler import compile_graph
 from upfold.backends.gpu.drivers.opencl import arrays as device_arrays
 from upfold.backends.gpu.drivers.opencl.call import Call
@@ -50,6 +51,7 @@ _TUNING_REPEATS = 9  # their median passes over a few disturbed runs
 class _Ready:
     plan: Plan
     shapes: list[Shape]  # of the output arrays
+    executable: Executable
     seconds: float = inf  # that the last run on NumPy arrays took
 
 
@@ -94,7 +96,7 @@ class Program:
     ) -> tuple[Any, ...]:
         """Arrays must have the graph's types, and NumPy's be C-contiguous. `out` is for a lone output.
 
-        The results stay on the device if any input is there.
+        The results stay on the device if any input is there. A run that checks indices is waited for.
         """
         with using_driver:
             call = None
@@ -153,10 +155,16 @@ class Program:
             site, ready = self._ready(queue, arrays, parameters)
             if out is not None and out.shape != ready.shapes[0]:
                 raise Error(f"out must have shape {ready.shapes[0]}, got {out.shape}")
-            paced = not stays and bool(call.resident or ready.seconds > _QUICK_SECONDS) and gets_signals()
+            waits = not stays or ready.executable.checks
+            paced = waits and bool(call.resident or ready.seconds > _QUICK_SECONDS) and gets_signals()
             results, events = self._enqueue(call, site, ready, arrays, out, paced)
         if paced and events:
             queue.wait(events[-1])
+        if ready.executable.checks:
+            device_arrays.copy(queue, results.pop(), fault := np.empty(FAULT_WORDS, np.int64))
+            step, *finding = fault.tolist()
+            if step:
+                raise index_error(ready.executable.steps[step - 1].labels, *finding)
         if not stays:
             copies = [np.empty(each.shape, each.dtype) for each in results] if out is None else [out]
             for result, copy in zip(results, copies, strict=True):
@@ -207,6 +215,8 @@ class Program:
             allocator = call.allocator if out is None else queue.pool
             pairs = zip(ready.shapes, self._dtypes, strict=True)
             results = [queue.empty(shape, dtype, allocator) for shape, dtype in pairs]
+        if ready.executable.checks:
+            results.append(call.on_device(np.zeros(FAULT_WORDS, np.int64)))
         used = [*inputs, *results]
         memory = [array.base_data for array in used]
         after = [event for array in used for event in array.events]
@@ -244,7 +254,7 @@ class Program:
         plan = site.residence.plan(executable, sizes)
         if len(kept := self._executables.items()) == _MOST_EXECUTABLES:
             site.residence.keep_only([each for _, each in kept])
-        return _Ready(plan, [sizes.shape(y.shape) for y in self._graph.outputs])
+        return _Ready(plan, [sizes.shape(y.shape) for y in self._graph.outputs], executable)
 
     def _executable(self, sizes: Sizes, target: Target) -> Executable:
         for _, executable in self._executables.items():

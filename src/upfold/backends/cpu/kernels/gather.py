@@ -1,0 +1,150 @@
+"""Kernels that check and follow positions. `axes` are those to loop over, from the outermost inwards."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.execution.tables import Fault
+from upfold.backends.cpu.kernels.inline import evaluate_inline
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving
+from upfold.backends.cpu.kernels.storage import converted
+from upfold.backends.cpu.kernels.walks import box_of, copy_element, copy_line, in_vectors, walk
+from upfold.backends.cpu.llvm.emitter import Count
+from upfold.backends.cpu.llvm.values import Int, Pointer, Unsigned
+from upfold.ir.ops.indexing import Reduction, combined
+
+_SHORTEST_RUN = 4  # fewer elements are faster moved one by one
+
+
+@dataclass(frozen=True)
+class CheckIndices(Kernel):
+    axes: tuple[int, ...]
+    from_end: bool
+
+    def emit(self, k: Builder, arguments: Arguments) -> Int:
+        output, source, (*outer, inner) = arguments.output, arguments.source, self.axes
+        size, fault = k.load_int(arguments.inputs[1].base), Fault(k, arguments.workspace)
+        least = -size if self.from_end and source.dtype.startswith("int") else k.integer(0)
+        first, width, steps = (
+            output.lo[inner],
+            output.length(inner),
+            [v.stride[inner] for v in (source, output)],
+        )
+        contiguous = steps[0].equals(source.item) & steps[1].equals(output.item)
+        k.write(fault.call, k.integer(0))
+
+        def check(origin: Pointer, target: Pointer, lanes: Count) -> None:
+            index = cast(Int, converted(source.load_value(origin, lanes), "int64"))
+            wrong = ~index.within(least, size)
+            if lanes is not None:
+                wrong &= k.integers(range(k.lanes)) < lanes
+            with k.when(wrong.any()):
+                k.write(fault.call, k.integer(1))
+                fault.least, fault.size_of_axis, fault.index = (
+                    least,
+                    size,
+                    index.lane(wrong.lane_bits().trailing_zeros()),
+                )
+            k.store(target, k.select(wrong, index.like(0), index + (index >> 63 & size)), lanes)
+
+        with walk(box_of(output, outer), source, output) as (origin, target):
+            origin, target = origin + first * steps[0], target + first * steps[1]
+            with k.when(contiguous):
+                in_vectors(
+                    k, width, lambda i, n: check(origin + i * source.item, target + i * output.item, n)
+                )
+            with k.when(~contiguous), k.loop(0, width) as i:
+                check(origin + i * steps[0], target + i * steps[1], 1)
+        return k.load_int(fault.call)
+
+
+@dataclass(frozen=True)
+class TakeAlong(Kernel):
+    axes: tuple[int, ...]
+    axis: int
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        output, (source, positions), inner = arguments.output, arguments.inputs, self.axes[-1]
+        box, pitch, last = box_of(output, self.axes), source.stride[self.axis], source.hi[self.axis] - 1
+        views, fixed = (source, positions, output), {source: self.axis}
+        by_rows = _is_one_for_each_row(positions, inner, output.length(inner)) & int(inner != self.axis)
+        with k.when(~by_rows), walk(box, *views, fixed=fixed) as (origin, place, target):
+            copy_element(source, output, origin + _position(positions, place, last) * pitch, target)
+        if inner == self.axis:
+            return
+        with k.when(by_rows):
+            count, steps = output.length(inner), (source.stride[inner], output.stride[inner])
+            box[inner] = (output.lo[inner], output.lo[inner] + 1)
+            if self.axes[:-1] and (second := self.axes[-2]) != self.axis:
+                # Rows that follow each other with no gap are copied as one.
+                joined = positions.stride[second].equals(0)
+                for view, step in zip((source, output), steps, strict=True):
+                    joined &= view.stride[second].equals(count * step)
+                rows = k.select(joined, output.length(second), k.integer(1))
+                box[second], count = (*box[second], rows), count * rows
+            with walk(box, *views, fixed=fixed) as (origin, place, target):
+                origin += _position(positions, place, last) * pitch
+                copy_line(source, output, origin, target, count, steps)
+
+
+@dataclass(frozen=True)
+class PutAlong(Kernel):
+    """A box goes through all the updates of its lines, in order, and applies those that fall into it."""
+
+    axes: tuple[int, ...]
+    axis: int
+    reduction: Reduction
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        output, (source, positions, updates), inner = arguments.output, arguments.inputs, self.axes[-1]
+        one_row = {inner: (output.lo[inner], output.lo[inner] + 1)}
+        steps = (source.stride[inner], output.stride[inner])
+        with walk(box_of(output, self.axes) | one_row, source, output) as (origin, target):
+            copy_line(source, output, origin, target, output.length(inner), steps)
+
+        box = {axis: (output.lo[axis], output.hi[axis].at_most(updates.hi[axis])) for axis in self.axes}
+        box[self.axis] = (k.integer(0), updates.hi[self.axis])
+        pitch, last = output.stride[self.axis], source.hi[self.axis] - 1
+        first, end, width = output.lo[self.axis], output.hi[self.axis], box[inner][1] - box[inner][0]
+        by_rows = _is_one_for_each_row(positions, inner, width) & int(inner != self.axis)
+        by_rows &= updates.stride[inner].equals(updates.item) & output.stride[inner].equals(output.item)
+
+        def update(origin: Pointer, target: Pointer, lanes: Count) -> None:
+            if self.reduction == "replace" and isinstance(lanes, int):
+                copy_element(updates, output, origin, target)
+            elif self.reduction == "replace":
+                update_bits, output_bits = for_moving(updates, output)
+                output_bits.store(target, update_bits.load(origin, lanes), lanes)
+            else:
+                values = [output.load_value(target, lanes), updates.load_value(origin, lanes)]
+                output.store_value(
+                    target, evaluate_inline(k, combined(self.reduction, output.dtype), values), lanes
+                )
+
+        for rows in (False, True) if inner != self.axis else (False,):
+            with (
+                k.when(by_rows if rows else ~by_rows),
+                walk(
+                    box | one_row if rows else box, updates, positions, output, fixed={output: self.axis}
+                ) as at,
+            ):
+                position = _position(positions, at[1], last)
+                with k.when(position.within(first, end)):
+                    origin, target = at[0], at[2] + position * pitch
+                    if rows:
+                        in_vectors(
+                            k,
+                            width,
+                            lambda i, n: update(origin + i * updates.item, target + i * output.item, n),  # noqa: B023
+                        )
+                    else:
+                        update(origin, target, 1)
+
+
+def _is_one_for_each_row(positions: View, inner: int, width: Int) -> Int:
+    return positions.stride[inner].equals(0) & (width >= _SHORTEST_RUN)
+
+
+def _position(positions: View, address: Pointer, last: Int) -> Int:
+    given = positions.k.read(Int, f"i{8 * positions.item}", address).resized("i64", signed=True)
+    return last.named(Unsigned(given.code, "i64", 0, given.ref).at_most(last).ref)

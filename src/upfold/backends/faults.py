@@ -1,0 +1,17 @@
+"""How a kernel's finding, an index out of range, becomes an error.
+
+The first kernel to find one fills in four words: where it is, the range, and the index. All kernels go on
+with a position that exists.
+"""
+
+from collections.abc import Sequence
+
+from upfold.ir.ops.indexing import CheckIndex
+from upfold.support.errors import Error
+
+FAULT_WORDS = 4
+
+
+def index_error(labels: Sequence[str], least: int, size: int, index: int) -> Error:
+    message = CheckIndex.complaint.format(least, size, index)
+    return Error(f"at node {labels[0]!r}: {message}" if labels else message)
