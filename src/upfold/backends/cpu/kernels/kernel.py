@@ -98,7 +98,8 @@ class Kernel:
 
     uses_matrices: ClassVar[bool] = False
 
-    def emit(self, k: Builder, arguments: Arguments) -> None:
+    def emit(self, k: Builder, arguments: Arguments) -> Int | None:
+        """Only a kernel that may find a `Fault` has a result."""
         raise NotImplementedError
 
 
@@ -113,8 +114,8 @@ class TypedKernel:
     def uses_matrices(self) -> bool:
         return self.kernel.uses_matrices
 
-    def generate(self, k: Builder) -> None:
-        self.kernel.emit(k, Arguments(k, self.output, self.inputs))
+    def generate(self, k: Builder) -> Int | None:
+        return self.kernel.emit(k, Arguments(k, self.output, self.inputs))
 
 
 def sweep(output: View, target: Pointer, count: Int | int, body: Callable[[Int, Count], None]) -> None:
