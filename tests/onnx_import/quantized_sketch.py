@@ -10,6 +10,7 @@ import upfold
 from upfold.ir.ops.conv import Conv
 
 f32 = np.float32
+MICROSOFT = "com.microsoft"
 
 
 class TypedSketch(Sketch):
@@ -49,7 +50,7 @@ class TypedSketch(Sketch):
     def model(self, *outputs):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "sketch", self.inputs, results, self.initializers)
-        opsets = [helper.make_opsetid("", self.opset)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid(MICROSOFT, 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 
 

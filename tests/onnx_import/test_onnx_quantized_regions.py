@@ -74,13 +74,13 @@ def test_a_clamp_needs_no_table(s, x, real):
 def test_a_chain_with_many_roundings_is_one_table(s, x, real):
     gate = s.qdq(s.node("Clip", s.qdq(s.node("Add", real, 3.0), 0.04, np.int8(-90)), 0.0, 6.0), 0.03, ZX * 0)
     model = s.model(s.q(s.node("Div", s.qdq(s.node("Mul", real, gate), 0.15, ZY), 6.0), SY, ZY))
-    np.testing.assert_array_equal(run_checked(model, ["Gather"], x), run_onnxruntime(model, x)[0])
+    np.testing.assert_array_equal(run_checked(model, ["LookUp"], x), run_onnxruntime(model, x)[0])
 
 
 @pytest.mark.parametrize("op_type", ["Sigmoid", "Tanh", "LeakyRelu", "HardSwish"])
 @pytest.mark.also_on_opencl(every=5)
 def test_an_activation_is_a_table(s, x, real, op_type):
-    run_checked(s.model(s.q(s.node(op_type, real), 0.01, np.uint8(100))), ["Gather"], x)
+    run_checked(s.model(s.q(s.node(op_type, real), 0.01, np.uint8(100))), ["LookUp"], x)
 
 
 def test_clamps_act_on_the_requantized_sums(s, x, real):
@@ -162,14 +162,12 @@ def test_int8_is_uint8_inside(s):
 @pytest.mark.parametrize(
     ("op_type", "constants", "attributes", "message"),
     [
-        ("Add", [np.uint8(1)], {}, "Add with type uint8"),
         ("GlobalAveragePool", [], {}, "GlobalAveragePool with type uint8"),
-        ("Cast", [], {"to": TensorProto.INT8}, "Cast with a type other than"),
         ("DequantizeLinear", [f32(0), ZX], {}, "scale must be positive"),
         ("DequantizeLinear", [SX, np.int8(-1)], {}, "does not fit uint8"),
         ("DequantizeLinear", [f32([1, 2]), np.uint8([1, 2, 3])], {}, "does not fit the zero point"),
-        ("DequantizeLinear", [SX], {"block_size": 2}, "DequantizeLinear with block_size=2"),
-        ("QuantizeLinear", [SX, np.int16(0)], {}, "QuantizeLinear with type int16"),
+        ("DequantizeLinear", [f32([1, 2])], {"block_size": 2}, "do not fit blocks of 2"),
+        ("QuantizeLinear", [SX, np.int32(0)], {}, "QuantizeLinear with type int32"),
         ("ConvInteger", [np.ones((1, 4, 1, 1))], {}, "must be int8 or uint8"),
         ("ConvInteger", [np.ones((3, 4, 1, 1), "int8"), ZX, np.int8([1, 2])], {}, "one zero point, or"),
     ],

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upfold.ir.expr.core import Expr, Term, apply, at_least, at_most
+from upfold.ir.expr.core import Apply, Expr, Scalar, Term, apply, at_least, at_most
 from upfold.support.errors import Error
 from upfold.support.types import Array, DType
 
@@ -46,11 +47,34 @@ def multipliers(source: Quantization, weight: Quantization, output: Quantization
 def to_steps(
     steps: Expr, zero_point: Term, dtype: DType, low: int | None = None, high: int | None = None
 ) -> Expr:
-    """`saturate(round_half_even(steps) + zero_point)`, also held between `low` and `high`."""
-    limits = np.iinfo(dtype)
-    least = limits.min if low is None else min(max(low, limits.min), limits.max)
-    most = limits.max if high is None else min(max(high, limits.min), limits.max)
-    return at_most(at_least(apply("round", steps) + zero_point, least), most)
+    """`saturate(round_half_even(steps) + zero_point)`, also held between `low` and `high`.
+
+    NaN gives any value.
+    """
+    count = 1 << int(dtype.rpartition("int")[2])  # NumPy does not know the limits of int4
+    first = 0 if dtype.startswith("u") else -count // 2
+    last = first + count - 1
+    least = first if low is None else min(max(low, first), last)
+    most = last if high is None else min(max(high, first), last)
+    # Nothing else settles a rounding, which lets `steps_of` tell this from a model's own Round and Clip.
+    return at_most(at_least(settled(apply("round", steps)) + zero_point, least), most)
+
+
+class Steps(NamedTuple):
+    unrounded: Expr
+    zero: float
+    low: float
+    high: float
+
+
+def steps_of(expr: Expr) -> Steps | None:
+    """The parts of what `to_steps` has made with a constant zero point."""
+    match expr:
+        case Apply("where_less", (Scalar(high), Apply("where_less", (x, Scalar(low), _, _)), _, _)):
+            match x:
+                case Apply("add", (Apply("settled", (Apply("round", (unrounded,)),)), Scalar(zero))):
+                    return Steps(unrounded, zero, low, high)
+    return None
 
 
 def settled(x: Expr) -> Expr:

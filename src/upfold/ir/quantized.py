@@ -5,6 +5,7 @@ step, `x` has the scale `sx` and the zero point `zx`, and `store(v)` is `saturat
 held within `bounds`.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,37 +13,61 @@ from typing import NamedTuple
 import numpy as np
 
 from upfold.ir.builder import Builder
-from upfold.ir.encoding import UNBOUNDED, Bounds, Encoding, Quantized
-from upfold.ir.expr.core import Expr, Operand
+from upfold.ir.composites import products
+from upfold.ir.composites.shaping import squeeze, unsqueeze
+from upfold.ir.composites.statistics import reduce
+from upfold.ir.dims import Size
+from upfold.ir.encoding import UNBOUNDED, Bounds, Encoding, Quantized, in_steps
+from upfold.ir.expr.core import Expr, Operand, at_least, at_most, convert, where_less
 from upfold.ir.expr.evaluate import evaluate
-from upfold.ir.ops.base import Op
+from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.conv import Conv, Filter
-from upfold.ir.ops.gather import Gather
+from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.window import Window
-from upfold.ir.quantization import Quantization, multipliers, settled
+from upfold.ir.quantization import Quantization, multipliers, settled, to_steps
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
 from upfold.support.types import Array, DType
 
 _X = Operand(0)
+# The most terms whose sum stays within int32, whatever the 8-bit values and their zero points.
+DEEPEST_PRODUCT = (2**31 - 1) // 255**2
 
 
 class Sums(NamedTuple):
-    """The int32 output of `conv`, and the scales of what it multiplies."""
+    """An int32 tensor of sums, and the scales of what they multiply. The weight's may vary along `axis`."""
 
     value: Value
-    conv: Filter
     source: Quantization
     weight: Quantization
+    axis: int = 1
 
 
 def quantize(b: Builder, x: Value, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
     """`store(x / so)` of a float tensor. NaN gives the least value."""
     return _map(b, lambda x: to.from_real(x, bounds), [x], to)
+
+
+def quantize_by_range(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+    """`quantize` to uint8, with a scale and a zero point that just cover `x` and 0. Returns all three."""
+    extremes = [reduce(b, kind, x, range(x.rank), False, "float32") for kind in ("min", "max")]
+
+    def scale_of(low: Expr, high: Expr) -> Expr:
+        span = at_least(high, 0.0) - at_most(low, 0.0)
+        return where_less(0.0, span, span / 255.0, 1.0)
+
+    scale = b.map(scale_of, *extremes)
+    zero = b.map(
+        lambda low, scale: to_steps(in_steps(-low, scale), 0.0, "uint8"), extremes[0], scale, dtype="uint8"
+    )
+    stored = b.map(
+        lambda x, scale, zero: to_steps(in_steps(x, scale), zero, "uint8"), x, scale, zero, dtype="uint8"
+    )
+    return stored, scale, zero
 
 
 def dequantize(b: Builder, x: Quantized, dtype: DType = "float32") -> Value:
@@ -55,7 +80,7 @@ def requantize(b: Builder, x: Quantized, to: Encoding, bounds: Bounds = UNBOUNDE
     if bounds != UNBOUNDED or x.encoding.unsigned() != to.unsigned():
         return _map(b, lambda q: to.stored(x.encoding.rescaled(q, to), bounds), [x.value], to)
     if x.encoding != to:
-        return _map(b, lambda q: q + (to.zero - x.encoding.zero), [x.value], to)
+        return _map(b, lambda q: q + float(to.zero - x.encoding.zero), [x.value], to)
     return x
 
 
@@ -76,7 +101,7 @@ def integer_convolution(
         raise Error(f"the weight's zero point {weight_zero} does not fit {weight.dtype}")
     conv = Filter.of(Conv(windows, groups), np.zeros(weight.shape, np.int16), None)
     conv.check()
-    _check_per_channel("zero point", zeros, conv)
+    _check_per_channel("zero point", zeros, conv.out_channels)
     centred = conv.grouped_weight()
     conv.weight[...] = weight
     by_output = np.broadcast_to(zeros, conv.out_channels).reshape(groups, 1, -1, *[1] * len(windows))
@@ -91,6 +116,59 @@ def sum_products(b: Builder, x: Quantized, conv: Filter) -> Value:
     return b.add(replace(conv.op, input_zero=x.encoding.zero), x.value, *conv.values)
 
 
+def sum_products_around(b: Builder, x: Value, zero: Value, conv: Filter) -> Value:
+    """`sum_products` of an 8-bit tensor whose one zero point is computed."""
+    if conv.op.reads_padding:
+        # A pad's value is a constant, which zero is once the zero point is off.
+        pads = [window.pads(size) for window, size in zip(conv.op.windows, x.shape[2:], strict=True)]
+        padded = b.add(Pad(((0, 0), (0, 0), *pads)), _centred(b, x, zero))
+        x = b.map(operator.add, padded, zero, dtype=x.dtype)
+        conv = replace(conv, op=replace(conv.op, windows=tuple(w.unpadded() for w in conv.op.windows)))
+    return _less_share(b, b.conv(x, conv), zero, conv, axis=1)
+
+
+def integer_matrix(matrix: Array, zero: int | Sequence[int]) -> Filter:
+    """The `integer_convolution` for a raw matrix of (depth, columns)."""
+    return integer_convolution(matrix.T[..., None], zero, None, (Window(1),))
+
+
+def sum_along_rows(b: Builder, x: Value, zero: int, matrix: Filter) -> Value:
+    """The exact `(x - zero) @ matrix + bias`, for an `integer_matrix`."""
+    return products.linear(b, x, matrix.weight[..., 0], matrix.bias, zero)
+
+
+def sum_matrix_products(b: Builder, x: Value, x_zero: Value, y: Value, y_zero: Value) -> Value:
+    """The exact `(x - x_zero) @ (y - y_zero)` of 8-bit tensors, with NumPy's rules. Any may be computed.
+
+    The zero points broadcast against their tensors, and do not vary along the depth.
+    """
+    if not x.rank or not y.rank:
+        raise Error(f"cannot multiply shapes {x.shape} and {y.shape}")
+    if y.rank == 1:
+        sums = sum_matrix_products(b, x, x_zero, unsqueeze(b, y, [1]), y_zero)
+        return squeeze(b, sums, [sums.rank - 1])
+    if y.rank == 2 and y.is_constant and y_zero.is_constant and 0 not in y.shape:
+        matrix = integer_matrix(y.array, y_zero.array.ravel().tolist())
+        if x_zero.is_constant and x_zero.array.size == 1:
+            return sum_along_rows(b, x, x_zero.array.item(), matrix)
+        return _less_share(b, sum_along_rows(b, x, 0, matrix), x_zero, matrix, axis=x.rank - 1)
+    message = "the sums of an 8-bit product of shapes {} and {} could pass int32"
+    b.require.at_least(DEEPEST_PRODUCT - x.shape[-1], 0, message, x.shape, y.shape)
+    return products.matmul(b, _centred(b, x, x_zero), _centred(b, y, y_zero))
+
+
+def matrix_sums(b: Builder, x: Quantized, y: Quantized) -> Sums:
+    """The first half of `matmul`."""
+    x_zero, y_zero = (constant(z.encoding.zero, "int32") for z in (x, y))
+    sums = sum_matrix_products(b, x.value, x_zero, y.value, y_zero)
+    return Sums(sums, x.encoding.quantization, y.encoding.quantization)
+
+
+def matmul(b: Builder, x: Quantized, y: Quantized, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
+    """`store(float32(sum) * (sx * sy / so))`, where `sum` is the exact `(x - zx) @ (y - zy)`."""
+    return requantize_sums(b, matrix_sums(b, x, y), to, bounds)
+
+
 def convolve(
     b: Builder,
     x: Quantized,
@@ -100,22 +178,22 @@ def convolve(
     bounds: Bounds = UNBOUNDED,
 ) -> Quantized:
     """`store(float32(sum) * (sx * sw / so))` of an `integer_convolution`, with one `sw` or one an output."""
-    sums = Sums(sum_products(b, x, conv), conv, x.encoding.quantization, Quantization(weight_scale))
+    sums = Sums(sum_products(b, x, conv), x.encoding.quantization, Quantization(weight_scale))
     return requantize_sums(b, sums, to, bounds)
 
 
 def requantize_sums(b: Builder, sums: Sums, to: Encoding, bounds: Bounds = UNBOUNDED) -> Quantized:
     """The second half of `convolve`."""
-    factor = _by_channel(multipliers(sums.source, sums.weight, to.quantization), sums.conv)
+    factor = _by_channel(multipliers(sums.source, sums.weight, to.quantization), sums)
     return _map(b, lambda x, factor: to.stored(x * factor, bounds), [sums.value, factor], to)
 
 
 def dequantize_sums(b: Builder, sums: Sums, bias: Array | None, dtype: DType = "float32") -> Value:
     """`float32(sum) * (sx * sw) + bias`, for a float bias."""
-    factor = _by_channel(multipliers(sums.source, sums.weight, Quantization(1.0)), sums.conv)
+    factor = _by_channel(multipliers(sums.source, sums.weight, Quantization(1.0)), sums)
     if bias is None:
         return b.map(lambda x, factor: settled(x * factor), sums.value, factor, dtype=dtype)
-    terms = (sums.value, factor, _by_channel(bias, sums.conv))
+    terms = (sums.value, factor, _by_channel(bias, sums))
     return b.map(lambda x, factor, bias: settled(x * factor) + bias, *terms, dtype=dtype)
 
 
@@ -176,7 +254,7 @@ def table(function: Expr, source: Encoding, to: Encoding) -> Array:
 
 def look_up(b: Builder, x: Quantized, values: Array, to: Encoding) -> Quantized:
     """`values[x - least]`, for 256 values of `to`'s type."""
-    return Quantized(b.add(Gather(), x.value, constant(values)), to)
+    return Quantized(b.add(LookUp(), x.value, constant(np.roll(values, x.encoding.least))), to)
 
 
 def move(
@@ -216,17 +294,29 @@ def _map(
     return Quantized(b.map(function, *terms, dtype=to.dtype), to)
 
 
-def _by_channel(values: Array, conv: Filter) -> Value | float:
+def _centred(b: Builder, x: Value, zero: Value) -> Value:
+    return b.map(lambda x, zero: convert(x, "float32") - zero, x, zero, dtype="int16")
+
+
+def _less_share(b: Builder, sums: Value, zero: Value, conv: Filter, axis: int) -> Value:
+    """Takes the input's zero point out of sums that were made without it."""
+    totals = conv.weight.reshape(conv.out_channels, -1).sum(axis=1, dtype=np.int32)
+    by_channel = constant(totals.reshape(with_item([1] * sums.rank, axis, -1)))
+    return b.map(operator.sub, sums, b.map(operator.mul, by_channel, zero))
+
+
+def _by_channel(values: Array, sums: Sums) -> Value | float:
     """A number if all `values` are equal."""
-    _check_per_channel("scale", values, conv)
+    if values.size > 1:
+        _check_per_channel("scale", values, sums.value.shape[sums.axis])
     if (values == values.flat[0]).all():
         return float(values.flat[0])
-    return constant(values.reshape(1, -1, *[1] * len(conv.op.windows)))
+    return constant(values.reshape(with_item([1] * sums.value.rank, sums.axis, -1)))
 
 
-def _check_per_channel(what: str, values: Array, conv: Filter) -> None:
-    if values.size not in (1, conv.out_channels):
+def _check_per_channel(what: str, values: Array, channels: Size) -> None:
+    if values.size not in (1, channels):
         raise Error(
-            f"the weight must have one {what}, or one for each of {conv.out_channels} output channels; "
+            f"the weight must have one {what}, or one for each of {channels} output channels; "
             f"got {values.size}"
         )

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from upfold.frontends.onnx.call import BYTES, Call
-from upfold.frontends.onnx.quantization import unsigned_encoding, zero_point
-from upfold.frontends.onnx.regions import Packed, Regions
+from upfold.frontends.onnx import integer_layers
+from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.quantization import held_bytes, single, unsigned_encoding, zero_point
+from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.onnx.windowed import WINDOW, kernel_windows
 from upfold.ir import quantized
@@ -12,11 +13,7 @@ from upfold.ir.encoding import Quantized
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.quantization import Quantization
 from upfold.ir.values import Value, constant
-from upfold.support.errors import Error
 from upfold.support.types import Array
-
-# Tools work out a bias's scale in either precision, which leaves a rounding or two of float32 between them.
-_SAME_SCALE = 2.0**-22
 
 
 def convolution(b: Regions, node: Call) -> Value:
@@ -25,14 +22,18 @@ def convolution(b: Regions, node: Call) -> Value:
         node.constant(2, "a bias")
     weights = [node.real(index) for index in ((1, 2) if node.has_input(2) else (1,))]
     wide = [x if x.dtype == "float32" else constant(x.array, "float32") for x in weights]
-    conv = Filter(Conv(windows, node.integer("group", 1)), *wide)
-    source = b.dequantized.get(node.real())
-    return (source and _in_integers(b, node, source, conv)) or b.conv(node.real(), conv)
+    conv, x = Filter(Conv(windows, node.integer("group", 1)), *wide), node.real()
+    if x in b.dequantized:
+        conv.check()
+    return integer_layers.convolve(b, x, conv.op, *weights) or b.conv(x, conv)
 
 
 def conv_integer(b: Regions, node: Call) -> Value:
     conv = _integer_filter(node, 1, 3, None)
-    return quantized.sum_products(b, _source(b, node, np.ones(()), 2), conv)
+    if not node.has_input(2) or node.value(2).is_constant:
+        return quantized.sum_products(b, _source(b, node, np.ones(()), 2), conv)
+    x, zero = held_bytes(b, node, 0, 2)
+    return quantized.sum_products_around(b, x, single(b, zero), conv)
 
 
 def q_linear_conv(b: Regions, node: Call) -> Value:
@@ -53,45 +54,6 @@ def _integer_filter(node: Call, weight_index: int, zero_index: int, bias: Array 
 def _source(b: Regions, node: Call, scale: Array, zero_index: int) -> Quantized:
     x = node.value()
     return Quantized(b.unsigned(x), unsigned_encoding(x.dtype, scale, zero_point(node, zero_index)))
-
-
-def _in_integers(b: Regions, node: Call, source: Quantized, conv: Filter) -> Value | None:
-    """Sums in integers if the weight allows it. A bias that cannot join those sums is added in float."""
-    conv.check()
-    weight, op = b.packed.get(node.value(1)), conv.op
-    if weight is None or weight.values.dtype.name not in BYTES:
-        return None
-    if weight.scale.size not in (1, weight.scale.shape[op.transposed]):
-        return None  # the scale varies within a sum
-    # A transposed weight's second axis holds the outputs of one group.
-    scales, zeros = (np.resize(values, conv.out_channels) for values in (weight.scale, weight.zero))
-    try:
-        by_channel = Quantization(scales, zeros)
-        integer = quantized.integer_convolution(
-            weight.values, by_channel.zero_point, None, op.windows, op.groups
-        )
-    except Error:  # a scale of zero, or sums past int32
-        return None
-    bias = b.packed.get(node.value(2)) if node.has_input(2) else None
-    if bias and _is_in_steps(bias, scales * np.float32(source.encoding.scale), integer.largest_sum):
-        integer = Filter(integer.op, integer.weight_value, constant(bias.values))
-    total = quantized.sum_products(b, source, integer)
-    sums = quantized.Sums(total, integer, source.encoding.quantization, by_channel)
-    float_bias = conv.bias if integer.bias is None else None
-    y = quantized.dequantize_sums(b, sums, float_bias, node.value().dtype)
-    if float_bias is None:
-        b.sums[y] = sums
-    return y
-
-
-def _is_in_steps(bias: Packed, scales: Array, largest_sum: int) -> bool:
-    """Whether `bias` counts in the unit of the sums, and leaves them within int32."""
-    return (
-        bias.values.dtype == np.int32
-        and not bias.zero.any()
-        and np.allclose(bias.scale, scales, rtol=_SAME_SCALE, atol=0)
-        and largest_sum + int(np.abs(bias.values.astype(np.int64)).max()) < 2**31
-    )
 
 
 OPERATORS = {

@@ -1,52 +1,92 @@
-"""Converters for QuantizeLinear and DequantizeLinear."""
+"""Converters for QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
+
+from typing import cast
 
 import numpy as np
 
 from upfold.frontends.axes import check_size, positive_axis
 from upfold.frontends.onnx.call import BYTES, FLOATS, Call
-from upfold.frontends.onnx.file import TENSOR_TYPES
+from upfold.frontends.onnx.file import numpy_type
 from upfold.frontends.onnx.regions import Packed, Regions
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
-from upfold.frontends.unsigned import held_offset
+from upfold.frontends.unsigned import held_offset, held_type
+from upfold.ir import quantized
+from upfold.ir.composites.shaping import unsqueeze
+from upfold.ir.dims import product
 from upfold.ir.encoding import Encoding, Quantized, in_steps
-from upfold.ir.expr.core import Operand
-from upfold.ir.ops.map import Map
+from upfold.ir.expr import casts
+from upfold.ir.expr.core import Expr, convert
+from upfold.ir.expr.functions import clamp
+from upfold.ir.ops.base import with_item
 from upfold.ir.quantization import Quantization, settled, to_steps
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array, DType
 
-# With a scale and a zero point for each position along an axis, these are operands.
-_X, _SCALE, _ZERO = map(Operand, range(3))
-_TO_REAL, _TO_BYTES = Map(settled((_X - _ZERO) * _SCALE)), Map(to_steps(in_steps(_X, _SCALE), _ZERO, "uint8"))
+_SMALL_FLOATS = ("float8_e4", "float8_e5", "float6", "float4")
+_INTEGERS = (*BYTES, "uint16", "int16", "uint4", "int4", "uint2", "int2")
+_FLOAT32 = 1  # its number in files
 
 
 def quantize_linear(b: Regions, node: Call) -> Value:
-    node.require("precision", 0)
-    scale, zero = _parameters(b, node)
-    dtype = _output_type(node, node.value(2).dtype if node.has_input(2) else "uint8", BYTES)
-    _check_zero_type(node, dtype)
-    x = node.real()
-    if scale.size == 1 and not x.is_constant:
-        return b.stored_as(dtype, b.quantize(x, unsigned_encoding(dtype, scale, zero)).value)
-    unsigned_zero = constant(zero.astype(np.float32) + held_offset(dtype))
-    return b.stored_as(dtype, b.add(_TO_BYTES, x, constant(scale), unsigned_zero, dtype="uint8"))
+    if (precision := node.integer("precision", 0)) not in (0, _FLOAT32):
+        raise Unsupported(f"precision={precision}")
+    saturates, x = node.flag("saturate", True), node.value()
+    dtype = _output_type(node, node.value(2).dtype if node.has_input(2) else "uint8")
+    if dtype not in _INTEGERS and not dtype.startswith(_SMALL_FLOATS):
+        raise Unsupported(f"type {dtype}")
+    if x.dtype not in (*FLOATS, "bfloat16", "int32"):
+        raise Unsupported(f"type {x.dtype}")
+    scale, zero = _parameters(b, node, dtype)
+    if dtype in _INTEGERS:
+        return quantize(b, x, scale, zero)
+    largest = casts.largest(dtype)
+
+    def nearest(x: Expr, scale: Expr, zero: Expr) -> Expr:
+        steps = x / scale + zero if node.has_input(2) else x / scale
+        return clamp(steps, -largest, largest) if saturates else steps
+
+    return b.map(nearest, x, scale, zero, dtype=dtype)
 
 
 def dequantize_linear(b: Regions, node: Call) -> Value:
-    (scale, zero), x = _parameters(b, node), node.value()
-    dtype = _output_type(node, node.value(1).dtype, FLOATS)
-    _check_zero_type(node, x.dtype)
-    if x.is_known:
-        packed = Packed(node.constant(0, "its input", bulk=True), scale, zero)
-    elif not x.is_integer:
+    x = node.value()
+    if not (x.is_integer or x.dtype.startswith(_SMALL_FLOATS)):
         raise Malformed(f"its input must have an integer type, got {x.dtype}")
-    elif scale.size == 1 and x.dtype in BYTES:
-        return b.dequantize(Quantized(b.unsigned(x), unsigned_encoding(x.dtype, scale, zero)), dtype)
-    y = b.add(_TO_REAL, x, constant(scale), constant(zero, "float32"), dtype=dtype)
-    if x.is_known:
-        b.packed[y] = packed
+    if (dtype := _output_type(node, node.value(1).dtype)) not in (*FLOATS, "bfloat16"):
+        raise Unsupported(f"type {dtype}")
+    return dequantize(b, x, *_parameters(b, node, x.dtype), dtype)
+
+
+def dynamic_quantize_linear(b: Regions, node: Call) -> list[Value]:
+    return list(quantized.quantize_by_range(b, node.real()))
+
+
+def quantize(b: Regions, x: Value, scale: Value, zero: Value) -> Value:
+    """To the integer type of `zero`. It and `scale` broadcast against `x`."""
+    dtype = zero.dtype
+    if x.dtype in FLOATS and not x.is_constant and (to := _encoding(scale, zero)):
+        return b.stored_as(dtype, b.quantize(x, to).value)
+    held, offset = held_type(dtype), float(held_offset(dtype))
+
+    def stored(x: Expr, scale: Expr, zero: Expr) -> Expr:
+        return to_steps(in_steps(x, scale), zero + offset if offset else zero, held)
+
+    return b.stored_as(dtype, b.map(stored, x, scale, zero, dtype=held))
+
+
+def dequantize(b: Regions, x: Value, scale: Value, zero: Value, dtype: DType = "float32") -> Value:
+    """`scale` and `zero` broadcast against `x`."""
+    if dtype in FLOATS and not x.is_known and (encoding := _encoding(scale, zero)):
+        return b.dequantize(Quantized(b.unsigned(x), encoding), dtype)
+    y = b.map(
+        lambda x, scale, zero: settled(convert(x - zero, "float32") * scale), x, scale, zero, dtype=dtype
+    )
+    if y.is_constant and x.is_integer:
+        scales, zeros = (b.raise_rank(part, x.rank).array for part in (scale, zero))
+        b.packed[y] = Packed(x.array, scales.astype(np.float32), zeros.astype(np.int32))
     return y
 
 
@@ -59,39 +99,90 @@ def zero_point(node: Call, index: int) -> Array:
     return node.constant(index, "a zero point") if node.has_input(index) else np.zeros((), np.uint8)
 
 
-def _parameters(b: Regions, node: Call) -> tuple[Array, Array]:
+def zero_point_of(node: Call, index: int, dtype: DType) -> Value:
+    """It may be computed."""
+    if not node.has_input(index):
+        return constant(np.zeros((), dtype))
+    if (zero := node.value(index)).dtype != dtype:
+        raise Malformed(f"a zero point of type {zero.dtype} does not fit {dtype}")
+    return zero
+
+
+def byte_input(node: Call, index: int) -> Value:
+    if (x := node.value(index)).dtype not in BYTES:
+        raise Unsupported(f"type {x.dtype}")
+    return x
+
+
+def held_bytes(b: Regions, node: Call, index: int, zero_index: int) -> tuple[Value, Value]:
+    """An 8-bit input and its zero point, both as the graph holds them."""
+    x = byte_input(node, index)
+    return b.unsigned(x), b.unsigned(zero_point_of(node, zero_index, x.dtype))
+
+
+def single(b: Regions, parameter: Value) -> Value:
+    """A scale or a zero point that must serve a whole tensor."""
+    check_size(
+        b, product(parameter.shape), 1, "it needs one scale or zero point, got shape {}", parameter.shape
+    )
+    return b.reshape(parameter, ())
+
+
+def _encoding(scale: Value, zero: Value) -> Encoding | None:
+    """If they are constants, for a whole 8-bit tensor."""
+    if zero.dtype in BYTES and all(part.is_constant and part.array.size == 1 for part in (scale, zero)):
+        return unsigned_encoding(zero.dtype, scale.array.astype(np.float32), zero.array)
+    return None
+
+
+def _parameters(b: Regions, node: Call, dtype: DType) -> tuple[Value, Value]:
     """The scale and the zero point, shaped to broadcast against the input."""
-    node.require("block_size", 0)
-    scale, zero, x = node.floats(1, "a scale"), zero_point(node, 2), node.value()
-    shape = [1] * x.rank
-    if not scale.size or zero.size not in (1, scale.size):
-        raise Malformed(f"the scale's shape {scale.shape} does not fit the zero point's, {zero.shape}")
-    if scale.size > 1:
-        if scale.ndim > 1:
-            raise Malformed(f"without blocks, the scale must be a vector, got shape {scale.shape}")
-        size = x.shape[axis := positive_axis(node.integer("axis", 1), x.rank)]
-        shape[axis] = scale.size
-        check_size(b, scale.size, size, "{} scales do not fit axis {}, of size {}", scale.size, axis, size)
-    return scale.reshape(shape), zero.reshape(shape if zero.size > 1 else [1] * x.rank)
+    block, axis = node.integer("block_size", 0), node.integer("axis", 1)
+    x, scale, zero = node.value(), node.value(1), zero_point_of(node, 2, dtype)
+    if "float" not in scale.dtype or scale.dtype == "float64":
+        raise Unsupported(f"a scale of type {scale.dtype}")
+    if block < 0:
+        raise Malformed(f"block_size cannot be negative, got {block}")
+    if product(zero.shape) != 1:
+        message = "the scale's shape {} does not fit the zero point's, {}"
+        check_size(b, product(scale.shape), product(zero.shape), message, scale.shape, zero.shape)
+    return _spread(b, scale, x, axis, block), _spread(b, zero, x, axis, block)
 
 
-def _check_zero_type(node: Call, wanted: str) -> None:
-    if node.has_input(2) and node.value(2).dtype != wanted:
-        raise Malformed(f"a zero point of type {node.value(2).dtype} does not fit {wanted}")
+def _spread(b: Regions, parameter: Value, x: Value, axis: int, block: int) -> Value:
+    if product(parameter.shape) == 1:
+        return b.reshape(parameter, ())
+    size = x.shape[axis := positive_axis(axis, x.rank)]
+    if not block:
+        if parameter.rank > 1:
+            raise Malformed(f"without blocks, the scale must be a vector, got shape {parameter.shape}")
+        (count,) = parameter.shape
+        check_size(b, count, size, "{} scales do not fit axis {}, of size {}", count, axis, size)
+        return b.reshape(parameter, with_item([1] * x.rank, axis, count))
+    shape = with_item(x.shape, axis, ceil_div(size, block))
+    message = "scales of shape {} do not fit blocks of {} in shape {}"
+    b.require.same_shape(parameter.shape, shape, message, parameter.shape, block, x.shape)
+    if shape[axis] == 1:
+        return parameter
+    single_ones = unsqueeze(b, parameter, [axis + 1])
+    repeated = b.broadcast(single_ones, with_item(single_ones.shape, axis + 1, block))
+    return b.slice(b.reshape(repeated, with_item(x.shape, axis, shape[axis] * block)), axis, 0, size)
 
 
-def _output_type(node: Call, default: str, supported: tuple[DType, ...]) -> DType:
+def _output_type(node: Call, default: DType) -> DType:
     code = node.integer("output_dtype", 0)
-    name = TENSOR_TYPES.get(code, f"number {code}") if code else default
-    for dtype in supported:
-        if dtype == name:
-            return dtype
-    raise Unsupported(f"type {name}")
+    return cast(DType, numpy_type(code).name) if code else default
 
 
 _QUANTIZATION = ("axis", "block_size", "output_dtype")
+# ONNX Runtime has its own pair for the 16-bit and 4-bit types, which older opsets lack.
+_DOMAINS = ("", "com.microsoft.")
 
 OPERATORS = {
-    "QuantizeLinear": Operator(quantize_linear, (*_QUANTIZATION, "precision", "saturate"), 3),
-    "DequantizeLinear": Operator(dequantize_linear, _QUANTIZATION, 3),
+    **{
+        f"{domain}QuantizeLinear": Operator(quantize_linear, (*_QUANTIZATION, "precision", "saturate"), 3)
+        for domain in _DOMAINS
+    },
+    **{f"{domain}DequantizeLinear": Operator(dequantize_linear, _QUANTIZATION, 3) for domain in _DOMAINS},
+    "DynamicQuantizeLinear": Operator(dynamic_quantize_linear),
 }

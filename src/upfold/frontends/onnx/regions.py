@@ -20,11 +20,13 @@ from upfold.ir.expr import functions
 from upfold.ir.expr.core import Apply, Expr, Operand, Scalar
 from upfold.ir.expr.evaluate import evaluate
 from upfold.ir.ops.base import Op
+from upfold.ir.ops.dot import Dot
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
+from upfold.ir.ops.view import Transpose
 from upfold.ir.values import Value
 from upfold.support.types import Array, DType
 
@@ -40,7 +42,7 @@ _BINARY: dict[str, Callable[..., Quantized]] = {
 
 
 class Packed(NamedTuple):
-    """A constant as the file stores it. `scale` and `zero` broadcast against `values`."""
+    """A constant as the file stores it. `scale` and `zero` have the rank of `values`, and broadcast."""
 
     values: Array
     scale: Array
@@ -61,7 +63,7 @@ class Regions(Builder):
         super().__init__()
         self.dequantized: dict[Value, Quantized] = {}
         self.packed: dict[Value, Packed] = {}  # the constants that came from DequantizeLinear
-        self.sums: dict[Value, quantized.Sums] = {}  # dequantized, with no float bias
+        self._sums: dict[Value, quantized.Sums] = {}  # dequantized, with no float bias
         self._unsigned: dict[Value, Value] = {}
         self._tabulated: dict[Value, _Tabulated] = {}
         self._built: dict[tuple[Value, Encoding, Bounds], Quantized | None] = {}
@@ -76,7 +78,11 @@ class Regions(Builder):
             parts = self._sources(inputs)
             if len({x.encoding for x in parts}) == 1:
                 return (self.dequantize(quantized.move(self, op, parts, parts[0].encoding), first.dtype),)
+        if isinstance(op, Dot) and len(factors := self._sources(inputs)) == 2 and _sums_fit(first):
+            return (self.dequantize_sums(quantized.matrix_sums(self, *factors), None, dtype or first.dtype),)
         results = super().add_node(op, inputs, dtype)
+        if isinstance(op, Transpose) and first in self.packed:
+            self.packed[results[0]] = Packed(*(part.transpose(op.order) for part in self.packed[first]))
         if isinstance(op, Map) and all(x in self._tabulated or x in self.dequantized for x in inputs):
             roots, values = zip(*map(self._table, inputs), strict=True)
             if len({root.value for root in roots}) == 1 and not results[0].is_integer:
@@ -98,6 +104,12 @@ class Regions(Builder):
         self.dequantized[y] = x
         return y
 
+    def dequantize_sums(self, sums: quantized.Sums, bias: Array | None, dtype: DType) -> Value:
+        y = quantized.dequantize_sums(self, sums, bias, dtype)
+        if bias is None:
+            self._sums[y] = sums
+        return y
+
     def quantize(self, x: Value, to: Encoding) -> Quantized:
         return self._in_8_bits(x, to, UNBOUNDED) or quantized.quantize(self, x, to)
 
@@ -113,8 +125,8 @@ class Regions(Builder):
     def _build(self, x: Value, to: Encoding, bounds: Bounds) -> Quantized | None:
         if x in self.dequantized:
             return quantized.requantize(self, self.dequantized[x], to, bounds)
-        if x in self.sums:
-            return quantized.requantize_sums(self, self.sums[x], to, bounds)
+        if x in self._sums:
+            return quantized.requantize_sums(self, self._sums[x], to, bounds)
         if x in self._tabulated:
             return self._look_up(self._tabulated[x], to, bounds)
         if (node := self.producer(x)) is None:
@@ -156,6 +168,11 @@ class Regions(Builder):
             result = quantized.look_up(self, x.root, table, to)
         self._tabulated[result.value] = _Tabulated(x.root, table)
         return result
+
+
+def _sums_fit(x: Value) -> bool:
+    """Of a product's first factor. A free depth is checked at each call."""
+    return not isinstance(depth := x.shape[-1], int) or depth <= quantized.DEEPEST_PRODUCT
 
 
 def _is_clamp(expr: Expr) -> bool:
