@@ -1,16 +1,19 @@
 """Converters for the operators that only move values."""
 
-from upfold.frontends.axes import positive_axes, positive_axis
+from dataclasses import replace
+
+from upfold.frontends.axes import check_size, positive_axes, positive_axis
 from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import shaping
-from upfold.ir.dims import Dim, equal, less, product
+from upfold.ir.dims import Dim, equal, is_natural, less, maximum, minimum, product
+from upfold.ir.expr.core import where
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.map import broadcast_shapes
 from upfold.ir.ops.pad import Pad, PadMode
-from upfold.ir.values import Value
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
 _PAD_MODES: tuple[PadMode, ...] = ("constant", "edge", "reflect", "wrap")
@@ -20,10 +23,13 @@ def identity(b: Builder, node: Call) -> Value:
     return node.value()
 
 
-def dropout(b: Builder, node: Call) -> Value:
+def dropout(b: Builder, node: Call) -> list[Value]:
     if node.has_input(2) and node.constant(2, "training_mode").any():
         raise Unsupported("training_mode=1")
-    return node.value()
+    x = node.value()
+    if not node.wants(1) or node.file.opset < 12:  # until then, runtimes disagree on the mask
+        return [x]
+    return [x, b.broadcast(constant(True), x.shape)]
 
 
 def concat(b: Builder, node: Call) -> Value:
@@ -36,12 +42,12 @@ def concat(b: Builder, node: Call) -> Value:
 def pad(b: Builder, node: Call) -> Value:
     mode, value = node.choice("mode", _PAD_MODES[0], _PAD_MODES), node.number("value", 0.0)
     amounts, x = node.sizes(1, "pads"), node.value()
-    if node.has_input(2) and (given := node.constant(2, "a value")).size:
-        if node.value(2).dtype != x.dtype:
-            raise Malformed(f"its value must have its input's type, got {given.dtype}")
-        if given.size > 1:
-            raise Malformed(f"its value must be one number, got shape {given.shape}")
-        value = given.item()
+    fill = node.value(2) if node.has_input(2) and product(node.value(2).shape) != 0 else None
+    if fill:
+        if fill.dtype != x.dtype:
+            raise Malformed(f"its value must have its input's type, got {fill.dtype}")
+        check_size(b, product(fill.shape), 1, "its value must be one number, got shape {}", fill.shape)
+        value = fill.array.item() if fill.is_constant else 0
     elif value and x.dtype not in FLOATS:
         raise Malformed("before opset 11 it only pads floats")
     axes = node.indices(3, "axes")
@@ -49,22 +55,50 @@ def pad(b: Builder, node: Call) -> Value:
     if len(amounts) != 2 * len(axes):
         raise Malformed(f"pads must have {2 * len(axes)} values, got {amounts}")
     pairs = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
-    return b.add(Pad(tuple(pairs.get(axis, (0, 0)) for axis in range(x.rank)), mode, value), x)
+    op = Pad(tuple(pairs.get(axis, (0, 0)) for axis in range(x.rank)), mode, value)
+    if mode != "constant":
+        return b.add(op, x)
+    if not fill or fill.is_constant:
+        return _pad_with_constant(b, op, x)
+    inside = b.broadcast(constant(True), [n if axis in op.axes else 1 for axis, n in enumerate(x.shape)])
+    return b.map(
+        where, *(_pad_with_constant(b, op, y) for y in (inside, x)), b.reshape(fill, ()), dtype=x.dtype
+    )
+
+
+def _pad_with_constant(b: Builder, op: Pad, x: Value) -> Value:
+    """A crop at one end may reach into the other end's padding. Where it might, it comes last."""
+    pads, crops = list(op.pads), []
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, op.pads, strict=True)):
+        if before != 0 and after != 0 and not is_natural(size + minimum(before, 0) + minimum(after, 0)):
+            pads[axis] = maximum(before, 0), maximum(after, 0)
+            crops.append((axis, maximum(-before, 0), size + before + after))
+    y = b.add(replace(op, pads=tuple(pads)), x)
+    for crop in crops:
+        y = b.slice(y, *crop)
+    return y
 
 
 def depth_to_space(b: Builder, node: Call) -> Value:
+    return b.add(DepthToSpace(*_blocks(node)), node.value())
+
+
+def space_to_depth(b: Builder, node: Call) -> Value:
+    return shaping.space_to_depth(b, node.value(), *_blocks(node))
+
+
+def _blocks(node: Call) -> tuple[int, bool]:
+    """Their size, and whether the channel is the outer index."""
     channel_major = node.choice("mode", "DCR", ("DCR", "CRD")) == "CRD"
     block, x = node.integer("blocksize"), node.value()
     if block < 1 or x.rank != 4:
         raise Malformed(f"it needs a positive blocksize and an input with 4 axes, got {block} and {x.rank}")
-    return b.add(DepthToSpace(block, channel_major), x)
+    return block, channel_major
 
 
 def squeeze(b: Builder, node: Call) -> Value:
     x, axes = node.value(), node.indices(1, "axes")
-    if not axes and any(isinstance(equal(size, 1), Dim) for size in x.shape):
-        raise Unsupported("no axes named, and a free size that may be 1")
-    axes = axes or [axis for axis, size in enumerate(x.shape) if size == 1]
+    axes = axes or [a for a, n in enumerate(x.shape) if node.decided(equal(n, 1), "axes")]
     return shaping.squeeze(b, x, positive_axes(axes, x.rank))
 
 
@@ -125,6 +159,7 @@ OPERATORS = {
     "Identity": Operator(identity),
     "Pad": Operator(pad, ("mode", "pads", "value"), 4),
     "Reshape": Operator(reshape, ("allowzero",), 2),
+    "SpaceToDepth": Operator(space_to_depth, ("blocksize", "mode")),
     "Squeeze": Operator(squeeze, ("axes",), 2),
     "Tile": Operator(tile, (), 2),
     "Transpose": Operator(transpose, ("perm",)),

@@ -2,12 +2,13 @@
 
 import operator
 
-from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import products
+from upfold.ir.composites.einsum import einsum as sum_of_products
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
@@ -26,11 +27,11 @@ def gemm(b: Builder, node: Call) -> Value:
         x = products.transpose_matrices(b, x)
     y = b.transpose(y, (1, 0)) if node.flag("transB") else y
     by_column = biases and biases[0].is_constant and biases[0].shape == y.shape[1:]
-    if by_column and alpha == beta == 1 and not x.is_known:
+    if by_column and alpha == beta == 1 and not x.is_known and x.dtype in FLOATS:
         return products.matmul(b, x, y, biases[0].array.astype("float32"))
     result = _scaled(b, products.matmul(b, x, y), alpha)
     for bias in biases:
-        check_broadcasts(b, bias, result)
+        check_broadcasts(b, bias, result.shape)
         terms = (result, _scaled(b, bias, beta))
         result = (
             b.compute("add", *terms) if result.is_known and bias.is_known else b.map(operator.add, *terms)
@@ -38,10 +39,16 @@ def gemm(b: Builder, node: Call) -> Value:
     return result
 
 
+def einsum(b: Builder, node: Call) -> Value:
+    return sum_of_products(b, node.text("equation"), _factors(node, len(node.inputs)))
+
+
 def _factors(node: Call, count: int) -> list[Value]:
     """Constants may have any type."""
     values = node.alike(count)
-    return values if all(x.is_constant for x in values) else list(map(node.real, range(count)))
+    if values[0].dtype in products.WIDE_TYPES or all(x.is_constant for x in values):
+        return values
+    return list(map(node.real, range(len(values))))
 
 
 def _scaled(b: Builder, x: Value, factor: float) -> Value:
@@ -51,10 +58,11 @@ def _scaled(b: Builder, x: Value, factor: float) -> Value:
         raise Unsupported("integers and a factor that is none")
     if x.is_constant:
         return b.compute("multiply", x, constant(factor), dtype=x.dtype)
-    return b.map(operator.mul, x, factor)
+    return b.map(operator.mul, x, int(factor) if x.is_integer else factor)
 
 
 OPERATORS = {
+    "Einsum": Operator(einsum, ("equation",), None),
     "MatMul": Operator(matmul, (), 2),
     "Gemm": Operator(gemm, ("alpha", "beta", "transA", "transB"), 3),
 }

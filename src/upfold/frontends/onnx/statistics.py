@@ -1,22 +1,23 @@
 """Converters for reductions, softmax and the normalizations."""
 
-from functools import partial, reduce
-from math import prod
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import numpy as np
-
-from upfold.frontends.axes import check_size, positive_axis
+from upfold.frontends.axes import check_size, positive_axes, positive_axis
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import norms, shaping, statistics
-from upfold.ir.dims import Size
+from upfold.ir.dims import Dims, Size
+from upfold.ir.expr import functions
 from upfold.ir.ops.reduce import Statistic
-from upfold.ir.values import Value, constant
+from upfold.ir.ops.view import Reshape
+from upfold.ir.values import Value
 from upfold.support.errors import Error, Unsupported
 
 _EPSILON = 1e-5  # the specification's default
+_Reduction = Callable[[Builder, Value, Sequence[int]], Value]
 
 
 def reduced_axes(node: Call) -> list[int]:
@@ -26,61 +27,109 @@ def reduced_axes(node: Call) -> list[int]:
     return axes if axes or node.flag("noop_with_empty_axes") else list(range(rank))
 
 
-def reduction(statistic: Statistic, b: Builder, node: Call) -> Value:
-    keep_axes, x = node.flag("keepdims", True), node.value() if statistic == "max" else node.real()
-    return statistics.reduce(b, statistic, x, reduced_axes(node), keep_axes)
+def reduction(function: _Reduction, b: Builder, node: Call) -> Value:
+    keep_axes, x, axes = node.flag("keepdims", True), node.value(), reduced_axes(node)
+    y = b.cast(function(b, x, axes), x.dtype)
+    return y if keep_axes else shaping.squeeze(b, y, axes)
 
 
-def known_reduction(name: str, b: Builder, node: Call) -> Value:
-    """By NumPy's function `name` of two arguments."""
-    x, axes, function = node.value(), reduced_axes(node), getattr(np, name)
-    b.budget.work(x.array.size)
-    b.budget.compute(8 * prod(size for axis, size in enumerate(x.array.shape) if axis not in axes))
-    if x.is_constant:
-        with np.errstate(all="ignore"):
-            wide = None if x.is_integer else np.float64
-            x = constant(function.reduce(x.array, tuple(axes), wide, keepdims=True), x.dtype)
-    else:
-        for axis in axes:
-            terms = (b.slice(x, axis, index, 1) for index in range(x.array.shape[axis]))
-            x = reduce(partial(b.compute, name), terms, constant(function.identity, x.dtype))
-    return x if node.flag("keepdims", True) else shaping.squeeze(b, x, axes)
+def _plain(statistic: Statistic) -> _Reduction:
+    return lambda b, x, axes: statistics.reduce(b, statistic, x, axes)
+
+
+def _in_floats(function: _Reduction) -> _Reduction:
+    return lambda b, x, axes: function(b, b.cast(x, "float64") if x.is_integer else x, axes)
+
+
+def _log_sum(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return b.map(functions.log, statistics.reduce(b, "sum", x, axes, dtype=statistics.statistics_type(x)))
+
+
+def _sum_of_squares(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return statistics.sum_of(b, lambda x: x * x, x, axes)
 
 
 def global_pool(statistic: Statistic, b: Builder, node: Call) -> Value:
-    x = _with_channels(node.value() if statistic == "max" else node.real())
+    x = _with_channels(node.value() if statistic == "max" else float_input(node))
     return statistics.reduce(b, statistic, x, range(2, x.rank))
 
 
-def softmax(b: Builder, node: Call) -> Value:
+def global_lp_pool(b: Builder, node: Call) -> Value:
+    x = _with_channels(float_input(node))
+    return b.cast(statistics.vector_norm(b, x, range(2, x.rank), norm_order(node)), x.dtype)
+
+
+def norm_order(node: Call) -> int:
+    if (p := node.integer("p", 2)) < 1:
+        raise Malformed(f"p must be positive, got {p}")
+    return p
+
+
+def softmax(function: _Reduction, b: Builder, node: Call) -> Value:
     """Before opset 13 it takes all axes from `axis` on as one."""
-    x, old = node.real(), node.file.opset < 13
+    x, old = float_input(node), node.file.opset < 13
     axis = positive_axis(node.integer("axis", 1 if old else -1), x.rank)
-    return norms.softmax(b, x, range(axis, x.rank) if old else [axis])
+    return function(b, x, range(axis, x.rank) if old else [axis])
 
 
-def layer_normalization(b: Builder, node: Call) -> Value:
-    node.require("stash_type", 1)
-    x, terms = node.real(), [node.real(index) for index in ((1, 2) if node.has_input(2) else (1,))]
-    for term in terms:
-        check_broadcasts(b, term, x)
-    axes = range(positive_axis(node.integer("axis", -1), x.rank), x.rank)
-    gain, offset, *_ = *terms, 0.0
-    return norms.layer_norm(b, x, axes, gain, offset, node.number("epsilon", _EPSILON))
+def layer_normalization(b: Builder, node: Call) -> Sequence[Value]:
+    x, axes, gain, offset = _row_norm_inputs(b, node)
+    y, *moments = norms.layer_norm_with_statistics(b, x, axes, gain, offset, node.number("epsilon", _EPSILON))
+    return [y, *(b.cast(moment, "float32") for moment in moments)]
+
+
+def rms_normalization(b: Builder, node: Call) -> Value:
+    x, axes, gain, _ = _row_norm_inputs(b, node)
+    return b.cast(norms.rms_norm(b, x, axes, gain, node.number("epsilon", _EPSILON)), gain.dtype)
+
+
+def lp_normalization(b: Builder, node: Call) -> Value:
+    x = float_input(node)
+    return norms.lp_norm(b, x, [positive_axis(node.integer("axis", -1), x.rank)], norm_order(node), 0.0)
+
+
+def mean_variance_normalization(b: Builder, node: Call) -> Value:
+    x, epsilon = float_input(node), node.number("epsilon", 1e-9)
+    axes = positive_axes(node.integers("axes") if "axes" in node.attributes else [0, 2, 3], x.rank)
+    axes = axes or list(range(x.rank))
+    mean = statistics.reduce(b, "mean", x, axes, dtype=statistics.statistics_type(x))
+    deviation = b.map(lambda v: functions.sqrt(v) + epsilon, statistics.variance(b, x, axes, mean))
+    return b.map(lambda x, mean, deviation: (x - mean) / deviation, x, mean, deviation)
+
+
+def local_response_normalization(b: Builder, node: Call) -> Value:
+    if (size := node.integer("size")) < 1:
+        raise Malformed(f"size must be positive, got {size}")
+    alpha, beta, bias = node.number("alpha", 1e-4), node.number("beta", 0.75), node.number("bias", 1.0)
+    return norms.local_response_norm(b, _with_channels(float_input(node)), size, alpha, beta, bias)
 
 
 def group_normalization(b: Builder, node: Call) -> Value:
     """Also InstanceNormalization, in which each channel is a group."""
     node.require("stash_type", 1)
-    x = _with_channels(node.real())
+    x = _with_channels(float_input(node))
     channels = groups = x.shape[1]
     if node.op_type == "GroupNormalization":
         if (groups := node.integer("num_groups")) < 1:
             raise Malformed(f"num_groups must be positive, got {groups}")
         check_size(b, channels % groups, 0, "{} channels do not make {} groups", channels, groups)
     count = groups if node.file.opset < 21 else channels
-    gain, offset = (_by_channel(b, node.real(index), count, x) for index in (1, 2))
-    return norms.group_norm(b, x, groups, gain, offset, node.number("epsilon", _EPSILON))
+    source = x
+    if node.op_type == "InstanceNormalization":
+        source, count = _ungrouped(b, x), channels
+    gain, offset = (_by_channel(b, float_input(node, index), count, source) for index in (1, 2))
+    return b.reshape(
+        norms.group_norm(b, source, groups, gain, offset, node.number("epsilon", _EPSILON)), x.shape
+    )
+
+
+def _ungrouped(b: Builder, x: Value) -> Value:
+    """Exporters reshape a group norm's input so that each group is a channel, which would take two copies."""
+    if (before := b.producer(x)) and isinstance(before.op, Reshape) and (source := before.inputs[0]).rank > 2:
+        channels, groups = source.shape[1], x.shape[1]
+        if source.shape[0] == x.shape[0] and isinstance(groups, int) and groups and channels % groups == 0:
+            return source
+    return x
 
 
 def batch_normalization(b: Builder, node: Call) -> Value:
@@ -88,23 +137,49 @@ def batch_normalization(b: Builder, node: Call) -> Value:
     node.require("spatial", 1)
     if any(node.outputs[1:]):  # before opset 14 that asks for training, even if nothing reads them
         raise Unsupported("more than one output")
-    parameters = [node.constant(index, "parameters") for index in range(1, 5)]
-    if any(p.ndim != 1 or p.shape != parameters[0].shape or p.dtype.kind != "f" for p in parameters):
-        raise Error(f"its parameters must be equally long float vectors, got {[p.shape for p in parameters]}")
-    x, (gain, offset, mean, variance) = node.real(), parameters
+    x, parameters = float_input(node), [float_input(node, index) for index in range(1, 5)]
+    if any(p.rank != 1 for p in parameters):
+        raise Error(f"its parameters must be vectors, got {[p.shape for p in parameters]}")
     if x.rank < 2:
         raise Unsupported("fewer than 2 axes")
-    message = "{} channels of parameters do not fit axis 1, of size {}"
-    check_size(b, len(gain), x.shape[1], message, len(gain), x.shape[1])
-    return norms.batch_norm(b, x, mean, variance, gain, offset, node.number("epsilon", _EPSILON))
+    for (count,) in (p.shape for p in parameters):
+        message = "{} channels of parameters do not fit axis 1, of size {}"
+        check_size(b, count, x.shape[1], message, count, x.shape[1])
+    epsilon = node.number("epsilon", _EPSILON)
+    if all(p.is_constant for p in parameters) and x.dtype != "float64":
+        gains, offsets, means, variances = (p.array for p in parameters)
+        return norms.batch_norm(b, x, means, variances, gains, offsets, epsilon)
+    gain, offset, mean, variance = (_by_channel(b, p, x.shape[1], x) for p in parameters)
+    wide = statistics.statistics_type(x)
+    scale = b.map(lambda g, v: g / functions.sqrt(v + epsilon), gain, variance, dtype=wide)
+    return b.map(functions.normalize, x, mean, scale, offset, dtype=x.dtype)
 
 
-def check_broadcasts(b: Builder, term: Value, to: Value) -> None:
+def check_broadcasts(b: Builder, term: Value, to: Dims) -> None:
     """Where the specification lets only one of two operands grow."""
-    complaint = ("cannot broadcast {} to {}", term.shape, to.shape)
-    b.require.at_least(to.rank, term.rank, *complaint)
-    for size, wanted in zip(term.shape[::-1], to.shape[::-1], strict=False):
+    complaint = ("cannot broadcast {} to {}", term.shape, to)
+    b.require.at_least(len(to), term.rank, *complaint)
+    for size, wanted in zip(term.shape[::-1], to[::-1], strict=False):
         b.require.broadcasts(size, wanted, *complaint)
+
+
+def float_input(node: Call, index: int = 0) -> Value:
+    if "float" not in (x := node.value(index)).dtype:
+        raise Unsupported(f"type {x.dtype}")
+    return x
+
+
+def _row_norm_inputs(b: Builder, node: Call) -> tuple[Value, range, Value, Value | float]:
+    """The input, the axes to normalize, the gain and the offset."""
+    node.require("stash_type", 1)
+    x, terms = (
+        float_input(node),
+        [float_input(node, index) for index in ((1, 2) if node.has_input(2) else (1,))],
+    )
+    for term in terms:
+        check_broadcasts(b, term, x.shape)
+    axes = range(positive_axis(node.integer("axis", -1), x.rank), x.rank)
+    return x, axes, terms[0], terms[1] if node.has_input(2) else 0.0
 
 
 def _with_channels(x: Value) -> Value:
@@ -122,21 +197,36 @@ def _by_channel(b: Builder, vector: Value, count: Size, x: Value) -> Value:
     return b.reshape(vector, (x.shape[1], *[1] * (x.rank - 2)))
 
 
-_REDUCTION = ("axes", "keepdims", "noop_with_empty_axes")
+def _reduces(function: _Reduction) -> Operator:
+    return Operator(partial(reduction, function), ("axes", "keepdims", "noop_with_empty_axes"), 2)
+
+
+_ROW_NORM = ("axis", "epsilon", "stash_type")
 
 OPERATORS = {
-    "GlobalAveragePool": Operator(partial(global_pool, "mean")),
-    "GlobalMaxPool": Operator(partial(global_pool, "max")),
-    "ReduceMean": Operator(partial(reduction, "mean"), _REDUCTION, 2),
-    "ReduceMax": Operator(partial(reduction, "max"), _REDUCTION, 2),
-    "ReduceSum": Operator(partial(reduction, "sum"), _REDUCTION, 2, partial(known_reduction, "add")),
-    "Softmax": Operator(softmax, ("axis",)),
     "BatchNormalization": Operator(
         batch_normalization, ("epsilon", "momentum", "spatial", "training_mode"), 5
     ),
-    "LayerNormalization": Operator(layer_normalization, ("axis", "epsilon", "stash_type"), 3),
+    "GlobalAveragePool": Operator(partial(global_pool, "mean")),
+    "GlobalLpPool": Operator(global_lp_pool, ("p",)),
+    "GlobalMaxPool": Operator(partial(global_pool, "max")),
     "GroupNormalization": Operator(group_normalization, ("num_groups", "epsilon", "stash_type"), 3),
     "InstanceNormalization": Operator(group_normalization, ("epsilon",), 3),
-    "ReduceL2": Operator(None, _REDUCTION, 2, partial(known_reduction, "hypot")),
-    "ReduceProd": Operator(None, _REDUCTION, 2, partial(known_reduction, "multiply")),
+    "LayerNormalization": Operator(layer_normalization, _ROW_NORM, 3),
+    "LogSoftmax": Operator(partial(softmax, norms.log_softmax), ("axis",)),
+    "LpNormalization": Operator(lp_normalization, ("axis", "p")),
+    "LRN": Operator(local_response_normalization, ("alpha", "beta", "bias", "size")),
+    "MeanVarianceNormalization": Operator(mean_variance_normalization, ("axes", "epsilon")),
+    "ReduceL1": _reduces(partial(statistics.vector_norm, p=1)),
+    "ReduceL2": _reduces(_in_floats(partial(statistics.vector_norm, p=2))),
+    "ReduceLogSum": _reduces(_in_floats(_log_sum)),
+    "ReduceLogSumExp": _reduces(_in_floats(statistics.log_sum_exp)),
+    "ReduceMax": _reduces(_plain("max")),
+    "ReduceMean": _reduces(_plain("mean")),
+    "ReduceMin": _reduces(_plain("min")),
+    "ReduceProd": _reduces(_plain("prod")),
+    "ReduceSum": _reduces(_plain("sum")),
+    "ReduceSumSquare": _reduces(_sum_of_squares),
+    "RMSNormalization": Operator(rms_normalization, _ROW_NORM, 2),
+    "Softmax": Operator(partial(softmax, norms.softmax), ("axis",)),
 }

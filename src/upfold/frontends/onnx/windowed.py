@@ -3,11 +3,17 @@
 from typing import Literal
 
 from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.statistics import norm_order
 from upfold.frontends.onnx.table import Operator, primitive
 from upfold.frontends.refusals import Malformed
+from upfold.ir.builder import Builder
+from upfold.ir.composites import pooling
+from upfold.ir.composites.positions import iota
+from upfold.ir.dims import product
 from upfold.ir.ops.conv import check_weight_shape
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.window import Padding, TransposedWindow, Window
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 from upfold.support.types import Array
 
@@ -25,6 +31,20 @@ def pool_op(node: Call) -> Pool:
     statistic: Literal["max", "mean"] = "max" if node.op_type == "MaxPool" else "mean"
     windows, count_padding = _windows(node, node.integers("kernel_shape")), node.flag("count_include_pad")
     return Pool(statistic, _checked(node, windows), count_padding)
+
+
+def max_pool(b: Builder, node: Call) -> list[Value]:
+    maxima, x = b.add(op := pool_op(node), node.value()), node.value()
+    if not node.wants(1):
+        return [maxima]
+    within = pooling.positions_of_maxima(b, x, maxima, op.windows, node.flag("storage_order"))
+    channels = b.reshape(iota(b, product(x.shape[:2])), (*x.shape[:2], *[1] * len(op.windows)))
+    pixels = constant(product(x.shape[2:]))
+    return [maxima, b.map(lambda place, channel, pixels: place + channel * pixels, within, channels, pixels)]
+
+
+def lp_pool(b: Builder, node: Call) -> Value:
+    return pooling.lp_pool(b, node.real(), pool_op(node).windows, norm_order(node))
 
 
 def _checked(node: Call, windows: tuple[Window, ...]) -> tuple[Window, ...]:
@@ -87,5 +107,6 @@ WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 
 OPERATORS = {
     "AveragePool": Operator(primitive(pool_op), (*WINDOW, "ceil_mode", "count_include_pad")),
-    "MaxPool": Operator(primitive(pool_op), (*WINDOW, "ceil_mode", "storage_order")),
+    "LpPool": Operator(lp_pool, (*WINDOW, "ceil_mode", "p")),
+    "MaxPool": Operator(max_pool, (*WINDOW, "ceil_mode", "storage_order")),
 }

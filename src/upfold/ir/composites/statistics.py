@@ -1,18 +1,24 @@
 """Reductions. On booleans, "max" is any and "min" is all."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from upfold.ir.builder import Builder
 from upfold.ir.composites.shaping import squeeze
+from upfold.ir.dims import product
 from upfold.ir.expr import functions
-from upfold.ir.expr.core import Expr
-from upfold.ir.ops.reduce import Reduce, Statistic
-from upfold.ir.values import Value
-from upfold.support.types import DType
+from upfold.ir.expr.arithmetic import quotient
+from upfold.ir.expr.core import Expr, Scalar, where
+from upfold.ir.expr.power import power
+from upfold.ir.ops.reduce import Reduce, Statistic, total_type
+from upfold.ir.values import Value, constant
+from upfold.support.types import CODED_TYPES, DType
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_ON_SIZES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def reduce(
@@ -23,7 +29,25 @@ def reduce(
     keep_axes: bool = True,
     dtype: DType | None = None,
 ) -> Value:
-    y = b.add(Reduce(statistic, tuple(sorted(axes))), x, dtype=dtype) if axes else x
+    """The result has `x`'s type by default. In an integer type, a mean is cut toward zero."""
+    dtype, axes = dtype or x.dtype, tuple(sorted(axes))
+    if x.dtype in CODED_TYPES or dtype in CODED_TYPES:
+        y = b.cast(reduce(b, statistic, b.cast(x, "float32"), axes), dtype)
+    elif statistic == "mean" and "int" in dtype:
+        count = product(x.shape[axis] for axis in axes)
+        b.require.at_least(count, 1, "cannot take the mean over an empty axis of shape {}", x.shape)
+        total = reduce(b, "sum", x, axes, dtype="uint64" if dtype[0] == "u" else "int64")
+        y = b.map(quotient, total, constant(count), dtype=dtype)
+    elif x.is_known and not x.is_constant and statistic in _ON_SIZES and 0 not in x.shape:
+        y = b.cast(x, dtype)
+        for axis in axes:  # term by term, so that sizes stay sizes
+            terms = [b.slice(y, axis, index, 1) for index in range(x.array.shape[axis])]
+            y = functools.reduce(functools.partial(b.compute, _ON_SIZES[statistic]), terms)
+    elif axes:
+        alike = total_type(statistic, x.dtype) == total_type(statistic, dtype)
+        y = b.add(Reduce(statistic, axes), x if alike else b.cast(x, dtype), dtype=dtype)
+    else:
+        y = b.cast(x, dtype)
     return y if keep_axes else squeeze(b, y, axes)
 
 
@@ -41,24 +65,23 @@ def variance(b: Builder, x: Value, axes: Sequence[int], mean: Value | None = Non
 
 def vector_norm(b: Builder, x: Value, axes: Sequence[int], p: float) -> Value:
     """For a positive `p`, which may be infinite."""
-    if p == np.inf:
+    if p == math.inf:
         return reduce(b, "max", b.map(functions.absolute, x), axes)
+    if p == 1:
+        return sum_of(b, functions.absolute, x, axes)
     total = sum_of(b, lambda x: absolute_power(x, p), x, axes)
-    return total if p == 1 else b.map(lambda total: absolute_power(total, 1 / p), total)
+    return b.map(lambda total: absolute_power(total, 1 / p), total)
 
 
 def log_sum_exp(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     top = reduce(b, "max", x, axes)
-    finite = b.map(
-        lambda t: functions.clamp(t, -LARGEST_FLOAT32, LARGEST_FLOAT32), top, dtype=statistics_type(x)
-    )
+    finite = b.map(lambda top: where(functions.is_inf(top), 0.0, top), top, dtype=statistics_type(x))
     powers = b.map(lambda x, top: functions.exp(x - top), x, finite, dtype=statistics_type(x))
     return b.map(lambda total, top: functions.log(total) + top, reduce(b, "sum", powers, axes), finite)
 
 
 def absolute_power(x: Expr, p: float) -> Expr:
-    size = x if p in (2, 4) else functions.absolute(x)
-    return functions.POWERS[p](size) if p in functions.POWERS else functions.exp(functions.log(size) * p)
+    return power(x if p % 2 == 0 else functions.absolute(x), Scalar(float(p)))
 
 
 def statistics_type(x: Value) -> DType:

@@ -10,7 +10,7 @@ from upfold.ir.conditions import Requirements
 from upfold.ir.dims import Dims, Size, product
 from upfold.ir.ops.base import Op, Permutation
 from upfold.ir.values import Type, Value
-from upfold.support.types import Array
+from upfold.support.types import Array, ComputeType, DType, compute_type
 
 # "argmax" is the position of the first largest value, along one axis.
 Statistic = Literal["max", "min", "mean", "sum", "prod", "argmax"]
@@ -67,3 +67,9 @@ def neutral(statistic: Statistic, dtype: str) -> float:
         return np.iinfo(dtype).min if statistic == "max" else np.iinfo(dtype).max
     least, most = (0, 1) if dtype == "bool" else (-np.inf, np.inf)
     return least if statistic == "max" else most
+
+
+def total_type(statistic: Statistic, dtype: DType) -> ComputeType:
+    """What terms of a type are combined in. Integers are exact and wrap around, except in a mean."""
+    kind = "int32" if dtype == "bool" else compute_type(dtype)
+    return "float32" if statistic == "mean" and kind != "float64" else kind

@@ -5,7 +5,7 @@ from dataclasses import replace
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.pad import Pad
-from upfold.ir.ops.reduce import Reduce
+from upfold.ir.ops.reduce import Reduce, total_type
 from upfold.ir.passes.base import Rewriter, graph_pass
 from upfold.ir.values import Value
 
@@ -24,15 +24,13 @@ def split_by_axis(graph: Graph) -> Graph:
         op, x = node.op, node.inputs[0]
         if isinstance(op, Reduce) and len(op.axes) > 1:
             # Rows first: many threads can share those, and the sums stay short. Kernels take several axes
-            # at once only if they are spatial.
+            # at once only if they are spatial, and the terms are floats.
             *outer, inner = op.axes
-            groups = [
-                (inner,),
-                tuple(axis for axis in outer if axis >= 2),
-                *((axis,) for axis in outer if axis < 2),
-            ]
+            kind = total_type(op.statistic, x.dtype)
+            together = tuple(axis for axis in outer if axis >= 2 and kind == "float32")
+            groups = [(inner,), together, *((axis,) for axis in outer if axis not in together)]
             for axes in filter(None, groups):
-                x = b.add(replace(op, axes=axes), x, dtype=node.output.dtype if op.picks else "float32")
+                x = b.add(replace(op, axes=axes), x, dtype=node.output.dtype if op.picks else kind)
             return x
         if isinstance(op, Pad) and op.mode != "constant" and len(op.axes) != 1:
             for axis in op.axes:

@@ -1,19 +1,18 @@
 """A statistic along any one axis, in either order."""
 
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 
 from upfold.backends.axes import Order, tensor_axes
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
-from upfold.backends.cpu.kernels.shuffles import across_lanes
-from upfold.backends.cpu.kernels.totals import Totals
+from upfold.backends.cpu.kernels.storage import converted
+from upfold.backends.cpu.kernels.totals import Total, Totals
 from upfold.backends.cpu.llvm.emitter import Count
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.backends.cpu.llvm.values import Int, Pointer
 from upfold.backends.cpu.stage import Call, Input, Stage, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
-from upfold.ir.ops.reduce import Reduce
+from upfold.ir.ops.reduce import Reduce, total_type
 from upfold.ir.values import Value
 from upfold.support.types import Shape
 
@@ -23,7 +22,8 @@ _ROW_CYCLES = 25  # to combine a vector's lanes and divide, which is mostly late
 def reduce_stage(op: Reduce, x: Value, shape: Shape, order: Order, target: Target) -> Stage:
     (place,), length = op.axes, shape[op.axes[0]]
     axis = tensor_axes(x.rank)[place]
-    kernel = Reduction(Totals(op.statistic, in_float64=not op.picks), order, axis)
+    kind = total_type(op.statistic, x.dtype)
+    kernel = Reduction(Totals(op.statistic, kind == "float32" and not op.picks, kind), order, axis)
     per_output = length / target.lanes + (_ROW_CYCLES if axis == order[-1] else 1)
     # Only a fixed length bounds the scratch that a nested producer would take.
     reach = reach_along(axis, all_of(length)) if x.shape[place] == length > 0 else None
@@ -49,23 +49,21 @@ class Reduction(Kernel):
         with output.positions(outer) as position:
             position[inner] = output.lo[inner]
             start, target = source.address_at(position), output.address_at(position)
+
+            def term(index: Int, lanes: Count) -> Total:
+                return self._term(source, start + index * source.item, lanes)
+
             if self.axis == inner:
-                output.store(target, self.totals.result(self._along_row(source, start, count), count), 1)
+                output.store_value(target, self.totals.along_row(k, count, term, source.dtype), 1)
                 return
 
             def across_rows(index: Int, lanes: Count) -> None:
                 first, step = start + index * source.item, source.stride[self.axis]
-                total = [self.totals.widened(self.totals.neutral(k))]
-                self.totals.add(k, total, count, lambda row, _: source.load(first + row * step, lanes))
-                output.store(target + index * output.item, self.totals.result(total[0], count), lanes)
+                total = [self.totals.widened(self.totals.neutral(k, source.dtype))]
+                self.totals.add(k, total, count, lambda row, _: self._term(source, first + row * step, lanes))
+                output.store_value(target + index * output.item, self.totals.result(total[0], count), lanes)
 
             sweep(output, target, output.length(inner), across_rows)
 
-    def _along_row(self, source: View, start: Pointer, count: Int) -> Float:
-        k, totals, step = source.k, self.totals, source.k.lanes * source.item
-        vectors, rest = count // k.lanes, count % k.lanes
-        last = source.load(start + vectors * step, rest)
-        exists = k.integers(range(k.lanes), "i32") < rest.resized("i32")
-        total = [totals.widened(k.select(exists, last, totals.neutral(k)))]
-        totals.add(k, total, vectors, lambda index, _: source.load(start + index * step))
-        return across_lanes(total[0], partial(totals.combine, k))
+    def _term(self, source: View, address: Pointer, count: Count = None) -> Total:
+        return converted(source.load_value(address, count), self.totals.kind)

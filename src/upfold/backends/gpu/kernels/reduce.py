@@ -4,12 +4,27 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from math import gcd
 
+import numpy as np
+
 from upfold.backends.axes import NHWC, C, X
-from upfold.backends.gpu.codegen.memory import Memory
-from upfold.backends.gpu.codegen.values import Term, Value, all_hold, as_value, at_most, call, number, select
+from upfold.backends.gpu.codegen.builder import Builder
+from upfold.backends.gpu.codegen.memory import WORD, Memory
+from upfold.backends.gpu.codegen.values import (
+    C_TYPES,
+    Term,
+    Value,
+    all_hold,
+    as_value,
+    at_most,
+    call,
+    literal,
+    number,
+    select,
+)
 from upfold.backends.gpu.kernels.elements import each_element
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
-from upfold.ir.ops.reduce import Reduce, Statistic, neutral
+from upfold.ir.ops.reduce import Reduce, Statistic, neutral, total_type
+from upfold.support.types import ComputeType
 
 UNROLL = 4  # so that several loads are under way
 # A work-group, and how many of its neighbours read along the contiguous axis: a cache line's worth.
@@ -33,36 +48,38 @@ class Totals:
     """A `long` sum keeps what each addition rounds away (Knuth's TwoSum): not every device has float64."""
 
     def __init__(self, source: Tensor, statistic: Statistic, count: int, long: bool = True) -> None:
-        self._k, self._statistic, self._sums = source.k, statistic, statistic in ("sum", "mean")
-        self.neutral = neutral(statistic, source.dtype)
-        self.values = [self._k.variable(number(self.neutral)) for _ in range(count)]
-        self.errors = [self._k.variable(number(0)) for _ in range(count)] if long and self._sums else []
+        self._k, self._statistic = source.k, statistic
+        self.kind, self.neutral = total_type(statistic, source.dtype), neutral(statistic, source.dtype)
+        self.values = [self._k.variable(literal(self.neutral, self.kind)) for _ in range(count)]
+        compensated = long and statistic in ("sum", "mean") and self.kind == "float32"
+        self.errors = [self._k.variable(number(0)) for _ in range(count)] if compensated else []
 
     def add(self, values: Sequence[Value]) -> None:
         k = self._k
         for index, (total, value) in enumerate(zip(self.values, values, strict=True)):
-            value = k.let(value.to("float"))
-            if self._statistic == "prod":
-                k.set(total, total * value)
-                continue
-            if not self._sums:
+            value = k.let(value.to(total.type))
+            if self._statistic in ("max", "min"):
                 beats = total < value if self._statistic == "max" else value < total
-                k.set(total, select(beats | call("isnan", "bool", value), value, total))
+                k.set(total, select(beats | ~value.equals(value), value, total))
+                continue
+            if not self.errors:
+                k.set(total, _combined(total, "*" if self._statistic == "prod" else "+", value))
                 continue
             new = k.variable(total + value)
-            if self.errors:
-                taken, error = k.variable(new - total), self.errors[index]
-                lost = error + ((total - (new - taken)) + (value - taken))
-                lost = k.variable(select(call("isfinite", "bool", new), lost, number(0)))
-                # The total takes back what it can, or the error would become a long sum itself.
-                rough, new = new, k.variable(new + lost)
-                k.set(error, lost - (new - rough))
+            taken, error = k.variable(new - total), self.errors[index]
+            lost = error + ((total - (new - taken)) + (value - taken))
+            lost = k.variable(select(call("isfinite", "bool", new), lost, number(0)))
+            # The total takes back what it can, or the error would become a long sum itself.
+            rough, new = new, k.variable(new + lost)
+            k.set(error, lost - (new - rough))
             k.set(total, new)
 
     def result(self, count: Term) -> list[Value]:
         if self._statistic != "mean":
             sums = zip(self.values, self.errors, strict=False)  # an infinite sum's error is NaN
             return [select(call("isfinite", "bool", a), a + b, a) for a, b in sums] or self.values
+        if self.kind == "float64":
+            return [total.binary("/", as_value(count).to("double")) for total in self.values]
         k, divisor = self._k, as_value(count).to("float")
         means = [k.let(call("divide", "float", total, divisor)) for total in self.values]
         for index, error in enumerate(self.errors):
@@ -71,6 +88,13 @@ class Totals:
             mended = k.let(rough + call("divide", "float", rest, divisor))
             means[index] = k.let(select(call("isfinite", "bool", mended), mended, rough))
         return means
+
+
+def _combined(a: Value, operator: str, b: Value) -> Value:
+    """In C, only unsigned integers may wrap around."""
+    if a.type not in ("int", "long"):
+        return a.binary(operator, b)
+    return a.bits_as(f"u{a.type}").binary(operator, b.bits_as(f"u{a.type}")).bits_as(a.type)
 
 
 def _reduce_in_order(statistic: Statistic, axes: Sequence[int], source: Tensor, finish: Finish) -> None:
@@ -106,7 +130,7 @@ def _reduce_together(statistic: Statistic, axis: int, source: Tensor, finish: Fi
     totals = Totals(source, statistic, lanes)
     with k.loop(share, length, shares, UNROLL) as index:
         totals.add(source.read(moved(position, {axis: index}), lanes))
-    values, errors = (Memory(k, k.local_words(width * shares * lanes), "float32") for _ in range(2))
+    values, errors = (_local(k, width * shares * lanes, totals.kind) for _ in range(2))
     values.store(thread * lanes, totals.values)
     if totals.errors:
         errors.store(thread * lanes, totals.errors)
@@ -119,6 +143,11 @@ def _reduce_together(statistic: Statistic, axis: int, source: Tensor, finish: Fi
                 for own, theirs in zip(totals.errors, errors.load(at, lanes), strict=True):
                     k.set(own, own + theirs)
         finish.store(position, totals.result(length))
+
+
+def _local(k: Builder, count: int, kind: ComputeType) -> Memory:
+    words = k.local_words(count * np.dtype(kind).itemsize // WORD)
+    return Memory(k, words.to(f"__local {C_TYPES[kind]} *"), kind)
 
 
 def _find_largest(axis: int, source: Tensor, finish: Finish) -> None:
