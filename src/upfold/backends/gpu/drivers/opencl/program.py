@@ -31,6 +31,7 @@ from upfold.backends.report import StepReport, Tuned
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Graph
 from upfold.ir.passes.base import run_passes
+from upfold.ir.passes.overlap_add import overlap_add
 from upfold.ir.passes.split_by_axis import split_by_axis
 from upfold.ir.passes.widen_float16 import widen_float16
 from upfold.support.errors import Error
@@ -79,7 +80,9 @@ class Program:
         choose: Callable[[Problem], Method] | None = None,
     ) -> None:
         self._arguments = (graph, method, index, choose)
-        self._graph = graph = run_passes(graph, (widen_float16(narrow_products=True), split_by_axis))
+        self._graph = graph = run_passes(
+            graph, (overlap_add, widen_float16(narrow_products=True), split_by_axis)
+        )
         self._device, self._where = find_device(index), f"opencl:{index}"
         self._lowering = Lowering(graph, method == "direct", choose or best_methods())
         self._dtypes = [np.dtype(y.dtype) for y in graph.outputs]
