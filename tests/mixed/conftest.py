@@ -7,8 +7,8 @@ from upfold.frontends.onnx.operators import OPERATORS
 
 @pytest.fixture
 def lacking_operators():
-    """Mixed models need operators that upfold lacks. Of those that keep a tensor's shape, it has all."""
+    """Mixed models need operators that upfold lacks. It has all that keep a shape, or take products."""
     with mock.patch.dict(OPERATORS):
-        for name in ("Sin", "Cos", "LpNormalization"):
-            del OPERATORS[name]
+        for name in ("Sin", "Cos", "LpNormalization", "Einsum", "LSTM"):
+            OPERATORS.pop(name, None)
         yield

@@ -228,7 +228,8 @@ def squeezing(size):
 def test_a_branch_on_fixed_sizes_leaves_a_plain_model(size):
     model = upfold.load(squeezing(size))
     assert type(model) is upfold.Model
-    check(model, squeezing("n"), normal(2, size, 3))
+    check(model, squeezing("n"), x := normal(2, size, 3))
+    assert model.explain({"x": x}) == model.explain({"x": x.shape}) == model.explain({"x": np.array(x.shape)})
 
 
 @on_both_devices

@@ -129,7 +129,7 @@ class _Limited(Model):
         self._make_mixed = partial(_mixed, file, cut, method, "cpu")
         self._mixed: MixedModel | None = None
 
-    def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
+    def explain(self, shapes: Mapping[str, Any]) -> str:
         try:
             return super().explain(shapes)
         except Limit as limit:

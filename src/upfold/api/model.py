@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,8 +60,8 @@ class Model:
         results = self._run(self._arrays(inputs))
         return results[0] if len(results) == 1 else results
 
-    def explain(self, shapes: Mapping[str, Sequence[int]]) -> str:
-        """The steps that would run on inputs of these shapes. Nothing is compiled."""
+    def explain(self, shapes: Mapping[str, Sequence[int] | Array]) -> str:
+        """The steps that would run on inputs of these shapes, or on these arrays. Nothing is compiled."""
         checked = tuple(map(self._shape, self._inputs, in_order(self._inputs, shapes)))
         return describe_steps(self._program.explain(checked), layout=self._layout)
 
@@ -123,7 +123,7 @@ class Model:
 
     def _sample(self, info: TensorInfo, value: Any) -> Any:
         """An array of ones for a shape, to explain a model whose sizes depend on the data."""
-        if isinstance(value, np.ndarray):
+        if _is_sample(info, value):
             return self._array(info, value)
         shape = self._shape(info, value)
         try:
@@ -132,5 +132,15 @@ class Model:
             raise OutOfMemory(f"input {info.name!r} of shape {shape} does not fit in memory") from None
 
     def _shape(self, info: TensorInfo, value: object) -> Shape:
-        check_shape(info, shape := shape_of("an input's shape", value))
+        shape = value.shape if _is_sample(info, value) else shape_of("an input's shape", value)
+        check_shape(info, shape)
         return shape
+
+
+def _is_sample(info: TensorInfo, value: object) -> TypeGuard[Array]:
+    """A row of integers is a shape, unless the input itself may be one."""
+    if not isinstance(value, np.ndarray):
+        return False
+    return (
+        value.ndim != 1 or value.dtype.kind not in "iu" or (value.dtype == info.dtype and len(info.shape) < 2)
+    )
