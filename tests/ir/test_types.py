@@ -1,5 +1,6 @@
 """Tensors of every type through Map, casts and the kernels that move them, against NumPy and ml_dtypes."""
 
+import itertools
 import operator
 from typing import get_args
 
@@ -204,3 +205,17 @@ def test_elements_move_bit_for_bit(dtype):
     for got, wanted in zip(program(graph).run((x,)), interpret(graph, [x]), strict=True):
         assert got.dtype == dtype
         np.testing.assert_array_equal(as_bits(got).view(f"u{size}"), as_bits(wanted).view(f"u{size}"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("shape", [(70, 1), (2, 70, 1), (3, 2, 1, 5), (2, 3, 4, 1, 1), (2, 3, 4, 5, 70)])
+def test_short_axes_with_every_broadcast(shape, dtype):
+    """Kernels join the axes along which nothing has a gap. The slice leaves one."""
+    rng = np.random.default_rng(0)
+    added = program(built(lambda b, x, y: b.map(operator.add, x, y), *[[None] * len(shape)] * 2, dtype=dtype))
+    for kept in itertools.product((False, True), repeat=len(shape)):
+        x, y = (rng.integers(0, 99, s).astype(dtype) for s in (shape, np.where(kept, shape, 1)))
+        np.testing.assert_array_equal(added.run((x, y))[0], x + y)
+    for axis in range(len(shape)):
+        graph = built(lambda b, x: b.map(operator.neg, b.slice(x, axis, 0, 1)), shape, dtype=dtype)  # noqa: B023
+        np.testing.assert_array_equal(program(graph).run((x,))[0], -x.take([0], axis))

@@ -332,7 +332,8 @@ def _log1p_of_small(x: Expr) -> Expr:
 
 def _inverse_hyperbolic(x: Expr, excess: Expr) -> Expr:
     """log(1 + excess), which becomes log(2 x) long before the square in `excess` overflows."""
-    return log1p(where_less(x, 1e9, excess, x - 1.0)) + where_less(x, 1e9, 0.0, math.log(2))
+    result = log1p(where_less(x, 1e9, excess, x - 1.0))
+    return where_less(x, 1e9, result, result + math.log(2))
 
 
 def _twice_atanh(s: Expr) -> Expr:

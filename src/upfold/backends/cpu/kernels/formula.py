@@ -33,6 +33,8 @@ _OPERATIONS = {
     "cos": 18,
     "remainder": 20,
 }
+_DIVISIONS = ("quotient", "remainder")
+_SHORT = 8  # operations; with more, their own time hides that of the loop
 
 
 class Step(NamedTuple):
@@ -57,6 +59,12 @@ class Formula:
     @property
     def operations(self) -> int:
         return sum(_OPERATIONS.get(step.name, 1) for step in self.steps)
+
+    @property
+    def is_short_and_integral(self) -> bool:
+        return self.operations <= _SHORT and all(
+            step.type[0] != "f" and step.name not in _DIVISIONS for step in self.steps
+        )
 
     @property
     def per_pixel(self) -> list[int]:

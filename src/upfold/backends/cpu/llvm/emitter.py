@@ -61,6 +61,13 @@ class Emitter:
             ]
         )
 
+    @contextmanager
+    def longer_vectors(self, factor: int) -> Iterator[None]:
+        """LLVM splits them as it needs to, so only plain integer operations may be used on them."""
+        self.lanes *= factor
+        yield
+        self.lanes //= factor
+
     # Constants
 
     def integer(self, value: Int | int, element: str = "i64") -> Int:
