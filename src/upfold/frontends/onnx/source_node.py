@@ -91,10 +91,13 @@ class SourceNode:
             raise Unsupported(f"{name}={value}")
         return bool(value)
 
+    def text(self, name: str) -> str:
+        return self._attribute(name, AttributeProto.STRING).s.decode(errors="replace")
+
     def choice(self, name: str, default: Text, supported: Collection[Text]) -> Text:
         if name not in self.attributes:
             return default
-        text = self._attribute(name, AttributeProto.STRING).s.decode(errors="replace") or default
+        text = self.text(name) or default
         for option in supported:
             if option == text:
                 return option
