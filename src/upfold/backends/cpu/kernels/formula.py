@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import inf
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,9 +12,10 @@ from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.primitives import operate
 from upfold.backends.cpu.kernels.shuffles import joined
 from upfold.backends.cpu.kernels.storage import converted, literal, reinterpreted
+from upfold.backends.cpu.kernels.stored_steps import with_short_roundings
 from upfold.backends.cpu.llvm.emitter import FLOAT, Count
-from upfold.backends.cpu.llvm.values import WHOLE, Float, Int, Number, Pointer
-from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, at_least, at_most, nodes
+from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer
+from upfold.ir.expr.core import Apply, Expr, Operand, Scalar, nodes
 from upfold.ir.expr.division import has_exact_reciprocal, split_reciprocal
 from upfold.support.types import ComputeType
 
@@ -54,7 +54,6 @@ class Formula:
 
     steps: tuple[Step, ...] = (Step("operand", (0,)),)
     kinds: tuple[OperandKind, ...] = ("full",)
-    in_low_byte: bool = False  # whether the result is the last byte of the float, and not its value
 
     @property
     def operations(self) -> int:
@@ -91,8 +90,7 @@ class Formula:
 
     def store_results(self, view: View, address: Pointer, lanes: Count, results: Sequence[Number]) -> None:
         """Stores vectors that `evaluate` made, end to end. Several must be whole, and a power of two."""
-        result = joined(results)
-        view.store_value(address, reinterpreted(result, "int32") if self.in_low_byte else result, lanes)
+        view.store_value(address, joined(results), lanes)
 
     def evaluate(self, k: Builder, operands: Mapping[int, Number], scalars: Sequence[Float]) -> Number:
         values: list[Number] = []
@@ -123,8 +121,7 @@ def compile_formula(
     `after_sums`, a division by a constant is two products, because the divider would hold the next sums up.
     They give the same quotient, but for a term that is flushed below 2^-126, as those of the sums are.
     """
-    shortcut = _rounded_into_low_byte(expr) if to_bytes else None
-    ordered = nodes(shortcut or expr)
+    ordered = nodes(with_short_roundings(expr, to_bytes))
     uses = Counter(a for node in ordered if isinstance(node, Apply) for a in node.arguments)
     # Fusing is decided here, not by LLVM, so that every kernel rounds an expression in the same way.
     products = {
@@ -179,29 +176,4 @@ def compile_formula(
             case Apply(name, arguments):
                 steps.append(Step(name, tuple(places[a] for a in arguments)))
         places[node] = len(steps) - 1
-    return Formula(tuple(steps), kinds, shortcut is not None), scalars
-
-
-def _rounded_into_low_byte(expr: Expr) -> Expr | None:
-    """A shorter way to `clamp(round(x) + zero)`, which ends every 8-bit store.
-
-    Adding `WHOLE` rounds, and leaves the integer in the float's last bits, so no conversion follows.
-    """
-    low, high, zero = -inf, inf, 0.0
-    match expr:
-        case Apply("where_less", (Scalar(bound), x, Scalar(same), y)) if bound == same and x is y:
-            high, expr = bound, x
-    match expr:
-        case Apply("where_less", (x, Scalar(bound), Scalar(same), y)) if bound == same and x is y:
-            low, expr = bound, x
-    match expr:
-        case Apply("add", (x, Scalar(zero))):
-            expr = x
-    if not (isinstance(expr, Apply) and expr.primitive == "round" and expr.type == "float32"):
-        return None
-    if not all(value.is_integer() and abs(value) < 512 for value in (low, high, zero)):
-        return None
-    clamped = at_most(at_least(expr.arguments[0], low - zero), high - zero)
-    # Ties go to even numbers, so an odd zero point must wait until after the rounding.
-    whole: Expr = clamped + WHOLE + zero if zero % 2 else clamped + (WHOLE + zero)
-    return whole
+    return Formula(tuple(steps), kinds), scalars
