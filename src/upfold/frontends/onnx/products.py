@@ -2,7 +2,9 @@
 
 import operator
 
+from upfold.frontends.onnx import integer_layers
 from upfold.frontends.onnx.call import FLOATS, Call
+from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
@@ -13,12 +15,12 @@ from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
 
-def matmul(b: Builder, node: Call) -> Value:
+def matmul(b: Regions, node: Call) -> Value:
     x, y = _factors(node, 2)
-    return products.matmul(b, x, y)
+    return integer_layers.matmul(b, x, y) or products.matmul(b, x, y)
 
 
-def gemm(b: Builder, node: Call) -> Value:
+def gemm(b: Regions, node: Call) -> Value:
     alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0)
     x, y, *biases = _factors(node, 3 if node.has_input(2) and beta else 2)
     if y.rank != 2 or not x.rank or (x.rank != 2 and node.file.opset < 29):
@@ -28,8 +30,9 @@ def gemm(b: Builder, node: Call) -> Value:
     y = b.transpose(y, (1, 0)) if node.flag("transB") else y
     by_column = biases and biases[0].is_constant and biases[0].shape == y.shape[1:]
     if by_column and alpha == beta == 1 and not x.is_known and x.dtype in FLOATS:
-        return products.matmul(b, x, y, biases[0].array.astype("float32"))
-    result = _scaled(b, products.matmul(b, x, y), alpha)
+        result = integer_layers.matmul(b, x, y, biases[0])
+        return result or products.matmul(b, x, y, biases[0].array.astype("float32"))
+    result = _scaled(b, integer_layers.matmul(b, x, y) or products.matmul(b, x, y), alpha)
     for bias in biases:
         check_broadcasts(b, bias, result.shape)
         terms = (result, _scaled(b, bias, beta))
