@@ -16,13 +16,13 @@ from upfold.ir.ops.pad import Pad
 from upfold.ir.values import constant
 
 
-def check(graph, *arrays):
+def check(graph, *arrays, exact=None):
     """Returns each step's stages."""
     results = []
     for threads in (1, 3):
         upfold.set_num_threads(threads)
         results.append((compiled := program(graph)).run(arrays))
-    for got, again, wanted in zip(*results, interpret(graph, arrays), strict=True):
+    for got, again, wanted in zip(*results, exact or interpret(graph, arrays), strict=True):
         np.testing.assert_array_equal(got, again)
         size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         np.testing.assert_allclose(
@@ -134,7 +134,9 @@ ROWS = {
 def test_rows_of_any_length_take_one_step(name, dtype):
     graph = built(lambda b, x: ROWS[name](b, x, [2]), (2, None, None), dtype=dtype)
     for shape in [(2, 37, 3), (2, 1, 16), (2, 19, 83), (2, 3, 5000), (2, 4, 1)]:
-        assert len(check(graph, normal(*shape).astype(dtype))) == 1
+        x = normal(*shape).astype(dtype)
+        exact = interpret(built(lambda b, x: ROWS[name](b, x, [2]), shape), [x.astype(np.float32)])
+        assert len(check(graph, x, exact=exact)) == 1
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "spelled_out"])

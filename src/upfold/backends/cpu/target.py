@@ -51,6 +51,7 @@ class Target:
     l2_bytes: int
     cores: int
     far: FarRates
+    spare_adders: bool = False  # whether two adders work beside the two multipliers
     cold_weights: bool = False  # whether other layers push a layer's weights out of the caches between runs
 
     def running(self, graph: Graph) -> "Target":
@@ -76,4 +77,9 @@ def host_target(isa: Isa) -> Target:
     with suppress(OSError, ValueError):
         l2_bytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
     far = _MESH_RATES if HOST_PROCESSOR.endswith(_MESHES) else FarRates()
-    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20), os.cpu_count() or 1, far)
+    adders = (
+        HOST_PROCESSOR.startswith("znver")
+        and HOST_PROCESSOR not in ("znver1", "znver2")
+        and isa.fuses_products
+    )
+    return Target(isa, min(max(l2_bytes, 256 << 10), 2 << 20), os.cpu_count() or 1, far, adders)

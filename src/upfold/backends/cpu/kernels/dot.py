@@ -100,7 +100,7 @@ class DotTile:
 
     def first_sums(self, k: Builder, panel: Pointer) -> list[Float]:
         """The biases of a panel that has them."""
-        biases = self._load_step(k, panel)
+        biases = self.load_step(k, panel)
         if self.stack > 1:
             biases = [vector.shuffle([*range(0, self.lanes, self.fold)] * self.stack) for vector in biases]
         return biases * (self.rows // self.stack)
@@ -160,13 +160,42 @@ class DotTile:
             state[-2:] = [state[-2] + stride, state[-1] + self.step_bytes]
         sums[:] = state[:-2]
 
+    def accumulate_paired(
+        self,
+        k: Builder,
+        sums: list[Float],
+        rows: Sequence[Pointer],
+        count: Int,
+        weights: Pointer,
+        ahead: Int | None,
+    ) -> None:
+        """`count` triples of terms, the first two of each by Winograd's inner product, without its corrections.
+
+        `rows` lists the triples' first terms for all rows, then their second, then their third.
+        """
+        state: Carry = [*sums, weights]
+        with k.repeat(0, count * FLOAT, FLOAT, state) as offset:
+            b0, b1 = (self.load_step(k, state[-1] + i * self.step_bytes) for i in range(2))
+            for r in range(self.rows):
+                a0, a1 = (k.broadcast(row + offset) for row in rows[r :: self.rows][:2])
+                for v in range(self.vectors):
+                    at = r * self.vectors + v
+                    state[at] = state[at].plus_product(a0 + b1[v], a1 + b0[v])
+                k.keep_order(*state[at + 1 - self.vectors : at + 1])
+            state[-1] += 2 * self.step_bytes
+            self._add_by_rows(k, state, rows[2 * self.rows :], offset)
+            for step in range(-2, 1) if ahead is not None else ():
+                k.prefetch(state[-1] + ahead + step * self.step_bytes, level=2)
+            state[-1] += self.step_bytes
+        sums[:] = state[:-1]
+
     def accumulate_present(
         self, k: Builder, sums: list[Float], rows: Sequence[Pointer], span: tuple[Int, Int], weights: Pointer
     ) -> None:
         """A slower `accumulate` for floats, which leaves out the weights that are `ABSENT`."""
         state: Carry = [*sums, weights]
         with k.repeat(*span, self.fold * FLOAT, state) as offset:
-            for v, weight in enumerate(self._load_step(k, state[-1])):
+            for v, weight in enumerate(self.load_step(k, state[-1])):
                 absent = weight.bits().equals(int(ABSENT.view(np.int32)))
                 for at, row in zip(range(v, len(sums), self.vectors), rows, strict=True):
                     total = state[at].plus_product(k.broadcast(row + offset, self.fold), weight)
@@ -192,12 +221,12 @@ class DotTile:
             for row in range(rows)
         ]
 
-    def _load_step(self, k: Builder, weights: Pointer) -> list[Float]:
+    def load_step(self, k: Builder, weights: Pointer) -> list[Float]:
         return [k.load(weights + i * self.lanes * FLOAT) for i in range(self.vectors)]
 
     def _add_by_rows(self, k: Builder, state: Carry, rows: Sequence[Pointer], offset: Int) -> None:
         """One step, whose weights stay in registers while the rows pass."""
-        panel = self._load_step(k, state[-1])
+        panel = self.load_step(k, state[-1])
         for r, row in enumerate(rows):
             inputs = self.arithmetic.prepare(k, k.broadcast(row + offset, self.fold))
             for v, weight in enumerate(panel, r * self.vectors):

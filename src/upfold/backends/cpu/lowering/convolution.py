@@ -19,6 +19,7 @@ from upfold.ir.expr.core import Expr
 from upfold.ir.graph import Node
 from upfold.ir.ops.conv import Filter, by_group
 from upfold.ir.ops.window import Window
+from upfold.ir.passes.reweight import may_be_exact
 from upfold.ir.values import Value
 from upfold.support.types import Array, DType, Shape
 
@@ -50,7 +51,9 @@ class PreparedConvolution:
             self._numbers = Numbers(dtype, True, conv.op.input_zero, fit_bytes, spare_bits)
         else:
             factor = sensitivity(activation, conv) if activation and conv.finite else 1
-            self._numbers = Numbers(dtype, finite=conv.finite, sensitivity=factor)
+            self._numbers = Numbers(
+                dtype, finite=conv.finite, mixes=conv.finite and not may_be_exact(conv), sensitivity=factor
+            )
 
     def method(self, node: Node, specializer: Specializer) -> Method:
         x, y, conv = node.inputs[0], node.output, self._conv

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import gcd, prod
+from typing import Any
 
 import numpy as np
 
@@ -79,20 +80,24 @@ class DirectMethod(Method):
                 # The inputs keep their zero point, so each sum starts without its share.
                 zero = _staging(problem)[0] + tile.arithmetic.input_offset(tile.isa)
                 biases -= zero * taps.sum(axis=(1, 2, 3, 4, 5), dtype=np.int32)
-            packed = tile.pack(self._whole_steps(words.reshape(problem.groups, -1, problem.columns)), biases)
-            all_fit = packed[0].nbytes <= rates.L1_BYTES * 3 // 4
             records += [
-                DirectRecord.pack(
+                self._record(
+                    words[group].reshape(-1, problem.columns),
+                    biases[group],
                     **problem.record_fields(chunks, group),
-                    weights=packed[group],
-                    panel_bytes=packed[group, 0].nbytes,
                     channels=problem.columns // self.pixels_in_row,
                     depth=tile.arithmetic.words(run),
-                    batch=tile.rows * (2 if all_fit and packed.shape[1] > 1 else 1 << 40),
                 )
                 for group in range(problem.groups)
             ]
         return records
+
+    def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
+        """For one phase of one group."""
+        panels = self.tile.pack(self._whole_steps(words), biases)
+        all_fit = panels.nbytes <= rates.L1_BYTES * 3 // 4
+        batch = self.tile.rows * (2 if all_fit and len(panels) > 1 else 1 << 40)
+        return DirectRecord.pack(**fields, weights=panels, panel_bytes=panels[0].nbytes, batch=batch)
 
     def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
         problem, tile, skips = self.problem, self.tile, self.inside < 1
@@ -182,8 +187,8 @@ class MatrixMethod(DirectMethod):
         )
 
     def _whole_steps(self, words: Array) -> Array:
-        lanes, depth = self.tile.lanes, words.shape[1]
-        return np.pad(words, [(0, 0), (0, -depth % lanes if depth else lanes), (0, 0)])
+        lanes, depth = self.tile.lanes, len(words)
+        return np.pad(words, [(0, -depth % lanes if depth else lanes), (0, 0)])
 
     def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
         tile, steps = self.tile, self.problem.target.vectors(words)

@@ -12,6 +12,7 @@ from upfold.backends.cpu.isa.features import matrix_unit_is_refused
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.direct import propose_direct, propose_skipping
+from upfold.backends.cpu.lowering.paired import propose_paired
 from upfold.backends.cpu.lowering.planar import propose_planar
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem
 from upfold.backends.cpu.lowering.stacked import StackedMethod
@@ -24,7 +25,7 @@ from upfold.ir.values import Value
 from upfold.support.integers import ceil_div
 
 # Each yields its best few settings for a problem and an output size, or nothing if it does not apply.
-_PROPOSERS = (propose_direct, propose_skipping, propose_depthwise, propose_winograd)
+_PROPOSERS = (propose_direct, propose_skipping, propose_paired, propose_depthwise, propose_winograd)
 
 # Results must not depend on the thread count, so a method is priced for both few and all of the cores.
 _FEW_THREADS, _MANY_THREADS = 2, 16

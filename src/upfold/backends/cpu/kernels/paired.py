@@ -1,0 +1,205 @@
+"""Direct convolution by Winograd's inner product, for cores whose adders would otherwise be idle.
+
+`(a0 + b1) * (a1 + b0)` holds two terms of the sum, for one multiplication. What else it holds depends on the
+row alone or the column alone, and is taken off once. Two terms of three go so, which keeps all pipes busy.
+
+The sums `a + b` lose the smaller operand, so each row is first scaled to the size of the columns.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.records import Address, Number
+from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term
+from upfold.backends.cpu.kernels.epilogue import Epilogue
+from upfold.backends.cpu.kernels.long_sums import LongSums
+from upfold.backends.cpu.kernels.shuffles import across_lanes
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Count
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.support.integers import ceil_div
+
+# A panel starts with these steps, and then has three for each triple of terms.
+BIASES, SCALES, CORRECTIONS, HEAD = range(4)
+_EXPONENT, _ONE = 0xFF << 23, 127 << 23
+# A row of a larger size, or one that is not finite, is neither scaled nor paired.
+_LARGEST = (127 + 110) << 23
+
+
+class PairedRecord(DirectRecord):
+    factors = Address()  # for each term, what its weights were divided by
+    triples = Number()  # triple `i` has the terms `i`, `triples + i` and `2 * triples + i`
+
+
+def size_bits(largest: Int, total: Int) -> Int:
+    """From the bits of the largest size and of the sum of sizes: a power of two near the 4-norm.
+
+    Rows and columns of equal 4-norm keep the partial sums small, however few of their terms are large.
+    It takes NumPy's integers too.
+    """
+    return (largest >> 2) * 3 + (total >> 2) + (1 << 22) & _EXPONENT
+
+
+@dataclass(frozen=True)
+class PairedDirect(Direct):
+    """A batch of rows is packed first: for each tile and vector of triples, three vectors of each row."""
+
+    def rows_bytes(self, terms: int, batch: int) -> int:
+        """The workspace beyond `workspace`."""
+        tile = self.tile
+        row = 3 * ceil_div(terms, 3 * tile.lanes) * tile.lanes + tile.lanes
+        return (batch + tile.rows) * (row + 2) * FLOAT + 4 * CACHE_LINE
+
+    def _multiply(
+        self,
+        k: Builder,
+        record: DirectRecord,
+        epilogue: Epilogue,
+        columns: tuple[Int, Int],
+        count: Int,
+        lists: list[Pointer],
+        terms: tuple[Pointer, Int],
+    ) -> None:
+        tile, record = self.tile, PairedRecord(k, record.address)
+        first_panel = record.weights + columns[0] // tile.columns * record.panel_bytes
+        # Batches of equal size, because each passes through all the weights.
+        tiles = count.ceil_div(tile.rows)
+        batch = tiles.ceil_div((tiles * tile.rows).ceil_div(record.batch)) * tile.rows
+        rows = _Rows(self, k, record, lists[-1] + (count + tile.rows) * WORD, batch)
+        with k.repeat(0, count, batch) as first:
+            height, panel = (count - first).at_most(batch), [first_panel]
+            with k.repeat(0, height, tile.rows) as row:
+                rows.pack(row, lists[0] + (first + row) * WORD, terms)
+            with k.repeat(*columns, tile.columns, panel) as column:
+                channel = record.out_channel + column.at_most(record.columns - tile.columns)
+                with k.repeat(0, height, tile.rows) as row:
+                    ahead = (
+                        tile.share_ahead(row // tile.rows, record.panel_bytes) if self.prefetches else None
+                    )
+                    entry = (first + row) * WORD
+                    epilogue.store(
+                        tile.finish(rows.multiply(row, panel[0], ahead)),
+                        tile.columns,
+                        channel,
+                        lambda i: [k.load_pointer(addresses + entry + i * WORD) for addresses in lists[1:]],
+                    )
+                panel[0] += record.panel_bytes
+
+
+class _Rows:
+    """The packed rows, each with its scale and its correction. That is NaN if the row is not to be paired."""
+
+    def __init__(
+        self, kernel: PairedDirect, k: Builder, record: PairedRecord, free: Pointer, batch: Int
+    ) -> None:
+        self._k, self._tile, self._long, self._record = k, kernel.tile, kernel.long_sums, record
+        self._vector = k.lanes * FLOAT
+        self._block = 3 * kernel.tile.rows * self._vector
+        self._row_bytes = record.triples.ceil_div(k.lanes) * (3 * self._vector)
+        self._gathered = free + (-free.to_int() & CACHE_LINE - 1)
+        self._packed = self._gathered + (self._row_bytes + self._vector) * kernel.tile.rows
+        self._scales = self._packed + batch * self._row_bytes
+        self._corrections = self._scales + batch * FLOAT
+
+    def pack(self, first: Int, pixels: Pointer, terms: tuple[Pointer, Int]) -> None:
+        """One tile. Each loop takes all its rows, so that their reductions overlap."""
+        k, pitch = self._k, self._row_bytes + self._vector
+        with k.repeat(0, self._tile.rows) as row:
+            size = self._gather(k.load_pointer(pixels + row * WORD), terms, self._gathered + row * pitch)
+            k.write(self._scales + (first + row) * FLOAT, size)
+        with k.repeat(0, self._tile.rows) as row:
+            size = k.read(Int, "i32", self._scales + (first + row) * FLOAT)
+            is_usual = size < _LARGEST
+            size = k.select(is_usual, size, size.like(_ONE))
+            k.write(self._scales + (first + row) * FLOAT, size)
+            target = self._packed + (first * self._row_bytes + row * self._vector)
+            factor = (size.like(2 * _ONE) - size).as_float().splat(k.lanes)
+            pairs = k.select(
+                is_usual, self._spread(self._gathered + row * pitch, factor, target), k.constant(float("nan"))
+            )
+            k.store(self._corrections + (first + row) * FLOAT, pairs, 1)
+
+    def _gather(self, pixel: Pointer, terms: tuple[Pointer, Int], row: Pointer) -> Int:
+        """Lays a pixel's runs end to end, times their factors. Returns the bits of its size."""
+        k, record = self._k, self._record
+        size, state = record.depth * FLOAT, [k.constant(0), k.constant(0), k.integer(0)]
+        whole, factors = size & -self._vector, record.factors
+
+        def take(source: Pointer, offset: Int, count: Count) -> None:
+            value = k.load(source + offset, count) * k.load(factors + (state[2] + offset))
+            k.store(row + (state[2] + offset), value)
+            value = value.apply("fabs")
+            state[:2] = [k.isa.at_least(k, state[0], value), state[1] + value]
+
+        with k.loop(0, terms[1], Term.size, state) as at:
+            source = pixel + Term(k, terms[0] + at).inputs
+            with k.loop(0, whole, self._vector, state) as offset:
+                take(source, offset, None)
+            with k.when(whole < size, state):
+                take(source, whole, size - whole >> 2)
+            state[2] += size
+        k.store(row + state[2], k.constant(0))
+        largest = across_lanes(state[0], partial(k.isa.at_least, k)).lane(0).bits()
+        total = across_lanes(state[1], Float.__add__).lane(0).bits() & 0x7FFFFFFF
+        return k.select(total < _LARGEST, size_bits(largest, total), total)
+
+    def _spread(self, row: Pointer, factor: Float, target: Pointer) -> Float:
+        """Scales a gathered row into its places. Returns the sum of its pairs' products."""
+        k, triples = self._k, self._record.triples
+        state = [k.constant(0), target]
+        with k.repeat(0, triples, k.lanes, state) as index:
+            parts = [k.load(row + (index + triples * i) * FLOAT, triples - index) * factor for i in range(3)]
+            for i, part in enumerate(parts):
+                k.store(state[1] + i * self._tile.rows * self._vector, part)
+            state[:] = [state[0].plus_product(*parts[:2]), state[1] + self._block]
+        return across_lanes(state[0], Float.__add__)
+
+    def multiply(self, first: Int, panel: Pointer, ahead: Int | None) -> list[Float]:
+        """A tile's sums, with their biases."""
+        k, tile, triples = self._k, self._tile, self._record.triples
+        rows, corrections = self._packed + first * self._row_bytes, self._corrections + first * FLOAT
+        columns = tile.load_step(k, panel + CORRECTIONS * tile.step_bytes)
+        sums = [column - row for row in k.broadcasts(corrections, tile.rows) for column in columns]
+        long_sums = LongSums(k, tile.sum_count, self._long)
+        with (
+            long_sums.blocks(k.integer(0), triples, k.lanes, sums, 2 * k.lanes) as span,
+            k.repeat(*span, k.lanes, sums) as index,
+        ):
+            start = rows + index * (self._block // k.lanes)
+            sources = [start + i * self._vector for i in range(3 * tile.rows)]
+            weights = panel + (index * 3 + HEAD) * tile.step_bytes
+            tile.accumulate_paired(k, sums, sources, (triples - index).at_most(k.lanes), weights, ahead)
+        long_sums.finish(sums)
+        with k.when(k.load(corrections, tile.rows).is_nan().any(), sums):
+            sums[:] = self._with_plain_rows(sums, rows, corrections, panel)
+        biases, scales = (tile.load_step(k, panel + step * tile.step_bytes) for step in (BIASES, SCALES))
+        return [
+            bias.plus_product(sums[r * tile.vectors + v] * size, scale)
+            for r, size in enumerate(k.broadcasts(self._scales + first * FLOAT, tile.rows))
+            for v, (bias, scale) in enumerate(zip(biases, scales, strict=True))
+        ]
+
+    def _with_plain_rows(
+        self, sums: list[Float], rows: Pointer, corrections: Pointer, panel: Pointer
+    ) -> list[Float]:
+        """In a pair, an infinity would become NaN."""
+        k, tile = self._k, self._tile
+        spilled = k.local(len(sums) * self._vector)
+        for index, vector in enumerate(sums):
+            k.store(spilled + index * self._vector, vector)
+        with (
+            k.repeat(0, tile.rows) as row,
+            k.when(k.read(Float, "float", corrections + row * FLOAT).is_nan()),
+        ):
+            plain = [k.constant(0)] * tile.vectors
+            with k.repeat(0, self._record.triples, 1, plain) as index:
+                start = rows + (
+                    index // k.lanes * self._block + (index & k.lanes - 1) * FLOAT + row * self._vector
+                )
+                for i in range(3):
+                    value = k.broadcast(start + i * tile.rows * self._vector)
+                    weights = tile.load_step(k, panel + (index * 3 + HEAD + i) * tile.step_bytes)
+                    plain[:] = [total.plus_product(value, w) for total, w in zip(plain, weights, strict=True)]
+            for v, vector in enumerate(plain):
+                k.store(spilled + row * tile.step_bytes + v * self._vector, vector)
+        return [k.load(spilled + index * self._vector) for index in range(len(sums))]

@@ -1,0 +1,99 @@
+"""Winograd's inner product as a convolution method: the balancing of its weights, and its cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from upfold.backends.axes import Box, pixels
+from upfold.backends.cpu.codegen.records import Packed, aligned_copy
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
+from upfold.backends.cpu.kernels.direct import Direct
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.paired import HEAD, PairedDirect, PairedRecord, size_bits
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.lowering.basic import Finish
+from upfold.backends.cpu.lowering.direct import DirectMethod
+from upfold.backends.cpu.lowering.problem import Problem
+from upfold.backends.cpu.lowering.tiles import MANY_ROWS
+from upfold.support.integers import ceil_div
+from upfold.support.types import Array
+
+_FEWEST_TERMS = 24
+# With more, the sums are taken in blocks. They err about twice as much as plain ones.
+_LONGEST_PLAIN_SUM = 800
+_TRIPLE_CYCLES = 1.1  # for one vector of sums, as measured on Zen 5. Plain products take 1.5.
+
+
+@dataclass(frozen=True)
+class PairedMethod(DirectMethod):
+    @property
+    def name(self) -> str:
+        return "inner product"
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    @property
+    def _batch(self) -> int:
+        """As many rows as leave most of the second cache to the weights and the output."""
+        rows = self.problem.target.l2_bytes // 3 // (self.problem.longest_sum * FLOAT)
+        return min(max(rows // self.tile.rows, 4), 64) * self.tile.rows
+
+    def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
+        """Rows of the weights are scaled to one size, so that an input's size is that of its products."""
+        terms, triples, tile = len(words), ceil_div(len(words), 3), self.tile
+        sizes = np.abs(words)
+        peaks = (sizes.max(axis=1).view(np.int32) & 0xFF << 23).view(np.float32)
+        reciprocals = np.divide(1, peaks, np.zeros_like(peaks), where=peaks > 0)[:, None]
+        sizes *= reciprocals
+        measures: Any = (sizes.max(axis=0).view(np.int32), sizes.sum(axis=0).view(np.int32))
+        scales = size_bits(*measures).view(np.float32)  # type: ignore[attr-defined]
+        # Inputs after a ReLU all have one sign, and their pairs' products would add up.
+        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), terms)
+        steps = np.zeros((HEAD - 1 + 3 * triples, words.shape[1]), np.float32)
+        parts = steps[HEAD - 1 :].reshape(triples, 3, -1).swapaxes(0, 1)
+        np.multiply(words, reciprocals * signs[:, None], out=sizes)
+        sizes *= np.divide(1, scales, np.zeros_like(scales), where=scales > 0)
+        for index, part in enumerate(parts):
+            part[: terms - index * triples] = sizes[index * triples :][:triples]
+        steps[: HEAD - 1] = scales, -np.einsum("tc,tc->c", parts[0], parts[1], dtype=np.float64)
+        panels = tile.pack(steps, biases)
+        return PairedRecord.pack(
+            **fields,
+            weights=panels,
+            panel_bytes=panels[0].nbytes,
+            batch=self._batch,
+            factors=aligned_copy(np.pad(peaks * signs, (0, tile.lanes)), np.float32),
+            triples=triples,
+        )
+
+    def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
+        terms = self.problem.longest_sum
+        kernel = PairedDirect(
+            self.tile, finish.formula, prefetches=prefetches, long_sums=terms > _LONGEST_PLAIN_SUM
+        )
+        return kernel, kernel.rows_bytes(terms, self._batch)
+
+    def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
+        tile = self.tile
+        multiplying = ceil_div(words, 3) * (tile.sum_count * _TRIPLE_CYCLES + 0.5) + 2 * tile.sum_count + 30
+        return multiplying, tile.rows * (3 * self.problem.target.vectors(words) + 4 * runs + 30)
+
+
+def propose_paired(problem: Problem, size: Box) -> Iterator[PairedMethod]:
+    target, numbers, lanes = problem.target, problem.numbers, problem.target.lanes
+    shortest = problem.depth * prod(min(taps.count for taps in axis) for axis in problem.axes)
+    lacks_taps = any(axis[0].lacking for axis in problem.axes)
+    if not (target.spare_adders and numbers.mixes and shortest >= _FEWEST_TERMS) or lacks_taps:
+        return
+    rows = min(ceil_div(pixels(size), prod(problem.out_steps)), MANY_ROWS)
+    # Beside the sums: two steps of weights, a pair of inputs, and the two factors.
+    for vectors in range(2, min(target.vectors(problem.columns), 4) + 1):
+        if (most := min((target.isa.registers - 2 * vectors - 4) // vectors, 8)) >= 4:
+            height = min(range(most, 3, -1), key=lambda height: ceil_div(rows, height) * (height + 0.5))
+            columns = min(vectors * lanes, problem.columns)
+            yield PairedMethod(problem, DotTile(height, columns, 1, target.isa, Arithmetic.FLOATS))
