@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from upfold.ir.composites.products import transpose_matrices
 from upfold.ir.composites.statistics import LARGEST_FLOAT32
@@ -28,13 +29,12 @@ from upfold.ir.passes.base import Rewriter, graph_pass
 from upfold.ir.values import Value
 
 _X, _Y = Operand(0), Operand(1)
-_PLAIN, _MASKED = functions.exp(_X - _Y), functions.exp(_X - at_least(_Y, -LARGEST_FLOAT32))
 _RATIO = _X / _Y
-# Each softmax as its powers and its result, with the quotient that gives the same after the second product.
+# Each softmax as its exponent and its result, with the quotient that gives the same after the second product.
 _FORMS = (
-    (_PLAIN, _RATIO, _RATIO),
-    (_MASKED, _X / at_least(_Y, 1.0), _X / at_least(_Y, 1.0)),
-    (_PLAIN, where(functions.is_nan(_RATIO), 0.0, _RATIO), where_less(0.0, _Y, _RATIO, 0.0)),
+    (_X - _Y, _RATIO, _RATIO),
+    (_X - at_least(_Y, -LARGEST_FLOAT32), _X / at_least(_Y, 1.0), _X / at_least(_Y, 1.0)),
+    (_X - _Y, where(functions.is_nan(_RATIO), 0.0, _RATIO), where_less(0.0, _Y, _RATIO, 0.0)),
 )
 _EXACT_IN_FLOAT32 = ("float32", "float16", "bool", "uint8", "int8")
 # A scale beyond this, or its reciprocal, might overflow on the queries where it would not on the keys.
@@ -98,8 +98,10 @@ def _softmax(b: Rewriter, weights: Value) -> tuple[Value, Expr, list[Node]] | No
                 nodes.insert(at, node)
             case _:
                 return None
-    forms = (quotient for *form, quotient in _FORMS if all(map(_is_same, form, (power, result))))
-    return next(((scores, quotient, nodes) for quotient in forms), None)
+    for (exponent, last_step, quotient), exp in product(_FORMS, (functions.exp_of_negative, functions.exp)):
+        if _is_same(result, last_step) and _is_same(power, exp(exponent)):
+            return scores, quotient, nodes
+    return None
 
 
 def _is_same(a: Expr, b: Expr) -> bool:

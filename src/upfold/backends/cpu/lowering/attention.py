@@ -26,7 +26,7 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
     tile = DotTile(target.isa.registers // 4, 3 * lanes, 1, target.isa, Arithmetic.FLOATS)
     (score, power, quotient), numbers = zip(
         compile_formula(op.score, ("full",) * (1 + len(operands))),
-        compile_formula(functions.exp(Operand(0) - Operand(1)), ("full", "full")),
+        compile_formula(functions.exp_of_negative(Operand(0) - Operand(1)), ("full", "full")),
         compile_formula(op.quotient, ("full", "full")),
         strict=True,
     )

@@ -19,6 +19,7 @@ from upfold.backends.cpu.lowering import (
     integer_dot,
     look_up,
     pooling,
+    positions,
     recurrence,
     reduce,
     resampling,
@@ -85,7 +86,7 @@ class Lowering:
                 return NHWC
             case Recurrence():
                 return NCHW
-        return None
+        return positions.required_order(node) if isinstance(node.op, positions.OPERATORS) else None
 
     def stage(self, node: Node, specializer: Specializer, layouts: Layouts) -> Stage:
         x, y = node.inputs[0], node.output
@@ -145,7 +146,7 @@ class Lowering:
                 return basic.relayout_stage(x, order, shape[1], target)
             case Copy():
                 return basic.shift_stage(Input(x, SAME_BOX), order, target)
-        raise NotImplementedError(op)
+        return positions.stage(node, specializer, order, target)
 
     def _pad(self, op: Pad, x: Value, shape: Shape, order: Order) -> Stage:
         before: list[Size] = [0] * 5
@@ -177,7 +178,7 @@ def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
             return False
         case Map() | LookUp() | Copy() | Gather() | Reduce() | Rowwise():
             return NHWC not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
-    return False
+    return isinstance(node.op, positions.OPERATORS) and layouts.orders[node.output] != NHWC
 
 
 def _key(node: Node) -> tuple[Filter, DType]:
