@@ -26,6 +26,13 @@ def stackable(draw, ranks):
     return Problem("conv_transpose", shape, (depth, columns, *kernel), geometry, layout=layout)
 
 
+@st.composite
+def deep(draw):
+    """Pointwise layers whose sums take several blocks."""
+    depth, columns = draw(st.integers(24, 700)), draw(st.integers(17, 100))
+    return Problem("conv", (1, depth, draw(st.integers(1, 60))), (columns, depth, 1), {})
+
+
 def widened(problem):
     """Channels-first, with rows that fill a vector."""
     geometry = {key: value for key, value in problem.geometry.items() if key != "output_size"}
@@ -38,6 +45,7 @@ CONVOLUTIONS = ["conv", "conv_transpose", "depthwise_conv"]
 METHODS = {
     "direct": problems(CONVOLUTIONS),
     "skipping direct": problems(["conv", "conv_transpose"]),
+    "inner product": problems(["conv", "conv_transpose"]) | deep(),
     "planar": problems(CONVOLUTIONS).map(widened),
     "depthwise": problems(["depthwise_conv", "conv_transpose"]),
     "winograd": problems(["conv", "conv_transpose"]) | stackable([2, 3]),
@@ -52,7 +60,9 @@ METHODS = {
 @settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(data=st.data(), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
 def test_forced_method(name, data, seed, isa):
-    dtype = data.draw(st.sampled_from(DTYPES[:3] if name in ("planar", "skipping direct") else DTYPES))
+    dtype = data.draw(
+        st.sampled_from(DTYPES[:3] if name in ("planar", "skipping direct", "inner product") else DTYPES)
+    )
     problem = with_dtype(data.draw(METHODS[name]), dtype, seed)
     with using(isa), forcing_method(name, seed) as used:
         layer, cut_layer = problem.layer(), problem.layer()

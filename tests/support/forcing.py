@@ -16,6 +16,7 @@ def forcing_method(name, seed):
     used = []
 
     def choose(geometry, size, target, exact):
+        target = replace(target, spare_adders=True)
         allowed = [m for m in candidates(geometry, size, target) if m.exact or not exact]
         named = [method for method in allowed if method.name == name]
         if not named:

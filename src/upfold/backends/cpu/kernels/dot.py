@@ -161,19 +161,14 @@ class DotTile:
         sums[:] = state[:-2]
 
     def accumulate_paired(
-        self,
-        k: Builder,
-        sums: list[Float],
-        rows: Sequence[Pointer],
-        count: Int,
-        weights: Pointer,
-        ahead: Int | None,
+        self, k: Builder, state: Carry, rows: Sequence[Pointer], count: Int, weights: Pointer, pace: Int
     ) -> None:
-        """`count` triples of terms, the first two of each by Winograd's inner product, without its corrections.
+        """`count` triples of terms, the first two of each by Winograd's inner product, uncorrected.
 
-        `rows` lists the triples' first terms for all rows, then their second, then their third.
+        `rows` lists the triples' first terms for all rows, then their second, then their third. After the
+        sums, `state` has an address that is prefetched, and goes on by twice the `pace` for each triple.
         """
-        state: Carry = [*sums, weights]
+        state.append(weights)
         with k.repeat(0, count * FLOAT, FLOAT, state) as offset:
             b0, b1 = (self.load_step(k, state[-1] + i * self.step_bytes) for i in range(2))
             for r in range(self.rows):
@@ -181,13 +176,14 @@ class DotTile:
                 for v in range(self.vectors):
                     at = r * self.vectors + v
                     state[at] = state[at].plus_product(a0 + b1[v], a1 + b0[v])
-                k.keep_order(*state[at + 1 - self.vectors : at + 1])
+                k.keep_order()
             state[-1] += 2 * self.step_bytes
             self._add_by_rows(k, state, rows[2 * self.rows :], offset)
-            for step in range(-2, 1) if ahead is not None else ():
-                k.prefetch(state[-1] + ahead + step * self.step_bytes, level=2)
             state[-1] += self.step_bytes
-        sums[:] = state[:-1]
+            for _ in range(2):
+                k.prefetch(state[-2], level=2)
+                state[-2] += pace
+        state.pop()
 
     def accumulate_present(
         self, k: Builder, sums: list[Float], rows: Sequence[Pointer], span: tuple[Int, Int], weights: Pointer

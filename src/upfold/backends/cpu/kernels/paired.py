@@ -8,12 +8,12 @@ The sums `a + b` lose the smaller operand, so each row is first scaled to the si
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term
 from upfold.backends.cpu.kernels.epilogue import Epilogue
-from upfold.backends.cpu.kernels.long_sums import LongSums
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
@@ -28,6 +28,7 @@ _LARGEST = (127 + 110) << 23
 
 class PairedRecord(DirectRecord):
     factors = Address()  # for each term, what its weights were divided by
+    block = Number()  # triples that all rows take before the next, a multiple of the lanes
     triples = Number()  # triple `i` has the terms `i`, `triples + i` and `2 * triples + i`
 
 
@@ -48,7 +49,7 @@ class PairedDirect(Direct):
         """The workspace beyond `workspace`."""
         tile = self.tile
         row = 3 * ceil_div(terms, 3 * tile.lanes) * tile.lanes + tile.lanes
-        return (batch + tile.rows) * (row + 2) * FLOAT + 4 * CACHE_LINE
+        return (batch + tile.rows) * ((row + 2) * FLOAT + tile.step_bytes) + 4 * CACHE_LINE
 
     def _multiply(
         self,
@@ -70,19 +71,29 @@ class PairedDirect(Direct):
             height, panel = (count - first).at_most(batch), [first_panel]
             with k.repeat(0, height, tile.rows) as row:
                 rows.pack(row, lists[0] + (first + row) * WORD, terms)
+            # While one block of weights is in use, its tiles fetch the next.
+            pace = (
+                k.integer(3 * tile.step_bytes // 2).ceil_div(height.ceil_div(tile.rows)).at_most(CACHE_LINE)
+            )
             with k.repeat(*columns, tile.columns, panel) as column:
                 channel = record.out_channel + column.at_most(record.columns - tile.columns)
-                with k.repeat(0, height, tile.rows) as row:
-                    ahead = (
-                        tile.share_ahead(row // tile.rows, record.panel_bytes) if self.prefetches else None
-                    )
-                    entry = (first + row) * WORD
-                    epilogue.store(
-                        tile.finish(rows.multiply(row, panel[0], ahead)),
-                        tile.columns,
-                        channel,
-                        lambda i: [k.load_pointer(addresses + entry + i * WORD) for addresses in lists[1:]],
-                    )
+                with k.repeat(0, record.triples, record.block) as start:
+                    span = start, (start + record.block).at_most(record.triples)
+                    ahead = [panel[0] + (span[1] * 3 + HEAD) * tile.step_bytes]
+                    with k.repeat(0, height, tile.rows, ahead) as row:
+                        sums = rows.multiply(row, span, panel[0], ahead, pace)
+                        with k.when(span[1] < record.triples):
+                            rows.set_aside(row, sums)
+                        with k.when(span[1] >= record.triples):
+                            entry = (first + row) * WORD
+                            epilogue.store(
+                                tile.finish(rows.finished(row, sums, panel[0])),
+                                tile.columns,
+                                channel,
+                                lambda i: [
+                                    k.load_pointer(addresses + entry + i * WORD) for addresses in lists[1:]
+                                ],
+                            )
                 panel[0] += record.panel_bytes
 
 
@@ -92,13 +103,14 @@ class _Rows:
     def __init__(
         self, kernel: PairedDirect, k: Builder, record: PairedRecord, free: Pointer, batch: Int
     ) -> None:
-        self._k, self._tile, self._long, self._record = k, kernel.tile, kernel.long_sums, record
+        self._k, self._tile, self._record = k, kernel.tile, record
         self._vector = k.lanes * FLOAT
         self._block = 3 * kernel.tile.rows * self._vector
         self._row_bytes = record.triples.ceil_div(k.lanes) * (3 * self._vector)
         self._gathered = free + (-free.to_int() & CACHE_LINE - 1)
         self._packed = self._gathered + (self._row_bytes + self._vector) * kernel.tile.rows
-        self._scales = self._packed + batch * self._row_bytes
+        self._sums = self._packed + batch * self._row_bytes
+        self._scales = self._sums + batch * kernel.tile.step_bytes
         self._corrections = self._scales + batch * FLOAT
 
     def pack(self, first: Int, pixels: Pointer, terms: tuple[Pointer, Int]) -> None:
@@ -154,24 +166,45 @@ class _Rows:
             state[:] = [state[0].plus_product(*parts[:2]), state[1] + self._block]
         return across_lanes(state[0], Float.__add__)
 
-    def multiply(self, first: Int, panel: Pointer, ahead: Int | None) -> list[Float]:
-        """A tile's sums, with their biases."""
-        k, tile, triples = self._k, self._tile, self._record.triples
-        rows, corrections = self._packed + first * self._row_bytes, self._corrections + first * FLOAT
-        columns = tile.load_step(k, panel + CORRECTIONS * tile.step_bytes)
-        sums = [column - row for row in k.broadcasts(corrections, tile.rows) for column in columns]
-        long_sums = LongSums(k, tile.sum_count, self._long)
-        with (
-            long_sums.blocks(k.integer(0), triples, k.lanes, sums, 2 * k.lanes) as span,
-            k.repeat(*span, k.lanes, sums) as index,
-        ):
-            start = rows + index * (self._block // k.lanes)
+    def multiply(
+        self, first: Int, span: tuple[Int, Int], panel: Pointer, ahead: list[Pointer], pace: Int
+    ) -> list[Float]:
+        """A tile's sums through the end of a span of triples. Each span is summed by itself, for accuracy."""
+        k, tile = self._k, self._tile
+        state = [*[k.constant(0)] * tile.sum_count, *ahead]
+        with k.repeat(*span, k.lanes, state) as index:
+            start = self._packed + (first * self._row_bytes + index * (self._block // k.lanes))
             sources = [start + i * self._vector for i in range(3 * tile.rows)]
             weights = panel + (index * 3 + HEAD) * tile.step_bytes
-            tile.accumulate_paired(k, sums, sources, (triples - index).at_most(k.lanes), weights, ahead)
-        long_sums.finish(sums)
+            tile.accumulate_paired(k, state, sources, (span[1] - index).at_most(k.lanes), weights, pace)
+        *sums, ahead[0] = state
+        with k.when(span[0] > 0, sums):
+            sums[:] = map(Float.__add__, sums, self._aside(first))
+        return sums
+
+    def set_aside(self, first: Int, sums: list[Float]) -> None:
+        for index, vector in enumerate(sums):
+            self._k.store(self._sums + first * self._tile.step_bytes + index * self._vector, vector)
+
+    def _aside(self, first: Int) -> list[Float]:
+        start = self._sums + first * self._tile.step_bytes
+        return [self._k.load(start + index * self._vector) for index in range(self._tile.sum_count)]
+
+    def finished(self, first: Int, sums: list[Float], panel: Pointer) -> list[Float]:
+        """Corrected, scaled back, and with their biases."""
+        k, tile, corrections = self._k, self._tile, self._corrections + first * FLOAT
+        pairs = product(
+            k.broadcasts(corrections, tile.rows), tile.load_step(k, panel + CORRECTIONS * tile.step_bytes)
+        )
+        sums = [total - column - row for total, (row, column) in zip(sums, pairs, strict=True)]
         with k.when(k.load(corrections, tile.rows).is_nan().any(), sums):
-            sums[:] = self._with_plain_rows(sums, rows, corrections, panel)
+            self.set_aside(first, sums)
+            with (
+                k.repeat(0, tile.rows) as row,
+                k.when(k.read(Float, "float", corrections + row * FLOAT).is_nan()),
+            ):
+                self._multiply_plainly(first, row, panel)
+            sums[:] = self._aside(first)
         biases, scales = (tile.load_step(k, panel + step * tile.step_bytes) for step in (BIASES, SCALES))
         return [
             bias.plus_product(sums[r * tile.vectors + v] * size, scale)
@@ -179,27 +212,15 @@ class _Rows:
             for v, (bias, scale) in enumerate(zip(biases, scales, strict=True))
         ]
 
-    def _with_plain_rows(
-        self, sums: list[Float], rows: Pointer, corrections: Pointer, panel: Pointer
-    ) -> list[Float]:
-        """In a pair, an infinity would become NaN."""
+    def _multiply_plainly(self, first: Int, row: Int, panel: Pointer) -> None:
+        """Sets one row's sums aside. In a pair, an infinity would become NaN."""
         k, tile = self._k, self._tile
-        spilled = k.local(len(sums) * self._vector)
-        for index, vector in enumerate(sums):
-            k.store(spilled + index * self._vector, vector)
-        with (
-            k.repeat(0, tile.rows) as row,
-            k.when(k.read(Float, "float", corrections + row * FLOAT).is_nan()),
-        ):
-            plain = [k.constant(0)] * tile.vectors
-            with k.repeat(0, self._record.triples, 1, plain) as index:
-                start = rows + (
-                    index // k.lanes * self._block + (index & k.lanes - 1) * FLOAT + row * self._vector
-                )
-                for i in range(3):
-                    value = k.broadcast(start + i * tile.rows * self._vector)
-                    weights = tile.load_step(k, panel + (index * 3 + HEAD + i) * tile.step_bytes)
-                    plain[:] = [total.plus_product(value, w) for total, w in zip(plain, weights, strict=True)]
-            for v, vector in enumerate(plain):
-                k.store(spilled + row * tile.step_bytes + v * self._vector, vector)
-        return [k.load(spilled + index * self._vector) for index in range(len(sums))]
+        sums = [k.constant(0)] * tile.vectors
+        with k.repeat(0, self._record.triples, 1, sums) as index:
+            start = self._packed + (first * self._row_bytes + row * self._vector)
+            start += index // k.lanes * self._block + (index & k.lanes - 1) * FLOAT
+            for i in range(3):
+                value = k.broadcast(start + i * tile.rows * self._vector)
+                weights = tile.load_step(k, panel + (index * 3 + HEAD + i) * tile.step_bytes)
+                sums[:] = [total.plus_product(value, w) for total, w in zip(sums, weights, strict=True)]
+        self.set_aside(first + row, sums)

@@ -22,9 +22,9 @@ from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _FEWEST_TERMS = 24
-# With more, the sums are taken in blocks. They err about twice as much as plain ones.
-_LONGEST_PLAIN_SUM = 800
-_TRIPLE_CYCLES = 1.1  # for one vector of sums, as measured on Zen 5. Plain products take 1.5.
+import os
+
+_BLOCK = int(os.environ.get("KB", 64))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class PairedMethod(DirectMethod):
         sizes *= np.divide(1, scales, np.zeros_like(scales), where=scales > 0)
         for index, part in enumerate(parts):
             part[: terms - index * triples] = sizes[index * triples :][:triples]
-        steps[: HEAD - 1] = scales, -np.einsum("tc,tc->c", parts[0], parts[1], dtype=np.float64)
+        steps[: HEAD - 1] = scales, np.einsum("tc,tc->c", parts[0], parts[1], dtype=np.float64)
         panels = tile.pack(steps, biases)
         return PairedRecord.pack(
             **fields,
@@ -69,18 +69,18 @@ class PairedMethod(DirectMethod):
             batch=self._batch,
             factors=aligned_copy(np.pad(peaks * signs, (0, tile.lanes)), np.float32),
             triples=triples,
+            block=ceil_div(triples, ceil_div(triples, _BLOCK) * tile.lanes) * tile.lanes,
         )
 
     def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
-        terms = self.problem.longest_sum
-        kernel = PairedDirect(
-            self.tile, finish.formula, prefetches=prefetches, long_sums=terms > _LONGEST_PLAIN_SUM
-        )
-        return kernel, kernel.rows_bytes(terms, self._batch)
+        kernel = PairedDirect(self.tile, finish.formula)
+        return kernel, kernel.rows_bytes(self.problem.longest_sum, self._batch)
 
     def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
         tile = self.tile
-        multiplying = ceil_div(words, 3) * (tile.sum_count * _TRIPLE_CYCLES + 0.5) + 2 * tile.sum_count + 30
+        # As measured on Zen 5. Plain products would take 1.5 cycles for each vector of sums.
+        triple = tile.sum_count + 0.45 * tile.vectors + 0.12 * tile.rows
+        multiplying = ceil_div(words, 3) * triple + 2 * tile.sum_count + 30
         return multiplying, tile.rows * (3 * self.problem.target.vectors(words) + 4 * runs + 30)
 
 
