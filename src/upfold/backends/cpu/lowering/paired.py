@@ -22,9 +22,8 @@ from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _FEWEST_TERMS = 24
-import os
-
-_BLOCK = int(os.environ.get("KB", 64))
+# Triples in a block. From 48 to 256 they ran alike on Zen 5; without blocks, long sums lost a fifth.
+_BLOCK = 96
 
 
 @dataclass(frozen=True)
@@ -44,30 +43,20 @@ class PairedMethod(DirectMethod):
         return min(max(rows // self.tile.rows, 4), 64) * self.tile.rows
 
     def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
-        """Rows of the weights are scaled to one size, so that an input's size is that of its products."""
         terms, triples, tile = len(words), ceil_div(len(words), 3), self.tile
-        sizes = np.abs(words)
-        peaks = (sizes.max(axis=1).view(np.int32) & 0xFF << 23).view(np.float32)
-        reciprocals = np.divide(1, peaks, np.zeros_like(peaks), where=peaks > 0)[:, None]
-        sizes *= reciprocals
-        measures: Any = (sizes.max(axis=0).view(np.int32), sizes.sum(axis=0).view(np.int32))
-        scales = size_bits(*measures).view(np.float32)  # type: ignore[attr-defined]
-        # Inputs after a ReLU all have one sign, and their pairs' products would add up.
-        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), terms)
+        balanced, factors, scales = _balanced(words)
         steps = np.zeros((HEAD - 1 + 3 * triples, words.shape[1]), np.float32)
         parts = steps[HEAD - 1 :].reshape(triples, 3, -1).swapaxes(0, 1)
-        np.multiply(words, reciprocals * signs[:, None], out=sizes)
-        sizes *= np.divide(1, scales, np.zeros_like(scales), where=scales > 0)
         for index, part in enumerate(parts):
-            part[: terms - index * triples] = sizes[index * triples :][:triples]
-        steps[: HEAD - 1] = scales, np.einsum("tc,tc->c", parts[0], parts[1], dtype=np.float64)
+            part[: terms - index * triples] = balanced[index * triples :][:triples]
+        steps[: HEAD - 1] = scales, np.einsum("tc,tc->c", parts[0], parts[1])
         panels = tile.pack(steps, biases)
         return PairedRecord.pack(
             **fields,
             weights=panels,
             panel_bytes=panels[0].nbytes,
             batch=self._batch,
-            factors=aligned_copy(np.pad(peaks * signs, (0, tile.lanes)), np.float32),
+            factors=aligned_copy(np.pad(factors, (0, tile.lanes)), np.float32),
             triples=triples,
             block=ceil_div(triples, ceil_div(triples, _BLOCK) * tile.lanes) * tile.lanes,
         )
@@ -82,6 +71,27 @@ class PairedMethod(DirectMethod):
         triple = tile.sum_count + 0.45 * tile.vectors + 0.12 * tile.rows
         multiplying = ceil_div(words, 3) * triple + 2 * tile.sum_count + 30
         return multiplying, tile.rows * (3 * self.problem.target.vectors(words) + 4 * runs + 30)
+
+
+def _balanced(weights: Array) -> tuple[Array, Array, Array]:
+    """The weights over a factor for each row and a scale for each column, and those. All are exact.
+
+    With rows of one size, an input times its factor is as large as its products. So the errors, which follow
+    the largest of those, stay in proportion to the layer on absolute values.
+    """
+    squares = np.einsum("tc,tc->t", weights, weights, dtype=np.float64) / weights.shape[1]
+    factors = np.ldexp(np.float32(squares > 0), np.frexp(np.sqrt(squares))[1].clip(-125) - 1)
+    # Inputs after a ReLU all have one sign, and their pairs' products would add up.
+    factors *= np.random.default_rng(0).choice(np.float32([-1, 1]), len(weights))
+    balanced = np.multiply(weights, _reciprocals(factors)[:, None], order="C")
+    sizes = np.abs(balanced)
+    bits: Any = size_bits(sizes.max(axis=0).view(np.int32), sizes.sum(axis=0).view(np.int32))
+    balanced *= _reciprocals(scales := bits.view(np.float32))
+    return balanced, factors, scales
+
+
+def _reciprocals(values: Array) -> Array:
+    return np.divide(1, values, np.zeros_like(values), where=values != 0)
 
 
 def propose_paired(problem: Problem, size: Box) -> Iterator[PairedMethod]:
