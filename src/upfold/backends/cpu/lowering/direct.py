@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import Any
 
 import numpy as np
 
 from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, taps_present
-from upfold.backends.axes import NHWC, Box, C, X, Z, pixels
+from upfold.backends.axes import NHWC, Box, C, N, X, Z, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.records import Packed
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
@@ -37,6 +37,7 @@ from upfold.support.types import Array
 _CALL_CYCLES = 150  # roughly, to list a box's addresses and enter the loops
 _MATRIX_STEP_CYCLES = 22  # for 16 x 16 sums, with loading the weights from the second cache
 _MOST_INSIDE = 0.8  # of the taps; with more outside the padding, skipping cannot pay for its regions
+_FEW_OUTPUTS = 4  # pixels, as from a kernel about as large as its input
 _REGIONS = 4  # in a box whose padding is skipped, as a rule
 _PREFETCHED_BYTES = 64 << 10  # smaller weights stay in the caches between boxes
 
@@ -49,6 +50,7 @@ class DirectMethod(Method):
     pixels_in_row: int = 1
     # Below 1, the share of the products that miss the padding. The kernel then skips the others.
     inside: float = 1
+    region_pixels: float = inf  # how many pixels skip the same taps, on average. Only they can share a tile.
 
     @property
     def name(self) -> str:
@@ -161,7 +163,7 @@ class DirectMethod(Method):
 
         def cycles(box: Box) -> float:
             # Boxes differ a little in size, so on average half of the last tile is wasted.
-            tiles = pixels(box) / (stride * tile.rows) + 0.5 * regions
+            tiles = pixels(box) / (stride * min(tile.rows, self.region_pixels)) + 0.5 * regions
             lists = (
                 _CALL_CYCLES * regions
                 + tiles * (tile.rows * 0.5 + gathering)
@@ -197,6 +199,7 @@ class MatrixMethod(DirectMethod):
 
 
 def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
+    problem = replace(problem, few_outputs=pixels(size) <= _FEW_OUTPUTS)
     arithmetic = _arithmetic(problem)
     run = gcd(*(arithmetic.words(_run_taps(problem, taps) * problem.depth) for taps in problem.axes[2]))
     runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
@@ -211,7 +214,7 @@ def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
 
 def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     """For layers that read mostly padding, as those with a long dilation do."""
-    numbers, inside = problem.numbers, 1.0
+    numbers, inside, region_pixels = problem.numbers, 1.0, float(size[N])
     if numbers.integer or not numbers.finite or not problem.bordered:
         return
     for axis, outputs in zip(problem.axes, size[Z:C], strict=True):
@@ -219,9 +222,10 @@ def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
         length = ceil_div(outputs, axis[0].out_step) * axis[0].in_step
         shifts = [abs(t.in_offset + j * t.gap) for t in axis for j in range(t.count)]
         inside *= max(sum(max(1 - shift / length, 0) for shift in shifts), 1) / len(shifts)
+        region_pixels *= max(outputs / (axis[0].out_step + sum(0 < shift < length for shift in shifts)), 1)
     if inside < _MOST_INSIDE:
         for method in propose_direct(replace(problem, may_copy=False), size):
-            yield replace(method, inside=round(inside, 2) or 0.01)
+            yield replace(method, inside=round(inside, 2) or 0.01, region_pixels=round(region_pixels))
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
@@ -238,7 +242,8 @@ def _is_staged(problem: Problem) -> bool:
     That pads it, converts it, joins short runs of channels, or lets a run's last word overhang.
     """
     arithmetic = _arithmetic(problem)
-    short_runs = arithmetic.words(problem.depth) < problem.target.lanes and problem.axes[2][0].count > 1
+    shallow = arithmetic.words(problem.depth) < problem.target.lanes
+    short_runs = (shallow or problem.few_outputs) and problem.axes[2][0].count > 1
     unfit = problem.numbers.dtype != arithmetic.input_dtype or problem.depth % arithmetic.per_word > 0
     return problem.may_copy and (problem.bordered or short_runs or unfit)
 

@@ -54,6 +54,7 @@ class Problem:
     bordered: bool  # whether any tap falls outside the input
     numbers: Numbers
     may_copy: bool = True  # whether a padded copy of the input may be made
+    few_outputs: bool = False  # so few that a copy of the input costs nothing beside reading the weights
 
     @cached_property
     def phases(self) -> list[tuple[Taps, ...]]:

@@ -8,6 +8,7 @@ from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.target import Target
 from upfold.support.integers import ceil_div
 
@@ -54,7 +55,11 @@ def best_tile(
 
     def price(tile: DotTile) -> tuple[bool, float]:
         too_long = not arithmetic.integer and run * runs > _LONGEST_SUM * tile.fold
-        return too_long, _tile_count(tile, rows, columns) * tile_cycles(tile, run * runs, target)
+        cycles = tile_cycles(tile, run * runs, target)
+        if rows == 1 and run * runs * FLOAT > rates.L1_BYTES:
+            # It waits for memory, and every panel reads the row again.
+            cycles = max(cycles, run * runs * (tile.step_bytes / tile.fold + FLOAT) / target.far.l3)
+        return too_long, _tile_count(tile, rows, columns) * cycles
 
     return min(_tiles(run, columns, rows, arithmetic, target.isa), key=price)
 
