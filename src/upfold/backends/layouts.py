@@ -203,7 +203,8 @@ class _Draft:
         return copy
 
     def _order_of_inputs(self, node: Node) -> Order:
-        tensors = tensors_of(node)
+        """A tensor of one pixel lies in both orders, so larger ones decide."""
+        tensors = [x for x in tensors_of(node) if {*x.shape[2:]} != {1}] or tensors_of(node)
         nhwc = any(self._orders[x] == NHWC or (x, NHWC) in self._conversions for x in tensors)
         return NHWC if nhwc else NCHW
 

@@ -6,7 +6,6 @@ overlap, where one row alone would wait for each.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from upfold.backends.axes import Order
@@ -15,7 +14,6 @@ from upfold.backends.cpu.codegen.records import Number, Record
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.formulas import bind
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
-from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
@@ -85,7 +83,7 @@ class Rows(Kernel):
                     value = _along(each, evaluate, sources, row, values)
                     target = result if is_last else number
                     if each.totals:
-                        target.view.store(target.row(row), total_along_row(k, each.totals, length, value), 1)
+                        target.view.store(target.row(row), each.totals.along_row(k, length, value), 1)
                     elif "full" not in each.formula.kinds:
                         target.view.store(target.row(row), value(k.integer(0), 1), 1)
                     elif is_last:
@@ -119,17 +117,6 @@ def _along(
         return result
 
     return value
-
-
-def total_along_row(k: Builder, totals: Totals, count: Int, term: _Value) -> Any:
-    """The statistic of `count` terms, in every lane."""
-    vectors, rest = count >> k.lanes.bit_length() - 1, count & k.lanes - 1
-    total = [totals.widened(neutral := totals.neutral(k))]
-    with k.when(rest > 0, total):
-        exists = k.integers(range(k.lanes), "i32") < rest.resized("i32")
-        total[0] = totals.widened(k.select(exists, term(count - rest, rest), neutral))
-    totals.add(k, total, vectors, lambda index, _: term(index * k.lanes, None))
-    return totals.result(across_lanes(total[0], partial(totals.combine, k)), count)
 
 
 def _store_part(output: View, axis: int, row: Pointer, value: _Value) -> None:

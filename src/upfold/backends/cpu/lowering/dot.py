@@ -7,9 +7,9 @@ from upfold.backends.axes import AXES, NCHW, Box, X, tensor_axes
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
+from upfold.backends.cpu.kernels.panels import Side, pack_panel, panel_bytes
 from upfold.backends.cpu.llvm.emitter import FLOAT
-from upfold.backends.cpu.llvm.values import Int, Pointer
 from upfold.backends.cpu.lowering.basic import shift_stage
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage
@@ -20,18 +20,22 @@ from upfold.support.integers import ceil_div
 
 # Terms in a panel. One of four vectors then takes 32 KiB, which the first cache holds, and sums stay short.
 _DEPTH = 128
+_SPARE_PITCH = 16 * FLOAT  # holds a term of every row of a tile
 
 
 def dot_stage(node: Node, sizes: Sizes, target: Target) -> Stage:
     (a, b), y = node.inputs, node.output
     depth, columns = (max(size, 1) for size in sizes.shape(b.shape[-2:]))
-    tile = best_tile(1, _DEPTH, target.vectors(columns) * target.lanes, MANY_ROWS, Arithmetic.FLOATS, target)
+    rows = min(max(sizes[y.shape[-2]], 1), MANY_ROWS) if isinstance(y.shape[-2], int) else MANY_ROWS
+    tile = best_tile(1, _DEPTH, target.vectors(columns) * target.lanes, rows, Arithmetic.FLOATS, target)
     kernel = MatrixProduct(tile, tensor_axes(y.rank)[-2])
 
     def cycles(box: Box) -> float:
         rows = box[kernel.rows]
         panels = prod(box) / rows / box[X] * ceil_div(box[X], tile.columns)
-        return panels * (depth * tile.columns + ceil_div(rows, tile.rows) * tile_cycles(tile, depth, target))
+        return panels * (
+            2 * depth * tile.vectors + ceil_div(rows, tile.rows) * tile_cycles(tile, depth, target)
+        )
 
     stage = Stage(
         f"matrix product, tile {tile}",
@@ -40,7 +44,9 @@ def dot_stage(node: Node, sizes: Sizes, target: Target) -> Stage:
         cycles,
         NCHW,
         dtype="float32",  # the output holds partial sums
-        workspace=lambda box, aligned: _DEPTH * (tile.step_bytes + tile.rows * FLOAT),
+        workspace=lambda box, aligned: (
+            2 * panel_bytes(_DEPTH, max(tile.step_bytes, _SPARE_PITCH), tile.lanes)
+        ),
         unit=tuple({X: tile.columns, kernel.rows: tile.rows}.get(axis, 1) for axis in AXES),
     )
     if y.dtype == "float32":
@@ -57,23 +63,29 @@ class MatrixProduct(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         (a, b), output, tile, rows = arguments.inputs, arguments.output, self.tile, self.rows
-        panel, spare = arguments.workspace, arguments.workspace + _DEPTH * tile.step_bytes
+        panel, spare = (
+            arguments.workspace,
+            arguments.workspace + panel_bytes(_DEPTH, tile.step_bytes, k.lanes),
+        )
         with (
             output.positions([axis for axis in AXES if axis not in (rows, X)]) as batch,
             k.repeat(output.lo[X], output.hi[X], tile.columns) as column,
             k.repeat(0, a.hi[X], _DEPTH) as first,  # once even without any term
         ):
             terms, width = (a.hi[X] - first).at_most(_DEPTH), (output.hi[X] - column).at_most(tile.columns)
-            self._pack(b, b.address_at(batch | {rows: first, X: column}), panel, terms, width)
+            sides = Side(terms, b.stride[rows]), Side(width, b.stride[X])
+            pack_panel(b, b.address_at(batch | {rows: first, X: column}), *sides, panel, tile.step_bytes)
             with k.repeat(output.lo[rows], output.hi[rows], tile.rows) as row:
                 places = [batch | {rows: (row + i).at_most(output.hi[rows] - 1)} for i in range(tile.rows)]
-                sources = [
-                    _contiguous(a, a.address_at(place | {X: first}), terms, spare + i * _DEPTH * FLOAT)
-                    for i, place in enumerate(places)
-                ]
+                sources, stride = [a.address_at(place | {X: first}) for place in places], a.stride[X]
+                if a.dtype != "float32":
+                    height = (output.hi[rows] - row).at_most(tile.rows)
+                    pack_panel(
+                        a, sources[0], Side(terms, stride), Side(height, a.stride[rows]), spare, _SPARE_PITCH
+                    )
+                    sources, stride = [spare + i * FLOAT for i in range(tile.rows)], k.integer(_SPARE_PITCH)
                 sums = [k.constant(0)] * tile.sum_count
-                with k.when(terms > 0, sums):
-                    tile.accumulate(k, sums, sources, (k.integer(0), terms * FLOAT), panel)
+                tile.accumulate_strided(k, sums, sources, terms, stride, panel)
                 for i, vectors in enumerate(tile.finish(sums)):
                     with k.when(row + i < output.hi[rows]):
                         target = output.address_at(places[i] | {X: column})
@@ -81,28 +93,3 @@ class MatrixProduct(Kernel):
                             address, count = target + v * k.lanes * FLOAT, width - v * k.lanes
                             earlier = k.load(address, k.select(first > 0, count, k.integer(0)))
                             k.store(address, earlier + vector, count)
-
-    def _pack(self, b: View, start: Pointer, panel: Pointer, terms: Int, width: Int) -> None:
-        k, tile = b.k, self.tile
-        in_rows = b.stride[X].equals(b.item)
-        with k.loop(0, terms) as term:
-            source, target = start + term * b.stride[self.rows], panel + term * tile.step_bytes
-            for lane in range(0, tile.columns, k.lanes):
-                count = k.select(in_rows, width - lane, k.integer(0))
-                k.store(target + lane * FLOAT, b.load(source + lane * b.item, count))
-            with k.when(~in_rows):
-                _copy_strided(b, source, width, target)
-
-
-def _contiguous(a: View, start: Pointer, terms: Int, spare: Pointer) -> Pointer:
-    """A row as neighbouring float32 numbers: where it lies, or else copied to `spare`."""
-    k, row = a.k, [start]
-    with k.when(~(a.stride[X].equals(FLOAT) & int(a.dtype == "float32")), row):
-        _copy_strided(a, start, terms, spare)
-        row[0] = spare
-    return row[0]
-
-
-def _copy_strided(view: View, start: Pointer, count: Int, target: Pointer) -> None:
-    with view.k.loop(0, count) as index:
-        view.k.store(target + index * FLOAT, view.load(start + index * view.stride[X], 1), 1)

@@ -46,7 +46,7 @@ from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.recurrence import Recurrence
-from upfold.ir.ops.reduce import Reduce
+from upfold.ir.ops.reduce import Reduce, total_type
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.view import Transpose
 from upfold.ir.values import Value
@@ -116,7 +116,9 @@ class Lowering:
                 return pooling.pool_stage(op, pads, x, specializer.sizes.shape(y.shape), target)
             case Reduce("argmax", (axis,)):
                 return indexing.arg_max_stage(axis, x, shape, order)
-            case Reduce(_, axes) if order == NHWC and axes[0] >= 2:
+            case Reduce(_, axes) if (
+                order == NHWC and axes[0] >= 2 and total_type(op.statistic, x.dtype) == "float32"
+            ):
                 return pooling.global_pool_stage(op, x, shape, target)
             case Reduce():
                 return reduce.reduce_stage(op, x, shape, order, target)
@@ -200,6 +202,8 @@ def _finish(
 ) -> tuple[Input, Finish]:
     """The first operand, and the formula with the others."""
     inner = 1 if order == NHWC else y.rank - 1
+    if order != NHWC and not after_sums:  # a map's runs go on through axes of one element
+        inner = max((axis for axis, size in enumerate(y.shape) if size != 1), default=inner)
 
     def operand(x: Value) -> tuple[Input, OperandKind]:
         if after_sums and x.is_constant and x.shape == (1, y.shape[1], *[1] * (y.rank - 2)):
