@@ -6,6 +6,7 @@ polynomial at one point. Points come in opposite pairs, which halves the work of
 
 from dataclasses import dataclass
 from functools import cache
+from math import lcm
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from upfold.support.lazy import cached_property
 from upfold.support.types import Array
 
 # For a number of points, the positive ones. They were picked from short binary fractions to keep the worst
-# output's error low. Integers need those of 3 and 4 to be whole.
+# output's error low.
 _PAIRS = {
     3: (1.0,),
     4: (1.0,),
@@ -27,6 +28,8 @@ _PAIRS = {
     12: (0.375, 0.6875, 1.0, 1.4375, 2.8125),
 }
 MAX_POINTS = max(_PAIRS)
+# For integers. With more points, transformed 8-bit values would not fit int16.
+WHOLE_PAIRS = {3: (1.0,), 4: (1.0,), 6: (1.0, 2.0)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Transform:
     data: Array  # points x inputs
     kernel: Array  # points x taps
     inverse: Array  # outputs x points
+    divisor: int = 1  # its results are so many times too large
 
     @cached_property
     def amplification(self) -> Array:
@@ -44,14 +48,16 @@ class Transform:
 
 
 @cache
-def cook_toom(outputs: int, taps: int) -> Transform:
+def cook_toom(outputs: int, taps: int, whole: bool = False) -> Transform:
+    """`whole` matrices hold only integers."""
     count = outputs + taps - 1
     if taps == 1:
         return Transform(np.eye(count), np.ones((count, 1)), np.eye(count))
     if outputs == 1:
         return Transform(np.eye(count), np.eye(count), np.ones((1, count)))
+    pairs = WHOLE_PAIRS if whole else _PAIRS
     # The last point is infinity, and zero fills the place that the pairs leave.
-    points = [0.0] * (1 - count % 2) + [sign * p for p in _PAIRS[count] for sign in (1, -1)]
+    points = [0.0] * (1 - count % 2) + [sign * p for p in pairs[count] for sign in (1, -1)]
 
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
@@ -59,5 +65,10 @@ def cook_toom(outputs: int, taps: int) -> Transform:
     others = [points[:i] + points[i + 1 :] for i in range(len(points))]
     data = np.array([[*np.poly(roots)[::-1], 0.0] for roots in others] + [np.poly(points)[::-1]])
     norms = [np.prod([p - root for root in roots]) for p, roots in zip(points, others, strict=True)]
-    kernel = evaluation(taps) / np.array([*norms, 1.0])[:, None]
-    return Transform(data, kernel, evaluation(outputs).T)
+    divisor = lcm(*map(int, norms)) if whole else 1
+    kernel, inverse = evaluation(taps) * divisor / np.array([*norms, 1.0])[:, None], evaluation(outputs).T
+    if divisor > 2:
+        # The weights grow most at infinity, so the inverse takes a part of that factor.
+        kernel[-1] /= 2
+        inverse[:, -1] *= 2
+    return Transform(data, kernel, inverse, divisor)

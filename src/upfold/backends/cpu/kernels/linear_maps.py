@@ -9,7 +9,7 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.llvm.values import Float, Int
 from upfold.support.types import Array
 
-# Integers can only take matrices of 0, 1 and -1.
+# Integers can only take matrices of whole numbers.
 V = TypeVar("V", Float, Int)
 
 
@@ -81,5 +81,6 @@ def _combine(k: Builder, factors: Array, values: Sequence[V]) -> V:
 
 
 def _scaled(k: Builder, value: V, factor: float, addend: V | None) -> V:
-    assert isinstance(value, Float)
+    if isinstance(value, Int):
+        return value * int(factor) if addend is None else addend + value * int(factor)
     return value * k.factor(factor) if addend is None else addend.plus_product(value, k.factor(factor))
