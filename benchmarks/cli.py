@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Literal
 
 import typer
@@ -122,6 +123,47 @@ def model(
     for count in _integers(threads):
         runs.append(run_contest(named, libraries, Settings(count), duration))
         _publish(runs, json)
+    _exit_if_upfold_failed(runs)
+
+
+@app.command()
+def networks(
+    folder: Annotated[Path, Argument(help="Where the ONNX files are kept. Missing ones are exported.")],
+    only: Annotated[str, Option(help="Keep the networks whose name has one of these.")] = "",
+    int8: Annotated[bool, Option("--int8", help="Time four of them, quantized by ONNX Runtime.")] = False,
+    threads: Threads = "2",
+    peers: Peers = "onnxruntime,openvino",
+    duration: Duration = 0.3,
+) -> None:
+    """Time the catalog's 16 networks, with fixed and with free sizes, beside ONNX Runtime and OpenVINO."""
+    from benchmarks.networks import NETWORKS, QUANTIZED, network_problem, print_networks
+
+    names = [name for name in (QUANTIZED if int8 else NETWORKS) if _matches(name, only)]
+    problems, runs = [(name, network_problem(name, folder, int8)) for name in names], []
+    for count in _integers(threads):
+        runs.append(run_contest(problems, _choose_libraries(peers, True), Settings(count), duration))
+        print_networks(runs[-1])
+    _exit_if_upfold_failed(runs)
+
+
+@app.command()
+def operators(
+    count: Annotated[int, Argument(min=1, help="How many to draw.")] = 110,
+    seed: Annotated[int, Option(help="Of the draw.")] = 0,
+    only: Annotated[str, Option(help="Keep those whose description has one of these.")] = "",
+    worst: Annotated[int, Option(min=1, help="How many to list.")] = 20,
+    threads: Threads = "2",
+    duration: Duration = 0.015,
+) -> None:
+    """Time random single operators of odd shapes beside ONNX Runtime, and list the worst ratios."""
+    from benchmarks.operators import print_worst, random_operators
+
+    runs = []
+    for each in _integers(threads):
+        with TemporaryDirectory() as folder:
+            problems = (it for it in random_operators(count, seed, Path(folder)) if _matches(it[0], only))
+            runs.append(run_contest(problems, ["onnxruntime", UPFOLD], Settings(each), duration))
+        print_worst(runs[-1], worst)
     _exit_if_upfold_failed(runs)
 
 

@@ -18,6 +18,7 @@ from benchmarks.worker import Crashed, Refused, Worker
 _ROUNDS = 3
 _UPFOLD_LAYER_TOLERANCE, _PEER_LAYER_TOLERANCE = 1e-5, 1e-3
 _FLOAT16_TOLERANCE = 1e-3
+_BFLOAT16_TOLERANCE = 0.2  # for a whole network
 # Against the rounded float64 result, which an exact 8-bit one can miss by a step near a tie.
 _UPFOLD_STEPS, _PEER_STEPS = 1, 3
 # A peer's way this many times slower than the best, in two brief timings, cannot win and sits the rounds out.
@@ -150,7 +151,7 @@ def _fault(timing: Timing, problem: Problem) -> str:
 
 def _tolerance(timing: Timing, problem: Problem) -> float:
     if not isinstance(problem, LayerProblem):
-        return problem.tolerance
+        return _BFLOAT16_TOLERANCE if timing.stand_in else problem.tolerance
     if problem.x.dtype == "float16" and not timing.stand_in:
         return _FLOAT16_TOLERANCE
     return _UPFOLD_LAYER_TOLERANCE if timing.library == UPFOLD else _PEER_LAYER_TOLERANCE

@@ -106,6 +106,7 @@ class ModelProblem:
     output_names: tuple[str, ...]
     tflite: bool = False
     tolerance: float = 2e-3  # Of `relative_error`.
+    with_free_sizes: Path | None = None  # The same model, which upfold then runs too.
 
 
 Problem = LayerProblem | ModelProblem

@@ -14,10 +14,14 @@ _LARGE_FLOPS = 500e6
 _NOTICEABLE_LOAD = 0.1
 
 
-def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None:
+def print_setting(run: Run) -> None:
     peak = f", measured peak {run.peak_gflops:.0f} GFLOP/s" if run.peak_gflops else ""
     print(f"\n{run.processor}, {run.threads} thread(s), method {run.method}{peak}.")
     print(", ".join(f"{name} {version.partition('-')[0]}" for name, version in run.versions.items()) + ".")
+
+
+def print_run(run: Run, markdown: bool = False, every_way: bool = False) -> None:
+    print_setting(run)
     print("A ratio is the peer's time over upfold's. NCHW: channels-first in and out, on both sides.")
     if run.dtype != "float32":
         _print_beside_float32(run, markdown)
@@ -177,7 +181,7 @@ def _print_models(results: list[Result], markdown: bool) -> None:
     rows = [
         [
             result.name,
-            timing.library,
+            timing.library + " in bfloat16" * timing.stand_in,
             milliseconds(timing.seconds),
             cell(speedup(result.upfold(), timing) if timing.library != UPFOLD else None),
             cell(timing.error, ".1e"),

@@ -21,7 +21,7 @@ class Timing:
     error: float | None = None
     largest_difference: float | None = None
     failure: str = ""
-    stand_in: bool = False  # The float32 form of a layer of another type.
+    stand_in: bool = False  # At another precision than the problem's.
 
 
 @dataclass

@@ -12,6 +12,7 @@ from typing import Protocol, cast
 from benchmarks.problems import Array, LayerProblem, ModelProblem, Problem, view_channels_first
 
 UPFOLD = "upfold"
+FREE_SIZES = "free sizes"  # One of its ways.
 # Our module's name, and the package that it needs.
 PEERS = {
     "pytorch": "torch",
@@ -53,7 +54,7 @@ class Way:
     name: str
     channels_first: bool
     prepare: Callable[[], Prepared]
-    stand_in: bool = False  # The float32 form of a layer of another type, timed for comparison.
+    stand_in: bool = False  # At another precision than the problem's, timed for comparison.
 
 
 class Library(Protocol):

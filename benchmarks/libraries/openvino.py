@@ -48,12 +48,14 @@ def _check_runs_in_8_bits(request: openvino.InferRequest) -> None:
 
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
-    def prepare() -> Prepared:
+    def prepare(precision: str = "f32") -> Prepared:
         model = _core().read_model(problem.path)
         model.reshape({name: list(array.shape) for name, array in problem.inputs.items()})
-        return _compile(model, problem.inputs, problem.output_names, settings)
+        return _compile(model, problem.inputs, problem.output_names, settings, precision)
 
     yield Way("channels_last" if problem.tflite else "channels_first", not problem.tflite, prepare)
+    if problem.with_free_sizes and "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        yield Way("bfloat16, its default", True, partial(prepare, "bf16"), stand_in=True)
 
 
 def _prepare_channels_last(model: openvino.Model, problem: LayerProblem, settings: Settings) -> Prepared:
@@ -77,9 +79,14 @@ def configuration(threads: int) -> dict[str, object]:
 
 
 def _compile(
-    model: openvino.Model, inputs: dict[str, Array], output_names: Sequence[str], settings: Settings
+    model: openvino.Model,
+    inputs: dict[str, Array],
+    output_names: Sequence[str],
+    settings: Settings,
+    precision: str = "f32",
 ) -> Prepared:
-    request = _core().compile_model(model, "CPU", configuration(settings.threads)).create_infer_request()
+    options = configuration(settings.threads) | {"INFERENCE_PRECISION_HINT": precision}
+    request = _core().compile_model(model, "CPU", options).create_infer_request()
     for name, array in inputs.items():
         request.get_tensor(name).data[...] = array
     # The base class's method skips the Python wrapper's sorting of inputs and outputs.

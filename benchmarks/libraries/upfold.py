@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import upfold
-from benchmarks.libraries import Prepared, Settings, Way
+from benchmarks.libraries import FREE_SIZES, Prepared, Settings, Way
 from benchmarks.onnx_layer import layer_model
 from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
 
@@ -42,6 +42,8 @@ def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
     upfold.set_num_threads(settings.threads)
     prepare = partial(_prepare_model, str(problem.path), problem.inputs, problem.output_names)
     yield Way(f"model/channels_{'last' if problem.tflite else 'first'}", not problem.tflite, prepare)
+    if free := problem.with_free_sizes:
+        yield Way(FREE_SIZES, True, partial(_prepare_model, str(free), problem.inputs, None))
 
 
 def build_layer(problem: LayerProblem, method: str, layout: str, device: str = "cpu") -> Any:
@@ -81,6 +83,8 @@ def _arguments(problem: LayerProblem, method: str) -> tuple[tuple[Array, ...], d
     return (problem.weight, problem.bias), options
 
 
-def _prepare_model(source: str | bytes, inputs: dict[str, Array], output_names: tuple[str, ...]) -> Prepared:
-    run = partial(upfold.load(source).run, inputs)
-    return Prepared(run, lambda: list(map(run().get, output_names)))
+def _prepare_model(
+    source: str | bytes, inputs: dict[str, Array], output_names: tuple[str, ...] | None
+) -> Prepared:
+    run = partial(upfold.load(source, fallback=False).run, inputs)
+    return Prepared(run, lambda: list(map((results := run()).get, output_names or results)))
