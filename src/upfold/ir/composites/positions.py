@@ -3,21 +3,23 @@
 import numpy as np
 
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Size
-from upfold.ir.expr import core, functions
+from upfold.ir.dims import Dims, Size
+from upfold.ir.expr import casts, core, functions
 from upfold.ir.ops.base import with_item
-from upfold.ir.ops.scan import Scan
+from upfold.ir.ops.scan import Iota
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
+from upfold.support.types import DType
 
 
 def iota(b: Builder, count: Size, axis: int = 0, rank: int = 1) -> Value:
     """0, 1, 2 and so on in int64, along one axis. The others have size 1."""
-    shape = with_item((1,) * rank, axis, count)
     if isinstance(count, int) and count >= 0:
         b.budget.compute(8 * count)
-        return b.reshape(constant(np.arange(count, dtype=np.int64)), shape)
-    return b.add(Scan(axis, exclusive=True), b.broadcast(constant(1, "int64"), shape))
+        steps = constant(np.arange(count, dtype=np.int64))
+    else:
+        steps = b.add(Iota(), b.broadcast(constant(False), [count]))
+    return b.reshape(steps, with_item((1,) * rank, axis, count))
 
 
 def arange(b: Builder, start: Value, step: Value, count: Size) -> Value:
@@ -34,10 +36,30 @@ def arange(b: Builder, start: Value, step: Value, count: Size) -> Value:
 def triangle(b: Builder, x: Value, diagonal: Value, upper: bool) -> Value:
     """Of the last two axes, with zeros elsewhere. `diagonal` is a scalar, which counts upwards."""
 
-    def kept(x: core.Expr, row: core.Expr, column: core.Expr, diagonal: core.Expr) -> core.Expr:
-        return core.where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
+    def kept(x: core.Expr, column: core.Expr, border: core.Expr) -> core.Expr:
+        return core.where(column < border if upper else column > border, 0, x)
 
-    return b.map(kept, x, iota(b, x.shape[-2], 0, 2), iota(b, x.shape[-1]), diagonal, dtype=x.dtype)
+    return b.map(kept, x, *_diagonal(b, x.shape[-2:], diagonal), dtype=x.dtype)
+
+
+def eye(b: Builder, shape: Dims, diagonal: Value, dtype: DType) -> Value:
+    return b.map(
+        lambda *places: casts.cast(core.equal(*places), dtype), *_diagonal(b, shape, diagonal), dtype=dtype
+    )
+
+
+def _diagonal(b: Builder, shape: Dims, diagonal: Value) -> tuple[Value, Value]:
+    """The columns of a matrix, and where each row meets the diagonal. Both are int32, for speed."""
+    rows, columns = shape
+    b.require.limit(2**31 - 1, columns, "a matrix of shape {} has too many columns", shape)
+
+    def border(row: core.Expr, diagonal: core.Expr, rows: core.Expr, columns: core.Expr) -> core.Expr:
+        return functions.clamp(row + functions.clamp(diagonal, -rows, columns), -1, columns)
+
+    sizes = (constant(size, "int64") for size in shape)
+    return b.cast(iota(b, columns), "int32"), b.map(
+        border, iota(b, rows, 0, 2), diagonal, *sizes, dtype="int32"
+    )
 
 
 def one_hot(b: Builder, indices: Value, depth: Size, axis: int, off: Value, on: Value) -> Value:

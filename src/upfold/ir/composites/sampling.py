@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -11,15 +12,20 @@ from upfold.ir.composites import indexing, statistics
 from upfold.ir.composites.positions import iota
 from upfold.ir.composites.selecting import SizeOf
 from upfold.ir.composites.shaping import unsqueeze
-from upfold.ir.dims import Size, product
+from upfold.ir.dims import Size, maximum, product
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Expr, at_least, convert, where, where_less
 from upfold.ir.expr.functions import clamp
-from upfold.ir.ops.indexing import Scatter
+from upfold.ir.ops.base import with_item
+from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.sample import Interpolation, Padding, Sample
 from upfold.ir.ops.window import Window
 from upfold.ir.values import Value, constant
-from upfold.support.errors import Error
+from upfold.support.errors import Error, Unsupported
+from upfold.support.integers import ceil_div
+
+_MOST_OVERLAP = 64  # blocks in one position along an axis, each an operand of a sum
+_SHORT_ROW = 64  # rows up to this length would leave many of a vector's lanes idle
 
 
 def grid_sample(
@@ -30,9 +36,13 @@ def grid_sample(
     if x.rank < 3 or grid.rank != x.rank:
         raise Error(complaint[0].format(*complaint[1:]))
     b.require.same_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], x.rank - 2), *complaint)
-    shape = (grid.shape[0], 1, *grid.shape[1:-1])
-    coordinates = [b.reshape(b.slice(grid, x.rank - 1, i, 1), shape) for i in reversed(range(x.rank - 2))]
-    return b.add(Sample(interpolation, padding, "centers" if align_corners else "edges"), x, *coordinates)
+    sizes = points = grid.shape[1:-1]
+    if isinstance(sizes[-1], int) and sizes[-1] <= _SHORT_ROW:
+        points = (*[1] * (len(sizes) - 1), product(sizes))
+    along_axes = (b.slice(grid, x.rank - 1, i, 1) for i in reversed(range(x.rank - 2)))
+    coordinates = [b.reshape(along, (grid.shape[0], 1, *points)) for along in along_axes]
+    y = b.add(Sample(interpolation, padding, "centers" if align_corners else "edges"), x, *coordinates)
+    return b.reshape(y, (*x.shape[:2], *sizes))
 
 
 def affine_grid(b: Builder, theta: Value, shape: Sequence[Size], align_corners: bool) -> Value:
@@ -58,28 +68,41 @@ def affine_grid(b: Builder, theta: Value, shape: Sequence[Size], align_corners: 
 
 def fold(b: Builder, x: Value, sizes: Sequence[Size], windows: Sequence[Window]) -> Value:
     """PyTorch's, or col2im: sums (batch, channels * taps, windows) into pictures of these `sizes`."""
-    taps, places, padded = constant([[0]]), constant([[0]]), []
-    for size, window in zip(sizes, windows, strict=True):
-        padded.append(length := size + sum(window.pads(size)))
-        taps = _extended(b, taps, length, window.kernel, window.dilation)
-        places = _extended(b, places, length, window.output_size(b.require, size), window.stride)
-    channels = x.shape[1] // (count := taps.shape[0])
-    shape = (x.shape[0], channels * count, places.shape[0])
+    kernel = [window.kernel for window in windows]
+    counts = [window.output_size(b.require, size) for window, size in zip(windows, sizes, strict=True)]
+    channels = x.shape[1] // prod(kernel)
+    shape = (x.shape[0], channels * prod(kernel), product(counts))
     b.require.same_shape(x.shape, shape, "the blocks must have shape {}, got {}", shape, x.shape)
-    targets = b.map(operator.add, taps, b.transpose(places, (1, 0)))
-    planes = b.reshape(x, (x.shape[0], channels, product(targets.shape)))
-    zeros = b.broadcast(constant(0, x.dtype), (*planes.shape[:2], product(padded)))
-    y = b.add(Scatter(2, "add"), zeros, b.reshape(targets, (1, 1, planes.shape[2])), planes)
-    y = b.reshape(y, (*y.shape[:2], *padded))
-    for axis, (size, window) in enumerate(zip(sizes, windows, strict=True), 2):
-        y = b.slice(y, axis, window.pads(size)[0], size)
-    return y
+    y = b.reshape(x, (x.shape[0] * channels, *kernel, *counts))
+    for size, window in zip(sizes, windows, strict=True):
+        y = _overlapped(b, y, len(windows) + 1, window, size)
+    return b.reshape(y, (x.shape[0], channels, *sizes))
 
 
-def _extended(b: Builder, places: Value, length: Size, count: Size, step: int) -> Value:
-    """A column of flat positions, each with `count` steps along a further axis of that `length`."""
-    grid = b.map(lambda at, n, i: at * n + i * step, places, constant(length, "int64"), iota(b, count))
-    return b.reshape(grid, (product(grid.shape), 1))
+def _overlapped(b: Builder, x: Value, axis: int, window: Window, size: Size) -> Value:
+    """Axis 1 has the taps of the windows along `axis`. It goes, and the next axis takes their place."""
+
+    def padded(x: Value, axis: int, before: Size, after: Size) -> Value:
+        return b.add(Pad(with_item([(0, 0)] * x.rank, axis, (before, after))), x) if before or after else x
+
+    stride, spacing, ahead = window.stride, window.dilation, window.pads(size)[0]
+    if stride > 1 and spacing > 1:  # zeros between the taps
+        spread = padded(unsqueeze(b, x, [2]), 2, 0, spacing - 1)
+        x, spacing = b.reshape(spread, with_item(x.shape, 1, window.kernel * spacing)), 1
+    # Each `stride` taps of a window fill one hop.
+    overlap, count = ceil_div(x.shape[1], stride), x.shape[axis]
+    if not isinstance(overlap, int) or overlap > _MOST_OVERLAP:
+        raise Unsupported(f"more than {_MOST_OVERLAP} blocks that overlap along an axis")
+    hops = maximum(ceil_div(ahead + size, stride), count + (overlap - 1) * spacing)
+    x = padded(x, 1, 0, overlap * stride - x.shape[1])
+    parts = (
+        padded(b.slice(x, 1, i * stride, stride), axis, i * spacing, hops - count - i * spacing)
+        for i in range(overlap)
+    )
+    y = b.map(lambda *parts: reduce(operator.add, parts), *parts)
+    y = b.transpose(y, (0, *range(2, axis + 1), 1, *range(axis + 1, y.rank)))
+    y = b.reshape(y, (*y.shape[: axis - 1], hops * stride, *y.shape[axis + 1 :]))
+    return b.slice(y, axis - 1, ahead, size)
 
 
 def deformed_taps(

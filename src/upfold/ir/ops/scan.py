@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Counting, and running sums and products."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,6 +12,22 @@ from upfold.ir.ops.base import Op, Permutation
 from upfold.ir.ops.indexing import require_arithmetic
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, 2 and so on in int64, for each element of a list. The elements themselves are not read."""
+
+    converts = False
+
+    def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
+        return [Type("int64", inputs[0].shape)]
+
+    def access(self, *shapes: Dims) -> list[Access]:
+        return [(Whole("it counts from the start of the axis"),)]
+
+    def evaluate(self, *arrays: Array) -> list[Array]:
+        return [np.arange(len(arrays[0]))]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Kernels that check and follow positions. `axes` are those to loop over, from the outermost inwards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from upfold.backends.cpu.codegen.builder import Builder
@@ -8,7 +10,15 @@ from upfold.backends.cpu.execution.tables import Fault
 from upfold.backends.cpu.kernels.inline import evaluate_inline
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving
 from upfold.backends.cpu.kernels.storage import converted
-from upfold.backends.cpu.kernels.walks import box_of, copy_element, copy_line, in_vectors, walk
+from upfold.backends.cpu.kernels.walks import (
+    Ranges,
+    box_of,
+    copy_element,
+    copy_line,
+    in_vectors,
+    rows_of,
+    walk,
+)
 from upfold.backends.cpu.llvm.emitter import Count
 from upfold.backends.cpu.llvm.values import Int, Pointer, Unsigned
 from upfold.ir.ops.indexing import Reduction, combined
@@ -22,14 +32,11 @@ class CheckIndices(Kernel):
     from_end: bool
 
     def emit(self, k: Builder, arguments: Arguments) -> Int:
-        output, source, (*outer, inner) = arguments.output, arguments.source, self.axes
+        output, source, inner = arguments.output, arguments.source, self.axes[-1]
         size, fault = k.load_int(arguments.inputs[1].base), Fault(k, arguments.workspace)
         least = -size if self.from_end and source.dtype.startswith("int") else k.integer(0)
-        first, width, steps = (
-            output.lo[inner],
-            output.length(inner),
-            [v.stride[inner] for v in (source, output)],
-        )
+        rows, width = rows_of(box_of(output, self.axes), source, output)
+        steps = source.stride[inner], output.stride[inner]
         contiguous = steps[0].equals(source.item) & steps[1].equals(output.item)
         k.write(fault.call, k.integer(0))
 
@@ -47,8 +54,7 @@ class CheckIndices(Kernel):
                 )
             k.store(target, k.select(wrong, index.like(0), index + (index >> 63 & size)), lanes)
 
-        with walk(box_of(output, outer), source, output) as (origin, target):
-            origin, target = origin + first * steps[0], target + first * steps[1]
+        with walk(rows, source, output) as (origin, target):
             with k.when(contiguous):
                 in_vectors(
                     k, width, lambda i, n: check(origin + i * source.item, target + i * output.item, n)
@@ -67,22 +73,15 @@ class TakeAlong(Kernel):
         output, (source, positions), inner = arguments.output, arguments.inputs, self.axes[-1]
         box, pitch, last = box_of(output, self.axes), source.stride[self.axis], source.hi[self.axis] - 1
         views, fixed = (source, positions, output), {source: self.axis}
-        by_rows = _is_one_for_each_row(positions, inner, output.length(inner)) & int(inner != self.axis)
+        rows, count = rows_of(box, *views, apart=self.axis)
+        by_rows = _is_one_for_each_row(positions, inner, count) & int(inner != self.axis)
         with k.when(~by_rows), walk(box, *views, fixed=fixed) as (origin, place, target):
             copy_element(source, output, origin + _position(positions, place, last) * pitch, target)
         if inner == self.axis:
             return
         with k.when(by_rows):
-            count, steps = output.length(inner), (source.stride[inner], output.stride[inner])
-            box[inner] = (output.lo[inner], output.lo[inner] + 1)
-            if self.axes[:-1] and (second := self.axes[-2]) != self.axis:
-                # Rows that follow each other with no gap are copied as one.
-                joined = positions.stride[second].equals(0)
-                for view, step in zip((source, output), steps, strict=True):
-                    joined &= view.stride[second].equals(count * step)
-                rows = k.select(joined, output.length(second), k.integer(1))
-                box[second], count = (*box[second], rows), count * rows
-            with walk(box, *views, fixed=fixed) as (origin, place, target):
+            steps = source.stride[inner], output.stride[inner]
+            with walk(rows, *views, fixed=fixed) as (origin, place, target):
                 origin += _position(positions, place, last) * pitch
                 copy_line(source, output, origin, target, count, steps)
 
@@ -97,16 +96,16 @@ class PutAlong(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, (source, positions, updates), inner = arguments.output, arguments.inputs, self.axes[-1]
-        one_row = {inner: (output.lo[inner], output.lo[inner] + 1)}
-        steps = (source.stride[inner], output.stride[inner])
-        with walk(box_of(output, self.axes) | one_row, source, output) as (origin, target):
-            copy_line(source, output, origin, target, output.length(inner), steps)
+        lines, count = rows_of(box_of(output, self.axes), source, output)
+        with walk(lines, source, output) as (origin, target):
+            copy_line(source, output, origin, target, count, (source.stride[inner], output.stride[inner]))
 
         box = {axis: (output.lo[axis], output.hi[axis].at_most(updates.hi[axis])) for axis in self.axes}
         box[self.axis] = (k.integer(0), updates.hi[self.axis])
         pitch, last = output.stride[self.axis], source.hi[self.axis] - 1
-        first, end, width = output.lo[self.axis], output.hi[self.axis], box[inner][1] - box[inner][0]
-        by_rows = _is_one_for_each_row(positions, inner, width) & int(inner != self.axis)
+        first, end, views = output.lo[self.axis], output.hi[self.axis], (updates, positions, output)
+        rows, width = rows_of(box, *views, apart=self.axis)
+        by_rows = _is_one_for_each_row(positions, inner, width)
         by_rows &= updates.stride[inner].equals(updates.item) & output.stride[inner].equals(output.item)
 
         def update(origin: Pointer, target: Pointer, lanes: Count) -> None:
@@ -121,24 +120,20 @@ class PutAlong(Kernel):
                     target, evaluate_inline(k, combined(self.reduction, output.dtype), values), lanes
                 )
 
-        for rows in (False, True) if inner != self.axis else (False,):
-            with (
-                k.when(by_rows if rows else ~by_rows),
-                walk(
-                    box | one_row if rows else box, updates, positions, output, fixed={output: self.axis}
-                ) as at,
-            ):
-                position = _position(positions, at[1], last)
+        def update_row(origin: Pointer, target: Pointer) -> None:
+            in_vectors(k, width, lambda i, n: update(origin + i * updates.item, target + i * output.item, n))
+
+        def each(ranges: Ranges, apply: Callable[[Pointer, Pointer], None]) -> None:
+            with walk(ranges, *views, fixed={output: self.axis}) as (origin, place, target):
+                position = _position(positions, place, last)
                 with k.when(position.within(first, end)):
-                    origin, target = at[0], at[2] + position * pitch
-                    if rows:
-                        in_vectors(
-                            k,
-                            width,
-                            lambda i, n: update(origin + i * updates.item, target + i * output.item, n),  # noqa: B023
-                        )
-                    else:
-                        update(origin, target, 1)
+                    apply(origin, target + position * pitch)
+
+        with k.when(~by_rows | int(inner == self.axis)):
+            each(box, partial(update, lanes=1))
+        if inner != self.axis:
+            with k.when(by_rows):
+                each(rows, update_row)
 
 
 def _is_one_for_each_row(positions: View, inner: int, width: Int) -> Int:

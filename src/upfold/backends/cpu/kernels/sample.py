@@ -9,7 +9,8 @@ from typing import NamedTuple
 from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.inline import evaluate_inline
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
+from upfold.backends.cpu.kernels.walks import gathered
 from upfold.backends.cpu.llvm.emitter import FLOAT, WORD, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.ir.ops.sample import Sample
@@ -43,7 +44,7 @@ class Interpolate(Kernel):
         source, *coordinates = arguments.inputs
         k, along_axes = source.k, []
         for axis, given in zip(SPATIAL[-len(coordinates) :], coordinates, strict=True):
-            at = _gathered(given, given.address_at(row) + columns * given.stride[X])
+            at = gathered(given, given.address_at(row) + columns * given.stride[X])
             operands, taps = [at, source.hi[axis].to_float().splat(k.lanes)], []
             for tap in self.op.taps():
                 place, weight = (evaluate_inline(k, part, operands) for part in tap)
@@ -61,7 +62,7 @@ class Interpolate(Kernel):
         output, source, k = arguments.output, arguments.source, arguments.source.k
         with k.repeat(0, output.length(C)) as channel:
             plane, at = origin + channel * source.stride[C], target + channel * output.stride[C]
-            total = _weighted(taps, [_gathered(source, plane + tap.offset) for tap in taps])
+            total = _weighted(taps, [gathered(source, plane + tap.offset).to_float() for tap in taps])
             with k.when(count >= k.lanes):
                 output.store(at, total)
             with k.when(count < k.lanes):
@@ -102,12 +103,3 @@ def _weighted(taps: list[_Tap], values: list[Float]) -> Float:
     for tap, value in zip(taps[1:], others, strict=True):
         total = total.plus_product(value, tap.weight)
     return total
-
-
-def _gathered(view: View, addresses: Pointer) -> Float:
-    k = view.k
-    bits = Int(k.code, f"i{8 * view.item}", k.lanes, "poison")
-    every = k.integer(1, "i1").splat(k.lanes)
-    name = f"llvm.masked.gather.{bits.suffix}.v{k.lanes}p0"
-    bits = bits.named(k.code.intrinsic(name, bits.type, addresses, every, bits))
-    return bits.as_float() if view.item == FLOAT else k.isa.from_half(k, bits.resized("i32"))

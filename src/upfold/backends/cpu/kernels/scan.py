@@ -1,16 +1,27 @@
-"""Running totals. Each line is taken in order from its start, so boxes never change a result."""
+"""Counting, and running totals. Each line is taken from its start, so boxes never change a result."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from upfold.backends.axes import X
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
 from upfold.backends.cpu.kernels.storage import converted, literal
 from upfold.backends.cpu.kernels.walks import box_of, in_vectors, walk
 from upfold.backends.cpu.llvm.emitter import WORD, Count
 from upfold.backends.cpu.llvm.values import Int, Pointer
 from upfold.ir.ops.scan import Scan
 from upfold.support.types import compute_type
+
+
+@dataclass(frozen=True)
+class Positions(Kernel):
+    """Of a list."""
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        output, first = arguments.output, arguments.output.lo[X]
+        target, steps = output.address_at({X: first}), k.integers(range(k.lanes)) + first
+        sweep(output, target, output.length(X), lambda i, lanes: k.store(target + i * WORD, steps + i, lanes))
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
 from upfold.backends.cpu.kernels.shuffles import across_lanes
-from upfold.backends.cpu.kernels.walks import box_of, copy_element, in_vectors, walk
+from upfold.backends.cpu.kernels.walks import box_of, copy_element, gathered, in_vectors, walk
 from upfold.backends.cpu.llvm.emitter import WORD, Carry, Count
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer, Unsigned
+from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer, Unsigned
 from upfold.ir.ops.sort import Ranking
 
 # Only the first; insertion of each new entry; or merge sort whenever twice the count have come together.
@@ -24,8 +24,8 @@ def _most(key: Int) -> int:
     return (1 << int(key.element[1:]) - 1) - 1
 
 
-def _keys(ranking: Ranking, source: View, address: Pointer, lanes: Count) -> Int:
-    k, value = source.k, source.load_value(address, lanes)
+def _keys(ranking: Ranking, source: View, value: Number) -> Int:
+    k = source.k
     if isinstance(value, Float):
         bits = value.bits()
         size = bits & _most(bits)
@@ -47,8 +47,8 @@ class _Leaders:
         key = k.integer(0, "i64" if source.item == WORD else "i32").splat(k.lanes)
         self.carry: Carry = [key.like(_most(key)), k.integer(0, "i32").splat(k.lanes)]
 
-    def add(self, address: Pointer, lanes: Count, positions: Int, exists: Int | None = None) -> None:
-        k, key = self._source.k, _keys(self._ranking, self._source, address, lanes)
+    def add(self, values: Number, positions: Int, exists: Int | None = None) -> None:
+        k, key = self._source.k, _keys(self._ranking, self._source, values)
         wins = key <= self.carry[0] if self._ranking.last_first else key < self.carry[0]
         wins = wins if exists is None else wins & exists
         self.carry[:] = [k.select(wins, key, self.carry[0]), k.select(wins, positions, self.carry[1])]
@@ -63,25 +63,37 @@ class _Leaders:
 
 @dataclass(frozen=True)
 class FirstAcross(Kernel):
-    """Each lane has a line of its own, and they lie `across` the contiguous axis."""
+    """Each lane has a line of its own, and they lie `across` an axis, which may be `contiguous`."""
 
     ranking: Ranking
     axis: int
     outer: tuple[int, ...]
     across: int
+    contiguous: bool
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, source = arguments.output, arguments.source
         start, length, step = output.lo[self.across], source.hi[self.axis], source.stride[self.axis]
+        width, pitch = output.length(self.across), source.stride[self.across]
+        dense = (gap := output.stride[self.across]).equals(WORD)
         with walk(box_of(output, self.outer), source, output) as (origin, target):
 
             def find(i: Int, lanes: Count) -> None:
-                leaders, column = _Leaders(self.ranking, source), origin + (start + i) * source.item
+                leaders, column = _Leaders(self.ranking, source), origin + (start + i) * pitch
+                offsets = k.integers(range(k.lanes)).at_most(width - 1) * pitch
                 with k.repeat(0, length, 1, leaders.carry) as index:
-                    leaders.add(column + index * step, lanes, index.resized("i32").splat(k.lanes))
-                k.store(target + (start + i) * WORD, leaders.carry[1].resized("i64"), lanes)
+                    at = column + index * step
+                    values = (
+                        source.load_value(at, lanes) if self.contiguous else gathered(source, at + offsets)
+                    )
+                    leaders.add(values, index.resized("i32").splat(k.lanes))
+                found, at = leaders.carry[1].resized("i64"), target + (start + i) * gap
+                with k.when(dense):
+                    k.store(at, found, lanes)
+                with k.when(~dense), k.repeat(0, k.lanes if lanes is None else lanes) as lane:
+                    k.write(at + lane * gap, found.lane(lane))
 
-            sweep(output, target + start * WORD, output.length(self.across), find)
+            sweep(output, target + start * WORD, width, find)
 
 
 @dataclass(frozen=True)
@@ -122,7 +134,7 @@ class RankLines(Kernel):
         def add(index: Int, lanes: Count) -> None:
             positions = k.integers(range(k.lanes), "i32") + index.resized("i32")
             exists = None if lanes is None else positions < length.resized("i32")
-            leaders.add(line + index * source.item, lanes, positions, exists)
+            leaders.add(source.load_value(line + index * source.item, lanes), positions, exists)
 
         in_vectors(k, length, add, leaders.carry)
         return leaders.overall()
@@ -162,7 +174,9 @@ class _Entries:
 
     def _offer(self, line: Pointer, lanes: Count, state: Carry, merges: bool) -> None:
         k, start = self._k, state[2]
-        keys = _keys(self._ranking, self._source, line + start * self._source.item, lanes)
+        keys = _keys(
+            self._ranking, self._source, self._source.load_value(line + start * self._source.item, lanes)
+        )
         joins = keys <= state[1]
         joins = joins if lanes is None else joins & (k.integers(range(k.lanes)) < lanes)
         with k.when(joins.any(), state):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.kernels.kernel import View, copy_run, for_moving
+from upfold.backends.cpu.kernels.kernel import View, copy_run, for_moving, sweep
 from upfold.backends.cpu.llvm.emitter import Carry, Count
-from upfold.backends.cpu.llvm.values import Int, Pointer
+from upfold.backends.cpu.llvm.values import Int, Number, Pointer
 
 # Along each axis, from the outermost loop inwards: where to start, where to stop, and perhaps a step.
 Ranges = Mapping[int, tuple[Int, ...]]
@@ -27,6 +28,31 @@ def walk(ranges: Ranges, *views: View, fixed: Mapping[View, int] | None = None) 
             pairs = zip(addresses, strides, strict=True)
             addresses = [at + index * stride[axis] if axis in stride else at for at, stride in pairs]
         yield addresses
+
+
+def rows_of(box: Ranges, *views: View, apart: int | None = None) -> tuple[Ranges, Int]:
+    """Ranges that give the start of each row along the last axis, and the rows' length.
+
+    Rows that follow each other with no gap in all `views` are taken as one, but never along the axis `apart`.
+    """
+    k, (*outer, inner) = views[0].k, box
+    count, joined = box[inner][1] - box[inner][0], k.integer(1, "i1")
+    ranges = {**box, inner: (box[inner][0], box[inner][0] + 1)}
+    for axis in takewhile(lambda axis: axis != apart, reversed(outer)):
+        for view in views:
+            joined &= view.stride[axis].equals(count * view.stride[inner])
+        rows = k.select(joined, box[axis][1] - box[axis][0], k.integer(1)).at_least(1)
+        ranges[axis], count = (*box[axis], rows), count * rows
+    return ranges, count
+
+
+def gathered(view: View, addresses: Pointer) -> Number:
+    """A vector from a vector of addresses, as `load_value` would give it."""
+    k, spilled = view.k, view.k.local(view.k.lanes * view.item)
+    bits, every = Int(k.code, f"i{8 * view.item}", k.lanes, "poison"), k.integer(1, "i1").splat(k.lanes)
+    name = f"llvm.masked.gather.{bits.suffix}.v{k.lanes}p0"
+    k.write(spilled, bits.named(k.code.intrinsic(name, bits.type, addresses, every, bits)))
+    return view.load_value(spilled)
 
 
 def in_vectors(
@@ -54,8 +80,17 @@ def copy_line(
 ) -> None:
     """`steps` are the bytes from one element to the next, in each of the two."""
     k = source.k
-    contiguous = steps[0].equals(source.item) & steps[1].equals(output.item)
+    contiguous, repeats = (steps[0].equals(step) & steps[1].equals(output.item) for step in (source.item, 0))
     with k.when(contiguous):
         copy_run(source, output, origin, target, count)
-    with k.when(~contiguous), k.loop(0, count) as index:
+    with k.when(repeats):
+        reader, writer = for_moving(source, output)
+        value = reader.load(origin, 1).lane(0).splat(k.lanes)
+        sweep(
+            output,
+            target,
+            count,
+            lambda index, lanes: writer.store(target + index * output.item, value, lanes),
+        )
+    with k.when(~(contiguous | repeats)), k.loop(0, count) as index:
         copy_element(source, output, origin + index * steps[0], target + index * steps[1])

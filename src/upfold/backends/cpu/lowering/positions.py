@@ -10,7 +10,7 @@ from upfold.backends.cpu.execution.tables import Fault
 from upfold.backends.cpu.kernels.gather import CheckIndices, PutAlong, TakeAlong
 from upfold.backends.cpu.kernels.kernel import Kernel
 from upfold.backends.cpu.kernels.sample import Interpolate
-from upfold.backends.cpu.kernels.scan import RunningTotals
+from upfold.backends.cpu.kernels.scan import Positions, RunningTotals
 from upfold.backends.cpu.kernels.sort import FirstAcross, Method, RankLines
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.llvm.emitter import WORD
@@ -21,15 +21,16 @@ from upfold.ir.dims import Size, less
 from upfold.ir.graph import Node
 from upfold.ir.ops.indexing import CheckIndex, Gather, Scatter
 from upfold.ir.ops.sample import Sample
-from upfold.ir.ops.scan import Scan
+from upfold.ir.ops.scan import Iota, Scan
 from upfold.ir.ops.sort import ArgSort
 
-OPERATORS = (ArgSort, CheckIndex, Gather, Sample, Scan, Scatter)
+OPERATORS = (ArgSort, CheckIndex, Gather, Iota, Sample, Scan, Scatter)
 
 # Rough cycles, which only rank box sizes: for a byte that is copied, an element that is moved by itself, the
 # start of a row, and one entry in one round of merging.
 _BYTE, _ELEMENT, _ROW, _MERGE = 0.1, 2, 15, 8
 _LEAST_CHANNELS = 8  # from here on, loads of whole pixels make up for converting to NHWC and back
+_LONGEST_GATHERED = 6  # lines up to this length are faster searched one to a lane
 _MOST_INSERTED = 32  # of more, merging is faster
 
 
@@ -54,6 +55,8 @@ def stage(node: Node, specializer: Specializer, order: Order, target: Target) ->
             return stages.gather(node.op)
         case Scatter():
             return stages.scatter(node.op)
+        case Iota():
+            return stages.iota()
         case Scan():
             return stages.scan(node.op)
         case ArgSort():
@@ -101,6 +104,9 @@ class _Stages:
         kernel = PutAlong(loops, axis, op.reduction)
         return self._stage("scatter", tuple(map(Input, self._inputs)), kernel, cycles)
 
+    def iota(self) -> Stage:
+        return self._stage("count", (Input(self._x),), Positions(), lambda box: prod(box) * WORD * _BYTE)
+
     def scan(self, op: Scan) -> Stage:
         axis = self._axes[op.axis]
         (outer, across), length = self._lines(axis), self._extents[0][axis]
@@ -122,8 +128,11 @@ class _Stages:
         axis, source, lanes = self._axes[op.axis], (self._whole_lines(op.axis),), self._lanes
         (outer, across), length = self._lines(axis), self._extents[0][axis]
         name = "arg max" if op.ranking.descending else "arg min"
+        contiguous = across is not None
+        if across is None and outer and length <= _LONGEST_GATHERED and op.count == 1:
+            outer, across = outer[:-1], outer[-1]
         if op.count == 1 and across is not None:
-            kernel = FirstAcross(op.ranking, axis, outer, across)
+            kernel = FirstAcross(op.ranking, axis, outer, across, contiguous)
             stage = self._stage(name, source, kernel, lambda box: prod(box) * (1 + 4 * length / lanes))
             return replace(stage, unit=along(across, lanes))
         count, contiguous = self._bound(op.count), axis == self._order[-1]

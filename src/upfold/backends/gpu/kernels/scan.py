@@ -1,14 +1,16 @@
-"""Running totals. Each work-item totals its stretch of a line, and then starts from those before it."""
+"""Counting, and running totals."""
 
+from upfold.backends.axes import X
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.formula import compute
 from upfold.backends.gpu.codegen.memory import Memory
-from upfold.backends.gpu.codegen.values import C_TYPES, Term, Value, at_most, literal
+from upfold.backends.gpu.codegen.values import C_TYPES, Term, Value, as_value, at_most, literal
+from upfold.backends.gpu.kernels.elements import each_element
 from upfold.backends.gpu.kernels.lines import own_line, shares_of
 from upfold.backends.gpu.kernels.sums import CompensatedSum
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
 from upfold.ir.ops.indexing import combined
-from upfold.ir.ops.scan import Scan
+from upfold.ir.ops.scan import Iota, Scan
 from upfold.support.types import ComputeType, compute_type
 
 
@@ -31,7 +33,13 @@ class _Total:
         return self._sum.result() if self._sum else self._k.variable(self._value)
 
 
+def iota(op: Iota, finish: Finish, source: Tensor) -> str:
+    each_element(finish, lambda position, count: [as_value(position[X])])
+    return "count"
+
+
 def scan(op: Scan, finish: Finish, source: Tensor) -> str:
+    """Each work-item totals its stretch of a line, and then starts from those before it."""
     k, axis, kind = source.k, source.axes[op.axis], compute_type(source.dtype)
     # A stretch's product may overflow where no running one does.
     shares = shares_of(source, op.axis) if op.operation == "add" else 1

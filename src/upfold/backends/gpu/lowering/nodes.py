@@ -41,7 +41,7 @@ from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.sample import Sample
-from upfold.ir.ops.scan import Scan
+from upfold.ir.ops.scan import Iota, Scan
 from upfold.ir.ops.sort import ArgSort
 from upfold.ir.ops.view import Transpose
 
@@ -54,6 +54,7 @@ _KERNELS: dict[type, Callable[..., str]] = {
     DepthToSpace: movement.depth_to_space,
     Dot: dot.dot,
     Gather: gather.gather,
+    Iota: scan.iota,
     LookUp: look_up.look_up,
     Map: movement.elementwise,
     Pad: movement.pad,
@@ -84,7 +85,13 @@ class Lowering:
     def required_order(self, node: Node) -> Order | Literal["strided"] | None:
         if isinstance(node.op, indexing_ops.Gather | Scatter) and not node.inputs[1].is_known:
             return "strided"
-        return self._order if isinstance(node.op, Conv) else "strided" if isinstance(node.op, Dot) else None
+        return (
+            self._order
+            if isinstance(node.op, Conv)
+            else "strided"
+            if isinstance(node.op, Dot | Iota)
+            else None
+        )
 
     def step(self, setting: Setting, node: Node, number: int) -> Step:
         op, y = node.op, node.output
