@@ -14,3 +14,4 @@ class Target:
     local_bytes: int
     exact_division: bool
     many_registers: bool  # whether a work-item may keep over a hundred values
+    has_float64: bool = True

@@ -173,12 +173,12 @@ def softsign(x: Expr) -> Expr:
 def exp(x: Expr) -> Expr:
     # The largest results round to an exponent that no float has, so one factor of two is in the polynomial.
     form = _precision(x)
-    return _scaled_exp(clamp(x, -form.logarithm(-0.75), form.logarithm(1.4)), 1, 1.0)
+    return _scaled_exp(clamp(x, -form.logarithm(-0.75), form.logarithm(1.4)), offset=1)
 
 
 def exp_of_negative(x: Expr) -> Expr:
     """Shorter than `exp`, and right up to 88."""
-    return _scaled_exp(at_least(x, -_precision(x).logarithm(0)), 0, 1.0)
+    return _scaled_exp(at_least(x, -_precision(x).logarithm(0)))
 
 
 def exp_of_small(x: Expr) -> Expr:
@@ -243,12 +243,12 @@ def atanh(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1.0 / _one_plus_exp(-x)
+    return 1.0 / _over_sigmoid(x)
 
 
 def silu(x: Expr, sharpness: float = 1.0) -> Expr:
     """x * sigmoid(sharpness * x)."""
-    return x / _one_plus_exp(x * -sharpness)
+    return x / _over_sigmoid(x if sharpness == 1 else x * sharpness)
 
 
 def tanh(x: Expr) -> Expr:
@@ -268,8 +268,8 @@ def gelu(x: Expr) -> Expr:
 
 def gelu_tanh(x: Expr) -> Expr:
     # (1 + tanh(u)) / 2 is sigmoid(2 u).
-    factor = -2 * math.sqrt(2 / math.pi)
-    return x / _one_plus_exp(x * (x * x * (0.044715 * factor) + factor))
+    factor = 2 * math.sqrt(2 / math.pi)
+    return x / _over_sigmoid(x * (x * x * (0.044715 * factor) + factor))
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
@@ -307,22 +307,23 @@ def _precision(x: Expr) -> Precision:
     return PRECISIONS[x.type if x.is_float else "float32"]
 
 
-def _scaled_exp(x: Expr, offset: int, factor: float) -> Expr:
-    """`factor * exp(x)` as a polynomial times `2^(n - offset)`, which `power_of_two` must take."""
-    n = nearest(x * math.log2(math.e))
-    remainder = n * -LN2_LOW + (n * -LN2_HIGH + x)
-    coefficients = [coefficient * factor * 2**offset for coefficient in _precision(x).exp]
+def _scaled_exp(x: Expr, offset: int = 0, factor: float = 1.0, sign: int = 1) -> Expr:
+    """`factor * exp(sign * x)` as a polynomial times `2^(n - offset)`, which `power_of_two` must take."""
+    n = nearest(x * (sign * math.log2(math.e)))
+    remainder = n * (-sign * LN2_LOW) + (n * (-sign * LN2_HIGH) + x)
+    coefficients = [c * sign**i * factor * 2**offset for i, c in enumerate(_precision(x).exp)]
     return polynomial(remainder, coefficients) * power_of_two(n - offset if offset else n)
 
 
-def _one_plus_exp(x: Expr) -> Expr:
-    """It is infinite a little early, where its reciprocal is subnormal."""
-    return exp_of_negative(at_most(x, _precision(x).logarithm(1))) + 1.0
+def _over_sigmoid(x: Expr) -> Expr:
+    """1 + exp(-x). It is infinite a little early, where its reciprocal is subnormal."""
+    form = _precision(x)
+    return _scaled_exp(clamp(x, -form.logarithm(1), form.logarithm(0)), sign=-1) + 1.0
 
 
 def _half_exp(x: Expr) -> Expr:
     """For an `x` that is not negative."""
-    return _scaled_exp(at_most(x, _precision(x).logarithm(2.2)), 2, 0.5)
+    return _scaled_exp(at_most(x, _precision(x).logarithm(2.2)), offset=2, factor=0.5)
 
 
 def _log1p_of_small(x: Expr) -> Expr:

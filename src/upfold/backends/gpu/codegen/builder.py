@@ -9,6 +9,7 @@ from upfold.backends.gpu.dialects.opencl import EXACT_DIVISION, MENDED_DIVISION
 from upfold.backends.gpu.executable import NUMBERS_IN_ARGUMENT, Binding, Kernel
 from upfold.backends.gpu.target import Target
 from upfold.ir.dims import Size, size_formula
+from upfold.support.errors import Error
 from upfold.support.integers import ceil_div
 
 KERNEL_NAME = "upfold_step"
@@ -30,6 +31,8 @@ class Builder:
         self._work: Size = 0
 
     def finish(self, description: str) -> Kernel:
+        if not self.target.has_float64 and any("double" in line for line in self._lines):
+            raise Error(f"the model uses float64, which the OpenCL device {self.target.name} does not have")
         dialect, index = self.target.dialect, "long" if self.wide else "int"
         vectors = range(ceil_div(len(self._numbers), NUMBERS_IN_ARGUMENT))
         arguments = [f"{pointer.type}restrict {pointer}" for pointer, _ in self._pointers.values()]
