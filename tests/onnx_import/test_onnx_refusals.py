@@ -22,16 +22,14 @@ def valid_model():
 def test_everything_unsupported_is_listed_at_once():
     s = Sketch()
     x = s.input(1, 2, 4, 4)
-    y = s.node("LogSoftmax", s.node("LogSoftmax", s.node("Conv", x, x)))
-    y = s.node("Resize", s.node("Relu", y), "", [1.0, 1, 2, 2], mode="cubic")
-    y = s.node("Relu", s.node("Gelu", y, domain="com.example"), novel=1)
+    y = s.node("Det", s.node("Det", s.node("BatchNormalization", x, *np.ones((4, 2)), training_mode=1)))
+    y = s.node("Relu", s.node("Gelu", s.node("Relu", y), domain="com.example"), novel=1)
     with pytest.raises(upfold.Error) as caught:
-        upfold.load(s.model(y, s.node("Neg", s.input(3, kind=TensorProto.INT64))))
+        upfold.load(s.model(y, s.node("Identity", s.input(3, kind=TensorProto.COMPLEX64))))
     assert str(caught.value).partition(": ")[2].split("; ") == [
-        "input 'x1' with type int64",
-        "Conv with weights computed at run time",
-        "LogSoftmax (2 nodes)",
-        "Resize with mode='cubic'",
+        "input 'x1' with type complex64",
+        "BatchNormalization with training_mode=1",
+        "Det (2 nodes)",
         "com.example.Gelu",
         "Relu with attributes ['novel']",
     ]
@@ -47,11 +45,13 @@ def test_everything_unsupported_is_listed_at_once():
         ("Concat", [], {"axis": 4}, "axes must be distinct and lie in"),
         ("Pad", [[1, 1]], {}, "pads must have 8 values"),
         ("Resize", ["", [1.0, 1, 0, 2]], {}, "scale must be positive"),
-        ("Resize", ["", [1.0, 1, 2, 2]], {"antialias": 1}, "Resize with antialias=1"),
-        ("Add", [np.ones((2,) * 6)], {}, "more than 5 axes"),
-        ("Add", [[1, 2]], {}, "Add with type int64"),
-        ("Pow", [1.7], {}, "Pow with an exponent other than"),
-        ("Squeeze", [], {}, "a free size that may be 1"),
+        ("Resize", ["", [1.0, 1, 2, 2]], {"mode": "area"}, "Resize with mode='area'"),
+        ("Add", [np.ones((1,) * 17)], {}, "more than 16 axes"),
+        ("Add", [[1, 2]], {}, "must have one type"),
+        ("Einsum", [], {"equation": "ij->i"}, "does not fit operands"),
+        ("LRN", [], {"size": 0}, "size must be positive"),
+        ("SpaceToDepth", [], {"blocksize": 0}, "positive blocksize"),
+        ("Attention", ["x0", [1.0]], {}, "three inputs of one rank"),
         ("Reshape", [[-1, -1]], {}, "cannot reshape"),
         ("Gather", [[2]], {"axis": 1}, r"indices must lie in \[-2, 2\)"),
         ("Gemm", [np.ones((2, 2))], {}, "it multiplies matrices"),

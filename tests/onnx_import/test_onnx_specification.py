@@ -10,7 +10,7 @@ from onnx_sketch import Sketch, assert_matches_onnxruntime, run_onnxruntime
 from quantized_sketch import TypedSketch
 
 import upfold
-from upfold.frontends.onnx import opsets
+from upfold.frontends.onnx import elementwise, opsets
 from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.schema import NodeProto
 from upfold.frontends.onnx.source_node import SourceNode
@@ -18,7 +18,7 @@ from upfold.frontends.refusals import Malformed
 
 f32, u8 = np.float32, np.uint8
 KNOWN = range(opsets.OLDEST_OPSET, min(opsets.NEWEST_OPSET, defs.onnx_opset_version()) + 1)
-REFUSED = {"sparse_value", "value_string", "value_strings"}  # of Constant
+REFUSED = {"sparse_value", "value_string", "value_strings", "directions"}  # Constant's, and the first Scan's
 
 
 def schemas(name):
@@ -42,7 +42,7 @@ def test_the_defaults_of_activations():
     for name in OPERATORS:
         for _, schema in schemas(name)[-1:]:
             defaults = {key: a.default_value.f for key, a in schema.attributes.items() if a.default_value.f}
-            if defaults and schema.max_input == 1:
+            if defaults and schema.max_input == 1 and name in elementwise.OPERATORS:
                 pairs += [s.node(name, x), s.node(name, x, **defaults)]
     results = upfold.load(s.model(*pairs))(s.normal(64) * 2)
     assert len(results) >= 12
