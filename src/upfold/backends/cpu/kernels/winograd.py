@@ -7,6 +7,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -21,33 +22,40 @@ from upfold.backends.cpu.kernels.indirection import TileShape, tiles
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, vectors_between
 from upfold.backends.cpu.kernels.linear_maps import V, multiply
 from upfold.backends.cpu.kernels.range_watch import RangeWatch, Watched
-from upfold.backends.cpu.kernels.storage import item_bytes, store_value
+from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.kernels.winograd_space import Workspace
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import Array
 
 
-def transforms(tile_shape: TileShape) -> tuple[Transform, Transform]:
-    return cook_toom(tile_shape.outputs[0], tile_shape.taps[0]), cook_toom(
-        tile_shape.outputs[1], tile_shape.taps[1]
-    )
+def transforms(tile_shape: TileShape, whole: bool = False) -> tuple[Transform, Transform]:
+    down, across = (cook_toom(m, r, whole) for m, r in zip(tile_shape.outputs, tile_shape.taps, strict=True))
+    return down, across
 
 
 @cache
-def plane_transform(tile_shape: TileShape) -> Transform:
+def plane_transform(tile_shape: TileShape, whole: bool = False) -> Transform:
     """Both axes' transforms as one, on values listed row by row."""
-    down, across = transforms(tile_shape)
+    down, across = transforms(tile_shape, whole)
     return Transform(
         np.kron(down.data, across.data),
         np.kron(down.kernel, across.kernel),
         np.kron(down.inverse, across.inverse),
+        down.divisor * across.divisor,
     )
 
 
 def doublings(tile_shape: TileShape) -> int:
-    """How often integer weights are doubled, to keep their transform whole: once for each axis with one."""
-    return sum(outputs > 1 for outputs in tile_shape.outputs)
+    """The factors of 2 in the integer transform's divisor. Each costs the sums their highest bit."""
+    divisor = plane_transform(tile_shape, whole=True).divisor
+    return (divisor & -divisor).bit_length() - 1
+
+
+def _divided(value: Int, tile_shape: TileShape) -> Int:
+    """By the integer transform's divisor. Modulo 2^32 its odd part has an inverse: overflows do no harm."""
+    shift = doublings(tile_shape)
+    return value * pow(plane_transform(tile_shape, whole=True).divisor >> shift, -1, 2**32) >> shift
 
 
 def _multiply_both_ways(
@@ -71,7 +79,7 @@ def _multiply_both_ways(
 
 @dataclass(frozen=True)
 class Spread(Kernel):
-    """Integer inputs are transformed as floats, which is exact."""
+    """Integer inputs are transformed as int16, of which a vector holds twice as many."""
 
     tile_shape: TileShape
     width: int  # channels at a time
@@ -80,11 +88,12 @@ class Spread(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         space, tile_shape = Workspace(k, arguments), self.tile_shape
-        record, (down, across) = space.record, transforms(tile_shape)
+        record, (down, across) = space.record, transforms(tile_shape, self.arithmetic.integer)
         k.align_spills()
         space.header.tile_count = space.header.suspect_count = 0
         source, dtype, first = arguments.source, self.arithmetic.input_dtype, record.in_channel
-        reading, zero_point = (source, record.zeros), record.zero_point.to_float().splat(k.lanes)
+        reading, zero_point = (source, record.zeros), record.zero_point.resized("i16")
+        used: list[int | None] = [*range(self.width)]
         next_tile = source.stride[X] * record.gap[X] * (tile_shape.outputs[1] * tile_shape.advance[1])
         with (
             k.when(space.first < space.stop),
@@ -102,19 +111,26 @@ class Spread(Kernel):
                 with vectors_between(k, first, first + record.channels, self.width, state) as channel:
                     target = [row + channel * item_bytes(dtype)]
 
-                    def load(y: int, x: int) -> Float:
+                    def load(y: int, x: int) -> Any:
                         address = tile.input(table, y, x, channel * source.item)
                         if x >= tile_shape.taps[1] - 1:
                             # A tile reads more rows than the hardware follows. These are new to the next one.
                             k.prefetch(address + next_tile, level=1)
+                        if self.arithmetic.integer:
+                            stored = k.read(Int, "i8", address, self.width)
+                            stored = stored.shuffle(used + [None] * (2 * k.lanes - self.width))
+                            return stored.resized("i16", signed=source.dtype == "int8") - zero_point
                         value = source.load(address, self.width)
                         if watch:
                             watch.see(y, x, value)
-                        return value - zero_point if self.arithmetic.integer else value
+                        return value
 
-                    def store(points: list[Float]) -> None:
+                    def store(points: list[Any]) -> None:
                         for point in points:
-                            store_value(k, dtype, target[0], point, self.width)
+                            if self.arithmetic.integer:
+                                k.write(target[0], point.shuffle(used))
+                            else:
+                                k.store(target[0], point, self.width)
                             target[0] += space.input_point
 
                     _multiply_both_ways(
@@ -221,7 +237,7 @@ class Collect(Kernel):
                 bias = k.load(record.bias + channel * FLOAT, self.width)
                 if self.arithmetic.integer:
                     exact = self._transform(k, Int, "i32", points, space.product_point)
-                    sums = [((value >> doublings(tile_shape)) + bias.bits()).as_float() for value in exact]
+                    sums = [(_divided(value, tile_shape) + bias.bits()).as_float() for value in exact]
                 else:
                     sums = [
                         value + bias
@@ -231,7 +247,7 @@ class Collect(Kernel):
 
     def _transform(self, k: Builder, kind: type[V], element: str, points: Pointer, step: Int) -> list[V]:
         """A tile's pixels, row by row."""
-        (down, across), addresses = transforms(self.tile_shape), [points]
+        (down, across), addresses = transforms(self.tile_shape, self.arithmetic.integer), [points]
         columns: list[list[V]] = []
 
         def load(x: int, y: int) -> V:

@@ -31,7 +31,7 @@ class Numbers(NamedTuple):
     integer: bool = False
     zero: float = 0  # what padding counts as
     byte_weights: bool = False  # whether integer weights fit int8
-    spare_bits: int = 0  # that integer sums leave in an int32, counted up to 2
+    spare_bits: int = 0  # that integer sums leave in an int32, counted up to 6
     finite: bool = True  # whether the weights are, so that products with padding are zero
     mixes: bool = False  # whether each output is a mix of arbitrary float weights, and so rounded anyway
     sensitivity: int = 1  # by how much the activation can raise the relative error of float sums

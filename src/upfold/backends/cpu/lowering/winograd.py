@@ -1,13 +1,13 @@
 """Winograd convolution on each phase, in two dimensions or, as Cook-Toom, in one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, lcm, prod, sqrt
 from typing import NamedTuple
 
-from upfold.algorithms.cook_toom import MAX_POINTS
+from upfold.algorithms.cook_toom import MAX_POINTS, WHOLE_PAIRS
 from upfold.algorithms.phases import Taps
 from upfold.backends.axes import Box, C, X, Y, Z
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
@@ -25,8 +25,6 @@ from upfold.support.integers import ceil_div
 from upfold.support.lazy import cached_property
 
 _MOST_POINTS_IN_PLANE = 64
-# With the points 0, 1, -1 and infinity, transformed 8-bit values fit int16, and nothing needs a division.
-_MOST_INTEGER_POINTS = 4
 _MOST_OUTPUTS = 8
 _FEW_TILES = 33  # below this many, the register tile is fitted to them
 _MOST_WEIGHT_BYTES = 1 << 28
@@ -138,7 +136,7 @@ class WinogradMethod(Method):
 
     def _calls(self, finish: Finish, packing: WeightPacking) -> Iterator[Call]:
         problem, tile = self.problem, self.tile
-        width = min(problem.depth, tile.lanes)
+        width = min(problem.depth, tile.lanes * tile.arithmetic.per_word)
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for number, (one, _) in enumerate(product(self.passes, range(problem.groups))):
             record, bounds = PackedWeights(packing, number), one.bounds(tile)
@@ -166,19 +164,22 @@ class _Option(NamedTuple):
         return self.outputs + self.length - 1
 
 
-def _axis_options(phases: tuple[Taps, ...], size: int, most_points: int) -> list[_Option]:
+def _axis_options(phases: tuple[Taps, ...], size: int, points: Container[int]) -> list[_Option]:
     """No transform, and for each number of outputs the two best lengths of a chunk."""
     direct = sum(taps.count for taps in phases) * size / phases[0].out_step
     longest = max(ceil_div(taps.count, taps.advance) for taps in phases)
     options = [_Option(1, 1, 1.0)]
     for outputs in range(2, _MOST_OUTPUTS + 1):
         best: dict[float, int] = {}
-        for length in range(2, min(longest, most_points + 1 - outputs) + 1):
+        for length in range(2, min(longest, MAX_POINTS + 1 - outputs) + 1):
+            splits = [split_axis(taps, outputs, length) for taps in phases]
+            if any(s.outputs > 1 and s.outputs + s.length - 1 not in points for s in splits):
+                continue
             products = sum(
                 len(s.chunks.starts)
                 * (s.outputs + s.length - 1)
                 * count_tiles(size, s.chunks.taps, s.outputs)
-                for s in (split_axis(taps, outputs, length) for taps in phases)
+                for s in splits
             )
             best.setdefault(products / direct, length)
         options += [_Option(outputs, best[share], share) for share in sorted(best)[:2] if share < _MOST_SHARE]
@@ -189,8 +190,8 @@ def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
     """From small tiles to large, each that needs fewer products than all before it."""
     if problem.depth < 4 or any(taps.count == 0 for axis in problem.axes for taps in axis):
         return
-    most_points = _MOST_INTEGER_POINTS if problem.numbers.integer else MAX_POINTS
-    pairs = product(*(_axis_options(problem.axes[axis - Z], size[axis], most_points) for axis in (Y, X)))
+    points = WHOLE_PAIRS if problem.numbers.integer else range(MAX_POINTS + 1)
+    pairs = product(*(_axis_options(problem.axes[axis - Z], size[axis], points) for axis in (Y, X)))
     least = _MOST_SHARE
     # Tiles of nearly one size count as equal, so that only the best of them is priced.
     for _, share, y, x in sorted(

@@ -92,7 +92,9 @@ class Pass:
         """The most words that may be summed at a time for the result to be accurate, or else 0."""
         numbers = self._problem.numbers
         if numbers.integer:
-            return self.words if doublings(self.tile_shape) <= numbers.spare_bits else 0
+            growth = np.abs(plane_transform(self.tile_shape, whole=True).kernel).sum(axis=1).max()
+            fits = growth * (128 if numbers.byte_weights else 255) < 2**15
+            return self.words if fits and doublings(self.tile_shape) <= numbers.spare_bits else 0
         mean, worst = _amplifications(self.tile_shape)
         most_error = min(_MOST_MEAN_ERROR / (mean * numbers.sensitivity), _MOST_WORST_ERROR / worst)
         steps = self.words // tile.fold
@@ -117,8 +119,8 @@ class Pass:
         problem, target, points = self._problem, self._problem.target, self.points
         spreading, collecting = _transform_operations(self.tile_shape)
         spills = max(points - target.isa.registers, 0)
-        spread = target.vectors(problem.depth) * (spreading / 2.5 + 2.1 * points + spills + 4)
-        spread *= 1.4 if problem.numbers.integer else 1
+        vectors = target.vectors(tile.arithmetic.words(problem.depth))
+        spread = vectors * (spreading / 2.5 + 2.1 * points + spills + 4)
         stores = prod(self.tile_shape.outputs) * (2 + epilogue_operations / 2)
         collect = target.vectors(problem.columns) * (collecting / 2.5 + 1.5 * points + stores + 4)
         # Where pixels are not whole vectors apart, most accesses straddle two cache lines.
@@ -147,7 +149,7 @@ class Pass:
         )
         if not tile.arithmetic.integer:
             return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap)), records
-        whole = (plane_transform(self.tile_shape).kernel * 2 ** doublings(self.tile_shape)).astype(np.int16)
+        whole = plane_transform(self.tile_shape, whole=True).kernel.astype(np.int16)
         points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
         return tile.pack(tile.arithmetic.as_words(points)), records
 
