@@ -1,15 +1,18 @@
 """Resamples one axis through bands of weights, as cubic and antialiased resizes do."""
 
 from dataclasses import dataclass
-from operator import add
 
-from upfold.backends.axes import C, Order, X, Y
+import numpy as np
+
+from upfold.backends.axes import Order, X, Y
 from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.kernels.dot import ABSENT
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
 from upfold.backends.cpu.kernels.resample import Table
-from upfold.backends.cpu.kernels.shuffles import add_neighbours
 from upfold.backends.cpu.llvm.emitter import FLOAT, Count
-from upfold.backends.cpu.llvm.values import Int
+from upfold.backends.cpu.llvm.values import Float, Int
+
+_ROWS = 4  # summed together, which hides the additions' latency and shares the weights
 
 
 @dataclass(frozen=True)
@@ -48,21 +51,36 @@ class ApplyBands(Kernel):
             sweep(output, target, width * rows, blend)
 
     def _emit_within_runs(self, k: Builder, arguments: Arguments, ends: Table) -> None:
-        """The lanes hold one output's taps. A vector of such sums is then added across, all at once."""
-        output, (source, _, weights), (*outer, inner) = arguments.output, arguments.inputs, self.order
-        band_bytes, stop = weights.stride[X], output.hi[inner]
-        with output.positions(outer) as position, k.repeat(output.lo[inner], stop, k.lanes) as start:
-            origin, sums = source.address_at(position), [k.constant(0)] * k.lanes
-            with k.repeat(0, weights.hi[C], k.lanes, sums) as tap:
-                for lane in range(k.lanes):
-                    index = (start + lane).at_most(stop - 1)
-                    first = ends.read(Table.FIRST, index) + tap
-                    count = ends.read(Table.SECOND, index) + 1 - first
-                    band = k.load(weights.base + (index * band_bytes + tap * FLOAT), count)
-                    sums[lane] = sums[lane].plus_product(
-                        source.load(origin + first * source.item, count), band
-                    )
-                    k.keep_order(sums[lane])
-            while len(sums) > 1:
-                sums = add_neighbours(sums, add)
-            output.store(output.address_at(position | {inner: start}), sums[0], stop - start)
+        """A vector of outputs sums the inputs that it spans, each times a vector of mostly absent weights."""
+        output, source, (*outer, second, inner) = arguments.output, arguments.source, self.order
+        last_row, stop = output.hi[second] - 1, output.hi[inner]
+        with k.repeat(output.lo[inner], stop, k.lanes) as start:
+            count = (stop - start).at_most(k.lanes)
+            first, span = self._spread(k, arguments, ends, start, count)
+            with output.positions(outer) as plane, k.repeat(output.lo[second], last_row + 1, _ROWS) as row:
+                places = [plane | {second: (row + i).at_most(last_row)} for i in range(_ROWS)]
+                runs = [source.address_at(place | {inner: first}) for place in places]
+                sums = [k.constant(0)] * _ROWS
+                with k.repeat(0, span, 1, sums) as index:
+                    weights = k.load(arguments.workspace + index * (k.lanes * FLOAT))
+                    absent = weights.bits().equals(int(ABSENT.view(np.int32)))
+                    for i, run in enumerate(runs):
+                        value = source.load(run + index * source.item, 1).lane(0).splat(k.lanes)
+                        sums[i] = k.select(absent, sums[i], sums[i].plus_product(value, weights))
+                for place, total in zip(places, sums, strict=True):
+                    output.store(output.address_at(place | {inner: start}), total, count)
+
+    def _spread(
+        self, k: Builder, arguments: Arguments, ends: Table, start: Int, count: Int
+    ) -> tuple[Int, Int]:
+        """Writes those weights to the workspace. Returns the first input, and how many there are."""
+        weights, pitch, first = arguments.inputs[2], k.lanes * FLOAT, ends.read(Table.FIRST, start)
+        span = ends.read(Table.SECOND, start + count - 1) + 1 - first
+        with k.repeat(0, span * pitch, pitch) as offset:
+            k.store(arguments.workspace + offset, k.constant(float(ABSENT)))
+        with k.repeat(0, count) as lane:
+            own, last = (ends.read(end, start + lane) for end in (Table.FIRST, Table.SECOND))
+            band, column = weights.address_at({X: start + lane}), arguments.workspace + lane * FLOAT
+            with k.repeat(0, last + 1 - own) as tap:
+                k.write(column + (own - first + tap) * pitch, k.read(Float, "float", band + tap * FLOAT))
+        return first, span

@@ -96,15 +96,24 @@ def _bands_stage(
     given: Input, tables: tuple[Table, Table], kernel: ApplyBands, taps: int, description: str, target: Target
 ) -> Stage:
     *_, second, inner = kernel.order
+    assert given.reach
+    span = given.reach[inner].size(target.lanes, aligned=False)  # of one vector of outputs
 
     def cycles(box: Box) -> float:
-        run = box[inner] * (1 if kernel.axis in (second, inner) else box[second])
-        per_vector = 3 * target.lanes * target.vectors(taps) if kernel.axis == inner else 1.5 * taps + 2
-        return prod(box) / run * (target.vectors(run) * per_vector + 15)
+        if kernel.axis == inner:
+            return target.vectors(box[inner]) * (prod(box) / box[inner] * span + target.lanes * (taps + 10))
+        run = box[inner] * (1 if kernel.axis == second else box[second])
+        return prod(box) / run * (target.vectors(run) * (1.5 * taps + 2) + 15)
 
-    inputs, unit = (given, *map(Input, tables)), along(inner, target.lanes)
     return Stage(
-        description, inputs, lambda: [Call(kernel)], cycles, kernel.order, dtype="float32", unit=unit
+        description,
+        (given, *map(Input, tables)),
+        lambda: [Call(kernel)],
+        cycles,
+        kernel.order,
+        dtype="float32",
+        workspace=lambda box, aligned: span * target.vector_bytes if kernel.axis == inner else 0,
+        unit=along(inner, target.lanes),
     )
 
 
