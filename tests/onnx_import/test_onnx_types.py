@@ -86,6 +86,11 @@ def test_refusals_name_the_type(op_type, dtype):
         upfold.load(one_node(op_type, [np.zeros(2, dtype)]))
 
 
+def test_a_pool_does_not_round_float64():
+    with pytest.raises(upfold.Error, match="MaxPool with type float64"):
+        upfold.load(one_node("MaxPool", [np.zeros((1, 1, 4))], kernel_shape=[2]))
+
+
 def test_an_opencl_device_without_float64_is_named():
     x = np.ones(3)
     with posing_as(has_float64=False), pytest.raises(upfold.Error, match="float64, which the OpenCL device"):

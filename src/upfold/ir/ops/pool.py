@@ -12,7 +12,10 @@ from upfold.ir.dims import Dims, Size
 from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.window import Window, each_tap, output_sizes, sliding
 from upfold.ir.values import Type, Value
+from upfold.support.errors import Unsupported
 from upfold.support.types import Array
+
+_EXACT_IN_FLOAT32 = ("float32", "float16", "uint8", "int8", "uint16", "int16")  # in which kernels pool
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Pool(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         (x,) = inputs
+        if x.dtype not in _EXACT_IN_FLOAT32:
+            raise Unsupported(f"type {x.dtype}")
         return [Type(x.dtype, (*x.shape[:2], *output_sizes(require, self.windows, x.shape)))]
 
     def access(self, *shapes: Dims) -> list[Access]:

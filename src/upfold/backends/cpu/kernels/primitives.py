@@ -18,6 +18,7 @@ _OPERATORS: dict[str, Callable[..., Number]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "less": operator.lt,
+    "equal": lambda x, y: x.equals(y),
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -29,15 +30,13 @@ _OPERATORS: dict[str, Callable[..., Number]] = {
 def operate(k: Builder, name: str, *arguments: Any) -> Number:
     """Beside the primitives there are the steps into which `compile_formula` merges some."""
     match name, arguments:
-        case "equal", (x, y):
-            return Int.equals(x, y) if isinstance(x, Int) else Float.equals(x, y)
         case "where", (Int() as condition, Int() | Float() as then, otherwise):
             return k.select(condition, then, otherwise)
         case "where_less", (x, y, Int() | Float() as then, otherwise):
             return k.select(x < y, then, otherwise)
         case "quotient", (Int() as x, y):
             return _quotient(x, y)
-        case "remainder", (Int() as x, y):
+        case "remainder", (Int() as x, Int() as y):
             return x - _quotient(x, y) * y
     return _OPERATORS[name](*arguments) if name in _OPERATORS else _on_floats(k, name, *arguments)
 

@@ -48,7 +48,7 @@ def store_value(k: Builder, dtype: DType, address: Pointer, value: Number, count
 def converted(value: Number, to: ComputeType) -> Number:
     element = _element(to)
     if to == "bool" and value.element != element:
-        return ~value.equals(value.like(0))
+        return ~(value.equals(value.like(0)) if isinstance(value, Float) else value.equals(0))
     if to[0] == "f":
         return value.to_float(element)
     if isinstance(value, Float):
