@@ -6,7 +6,7 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, View
 from upfold.backends.cpu.llvm.emitter import FLOAT
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer
 
 # Past this many operations in all, a tile goes through a loop: unrolled, it would be slow to compile.
 _UNROLL_LIMIT = 150
@@ -84,12 +84,12 @@ class Epilogue:
     def _finished(
         self,
         total: Float,
-        known: dict[int, Float],
+        known: dict[int, Number],
         rows: list[Pointer],
         at: Int,
         lanes: int,
         scalars: list[Float],
-    ) -> Float:
+    ) -> Number:
         if self._stores_sums:
             return total
         formula = self._formula
