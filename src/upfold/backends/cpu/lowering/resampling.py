@@ -12,7 +12,17 @@ from upfold.backends.axes import Box, C, Order, X, tensor_axes
 from upfold.backends.cpu.kernels.bands import ApplyBands
 from upfold.backends.cpu.kernels.resample import Resample, blending_table, picking_table, table_parts
 from upfold.backends.cpu.lowering.basic import Source, resample_stage, shift_stage
-from upfold.backends.cpu.stage import SAME_BOX, Call, Footprint, Input, Stage, Table, all_of, along
+from upfold.backends.cpu.stage import (
+    SAME_BOX,
+    Call,
+    Footprint,
+    Input,
+    Stage,
+    Table,
+    all_of,
+    along,
+    reach_along,
+)
 from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.pad import Pad
@@ -118,11 +128,20 @@ def _bands_stage(
 
 
 def repeat_padding_stage(op: Pad, x: Value, order: Order, target: Target) -> Stage:
-    """Pads one axis. Its table turns back, so the whole input must exist."""
+    """Pads one axis. Its table turns back, so a box is taken to read as far as any mirror image could."""
     (axis,) = op.axes
+    place, (before, after), given = tensor_axes(x.rank)[axis], op.pads[axis], Input(x)
+    if (
+        op.mode != "wrap"
+        and place != C
+        and isinstance(before, int)
+        and isinstance(after, int)
+        and min(before, after) >= 0
+    ):
+        given = Input(x, reach_along(place, Footprint(before=-before - 2 * after, after=before)))
     table = Table(Derived(_padding_table, (op, x.shape[axis], axis)))
-    kernel = Resample(order, (tensor_axes(x.rank)[axis],), linear=False)
-    return resample_stage(Input(x), [table], kernel, f"{op.mode} padding of axis {axis}", target)
+    kernel = Resample(order, (place,), linear=False)
+    return resample_stage(given, [table], kernel, f"{op.mode} padding of axis {axis}", target)
 
 
 def _resize_table(op: Resize, shape: Shape, axis: int) -> Array:
