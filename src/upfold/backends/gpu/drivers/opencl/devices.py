@@ -121,6 +121,7 @@ def target_of(device: cl.Device) -> Target:
         device.local_mem_size,
         bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         many_registers=nvidia or "cl_amd_device_attribute_query" in device.extensions,
+        has_float64="cl_khr_fp64" in device.extensions,
     )
 
 
