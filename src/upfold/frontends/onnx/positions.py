@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from math import ceil, isfinite
 from typing import Any, Literal, cast
 
+import numpy as np
+
 from upfold.frontends.axes import positive_axis
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.file import numpy_type
@@ -13,7 +15,7 @@ from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing, positions, ranking, selecting
 from upfold.ir.composites.shaping import flatten
 from upfold.ir.dims import Size, maximum, product, size_formula
-from upfold.ir.expr.core import where
+from upfold.ir.expr.core import at_least, at_most, where
 from upfold.ir.ops.scan import Scan
 from upfold.ir.values import Value, constant
 from upfold.support.integers import ceil_div
@@ -120,6 +122,23 @@ def unique(b: Builder, node: Call) -> Sequence[Value]:
     return selecting.unique(b, x, axis, node.size_of, sort)
 
 
+def non_max_suppression(b: Builder, node: Call) -> Value:
+    centered, boxes, scores = node.flag("center_point_box"), b.cast(node.real(), "float32"), node.real(1)
+    wanted = (scores.shape[0], scores.shape[2], 4) if scores.rank == 3 else ()
+    b.require.same_shape(boxes.shape, wanted, "boxes {} do not suit scores {}", boxes.shape, scores.shape)
+    most = _one(np.array(node.sizes(2, "a count"), object), "the count") if node.has_input(2) else 0
+    allowed = b.cast(_scalar(b, node, 3), "float32") if node.has_input(3) else constant(0, "float32")
+    first, second = (b.slice(boxes, 2, start, 2) for start in (0, 2))
+    ends = (
+        [lambda at, size: at - size / 2, lambda at, size: at + size / 2] if centered else [at_most, at_least]
+    )
+    corners = b.concat([b.map(end, first, second) for end in ends], 2)
+    least_score = _scalar(b, node, 4) if node.has_input(4) else None
+    return selecting.non_max_suppression(
+        b, corners, scores, maximum(most, 0), allowed, least_score, node.size_of
+    )
+
+
 def _along_axis_or_flat(b: Builder, node: Call) -> tuple[Value, int]:
     x = node.value()
     if "axis" in node.attributes:
@@ -155,6 +174,7 @@ OPERATORS = {
     "EyeLike": Operator(eye_like, ("dtype", "k")),
     "Hardmax": Operator(hardmax, ("axis",)),
     "LogCumSumExp": Operator(log_cum_sum_exp, ("axis",)),
+    "NonMaxSuppression": Operator(non_max_suppression, ("center_point_box",), 5),
     "NonZero": Operator(nonzero),
     "OneHot": Operator(one_hot, ("axis",), 3),
     "Range": Operator(range_, ("stash_type",), 3),

@@ -153,7 +153,7 @@ def _as_slice(b: Builder, x: Value, indices: Value, axis: int, from_end: bool) -
             return None
     for end in ends:
         _require_inside(b, end, x.shape[axis], from_end)
-    return b.slice(x, axis, ends[0] + x.shape[axis] * less(ends[0], 0), count, step)
+    return b.slice(x, axis, ends[0] + x.shape[axis] * less(ends[0], 0) * from_end, count, step)
 
 
 def _require_inside(b: Builder, index: Size, size: Size, from_end: bool = True) -> None:

@@ -174,16 +174,21 @@ def roi_align(
         at = b.map(lambda start, side, n, part, i: start + part * side + (i + 0.5) * side / n, *terms)
         weights.append(b.map(_share, at, points, terms[-1], constant(size, "int64")))
         coordinates.append(at)
-    # Boxes lie along the first axis of what is sampled, and the pictures along that of its source.
-    rows, columns = bins[0] * most[0], bins[1] * most[1]
+    # The points of a bin lie along one axis of what is sampled, and the bins along the next.
+    whole, flat = (*most, count, *bins), (1, 1, 1, product(most), count * prod(bins))
+
+    def spread(value: Value, axis: int) -> Value:
+        turned = unsqueeze(b, b.transpose(value, (2, 0, 1)), [1 - axis, 4 - axis])
+        return b.reshape(b.broadcast(turned, whole), flat)
+
     which = b.cast(indexing.checked(b, pictures, batch, from_end=False), "float32")
-    shapes = ((1, 1, count, 1, 1), (1, 1, count, rows, 1), (1, 1, count, 1, columns))
-    volume = unsqueeze(b, b.transpose(x, (1, 0, 2, 3)), [0])
-    y = b.add(Sample("linear", "border", "pixels"), volume, *map(b.reshape, [which, *coordinates], shapes))
-    shares = [b.reshape(weight, shape) for weight, shape in zip(weights, shapes[1:], strict=True)]
-    y = b.map(lambda y, down, across: where_less(0.0, down * across, y * (down * across), 0.0), y, *shares)
-    y = b.reshape(y, (channels, count, bins[0], most[0], bins[1], most[1]))
-    return b.transpose(statistics.reduce(b, "sum", y, [3, 5], keep_axes=False), (1, 0, 2, 3))
+    places = [spread(b.reshape(which, (count, 1, 1)), 0), *map(spread, coordinates, range(2))]
+    y = b.add(Sample("linear", "border", "pixels"), unsqueeze(b, b.transpose(x, (1, 0, 2, 3)), [0]), *places)
+    share = b.map(operator.mul, *map(spread, weights, range(2)))
+    y = statistics.reduce(
+        b, "sum", b.map(lambda y, share: where_less(0.0, share, y * share, 0.0), y, share), [3]
+    )
+    return b.transpose(b.reshape(y, (channels, count, *bins)), (1, 0, 2, 3))
 
 
 def _share(at: Expr, points: Expr, i: Expr, size: Expr) -> Expr:

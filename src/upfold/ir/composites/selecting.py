@@ -9,13 +9,14 @@ from upfold.ir.composites import statistics
 from upfold.ir.composites.positions import iota
 from upfold.ir.composites.ranking import comparable
 from upfold.ir.composites.shaping import flatten, unsqueeze
-from upfold.ir.dims import Size, product
+from upfold.ir.dims import Size, minimum, product
 from upfold.ir.expr import arithmetic, functions
 from upfold.ir.expr.core import Expr, convert, equal
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.indexing import Gather, Scatter
 from upfold.ir.ops.scan import Scan
 from upfold.ir.ops.sort import ArgSort, Ranking
+from upfold.ir.ops.suppress import CORNERS, Suppress
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
@@ -81,3 +82,43 @@ def unique(b: Builder, x: Value, axis: int, size_of: SizeOf, sort: bool = True) 
     zeros, ones = (b.broadcast(constant(n, "int64"), [size]) for n, size in ((0, count), (1, length)))
     values = b.add(Gather(axis), x, b.reshape(first, with_item((1,) * x.rank, axis, count)))
     return Unique(values, first, inverse, b.add(Scatter(0, "add"), zeros, inverse, ones))
+
+
+def non_max_suppression(
+    b: Builder,
+    corners: Value,
+    scores: Value,
+    most: Size,
+    allowed: Value,
+    least_score: Value | None,
+    size_of: SizeOf,
+) -> Value:
+    """A row of picture, class and box for each box that is kept. See `Suppress` for corners and overlaps.
+
+    `corners` are (pictures, boxes, 4) and `scores` (pictures, classes, boxes). Only higher scores take part.
+    """
+    pictures, classes, length = scores.shape
+    counts, candidates, lists = (
+        b.broadcast(constant(length, "int64"), (pictures, classes, 1)),
+        length,
+        pictures * classes,
+    )
+    if least_score:
+        passes = b.map(lambda score, least: convert(score > least, "int64"), scores, least_score)
+        counts = statistics.reduce(b, "sum", passes, [2])
+        candidates = size_of(b.map(functions.relu, statistics.reduce(b, "max", counts, [0, 1])))
+    order = b.add(ArgSort(2, candidates, Ranking(descending=True, nan_first=False)), scores)
+    ranked = b.add(Gather(2), unsqueeze(b, corners, [1]), unsqueeze(b, order, [3]))
+    inputs = (
+        b.reshape(ranked, (lists, candidates, CORNERS)),
+        b.reshape(counts, (lists, 1)),
+        b.reshape(allowed, (1, 1)),
+    )
+    kept = b.add(Suppress(most := minimum(most, candidates)), *inputs)
+    boxes = b.reshape(b.add(Gather(1), b.reshape(order, (lists, candidates)), kept), (lists * most, 1))
+    found = unsqueeze(b, flat_nonzero(b, b.map(lambda place: place > -1, kept), size_of), [1])
+    which = b.map(arithmetic.quotient, found, constant(most, "int64"))
+    columns = [
+        b.map(part, which, constant(classes, "int64")) for part in (arithmetic.quotient, arithmetic.fmod)
+    ]
+    return b.concat([*columns, b.add(Gather(0), boxes, found)], 1)

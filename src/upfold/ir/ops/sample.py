@@ -89,8 +89,12 @@ class Sample(Op):
             return [(self._position(apply("round", self._padded(pixel, size)), size), Scalar(1.0))]
         if self.interpolation == "linear":
             first = apply("floor", pixel := self._padded(pixel, size))
-            weights = [first + 1 - pixel, pixel - first]
-            return [(self._position(first + i, size), weight) for i, weight in enumerate(weights)]
+            # On a pixel's middle nothing else is read, not even a NaN. The formats' grids do read it.
+            second = where_less(first, pixel, first + 1, -1) if self.units == "pixels" else first + 1
+            return [
+                (self._position(first, size), first + 1 - pixel),
+                (self._position(second, size), pixel - first),
+            ]
         t = pixel - (first := apply("floor", pixel))
         weights = [_far(t + 1), _near(t), _near(1 - t), _far(2 - t)]
         return [

@@ -8,15 +8,17 @@ from typing import cast
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.execution.tables import Fault
 from upfold.backends.cpu.kernels.inline import evaluate_inline
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving
+from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, for_moving, vectors_between
 from upfold.backends.cpu.kernels.storage import converted
 from upfold.backends.cpu.kernels.walks import (
     Ranges,
     box_of,
     copy_element,
     copy_line,
+    gathered_bits,
     in_vectors,
     rows_of,
+    spilled,
     walk,
 )
 from upfold.backends.cpu.llvm.emitter import Count
@@ -75,8 +77,19 @@ class TakeAlong(Kernel):
         views, fixed = (source, positions, output), {source: self.axis}
         rows, count = rows_of(box, *views, apart=self.axis)
         by_rows = _is_one_for_each_row(positions, inner, count) & int(inner != self.axis)
-        with k.when(~by_rows), walk(box, *views, fixed=fixed) as (origin, place, target):
+        by_vectors = positions.stride[inner].equals(positions.item) & output.stride[inner].equals(output.item)
+        by_vectors &= (output.length(inner) >= k.lanes) & int(source.dtype == output.dtype)
+        with k.when(~(by_rows | by_vectors)), walk(box, *views, fixed=fixed) as (origin, place, target):
             copy_element(source, output, origin + _position(positions, place, last) * pitch, target)
+        with (
+            k.when(by_vectors),
+            walk(box_of(output, self.axes[:-1]), *views, fixed=fixed) as (origin, place, target),
+        ):
+            step = k.integer(0) if inner == self.axis else source.stride[inner]
+            with vectors_between(k, *box[inner], k.lanes) as i:
+                places = _position(positions, place + i * positions.item, last, k.lanes)
+                offsets = spilled(k, places * pitch + k.integers(range(k.lanes)) * step)
+                k.write(target + i * output.item, gathered_bits(source, origin + i * step, offsets))
         if inner == self.axis:
             return
         with k.when(by_rows):
@@ -140,6 +153,6 @@ def _is_one_for_each_row(positions: View, inner: int, width: Int) -> Int:
     return positions.stride[inner].equals(0) & (width >= _SHORTEST_RUN)
 
 
-def _position(positions: View, address: Pointer, last: Int) -> Int:
-    given = positions.k.read(Int, f"i{8 * positions.item}", address).resized("i64", signed=True)
-    return last.named(Unsigned(given.code, "i64", 0, given.ref).at_most(last).ref)
+def _position(positions: View, address: Pointer, last: Int, lanes: int = 0) -> Int:
+    given = positions.k.read(Int, f"i{8 * positions.item}", address, lanes).resized("i64", signed=True)
+    return given.named(Unsigned(given.code, "i64", lanes, given.ref).at_most(last).ref)

@@ -10,7 +10,7 @@ from upfold.backends.axes import SPATIAL, C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.inline import evaluate_inline
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
-from upfold.backends.cpu.kernels.walks import gathered
+from upfold.backends.cpu.kernels.walks import gathered, spilled
 from upfold.backends.cpu.llvm.emitter import FLOAT, WORD, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.ir.ops.sample import Sample
@@ -44,7 +44,7 @@ class Interpolate(Kernel):
         source, *coordinates = arguments.inputs
         k, along_axes = source.k, []
         for axis, given in zip(SPATIAL[-len(coordinates) :], coordinates, strict=True):
-            at = gathered(given, given.address_at(row) + columns * given.stride[X])
+            at = gathered(given, given.address_at(row), spilled(k, columns * given.stride[X]))
             operands, taps = [at, source.hi[axis].to_float().splat(k.lanes)], []
             for tap in self.op.taps():
                 place, weight = (evaluate_inline(k, part, operands) for part in tap)
@@ -60,9 +60,10 @@ class Interpolate(Kernel):
         self, arguments: Arguments, taps: list[_Tap], origin: Pointer, target: Pointer, count: Int
     ) -> None:
         output, source, k = arguments.output, arguments.source, arguments.source.k
+        offsets = [spilled(k, tap.offset) for tap in taps]
         with k.repeat(0, output.length(C)) as channel:
             plane, at = origin + channel * source.stride[C], target + channel * output.stride[C]
-            total = _weighted(taps, [gathered(source, plane + tap.offset).to_float() for tap in taps])
+            total = _weighted(taps, [gathered(source, plane, each).to_float() for each in offsets])
             with k.when(count >= k.lanes):
                 output.store(at, total)
             with k.when(count < k.lanes):
@@ -72,10 +73,7 @@ class Interpolate(Kernel):
         self, arguments: Arguments, taps: list[_Tap], origin: Pointer, target: Pointer, count: Int
     ) -> None:
         output, source, k = arguments.output, arguments.source, arguments.source.k
-        tables = [[k.local(k.lanes * WORD) for _ in tap] for tap in taps]
-        for tap, places in zip(taps, tables, strict=True):
-            for vector, place in zip(tap, places, strict=True):
-                k.write(place, vector)
+        tables = [[spilled(k, vector) for vector in tap] for tap in taps]
         channels, step = output.length(C), output.stride[X]
         with k.repeat(0, count) as pixel:
             own = [

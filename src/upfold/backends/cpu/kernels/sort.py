@@ -10,7 +10,7 @@ from typing import Any, Literal
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
 from upfold.backends.cpu.kernels.shuffles import across_lanes
-from upfold.backends.cpu.kernels.walks import box_of, copy_element, gathered, in_vectors, walk
+from upfold.backends.cpu.kernels.walks import box_of, copy_element, gathered, in_vectors, spilled, walk
 from upfold.backends.cpu.llvm.emitter import WORD, Carry, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer, Unsigned
 from upfold.ir.ops.sort import Ranking
@@ -80,11 +80,11 @@ class FirstAcross(Kernel):
 
             def find(i: Int, lanes: Count) -> None:
                 leaders, column = _Leaders(self.ranking, source), origin + (start + i) * pitch
-                offsets = k.integers(range(k.lanes)).at_most(width - 1) * pitch
+                offsets = spilled(k, k.integers(range(k.lanes)).at_most(width - 1) * pitch)
                 with k.repeat(0, length, 1, leaders.carry) as index:
                     at = column + index * step
                     values = (
-                        source.load_value(at, lanes) if self.contiguous else gathered(source, at + offsets)
+                        source.load_value(at, lanes) if self.contiguous else gathered(source, at, offsets)
                     )
                     leaders.add(values, index.resized("i32").splat(k.lanes))
                 found, at = leaders.carry[1].resized("i64"), target + (start + i) * gap
@@ -180,11 +180,11 @@ class _Entries:
         joins = keys <= state[1]
         joins = joins if lanes is None else joins & (k.integers(range(k.lanes)) < lanes)
         with k.when(joins.any(), state):
-            k.write(spilled := k.local(k.lanes * WORD), keys)
+            listed = spilled(k, keys)
             state.append(joins.lane_bits())
             with k.until_done(state) as again:
                 lane = state[-1].trailing_zeros()
-                key = k.read(Int, self._key, spilled + lane * (self._half // 8)).resized(self._entry)
+                key = k.read(Int, self._key, listed + lane * (self._half // 8)).resized(self._entry)
                 entry = key << self._half | (start + lane ^ self._flip).resized(self._entry)
                 if merges:
                     k.write(self._lists[0] + state[0] * self._size, entry)

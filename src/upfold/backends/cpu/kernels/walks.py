@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import View, copy_run, for_moving, sweep
-from upfold.backends.cpu.llvm.emitter import Carry, Count
-from upfold.backends.cpu.llvm.values import Int, Number, Pointer
+from upfold.backends.cpu.llvm.emitter import WORD, Carry, Count
+from upfold.backends.cpu.llvm.values import Int, Number, Pointer, Value
 
 # Along each axis, from the outermost loop inwards: where to start, where to stop, and perhaps a step.
 Ranges = Mapping[int, tuple[Int, ...]]
@@ -46,13 +46,26 @@ def rows_of(box: Ranges, *views: View, apart: int | None = None) -> tuple[Ranges
     return ranges, count
 
 
-def gathered(view: View, addresses: Pointer) -> Number:
-    """A vector from a vector of addresses, as `load_value` would give it."""
-    k, spilled = view.k, view.k.local(view.k.lanes * view.item)
-    bits, every = Int(k.code, f"i{8 * view.item}", k.lanes, "poison"), k.integer(1, "i1").splat(k.lanes)
-    name = f"llvm.masked.gather.{bits.suffix}.v{k.lanes}p0"
-    k.write(spilled, bits.named(k.code.intrinsic(name, bits.type, addresses, every, bits)))
-    return view.load_value(spilled)
+def spilled(k: Builder, vector: Value) -> Pointer:
+    k.write(address := k.local(k.lanes * WORD), vector)
+    return address
+
+
+def gathered_bits(view: View, origin: Pointer, offsets: Pointer) -> Int:
+    """A vector of the elements at `origin` plus each of the `spilled` offsets.
+
+    Lane by lane, this is several times faster than AMD's own instruction, and Arm has none.
+    """
+    k, element = view.k, f"i{8 * view.item}"
+    bits = Int(k.code, element, k.lanes, "poison")
+    for lane in range(k.lanes):
+        bits = bits.with_lane(lane, k.read(Int, element, origin + k.load_int(offsets + lane * WORD)))
+    return bits
+
+
+def gathered(view: View, origin: Pointer, offsets: Pointer) -> Number:
+    """The same, as `load_value` would give them."""
+    return view.load_value(spilled(view.k, gathered_bits(view, origin, offsets)))
 
 
 def in_vectors(

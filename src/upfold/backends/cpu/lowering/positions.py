@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import log2, prod
 from typing import Literal
 
-from upfold.backends.axes import NHWC, Box, C, Order, X, as_box, tensor_axes
+from upfold.backends.axes import NHWC, Box, C, Order, X, Y, as_box, tensor_axes
 from upfold.backends.cpu.execution.tables import Fault
 from upfold.backends.cpu.kernels.gather import CheckIndices, PutAlong, TakeAlong
 from upfold.backends.cpu.kernels.kernel import Kernel
@@ -13,7 +13,8 @@ from upfold.backends.cpu.kernels.sample import Interpolate
 from upfold.backends.cpu.kernels.scan import Positions, RunningTotals
 from upfold.backends.cpu.kernels.sort import FirstAcross, Method, RankLines
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.backends.cpu.llvm.emitter import WORD
+from upfold.backends.cpu.kernels.suppress import KeepBoxes
+from upfold.backends.cpu.llvm.emitter import FLOAT, WORD
 from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
 from upfold.backends.guards import Specializer
@@ -23,8 +24,9 @@ from upfold.ir.ops.indexing import CheckIndex, Gather, Scatter
 from upfold.ir.ops.sample import Sample
 from upfold.ir.ops.scan import Iota, Scan
 from upfold.ir.ops.sort import ArgSort
+from upfold.ir.ops.suppress import CORNERS, Suppress
 
-OPERATORS = (ArgSort, CheckIndex, Gather, Iota, Sample, Scan, Scatter)
+OPERATORS = (ArgSort, CheckIndex, Gather, Iota, Sample, Scan, Scatter, Suppress)
 
 # Rough cycles, which only rank box sizes: for a byte that is copied, an element that is moved by itself, the
 # start of a row, and one entry in one round of merging.
@@ -63,6 +65,8 @@ def stage(node: Node, specializer: Specializer, order: Order, target: Target) ->
             return stages.sort(node.op)
         case Sample():
             return stages.sample(node.op)
+        case Suppress():
+            return stages.suppress(node.op)
     raise NotImplementedError(node.op)
 
 
@@ -161,6 +165,14 @@ class _Stages:
             lambda box: prod(box) * (per_value + taps * _ELEMENT / box[C]),
         )
         return replace(stage, unit=along(C if by_channels else X, lanes))
+
+    def suppress(self, op: Suppress) -> Stage:
+        room = (self._bound(op.most) + self._lanes) * CORNERS * FLOAT
+        per_list = self._extents[0][C] * _ROW * (1 + self._specializer.sizes[op.most] / self._lanes)
+        stage = self._stage(
+            "suppress boxes", tuple(map(Input, self._inputs)), KeepBoxes(), lambda box: box[Y] * per_list
+        )
+        return replace(stage, workspace=lambda box, aligned: room)
 
     def _stage(
         self, description: str, inputs: tuple[Input, ...], kernel: Kernel, cycles: Callable[[Box], float]

@@ -20,6 +20,7 @@ from upfold.backends.gpu.kernels import (
     sample,
     scan,
     sort,
+    suppress,
 )
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
 from upfold.backends.gpu.kernels.windows import Geometry
@@ -43,6 +44,7 @@ from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.sample import Sample
 from upfold.ir.ops.scan import Iota, Scan
 from upfold.ir.ops.sort import ArgSort
+from upfold.ir.ops.suppress import Suppress
 from upfold.ir.ops.view import Transpose
 
 # Each takes the operator, its `Finish` and its inputs. It emits the kernel, and returns what `explain` says.
@@ -65,6 +67,7 @@ _KERNELS: dict[type, Callable[..., str]] = {
     Sample: sample.sample,
     Scan: scan.scan,
     Scatter: indexing.scatter,
+    Suppress: suppress.suppress,
 }
 # The operators whose kernels can take an epilogue.
 HOSTS = (Conv, DepthToSpace, Dot, Pad, Pool, Reduce, Resize)
@@ -89,7 +92,7 @@ class Lowering:
             self._order
             if isinstance(node.op, Conv)
             else "strided"
-            if isinstance(node.op, Dot | Iota)
+            if isinstance(node.op, Dot | Iota | Suppress)
             else None
         )
 
