@@ -44,7 +44,7 @@ def q_gemm(b: Regions, node: Call) -> Value:
     if node.has_input(6):
         if (bias := node.value(6)).dtype != "int32":
             raise Malformed(f"its bias must have the type int32, got {bias.dtype}")
-        check_broadcasts(b, bias, sums)
+        check_broadcasts(b, bias, sums.shape)
         sums = b.map(operator.add, sums, bias)
     scale = _scale(b, x, b.map(operator.mul, node.real(1), alpha), y, node.real(4))
     return _requantized(b, node, sums, scale, 7) if node.has_input(7) else _real(b, node, sums, scale)
@@ -92,7 +92,7 @@ def _along(b: Regions, parameter: Value, factor: Value, axis: int) -> Value:
         parameter = b.reshape(parameter, (*parameter.shape, 1) if axis == _ROWS else (1, *parameter.shape))
     depth = parameter.shape[_ROWS + _COLUMNS - axis]
     check_size(b, depth, 1, "a scale or zero point of shape {} varies within a sum", parameter.shape)
-    check_broadcasts(b, parameter, factor)
+    check_broadcasts(b, parameter, factor.shape)
     return parameter
 
 
@@ -110,7 +110,7 @@ def _requantized(b: Regions, node: Call, sums: Value, scale: Value, index: int) 
 def _real(b: Regions, node: Call, sums: Value, scale: Value, bias_index: int | None = None) -> Value:
     y = b.map(lambda sums, scale: settled(sums * scale), sums, scale)
     if bias_index and node.has_input(bias_index):
-        check_broadcasts(b, bias := node.real(bias_index), y)
+        check_broadcasts(b, bias := node.real(bias_index), y.shape)
         y = b.map(operator.add, y, bias)
     return y
 

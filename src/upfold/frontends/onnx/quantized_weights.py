@@ -51,7 +51,7 @@ def matmul_n_bits(b: Regions, node: Call) -> Value:
     weight = b.map(lambda q, scale, zero: (q - zero) * scale, *map(constant, parts))
     y = products.matmul(b, node.real(), constant(weight.array.reshape(columns, -1)[:, :depth].T))
     if node.has_input(5):
-        check_broadcasts(b, bias := node.real(5), y)
+        check_broadcasts(b, bias := node.real(5), y.shape)
         y = b.map(operator.add, y, bias)
     return y
 
