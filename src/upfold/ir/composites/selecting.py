@@ -104,8 +104,8 @@ def non_max_suppression(
         pictures * classes,
     )
     if least_score:
-        passes = b.map(lambda score, least: convert(score > least, "int64"), scores, least_score)
-        counts = statistics.reduce(b, "sum", passes, [2])
+        passes = b.map(lambda score, least: convert(score > least, "int32"), scores, least_score)
+        counts = b.cast(statistics.reduce(b, "sum", passes, [2]), "int64")
         candidates = size_of(b.map(functions.relu, statistics.reduce(b, "max", counts, [0, 1])))
     order = b.add(ArgSort(2, candidates, Ranking(descending=True, nan_first=False)), scores)
     ranked = b.add(Gather(2), unsqueeze(b, corners, [1]), unsqueeze(b, order, [3]))

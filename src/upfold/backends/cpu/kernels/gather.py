@@ -21,11 +21,13 @@ from upfold.backends.cpu.kernels.walks import (
     spilled,
     walk,
 )
-from upfold.backends.cpu.llvm.emitter import Count
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, Count
 from upfold.backends.cpu.llvm.values import Int, Pointer, Unsigned
 from upfold.ir.ops.indexing import Reduction, combined
 
 _SHORTEST_RUN = 4  # fewer elements are faster moved one by one
+# A row that is wanted so much later has its start fetched, after which the processor sees the pattern.
+_ROWS_AHEAD, _LINES_AHEAD = 6, 3
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,9 @@ class TakeAlong(Kernel):
         ):
             step = k.integer(0) if inner == self.axis else source.stride[inner]
             with vectors_between(k, *box[inner], k.lanes) as i:
+                if inner == self.axis and self.axes[:-1]:
+                    # Reads that jump about a row hide from the processor that the next row is wanted.
+                    k.prefetch(origin + source.stride[self.axes[-2]] + i.at_most(last) * pitch, 1)
                 places = _position(positions, place + i * positions.item, last, k.lanes)
                 offsets = spilled(k, places * pitch + k.integers(range(k.lanes)) * step)
                 k.write(target + i * output.item, gathered_bits(source, origin + i * step, offsets))
@@ -94,7 +99,14 @@ class TakeAlong(Kernel):
             return
         with k.when(by_rows):
             steps = source.stride[inner], output.stride[inner]
+            lead = positions.stride[self.axes[-2] if self.axes[:-1] else inner] * _ROWS_AHEAD
+            end = positions.address_at({axis: positions.hi[axis] - 1 for axis in self.axes}).to_int()
             with walk(rows, *views, fixed=fixed) as (origin, place, target):
+                later = place + lead
+                later = k.select(later.to_int().within(place.to_int(), end), later, place)
+                coming = origin + _position(positions, later, last) * pitch
+                for line in range(_LINES_AHEAD):
+                    k.prefetch(coming + (count * source.item - 1).at_most(line * CACHE_LINE), 1)
                 origin += _position(positions, place, last) * pitch
                 copy_line(source, output, origin, target, count, steps)
 

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import View, copy_run, for_moving, sweep
-from upfold.backends.cpu.llvm.emitter import WORD, Carry, Count
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, WORD, Carry, Count
 from upfold.backends.cpu.llvm.values import Int, Number, Pointer, Value
 
 # Along each axis, from the outermost loop inwards: where to start, where to stop, and perhaps a step.
@@ -94,8 +94,16 @@ def copy_line(
     """`steps` are the bytes from one element to the next, in each of the two."""
     k = source.k
     contiguous, repeats = (steps[0].equals(step) & steps[1].equals(output.item) for step in (source.item, 0))
-    with k.when(contiguous):
+    size = count * source.item
+    short = (size < CACHE_LINE) & int(source.dtype == output.dtype)
+    with k.when(contiguous & ~short):
         copy_run(source, output, origin, target, count)
+    with k.when(contiguous & short):
+        # Two moves that overlap are faster than a masked one.
+        for piece in (piece for piece in (32, 16, 8, 4, 2, 1) if piece >= source.item):
+            with k.when(size.within(piece, 2 * piece)):
+                for offset in (0, size - piece):
+                    k.write(target + offset, k.read(Int, "i8", origin + offset, piece))
     with k.when(repeats):
         reader, writer = for_moving(source, output)
         value = reader.load(origin, 1).lane(0).splat(k.lanes)
