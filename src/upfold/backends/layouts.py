@@ -89,11 +89,12 @@ class _Draft:
 
     def finish(self) -> Layouts:
         for result, output in zip(self._results, self._layouts.outputs, strict=True):
-            if output is not result and not (
+            if output is result or (
                 (view := self._put_off.get(result)) and self._rearrange(view.root, view.runs, output)
             ):
-                self._settle(result, NCHW)
-                self._orders.setdefault(result, NCHW)
+                continue
+            self._settle(result, NCHW)
+            if not self._rearrange_disordered(result, output):
                 self._copy(result, output)
         return self._layouts
 
@@ -195,10 +196,14 @@ class _Draft:
             self._layouts.nodes.append(Node(Copy(), (source,), (target,)))
         return bool(copies)
 
-    def _new_copy(self, value: Value, order: Order) -> Value:
+    def _rearrange_disordered(self, value: Value, output: Value) -> bool:
         """A view in neither order may still have a contiguous axis, by which it is copied fast."""
-        copy, place = self._twin(value, order), self._layouts.place(value)
-        if self._orders[value] or not self._rearrange(value, runs_of(value.shape, place.strides), copy):
+        if self._orders.setdefault(value, NCHW):
+            return False
+        return self._rearrange(value, runs_of(value.shape, self._layouts.place(value).strides), output)
+
+    def _new_copy(self, value: Value, order: Order) -> Value:
+        if not self._rearrange_disordered(value, copy := self._twin(value, order)):
             self._movable.add(self._copy(value, copy))
         return copy
 

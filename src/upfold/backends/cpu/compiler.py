@@ -28,6 +28,7 @@ from upfold.ir.ops.conv import Conv
 from upfold.ir.passes.attach_epilogues import attach_epilogues
 from upfold.ir.passes.base import run_passes
 from upfold.ir.passes.fuse_attention import fuse_attention
+from upfold.ir.passes.merge_axes import merge_axes
 from upfold.ir.passes.orient_products import orient_products
 from upfold.ir.passes.overlap_add import overlap_add
 from upfold.ir.passes.split_by_axis import split_by_axis
@@ -47,7 +48,14 @@ def prepare_graph(graph: Graph) -> Graph:
     """The rewrites that suit this back end at every size."""
     return run_passes(
         graph,
-        (overlap_add, widen_float16(narrow_products=False), fuse_attention, orient_products, split_by_axis),
+        (
+            overlap_add,
+            widen_float16(narrow_products=False),
+            fuse_attention,
+            orient_products,
+            merge_axes,
+            split_by_axis,
+        ),
     )
 
 

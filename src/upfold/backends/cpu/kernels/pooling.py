@@ -21,13 +21,28 @@ class PoolRecord(Record):
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     """Along one axis, the bytes to loop over, and how many taps count."""
 
     start: Int
     taps: Int
     step: Int
     counted: Int
+
+
+def window_at(record: PoolRecord, source: View, axis: int, index: Int, dilated: bool = False) -> Window:
+    origin, dilation = index * record.stride[axis] - record.before[axis], record.dilation[axis]
+
+    def taps_before(bound: Int) -> Int:
+        count = (bound - origin).ceil_div(dilation) if dilated else bound - origin
+        return count.at_least(0).at_most(record.kernel[axis])
+
+    first = taps_before(source.lo[axis])
+    counted = taps_before(source.hi[axis] + record.counted_after[axis]) - taps_before(
+        source.lo[axis] - record.counted_before[axis]
+    )
+    start = (origin + first * dilation) * source.stride[axis]
+    return Window(start, taps_before(source.hi[axis]) - first, dilation * source.stride[axis], counted)
 
 
 @dataclass(frozen=True)
@@ -40,13 +55,13 @@ class Pooling(Kernel):
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = PoolRecord(k, arguments.record), arguments.output, arguments.source
         with output.positions((N, Z, Y)) as position:
-            z, y = (self._window(record, source, axis, position[axis]) for axis in (Z, Y))
+            z, y = (window_at(record, source, axis, position[axis], self.dilated) for axis in (Z, Y))
             origin, target = (
                 source.address_at({N: position[N]}) + (z.start + y.start),
                 output.address_at(position),
             )
             with k.repeat(output.lo[X], output.hi[X]) as index:
-                x = self._window(record, source, X, index)
+                x = window_at(record, source, X, index, self.dilated)
                 counted = z.counted * y.counted * x.counted
                 with k.repeat(output.lo[C], output.hi[C], self.width * self.vectors) as channel:
                     last = output.hi[C] - self.width
@@ -58,22 +73,8 @@ class Pooling(Kernel):
                             target + (index * output.stride[X] + offset * output.item), result, self.width
                         )
 
-    def _window(self, record: PoolRecord, source: View, axis: int, index: Int) -> _Window:
-        origin, dilation = index * record.stride[axis] - record.before[axis], record.dilation[axis]
-
-        def taps_before(bound: Int) -> Int:
-            count = (bound - origin).ceil_div(dilation) if self.dilated else bound - origin
-            return count.at_least(0).at_most(record.kernel[axis])
-
-        first = taps_before(source.lo[axis])
-        counted = taps_before(source.hi[axis] + record.counted_after[axis]) - taps_before(
-            source.lo[axis] - record.counted_before[axis]
-        )
-        start = (origin + first * dilation) * source.stride[axis]
-        return _Window(start, taps_before(source.hi[axis]) - first, dilation * source.stride[axis], counted)
-
     def _reduce(
-        self, source: View, origin: Pointer, offsets: list[Int], z: _Window, y: _Window, x: _Window
+        self, source: View, origin: Pointer, offsets: list[Int], z: Window, y: Window, x: Window
     ) -> list[Float]:
         k = source.k
         totals = [self.totals.widened(self.totals.neutral(k))] * self.vectors

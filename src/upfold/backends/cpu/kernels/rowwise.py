@@ -49,13 +49,20 @@ class Rows(Kernel):
     """The last pass makes the output."""
 
     order: Order
+    across: int  # the axis along which a block's rows follow each other
     passes: tuple[Pass, ...]
 
     def workspace(self, block: int, pitch: int) -> int:
         return block * sum(CACHE_LINE + pitch * each.keeps_row for each in self.passes)
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        output, record, (*outer, second, inner) = arguments.output, RowRecord(k, arguments.record), self.order
+        output, record, second, inner = (
+            arguments.output,
+            RowRecord(k, arguments.record),
+            self.across,
+            self.order[-1],
+        )
+        outer = [axis for axis in self.order[:-1] if axis != second]
         leading = next(each for each in self.passes if "full" in each.formula.kinds)
         length = arguments.inputs[leading.sources[leading.formula.kinds.index("full")]].hi[inner]
         with (

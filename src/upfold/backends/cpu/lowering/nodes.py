@@ -82,7 +82,9 @@ class Lowering:
                 return "strided"
             case Reduce(_, (_,)):
                 return None
-            case Pool() | Reduce() | DepthToSpace():
+            case Pool():
+                return pooling.pool_order(node.op, node.inputs[0], self.target)
+            case Reduce() | DepthToSpace():
                 return NHWC
             case Recurrence():
                 return NCHW
@@ -113,7 +115,7 @@ class Lowering:
                 return resampling.resize_stage(op, resized, x, shape, order, target)
             case Pool():
                 pads = specializer.fact(_pads, op, x.shape)
-                return pooling.pool_stage(op, pads, x, specializer.sizes.shape(y.shape), target)
+                return pooling.pool_stage(op, pads, x, specializer.sizes.shape(y.shape), order, target)
             case Reduce("argmax", (axis,)):
                 return indexing.arg_max_stage(axis, x, shape, order)
             case Reduce(_, axes) if (
@@ -146,6 +148,10 @@ class Lowering:
                 return basic.strided_copy_stage(x, order)
             case Copy() if layouts.order(x) != order:
                 return basic.relayout_stage(x, order, shape[1], target)
+            case Copy() if x.dtype == y.dtype == "float32":  # a map takes short runs faster
+                return replace(
+                    basic.map_stage(Input(x, SAME_BOX), Finish(y.dtype), order, target), description="copy"
+                )
             case Copy():
                 return basic.shift_stage(Input(x, SAME_BOX), order, target)
         return positions.stage(node, specializer, order, target)

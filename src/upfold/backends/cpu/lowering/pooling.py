@@ -7,14 +7,15 @@ from math import prod
 import numpy as np
 
 from upfold.algorithms.phases import split_phases
-from upfold.backends.axes import Box, C, as_box, pixels
+from upfold.backends.axes import NCHW, NHWC, Box, C, Order, X, as_box, pixels
 from upfold.backends.cpu.codegen.records import Packed
+from upfold.backends.cpu.kernels.planar_pooling import PlanarPooling
 from upfold.backends.cpu.kernels.pooling import Pooling, PoolRecord
 from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem, Weights
-from upfold.backends.cpu.stage import SAME, Call, Footprint, Input, Stage
+from upfold.backends.cpu.stage import SAME, Call, Footprint, Input, Stage, along
 from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.pool import Pool
@@ -25,16 +26,26 @@ from upfold.support.integers import ceil_div
 from upfold.support.types import Shape
 
 _MOST_VECTORS = 4  # independent sums enough to hide an addition's latency
+_MOST_PLANAR_STRIDE = 8  # its kernel holds a vector for each step of it
 _MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those that lie in the padding
 
 
+def pool_order(op: Pool, source: Value, target: Target) -> Order | None:
+    """Pixels go into the lanes if channels would leave most of them empty, or that spares two conversions."""
+    if op.windows[-1].stride > _MOST_PLANAR_STRIDE or any(
+        w.dilation > 1 or w.kernel > MOST_PLAIN_TERMS for w in op.windows
+    ):
+        return NHWC
+    return NCHW if isinstance(channels := source.shape[1], int) and channels <= target.lanes // 4 else None
+
+
 def pool_stage(
-    op: Pool, pads: Sequence[tuple[int, int]], source: Value, output: Shape, target: Target
+    op: Pool, pads: Sequence[tuple[int, int]], source: Value, output: Shape, order: Order, target: Target
 ) -> Stage:
     missing = 3 - len(op.windows)
     windows, pads = [*[Window(1)] * missing, *op.windows], [*[(0, 0)] * missing, *pads]
     taps = prod(w.kernel for w in windows)
-    if op.statistic == "max" and taps <= _MOST_LISTED_TAPS:
+    if order == NHWC and op.statistic == "max" and taps <= _MOST_LISTED_TAPS:
         return _max_pool_stage(windows, pads, source, as_box(output), target)
     reach = [
         Footprint(1, w.stride, -before, w.span - 1 - before)
@@ -42,7 +53,20 @@ def pool_stage(
     ]
     # A divisor that counts the padding needs to see where the input ends, and a local box does not show that.
     given = Input(source, None if op.count_padding and any(map(any, pads)) else (SAME, *reach, SAME))
-    return _stage(op, given, windows, pads, taps, output[1], target)
+    if order == NHWC:
+        return _stage(op, given, windows, pads, taps, output[1], target)
+    (*outer, along_x), lanes = windows, target.lanes
+    kernel, record = PlanarPooling(Totals(op.statistic, False), along_x.stride), _record(op, windows, pads)
+    per_vector = along_x.stride * (prod(w.kernel for w in outer) + along_x.kernel + 4)
+    return Stage(
+        f"planar {op.statistic} pooling",
+        (given,),
+        lambda: [Call(kernel, record)],
+        lambda box: prod(box) / box[X] * (40 + target.vectors(box[X]) * per_vector),
+        NCHW,
+        workspace=lambda box, aligned: kernel.workspace(box[X], along_x.kernel, lanes),
+        unit=along(X, lanes),
+    )
 
 
 def _max_pool_stage(
@@ -87,13 +111,7 @@ def _stage(
 ) -> Stage:
     width, vectors = min(channels, target.lanes), target.vectors(channels)
     at_once = ceil_div(vectors, ceil_div(vectors, _MOST_VECTORS))
-    counted = pads if isinstance(op, Pool) and op.count_padding else [(0, 0)] * 3
-    record = PoolRecord.words(
-        **{name: [0, *(getattr(w, name) for w in windows)] for name in ("kernel", "stride", "dilation")},
-        before=[0, *(before for before, _ in pads)],
-        counted_before=[0, *(before for before, _ in counted)],
-        counted_after=[0, *(after for _, after in counted)],
-    )
+    record = _record(op, windows, pads)
     in_float64 = not op.picks and prod(w.kernel for w in windows) > MOST_PLAIN_TERMS
     kernel = Pooling(Totals(op.statistic, in_float64), width, at_once, any(w.dilation > 1 for w in windows))
     return Stage(
@@ -104,4 +122,14 @@ def _stage(
             pixels(box) * (10 + ceil_div(box[C], width * at_once) * (12 + taps * max(2.5 * at_once, 4)))
         ),
         unit=(1, 1, 1, 1, width * at_once),
+    )
+
+
+def _record(op: Pool | Reduce, windows: Sequence[Window], pads: Sequence[tuple[int, int]]) -> list[int]:
+    counted = pads if isinstance(op, Pool) and op.count_padding else [(0, 0)] * 3
+    return PoolRecord.words(
+        **{name: [0, *(getattr(w, name) for w in windows)] for name in ("kernel", "stride", "dilation")},
+        before=[0, *(before for before, _ in pads)],
+        counted_before=[0, *(before for before, _ in counted)],
+        counted_after=[0, *(after for _, after in counted)],
     )

@@ -3,7 +3,7 @@
 from collections import Counter
 from math import prod
 
-from upfold.backends.axes import Order
+from upfold.backends.axes import Order, tensor_axes
 from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
 from upfold.backends.cpu.kernels.rowwise import Pass, RowRecord, Rows
 from upfold.backends.cpu.kernels.totals import Totals
@@ -16,7 +16,7 @@ from upfold.ir.dims import less
 from upfold.ir.expr.core import Operand
 from upfold.ir.graph import Node
 from upfold.ir.ops.map import Map
-from upfold.ir.ops.reduce import Reduce
+from upfold.ir.ops.reduce import MOST_PLAIN_TERMS, Reduce
 from upfold.ir.values import Value
 
 _MOST_ROWS = 16  # in a block: more than a core keeps in flight
@@ -30,8 +30,16 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
     if size != length:
         longest = 4 << length.bit_length()
         specializer.assume(less(longest, size))
-    passes, scalars = _passes(op, node.inputs)
-    kernel, pitch, inner = Rows(order, passes), target.vectors(longest) * target.vector_bytes, order[-1]
+    passes, scalars = _passes(op, node.inputs, longest > MOST_PLAIN_TERMS * target.lanes)
+    long = [
+        axis for axis, size in zip(tensor_axes(spanning.rank), node.output.shape, strict=True) if size != 1
+    ]
+    across = max(set(long) - {order[-1]}, key=order.index, default=order[-2])
+    kernel, pitch, inner = (
+        Rows(order, across, passes),
+        target.vectors(longest) * target.vector_bytes,
+        order[-1],
+    )
     block = min(max(L1_BYTES // (4 * length * FLOAT), 1), _MOST_ROWS)
     per_row = sum(
         _PASS_CYCLES
@@ -53,7 +61,9 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
     )
 
 
-def _passes(op: Rowwise, inputs: tuple[Value, ...]) -> tuple[tuple[Pass, ...], tuple[float, ...]]:
+def _passes(
+    op: Rowwise, inputs: tuple[Value, ...], is_long: bool
+) -> tuple[tuple[Pass, ...], tuple[float, ...]]:
     """A reduction shares the pass of the map before it, if it reads that."""
     numbers, uses = {x: i for i, x in enumerate(inputs)}, Counter(x for node in op.nodes for x in node.inputs)
     passes: list[Pass] = []
@@ -70,9 +80,9 @@ def _passes(op: Rowwise, inputs: tuple[Value, ...]) -> tuple[tuple[Pass, ...], t
             scalars += own
         numbers[y] = len(inputs) + 2 * len(passes) - 2
         if isinstance(node.op, Reduce):
+            # A mean of equal values must be exact, because it is taken off them.
+            wide = node.op.statistic == "mean" or (is_long and not node.op.picks)
             keeps_row = passes[-1].keeps_row and uses[x] > 1
-            passes[-1] = passes[-1]._replace(
-                totals=Totals(node.op.statistic, not node.op.picks), keeps_row=keeps_row
-            )
+            passes[-1] = passes[-1]._replace(totals=Totals(node.op.statistic, wide), keeps_row=keeps_row)
             numbers[y] += 1
     return tuple(passes), tuple(scalars)
