@@ -60,38 +60,24 @@ def product_less(a, b, dtype):
 
 @pytest.mark.also_on_opencl(every=1)
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_integers_are_exact_or_the_run_says_so(dtype):
-    product_less([4095, 3], [4094, 7], dtype).check()
-    s = product_less([5001, 3], [5000, 7], dtype)
-    with pytest.raises(upfold.Error, match=r"'t2' holds an integer .* 2\^24"):
-        upfold.load(s.bytes())(*s.inputs)
+def test_large_integers_are_exact(dtype):
+    product_less([45001, 3], [45000, 7], dtype).check()
 
 
+@pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.parametrize(
     ("name", "arguments", "shape"),
     [
         ("RESHAPE", [[2, 2]], (2, 2)),
-        ("GATHER", [[1, 0]], (2,)),
-        ("PAD", [[[1, 1]]], (6,)),
-        ("ADD", [-5], (4,)),
+        ("GATHER", [[1, 0, 0]], (3,)),
+        ("PADV2", [[[1, 1]], 2**24 + 3], (6,)),
+        ("ADD", [-(2**25) - 1], (4,)),
     ],
 )
-def test_a_large_integer_input_is_never_rounded(name, arguments, shape):
-    s = Sketch("int32")
-    s.apply(name, [s.input(values=np.int32([2**24 + 1, 1, 2, 3])), *arguments], shape)
-    with pytest.raises(upfold.Error, match=r"2\^24"):
-        upfold.load(s.bytes())(*s.inputs)
-
-
-def test_streams_and_tiles_check_their_integers_too():
-    s = Sketch("int32")
-    x = s.input(values=np.full((1, 8, 2), 5001, np.int32))
-    s.apply("SUB", [s.apply("MUL", [x, x], (1, 8, 2)), x], (1, 8, 2))
-    model, (x,) = upfold.load(s.bytes()), s.inputs
-    for run in (model.stream().push, lambda x: model.map_tiles(x, tile=3)):
-        with pytest.raises(upfold.Error, match=r"2\^24"):
-            run(x)
-        np.testing.assert_array_equal(run(x // 5), 999_000)
+def test_a_large_integer_is_never_rounded(constant, name, arguments, shape):
+    s, x = Sketch("int32"), np.int32([2**24 + 1, 1, 2, 3])
+    s.apply(name, [x if constant else s.input(values=x), *arguments], shape)
+    s.check()
 
 
 def test_a_large_integer_can_become_a_float():
@@ -100,13 +86,12 @@ def test_a_large_integer_can_become_a_float():
     s.check()
 
 
-@pytest.mark.parametrize("name", ["MUL", "GATHER"])
-def test_large_integer_constants_are_refused(name):
-    s = Sketch("int32")
-    s.apply(
-        name,
-        [[5001, 3], [5001, 3]] if name == "MUL" else [[2**24 + 1, 3], s.input(values=np.int32([0, 1]))],
-        (2,),
-    )
-    with pytest.raises(upfold.Error, match=r"past 2\^24"):
-        upfold.load(s.bytes())
+@pytest.mark.also_on_opencl(every=1)
+@pytest.mark.parametrize("index", [-1, 4])
+@pytest.mark.parametrize("name", ["GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"])
+def test_an_index_out_of_range_is_an_error(name, index):
+    s = Sketch()
+    inputs = [s.input(4, 3), s.input(values=np.int32([[0], [index]]))]
+    s.apply(name, inputs[::-1] if name == "EMBEDDING_LOOKUP" else inputs, (2, 3))
+    with pytest.raises(upfold.Error, match=f"{name} t2.*{index}"):
+        upfold.load(s.bytes())(*s.inputs)

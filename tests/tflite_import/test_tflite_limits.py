@@ -2,7 +2,8 @@
 
 import numpy as np
 from processes import run_python
-from tflite_sketch import Sketch, schema, sparse_level
+from tflite_loop_samples import loop
+from tflite_sketch import Sketch, Tensor, schema, sparse_level
 
 from upfold.support.limits import MOST_NODES
 
@@ -90,11 +91,17 @@ def constants_broadcast_and_used_often(s):
     outputs_of_all_operators(s)
 
 
-def gathers_from_a_giant_input(s):
-    x = s.input(1)
-    s[x].shape = [1, 2**24]
-    for _ in range(100):
-        x = s.apply("GATHER", [x, [0]], (1, 1))
+def a_giant_range(s):
+    s.apply("RANGE", [0, 2**31 - 1, 1], s.tensor([1], "int32"))
+
+
+def loops_in_loops(s, x=None, depth=5):
+    def step(body, counter, x):
+        if depth:
+            loops_in_loops(body, x, depth - 1)
+        return [Tensor(body.graph.outputs[0]) if depth else x]
+
+    loop(s, 200, [x or s.input(1)], step)
 
 
 REFUSALS = {
@@ -110,7 +117,8 @@ REFUSALS = {
     more_sparse_constants_than_fit_the_memory: "not enough memory",
     sparse_levels_without_end: "indices of a sparse constant",
     constants_broadcast_and_used_often: "bytes of computed constants",
-    gathers_from_a_giant_input: "bytes of computed constants",
+    a_giant_range: "bytes of computed constants",
+    loops_in_loops: "counting every call of a subgraph",
 }
 
 

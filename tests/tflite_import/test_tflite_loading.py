@@ -65,15 +65,14 @@ def test_no_other_runtime_is_imported(tmp_path):
 def test_everything_missing_is_listed():
     s = Sketch()
     x = s.input(2, 6)
-    for name in ("SIN", "Mystery\x1b", "SIN", "RELU"):
+    for name in ("UNIQUE", "Mystery\x1b", "UNIQUE", "RELU"):
         x = s.apply(name, [x], (2, 6))
-    x = s.apply("STRIDED_SLICE", [x, [0, 0], [2, 6], [1, 2]], (2, 3), ("StridedSlice", {"ellipsisMask": 1}))
-    s.apply("QUANTIZE", [x], s.tensor((2, 3), "int16"))
+    x = s.apply("STRIDED_SLICE", [x, [0, 0], [2, 6], [1, 2]], (2, 3), ("StridedSlice", {"offset": True}))
+    s.apply("CAST", [x], s.tensor((2, 3), "complex64"))
     with pytest.raises(upfold.Error) as refusal:
         upfold.load(s.bytes())
     assert str(refusal.value).endswith(
-        r"SIN (2 nodes); Mystery\x1b; STRIDED_SLICE with an ellipsis, new axes or relative ends; "
-        "QUANTIZE with type int16"
+        r"UNIQUE (2 nodes); Mystery\x1b; STRIDED_SLICE with relative ends; CAST with type complex64"
     )
 
 

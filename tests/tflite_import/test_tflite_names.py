@@ -36,7 +36,7 @@ def test_the_graph_has_them_only_in_labels_and_as_the_inputs_names():
 @pytest.mark.parametrize(
     ("part", "index", "field", "value"),
     [
-        ("tensors", 0, "type", 6),
+        ("tensors", 0, "type", 5),
         ("tensors", 0, "shape", [-1]),
         ("tensors", 0, "shape", [3]),
         ("tensors", 1, "buffer", 0),

@@ -9,6 +9,7 @@ from tflite_sketch import RELU, VALID, Sketch, run_litert, schema, sparse_level
 
 import upfold
 from upfold.frontends.tflite.operators import OPERATORS
+from upfold.frontends.tflite.schema import LATER_OPTIONS
 
 
 def assert_refused(s, message):
@@ -25,9 +26,11 @@ def tensor_at(s, name, place):
 
 @pytest.mark.parametrize("name", [name for name, kind in OPERATORS.items() if kind.options_type])
 def test_options_of_another_operator_are_refused(name):
-    s = sample_of(name)
+    s = sample_of(name, dtype=None)
     operator = s.graph.operators[operator_names(s).index(name)]
-    assert operator.builtinOptionsType == OPERATORS[name].options_type
+    assert OPERATORS[name].options_type == (
+        operator.builtinOptionsType or LATER_OPTIONS + operator.builtinOptions2Type
+    )
     operator.builtinOptionsType, operator.builtinOptions = (
         schema.BuiltinOptions.SVDFOptions,
         schema.SVDFOptionsT(),
@@ -55,7 +58,7 @@ def test_options_that_litert_does_not_read_are_ignored(name, kind):
         ("FULLY_CONNECTED", "weightsFormat", 1, "shuffled"),
         ("FULLY_CONNECTED", "quantSpec", [1], "options that upfold does not know"),
         ("TRANSPOSE_CONV", "padding", VALID, "cannot give"),
-        ("GATHER", "batchDims", 1, "batch_dims"),
+        ("GATHER", "batchDims", 3, "batch_dims"),
         ("STRIDED_SLICE", "offset", True, "relative ends"),
         ("SOFTMAX", "beta", math.inf, "finite beta"),
         ("LEAKY_RELU", "alpha", math.nan, "alpha must be finite"),
@@ -114,6 +117,26 @@ def test_int8_weights_in_a_float_layer_are_expanded():
     np.testing.assert_allclose(upfold.load(s.bytes())(*s.inputs), s.inputs[0] @ weight.T * scales, rtol=1e-5)
 
 
+def test_int4_weights_are_expanded():
+    s, weight = Sketch(), np.arange(15).reshape(3, 5) - 8
+    packed = s.constant(
+        np.int8([0x10 * high + (low & 15) for low, high in np.append(weight, 0).reshape(-1, 2)]),
+        scale=0.5,
+        zero=0,
+    )
+    s[packed].shape, s[packed].type = [3, 5], schema.TensorType.INT4
+    s.apply("DEQUANTIZE", [packed], (3, 5))
+    np.testing.assert_array_equal(upfold.load(s.bytes())(), weight / 2)
+
+
+def test_a_free_size_that_must_be_a_number_keeps_the_stored_one():
+    s = sample_of("DEPTHWISE_CONV_2D")
+    s.graph.tensors[0].shapeSignature = [-1] * 4
+    s.check()
+    with pytest.raises(upfold.Error, match=r"count of channels cannot follow .* must stay 8, got 4"):
+        upfold.load(s.bytes())(np.zeros((2, 4, 6, 4), np.float32))
+
+
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_a_reshape_that_has_two_shapes(dtype):
     s = Sketch()
@@ -133,13 +156,12 @@ def test_the_depth_multiplier_follows_from_the_shapes():
         ("NEG", "int8", [], "NEG with type int8"),
         ("FLOOR_DIV", "int8", [np.int8([3])], "FLOOR_DIV with type int8"),
         ("DIV", "int32", [0], "by zero"),
-        ("SUB", "int32", [2**24 + 1], "past 2"),
         ("RELU", "float32", [0], "takes at most 1"),
         ("MIRROR_PAD", "float32", [[[4, 0]]], "less than each size"),
         ("STRIDED_SLICE", "float32", [[0], [4], [0]], "step cannot be 0"),
         ("TRANSPOSE", "float32", [[1]], "axes must be distinct"),
-        ("SUM", "int32", [[0]], "SUM with type int32"),
-        ("BATCH_MATMUL", "int8", [np.int8([[3]])], "BATCH_MATMUL with type int8"),
+        ("SUM", "bool", [[0]], "SUM with type bool"),
+        ("EXP", "int32", [], "EXP with int32 values that have no scale"),
         ("BATCH_MATMUL", "float32", [np.float32([[3]])], "at least 2 axes"),
         ("ADD", "float32", [None], "input 1 is missing"),
     ],
@@ -210,7 +232,7 @@ def test_a_custom_operator_is_not_the_built_in_one_of_its_name():
     assert_refused(s, "custom operator 'RELU'")
 
 
-def test_only_the_first_subgraph_is_read():
+def test_a_subgraph_that_nothing_calls_is_not_read():
     s = sample_of("RELU")
     s.model.subgraphs.append(schema.SubGraphT(outputs=[99]))
     np.testing.assert_array_equal(upfold.load(s.bytes())(*s.inputs), s.inputs[0].clip(0))

@@ -15,7 +15,7 @@ from collections import Counter
 import numpy as np
 from tflite_mutations import mutant, values_of
 from tflite_samples import operator_names, sample
-from tflite_sketch import Sketch, run_litert, schema
+from tflite_sketch import STEPS_IN_16_BITS, Sketch, run_litert, schema
 
 import upfold
 
@@ -46,16 +46,19 @@ def outcome(data):
     try:
         with warnings.catch_warnings(action="error"):
             model = upfold.load(data, fallback=False)
-            model.explain({info.name: info.shape for info in model.inputs})
-            if any(math.prod(info.shape) > _MOST_ELEMENTS_RUN for info in model.inputs + model.outputs):
+            shapes = {info.name: _other_sizes(info) for info in model.inputs}
+            model.explain(shapes)
+            if any(math.prod(it.stored_shape) > _MOST_ELEMENTS_RUN for it in model.inputs + model.outputs):
                 return "too large to run"
-            inputs = {info.name: Sketch().values(info.shape, info.dtype) for info in model.inputs}
+            inputs = {info.name: Sketch().values(shapes[info.name], info.dtype) for info in model.inputs}
             results = model.run(inputs)
     except upfold.Error as error:
         assert str(error).isprintable()
         return "refused"
     ours = [results[info.name] for info in model.outputs]
-    assert [(y.shape, y.dtype) for y in ours] == [(info.shape, info.dtype) for info in model.outputs]
+    assert all(
+        info.fits(y.shape) and info.dtype == y.dtype for info, y in zip(model.outputs, ours, strict=True)
+    )
     # On a damaged model LiteRT's sets of kernels need not agree, so any one of them will do.
     differing = []
     for kernels in _KERNELS:
@@ -67,6 +70,13 @@ def outcome(data):
             differing += [(kernels, y.shape, y.ravel()[:6]) for y in theirs]
     assert not differing, f"{[(y.shape, y.ravel()[:6]) for y in ours]}, but LiteRT gives {differing}"
     return "ran without a comparison"
+
+
+def _other_sizes(info):
+    """Each free size is twice what the file stores."""
+    return tuple(
+        stored * (1 if size else 2) for size, stored in zip(info.shape, info.stored_shape, strict=True)
+    )
 
 
 def _litert_apart(data, inputs, kernels):
@@ -97,7 +107,10 @@ def _is_comparable(data):
     Most of its operators read a sparse constant as if it were dense.
     """
     model = schema.ModelT.InitFromPackedBuf(data)
-    graph = model.subgraphs[0]
+    return all(_is_plain(model, graph) for graph in model.subgraphs)
+
+
+def _is_plain(model, graph):
     encodings = [it.quantization for it in graph.tensors if it.quantization]
     factors = [scale for it in encodings if it.scale is not None for scale in it.scale]
     for operator in graph.operators:
@@ -121,8 +134,10 @@ def _agree(y, expected):
     if (y.shape, y.dtype) != (expected.shape, expected.dtype):
         return False
     if y.dtype.kind != "f":
-        promised = np.abs(y.astype(float)) < 2**24
-        return np.abs(y.astype(float) - expected)[promised].max(initial=0) <= (1 if y.itemsize == 1 else 0)
+        steps = 0 if y.dtype == bool else {1: 1, 2: STEPS_IN_16_BITS}.get(y.itemsize, 0)
+        return all(
+            abs(a - b) <= steps for a, b in zip(y.ravel().tolist(), expected.ravel().tolist(), strict=True)
+        )
     tolerance = 1e-5 if y.dtype == np.float32 else 2e-3
     most = np.finfo(y.dtype).max  # some of LiteRT's kernels give this for infinity
     y, expected = (it.clip(-most, most).astype(float) for it in (y, expected))

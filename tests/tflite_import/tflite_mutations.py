@@ -16,6 +16,7 @@ def mutant(s, random):
     """The bytes of the sketch `s` after a few changes, and a description of them."""
     if random.random() < 0.2:
         return _with_changed_bytes(s.bytes(), random)
+    s.graph = random.choice(s.model.subgraphs)
     changes = [random.choice(_CHANGES)(s, random) for _ in range(random.choice([1, 1, 1, 2, 3]))]
     try:
         return s.bytes(), changes
@@ -87,7 +88,7 @@ def _wiring(s, random):
 
 def _operator_code(s, random):
     code = random.choice(s.model.operatorCodes)
-    code.builtinCode = random.randrange(160)
+    code.builtinCode = random.randrange(162)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
     return f"operator code {code.builtinCode}"
 
@@ -162,6 +163,12 @@ def _input_made_constant(s, random):
     return "the input made constant"
 
 
+def _free_sizes(s, random):
+    tensor = Tensor(random.choice(s.graph.inputs or [0]) % len(s.graph.tensors))
+    s.free(tensor, *random.choice([[0], [1], [-1 % (len(s[tensor].shape) or 1)], [0, 1, 2]]))
+    return f"{s[tensor].name} as {s[tensor].shapeSignature}"
+
+
 def _another_operator(s, random):
     """Moves the values of any tensor, and makes them an output too. The shape declared for them is false."""
     x, outputs = Tensor(random.randrange(len(s.graph.tensors))), s.graph.outputs
@@ -185,7 +192,7 @@ def _another_operator(s, random):
 
 
 _CHANGES = [
-    *[_option, _constant, _tensor_field, _quantization, _types] * 3,
+    *[_option, _constant, _tensor_field, _quantization, _types, _free_sizes] * 3,
     *[_wiring, _operator_code, _sparsity, _another_operator] * 2,
     _options_of_another_type,
     _input_made_constant,

@@ -11,6 +11,7 @@ import upfold
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 RELU, RELU6 = schema.ActivationFunctionType.RELU, schema.ActivationFunctionType.RELU6
+STEPS_IN_16_BITS = 4  # LiteRT interpolates functions from tables, and has multipliers of only 16 bits
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Tensor:
 
 
 class Sketch:
-    """Tensors have the type `dtype` unless told otherwise. In 8 bits they span about -`reach` to `reach`."""
+    """Tensors have the type `dtype` unless told otherwise. Quantized, they span about -`reach` to `reach`."""
 
     def __init__(self, dtype="float32"):
         self.dtype = np.dtype(dtype)
@@ -31,8 +32,15 @@ class Sketch:
     def __getitem__(self, tensor):
         return self.graph.tensors[tensor.index]
 
+    def subgraph(self):
+        """A sketch of one more subgraph of the model, and its number."""
+        inner = Sketch(self.dtype)
+        inner.model, inner.random = self.model, self.random
+        self.model.subgraphs.append(inner.graph)
+        return inner, len(self.model.subgraphs) - 1
+
     def tensor(self, shape, dtype=None, reach=3.0, scale=None, zero=-9, axis=0):
-        """`zero` is for int8, and is moved up by 128 for uint8."""
+        """`scale` and `zero` are for int8. For uint8 the zero is moved up, and for int16 the scale down."""
         dtype, index = np.dtype(dtype or self.dtype), len(self.graph.tensors)
         kind = getattr(schema.TensorType, dtype.name.upper())
         tensor = schema.TensorT(shape=list(shape), type=kind, name=f"t{index}")
@@ -42,6 +50,10 @@ class Sketch:
             tensor.quantization = schema.QuantizationParametersT(
                 scale=scales, zeroPoint=zeros, quantizedDimension=axis
             )
+        elif dtype == np.int16:
+            tensor.quantization = schema.QuantizationParametersT(
+                scale=[reach / 2**15 if scale is None else scale / 128], zeroPoint=[0]
+            )
         self.graph.tensors.append(tensor)
         return Tensor(index)
 
@@ -49,13 +61,18 @@ class Sketch:
         dtype = np.dtype(dtype or self.dtype)
         if dtype.kind == "f":
             return self.random.standard_normal(shape).astype(dtype)
-        return self.random.integers(0, 256, shape).astype(dtype)
+        return self.random.integers(0, {"bool": 2, "int16": 2**16}.get(dtype.name, 256), shape).astype(dtype)
 
     def input(self, *shape, values=None, **encoding):
         values = self.values(shape) if values is None else values
         tensor = self.tensor(values.shape, values.dtype, **encoding)
         self.graph.inputs.append(tensor.index)
         self.inputs.append(values)
+        return tensor
+
+    def free(self, tensor, *axes):
+        """Marks sizes of an input as free."""
+        self[tensor].shapeSignature = [-1 if a in axes else n for a, n in enumerate(self[tensor].shape)]
         return tensor
 
     def constant(self, values, **encoding):
@@ -80,11 +97,11 @@ class Sketch:
         if self.dtype.kind == "f":
             weight = self.values(shape) * np.float32(spread)
             return self.constant(weight), self.constant(self.values(outputs))
-        signed = self.dtype == np.int8
+        signed = self.dtype.kind == "i"
         scales = spread / 100 * (self.random.uniform(0.5, 1.5, outputs) if signed else np.ones(1))
-        values = self.values(shape).clip(-127, None)
+        values = self.values(shape, "int8" if signed else "uint8").clip(-127, None)
         weight = self.constant(values, scale=scales, zero=0 if signed else 5, axis=axis)
-        bias = self.constant(self.random.integers(-3000, 3000, outputs, np.int32))
+        bias = self.constant(self.random.integers(-3000, 3000, outputs, f"i{4 * self.dtype.itemsize}"))
         self[bias].quantization = schema.QuantizationParametersT(
             scale=(scales * self[x].quantization.scale[0]).tolist(), zeroPoint=[0] * len(scales)
         )
@@ -99,13 +116,17 @@ class Sketch:
             [it.index if it else -1 for it in tensors],
             [it.index for it in (output if isinstance(output, list) else [output])],
         )
-        if options:
+        if options and hasattr(schema.BuiltinOptions2, f"{options[0]}Options"):
+            operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, f"{options[0]}Options")
+            operator.builtinOptions2 = getattr(schema, f"{options[0]}OptionsT")(**options[1])
+        elif options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options[0]}Options")
             operator.builtinOptions = getattr(schema, f"{options[0]}OptionsT")(**options[1])
         code = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
         custom_name = name if code == schema.BuiltinOperator.CUSTOM else None
         operator.customOptions = custom and list(custom)
-        self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom_name, builtinCode=code))
+        version = 2 if name == "BROADCAST_TO" else 1  # the oldest that LiteRT has
+        self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom_name, version, code))
         self.graph.operators.append(operator)
         self.graph.outputs = list(operator.outputs)
         return output
@@ -116,18 +137,21 @@ class Sketch:
         return bytes(builder.Output())
 
     def check(self, steps=1, kernels="BUILTIN_REF"):
-        """upfold must match LiteRT: floats to 1e-5, 8-bit values within `steps`, other integers exactly."""
+        """upfold must match LiteRT: floats to 1e-5, quantized values within `steps`, the rest exactly."""
         data = self.bytes()
         model = upfold.load(data)
         results = model.run({info.name: x for info, x in zip(model.inputs, self.inputs, strict=True)})
         for info, expected in zip(model.outputs, run_litert(data, self.inputs, kernels), strict=True):
             y = results[info.name]
-            assert (y.shape, y.dtype) == (info.shape, info.dtype) == (expected.shape, expected.dtype)
+            assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
+            assert info.fits(y.shape) and info.dtype == y.dtype
             assert expected.size == 1 or expected.min() < expected.max(), "this result shows nothing"
             if y.dtype.kind == "f":
                 assert relative_error(y, expected) <= 1e-5
             else:
-                assert np.abs(y.astype(int) - expected).max() <= (steps if y.itemsize == 1 else 0)
+                assert np.abs(y.astype(int) - expected).max() <= (
+                    steps if y.itemsize <= 2 and y.dtype != bool else 0
+                )
 
 
 def sparse_level(size, segments=None, indices=None):
@@ -143,6 +167,9 @@ def run_litert(data, inputs, kernels="AUTO"):
     interpreter = Interpreter(
         model_content=data, num_threads=1, experimental_op_resolver_type=OpResolverType[kernels]
     )
+    for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
+        if x.shape != tuple(details["shape"]):
+            interpreter.resize_tensor_input(details["index"], x.shape, strict=True)
     interpreter.allocate_tensors()
     for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
         interpreter.set_tensor(details["index"], x)

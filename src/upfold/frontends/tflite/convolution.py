@@ -1,43 +1,56 @@
 """Converters for convolutions and matrix products."""
 
-from math import prod
+from dataclasses import replace
 
 import numpy as np
 
 from upfold.frontends.tflite.elementwise import clamped, fused_bounds
-from upfold.frontends.tflite.operation import Operation, sizes
+from upfold.frontends.tflite.operation import Operation
 from upfold.frontends.tflite.tensor import Tensor
-from upfold.frontends.tflite.windows import picture, sliding_windows, transposed_windows
+from upfold.frontends.tflite.windows import padding, picture, sliding_windows, transposed_windows
 from upfold.ir import quantized
 from upfold.ir.builder import Builder
 from upfold.ir.composites import products
+from upfold.ir.dims import product
 from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.window import Window
-from upfold.ir.values import Value
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
-from upfold.support.types import Array
+from upfold.support.types import MAX_RANK, Array, Shape
 
 
-def convolution(b: Builder, op: Operation) -> Value:
-    x, weight = picture(op.operand(0)), _weight(op, rank=4, output_axis=0)
-    windows = sliding_windows(op.options, weight.shape[1:3], dilation_field=4)
-    groups = max(sizes(x)[3] // weight.shape[3], 1)
-    return _convolve(b, op, x, Conv(windows, groups), weight.transpose(0, 3, 1, 2), fused_bounds(op, 3))
+def convolution(b: Builder, op: Operation, x: Value | None = None, spacing: Shape = (1, 1)) -> Value:
+    """CONV_2D or DEPTHWISE_CONV_2D. It may be given another input, and a `spacing` that dilates it more."""
+    depthwise = op.name == "DEPTHWISE_CONV_2D"  # its options have one more field, after the strides
+    x, weight = picture(x or op.operand(0)), _weight(op, rank=4, output_axis=3 * depthwise)
+    weight = weight.transpose((3, 0, 1, 2) if depthwise else (0, 3, 1, 2))
+    windows = sliding_windows(op.options, weight.shape[2:], dilation_field=4 + depthwise)
+    windows = tuple(replace(w, dilation=w.dilation * n) for w, n in zip(windows, spacing, strict=True))
+    groups = max(op.scope.fixed(x.shape[3], "a count of channels") // weight.shape[1], 1)
+    return _convolve(b, op, x, Conv(windows, groups), weight, fused_bounds(op, 3 + depthwise))
 
 
-def depthwise(b: Builder, op: Operation) -> Value:
-    x, weight = picture(op.operand(0)), _weight(op, rank=4, output_axis=3)
-    windows = sliding_windows(op.options, weight.shape[1:3], dilation_field=5)
-    return _convolve(b, op, x, Conv(windows, sizes(x)[3]), weight.transpose(3, 0, 1, 2), fused_bounds(op, 4))
+def convolution_3d(b: Builder, op: Operation) -> Value:
+    x, weight = picture(op.operand(0), rank=5), _weight(op, rank=5, output_axis=4)
+    windows = sliding_windows(op.options, weight.shape[:3], dilation_field=5)
+    return _convolve(b, op, x, Conv(windows), weight.transpose(4, 3, 0, 1, 2), fused_bounds(op, 4))
 
 
 def transposed(b: Builder, op: Operation) -> Value:
     x, weight = picture(op.operand(2)), _weight(op, rank=4, output_axis=0)
-    shape, options = tuple(op.integers(0, "an output shape", 4)), op.options
-    strides = (options.integer(2), options.integer(1))
-    windows = transposed_windows(sizes(x), weight.shape, shape, options.integer(0, "b"), strides)
-    return _convolve(b, op, x, Conv(windows), weight.transpose(3, 0, 1, 2), fused_bounds(op, 3), (2, 3))
+    shape, forward = tuple(op.sizes(0, "an output shape", 4)), sliding_windows(op.options, weight.shape[1:3])
+    conv = Conv(transposed_windows(b, forward, x.shape, shape, weight.shape[0]))
+    return _convolve(b, op, x, conv, weight.transpose(3, 0, 1, 2), fused_bounds(op, 3), (2, 3))
+
+
+def transposed_3d(b: Builder, op: Operation) -> Value:
+    x, weight = picture(op.operand(2), rank=5), _weight(op, rank=5, output_axis=3)
+    forward = sliding_windows(op.options, weight.shape[:3], dilation_field=5)
+    conv = Conv(
+        transposed_windows(b, forward, x.shape, tuple(op.sizes(0, "an output shape", 5)), weight.shape[3])
+    )
+    return _convolve(b, op, x, conv, weight.transpose(4, 3, 0, 1, 2), fused_bounds(op, 4), (2, 3))
 
 
 def transposed_with_bias(b: Builder, op: Operation) -> Value:
@@ -45,34 +58,56 @@ def transposed_with_bias(b: Builder, op: Operation) -> Value:
     x, weight = picture(op.operand(0)), _weight(op, rank=4, output_axis=0)
     if op.custom_options.size < 12:
         raise Error(f"its options must take 12 bytes, got {op.custom_options.size}")
-    padding, across, down = op.custom_options[:12].view("<i4").tolist()
-    windows = transposed_windows(sizes(x), weight.shape, op.output.shape, padding - 1, (down, across))
-    return _convolve(b, op, x, Conv(windows), weight.transpose(3, 0, 1, 2), UNBOUNDED)
+    if len(declared := op.output.shape) != 4:
+        raise Error(f"its output must have 4 axes, got shape {declared}")
+    code, across, down = op.custom_options[:12].view("<i4").tolist()
+    forward = tuple(
+        Window(kernel, stride, padding=padding(code - 1))
+        for kernel, stride in zip(weight.shape[1:3], (down, across), strict=True)
+    )
+    conv = Conv(transposed_windows(b, forward, x.shape, (x.shape[0], *declared[1:]), weight.shape[0]))
+    return _convolve(b, op, x, conv, weight.transpose(3, 0, 1, 2), UNBOUNDED)
 
 
 def fully_connected(b: Builder, op: Operation) -> Value:
-    """A 1x1 convolution, as `products.matmul` makes of floats."""
     if op.options.integer(1, "b"):
         raise Unsupported("shuffled weights")
-    x, weight = op.operand(0), _weight(op, rank=2, output_axis=0)
+    x, bounds, keep_axes = op.operand(0), fused_bounds(op, 0), op.options.integer(2, "B")
+    weight = constant(_weight(op, rank=2, output_axis=0)) if op.is_constant(1) else picture(op.number(1), 2)
     outputs, inputs = weight.shape
-    rows = prod(sizes(x)) // inputs
-    pixels = b.reshape(x, (1, 1, rows, inputs))
-    y = _convolve(b, op, pixels, Conv((Window(1),) * 2), weight[..., None, None], fused_bounds(op, 0))
-    keep_axes = op.options.integer(2, "B")
-    return b.reshape(y, (*x.shape[:-1], outputs) if keep_axes else (rows, outputs))
+    rows = product(x.shape) // inputs
+    shape = (*x.shape[:-1], outputs) if keep_axes else (rows, outputs)
+    # With its axes apart, the input can be streamed and tiled along them.
+    flat = x.shape if x.shape[-1:] == (inputs,) and x.rank <= MAX_RANK else (rows, inputs)
+    if op.output.eight_bit and weight.is_constant:
+        pixels = b.raise_rank(b.reshape(x, flat), 3)
+        conv = Conv((Window(1, may_be_empty=True),) * (pixels.rank - 2))
+        return b.reshape(
+            _convolve(b, op, pixels, conv, weight.array[..., *[None] * len(conv.windows)], bounds), shape
+        )
+    matrix = constant(weight.array.copy().T) if weight.is_constant else products.transpose_matrices(b, weight)
+    bias = _bias(op, 2)
+    if bias is not None:
+        b.require.equal(bias.size, outputs, "it has {} outputs, but a bias of {}", outputs, bias.size)
+    return b.reshape(clamped(b, products.matmul(b, b.reshape(op.real(0), flat), matrix, bias), bounds), shape)
 
 
 def batch_matmul(b: Builder, op: Operation) -> Value:
-    def factor(index: int) -> Value:
-        if (x := op.operand(index)).rank < 2:
+    def factor(index: int, x: Value) -> Value:
+        if x.rank < 2:
             raise Error(f"it needs tensors of at least 2 axes, got shape {x.shape}")
-        adjoint = op.options.integer(index, "B")
-        return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if adjoint else x
+        return products.transpose_matrices(b, x) if op.options.integer(index, "B") else x
 
-    if op.output.dtype != "float32":
-        raise Unsupported(f"type {op.output.dtype}")
-    return products.matmul(b, factor(0), factor(1))
+    op.tensor(1).require_real()
+    if op.output.eight_bit and op.tensor(1).scale_count == 1:
+        x, y = (Quantized(factor(index, op.operand(index)), op.tensor(index).encoding) for index in (0, 1))
+        return quantized.matmul(b, x, y, op.output.encoding).value
+    return products.matmul(b, factor(0, op.real(0)), factor(1, op.number(1)))
+
+
+def _bias(op: Operation, index: int) -> Array | None:
+    """Of a layer that runs in floats."""
+    return op.reals(index, "a bias").flatten() if op.has(index) else None
 
 
 def _weight(op: Operation, rank: int, output_axis: int) -> Array:
@@ -105,11 +140,14 @@ def _convolve(
 ) -> Value:
     """`places` are those of the data and the bias among the inputs."""
     data, bias = places
-    op.require_real(data)
+    op.tensor(data).require_real()
     x = b.to_channels_first(x)
     if not op.output.eight_bit:
-        offsets = op.reals(bias, "a bias").flatten() if op.has(bias) else None
-        y = b.conv(x, Filter.of(conv, weight.copy(), offsets))  # a view would keep the whole file alive
+        if x.is_integer:
+            x = quantized.dequantize(b, Quantized(x, op.tensor(data).encoding))
+        y = b.conv(
+            x, Filter.of(conv, weight.copy(), _bias(op, bias))
+        )  # a view would keep the whole file alive
         return b.to_channels_last(clamped(b, y, bounds))
     if (quantization := op.tensor(1).quantization) is None:
         raise Unsupported(f"{op.output.dtype} input and weights that are not quantized")

@@ -1,23 +1,27 @@
-"""Converters for arithmetic, activations and changes of type."""
+"""Converters for arithmetic, comparisons, activations and changes of type."""
 
+import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from math import isclose, isfinite
 
 import numpy as np
 
 from upfold.frontends.tflite.operation import Operation
-from upfold.frontends.unsigned import held_offset, held_type
 from upfold.ir import quantized
 from upfold.ir.builder import Builder
+from upfold.ir.composites.shaping import unsqueeze
 from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
-from upfold.ir.expr import functions
-from upfold.ir.expr.core import Expr, Operand
-from upfold.ir.quantization import to_steps
-from upfold.ir.values import Value, constant
+from upfold.ir.expr import arithmetic, functions
+from upfold.ir.expr.core import Expr, Operand, where
+from upfold.ir.values import Value
 from upfold.support.errors import Error, Unsupported
 from upfold.support.types import DType
 
-_FUSED_ACTIVATIONS: dict[int, Bounds] = {0: UNBOUNDED, 1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
+Function = Callable[..., Expr]
+
+_FUSED_ACTIVATIONS: dict[int, Bounds] = {0: UNBOUNDED, 1: (0, None), 2: (-1, 1), 3: (0, 6)}
+_DIVISIONS = ("DIV", "FLOOR_DIV", "FLOOR_MOD")
 
 
 def fused_bounds(op: Operation, field: int) -> Bounds:
@@ -41,17 +45,17 @@ def check_same_scale(op: Operation, *indices: int) -> None:
                 raise Error(f"its tensors must be quantized alike, got {x.quantization} and {y.quantization}")
 
 
-def unary(function: Callable[[Expr], Expr], b: Builder, op: Operation) -> Value:
-    op.require_real(0)
-    if not op.output.eight_bit:
-        return b.map(function, op.operand(0))
-    _check_takes_8_bits(op)
-    return quantized.activate(b, op.quantized(0), function(Operand(0)), op.output.encoding).value
+def unary(function: Function, b: Builder, op: Operation, exact: str = "") -> Value:
+    """One with an `exact` function of NumPy's also takes integers, and sizes."""
+    if op.output.eight_bit:
+        _check_follows_scales(op)
+        return quantized.activate(b, op.quantized(0), function(Operand(0)), op.output.encoding).value
+    return _apply(b, function, exact, op.term(0) if exact else op.real(0))
 
 
 def clamp(bounds: Bounds, b: Builder, op: Operation) -> Value:
     if not op.output.eight_bit:
-        return clamped(b, op.operand(0), bounds)
+        return clamped(b, op.term(0), bounds)
     return quantized.requantize(b, op.quantized(0), op.output.encoding, bounds).value
 
 
@@ -65,16 +69,19 @@ def gelu(b: Builder, op: Operation) -> Value:
     return unary(functions.gelu_tanh if op.options.integer(0, "B") else functions.gelu, b, op)
 
 
-def binary(function: Callable[[Expr, Expr], Expr], b: Builder, op: Operation) -> Value:
+def binary(function: Function, b: Builder, op: Operation, exact: str = "") -> Value:
     bounds = fused_bounds(op, 0)  # those without an activation have no options at all
     if op.name in ("MAXIMUM", "MINIMUM"):
         check_same_scale(op, 0, 1)
+    if op.output.dtype == "bool":
+        raise Unsupported("type bool")
+    if op.output.quantization:
+        _check_follows_scales(op)
     if not op.output.eight_bit:
-        x, y = op.operand(0), op.operand(1)
-        if op.name in ("DIV", "FLOOR_DIV") and y.is_integer and y.is_known and not y.array.all():
+        x, y = op.term(0), op.term(1)
+        if op.name in _DIVISIONS and y.is_integer and y.is_constant and not y.array.all():
             raise Error("it divides integers by zero")
-        return b.map(lambda x, y: _as(functions.clamp(function(x, y), *bounds), op.output.dtype), x, y)
-    _check_takes_8_bits(op)
+        return clamped(b, _apply(b, function, exact, x, y, dtype=x.dtype), bounds)
     p, q, to = op.quantized(0), op.quantized(1), op.output.encoding
     if op.name in ("ADD", "SUB"):
         return quantized.add(b, p, q, to, bounds, subtract=op.name == "SUB").value
@@ -83,48 +90,75 @@ def binary(function: Callable[[Expr, Expr], Expr], b: Builder, op: Operation) ->
     return quantized.combine(b, function, [p, q], to, bounds).value
 
 
+def divide(x: Expr, y: Expr) -> Expr:
+    return x / y if x.is_float else arithmetic.quotient(x, y)
+
+
+def floor_divide(x: Expr, y: Expr) -> Expr:
+    return functions.floor(x / y) if x.is_float else arithmetic.floor_divide(x, y)
+
+
+def add_all(b: Builder, op: Operation) -> Value:
+    return reduce(partial(_apply, b, operator.add, "add"), map(op.term, range(op.input_count or 1)))
+
+
+def compare(function: Function, exact: str, b: Builder, op: Operation) -> Value:
+    """Quantized tensors compare by what they stand for."""
+    if (first := op.tensor(0).dtype) != (second := op.tensor(1).dtype):
+        raise Error(f"it cannot compare {first} with {second}")
+    return _apply(b, function, exact, op.number(0), op.number(1), dtype="bool")
+
+
+def logical(function: Function, exact: str, count: int, b: Builder, op: Operation) -> Value:
+    if op.output.dtype != "bool":
+        raise Error(f"its output must be bool, got {op.output.dtype}")
+    return _apply(b, function, exact, *map(op.operand, range(count)))
+
+
+def select(b: Builder, op: Operation) -> Value:
+    """Like LiteRT, it picks stored values, whatever their scales."""
+    condition, x, y = op.value(0), op.operand(1), op.operand(2)
+    if condition.dtype != "bool":
+        raise Error(f"its condition must be bool, got {condition.dtype}")
+    if op.name == "SELECT" and condition.rank == 1:  # it chooses whole rows
+        condition = unsqueeze(b, condition, range(1, x.rank))
+    return _apply(b, where, "where", condition, x, y, dtype=x.dtype)
+
+
 def cast(b: Builder, op: Operation) -> Value:
-    source, target = op.tensor(0).dtype, op.output.dtype
-    x = op.value(0) if target == "float32" else op.data(0)  # any integer may be rounded to a float
-    offset = held_offset(source)
-    if op.output.eight_bit and x.is_integer and source != target:
-        return b.map(lambda x: _low_byte(x + (held_offset(target) - offset)), x, dtype="uint8")
-    return b.map(lambda x: _as(x - offset if offset else x, target), x, dtype=held_type(target))
+    """Of the stored values. A float saturates, and an integer wraps around."""
+    x, target = op.stored(0), op.output.dtype
+    if "float" not in x.dtype or "int" not in target or (x.is_known and not x.is_constant):
+        return b.cast(x, target)
+    limits = np.iinfo(target)
+    # In float32, a wide type's largest value would round up, and so out of its range.
+    most = min(float(limits.max), float(np.nextafter(np.float32(limits.max + 1), np.float32(0))))
+    return b.cast(b.map(functions.clamp, x, float(limits.min), most, dtype="float32"), target)
 
 
 def quantize(b: Builder, op: Operation) -> Value:
-    op.require_real(0)
-    x, source = op.data(0), op.tensor(0)
-    if source.eight_bit:
-        return quantized.requantize(b, Quantized(x, source.encoding), op.output.encoding).value
-    return quantized.quantize(b, x, op.output.encoding).value
+    source, to = op.tensor(0), op.output.encoding
+    source.require_real()
+    if source.eight_bit and op.output.eight_bit:
+        return quantized.requantize(b, Quantized(op.value(0), source.encoding), to).value
+    return quantized.quantize(b, op.number(0), to).value
 
 
 def dequantize(b: Builder, op: Operation) -> Value:
-    op.require_real(0)
-    if op.is_constant(0):
-        return constant(op.reals(0, "values"))
-    if op.tensor(0).eight_bit:
-        return quantized.dequantize(b, Quantized(op.data(0), op.tensor(0).encoding))
-    return b.map(lambda x: x, op.data(0), dtype="float32")
+    op.tensor(0).require_real()
+    if op.output.dtype != "float32":
+        raise Error(f"its output must be float32, got {op.output.dtype}")
+    return b.cast(op.number(0), "float32")
 
 
-def _check_takes_8_bits(op: Operation) -> None:
-    """On 8-bit tensors, LiteRT's kernels for these work on the stored integers and ignore the scales."""
-    if op.name in ("FLOOR_DIV", "NEG"):
+def _apply(b: Builder, function: Function, exact: str, *values: Value, dtype: DType | None = None) -> Value:
+    """What is worked out from free sizes stays known, through NumPy's function `exact`."""
+    if exact and all(x.is_known for x in values) and not all(x.is_constant for x in values):
+        return b.compute(exact, *values, dtype=dtype)
+    return b.map(function, *values, dtype=dtype)
+
+
+def _check_follows_scales(op: Operation) -> None:
+    """LiteRT's kernels for these work on the stored integers, and ignore the scales."""
+    if op.name in ("FLOOR_DIV", "FLOOR_MOD", "NEG"):
         raise Unsupported(f"type {op.output.dtype}")
-
-
-def _low_byte(x: Expr) -> Expr:
-    """An integer wraps around when it is narrowed, as in C."""
-    return to_steps(x - functions.floor(x * (1 / 256)) * 256, 0, "uint8")
-
-
-def _as(x: Expr, dtype: DType) -> Expr:
-    """`x` as the graph holds a value of the file's type. An integer is cut towards zero, as in C."""
-    if "float" in dtype:
-        return x
-    held, whole = held_type(dtype), functions.sign(x) * functions.floor(functions.absolute(x))
-    # In float32, a wide type's largest value would round up, and so out of its range.
-    most = None if held == "uint8" else int(np.nextafter(np.float32(np.iinfo(held).max), np.float32(0)))
-    return to_steps(whole, held_offset(dtype), held, high=most)

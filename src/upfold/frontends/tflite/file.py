@@ -1,6 +1,7 @@
-"""Reads the tensors and operators of a model file's main graph."""
+"""Reads a model file's signatures, and the tensors and operators of its subgraphs."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from upfold.frontends.source import Contents
 from upfold.frontends.tflite import schema
 from upfold.frontends.tflite.flatbuffer import Table, check_range
-from upfold.frontends.tflite.operation import Operator
+from upfold.frontends.tflite.operation import Operator, Subgraph
 from upfold.frontends.tflite.operators import OPERATORS, custom_operator_name, operator_name
 from upfold.frontends.tflite.tensor import MOST_ELEMENTS, Tensor
 from upfold.support.errors import Error
@@ -18,56 +19,91 @@ from upfold.support.types import Array
 _MOST_AXES = 32  # NumPy's
 _NO_DATA = np.empty(0, np.uint8)
 
-
-@dataclass(frozen=True)
-class ModelFile:
-    tensors: dict[str, Tensor]
-    operators: list[Operator]
-    inputs: list[str]
-    outputs: list[str]
+Names = list[tuple[str, str]]  # each input's or output's public name, and its tensor
 
 
-def read_model(contents: Contents) -> ModelFile:
+def read_entry(contents: Contents, signature: str | None) -> tuple[Subgraph, Names, Names]:
+    """A signature's subgraph, or else the first, with its inputs and outputs."""
+    with _reading(contents):
+        file = _ModelFile(contents.data)
+        if signature is None:
+            main = file.subgraph(0)
+            return main, [(name, name) for name in main.inputs], [(name, name) for name in main.outputs]
+        signatures = file.signatures()
+        if isinstance(signature, str) and (found := signatures.get(signature)) is not None:
+            subgraph = file.subgraph(found.integer(4, "I"))
+            return subgraph, _read_names(found, 0, subgraph), _read_names(found, 1, subgraph)
+    raise Error(f"signature must be one of the model's, {list(signatures)}, got {signature!r}")
+
+
+@contextmanager
+def _reading(contents: Contents) -> Iterator[None]:
     try:
-        return _read_main_graph(contents.data)
+        yield
     except OverLimit:
         raise
     except Error as error:
         raise Error(f"{contents.what} is a TFLite model that is cut short or damaged: {error}") from None
 
 
-def _read_main_graph(data: bytes) -> ModelFile:
-    model = Table.root(data)
-    if (version := model.integer(0, "I")) != schema.VERSION:
-        raise Error(f"its schema has version {version}, not {schema.VERSION}")
-    graphs = model.tables(2, "subgraphs")
-    if not graphs or not graphs[0].integers(2):
-        raise Error("it has no outputs")
-    graph = graphs[0]
-    operator_tables = graph.tables(3, "nodes", MOST_NODES)
-    check_limit("inputs of nodes", sum(operator.length(1) for operator in operator_tables), 5 * MOST_NODES)
-    tensors = _read_tensors(graph, [_read_buffer(data, buffer) for buffer in model.tables(4, "buffers")])
-    names = list(tensors)
-    kinds = [_read_operator_name(code) for code in model.tables(1, "operator codes")]
+class _ModelFile:
+    """A subgraph is read when it is first needed."""
 
-    def named(indices: tuple[int, ...], least: int = 0) -> list[str]:
-        if indices and not least <= min(indices) <= max(indices) < len(names):
-            raise Error(f"it refers to the tensors {list(indices)}, but has {len(names)}")
-        return [names[index] if index >= 0 else "" for index in indices]
+    def __init__(self, data: bytes) -> None:
+        self._model = model = Table.root(data)
+        if (version := model.integer(0, "I")) != schema.VERSION:
+            raise Error(f"its schema has version {version}, not {schema.VERSION}")
+        self._graphs = model.tables(2, "subgraphs")
+        self._buffers = [_read_buffer(data, buffer) for buffer in model.tables(4, "buffers")]
+        self._kinds = [_read_operator_name(code) for code in model.tables(1, "operator codes")]
+        self._subgraphs: dict[int, Subgraph] = {}
 
-    operators = []
-    for operator in operator_tables:
-        if (kind := operator.integer(0, "I")) >= len(kinds):
-            raise Error(f"it refers to operator code {kind}, but has {len(kinds)}")
-        inputs, outputs = named(operator.integers(1), least=-1), named(operator.integers(2))
-        operators.append(_read_operator(operator, kinds[kind], inputs, outputs))
-    return ModelFile(tensors, operators, named(graph.integers(1)), named(graph.integers(2)))
+    def signatures(self) -> dict[str, Table]:
+        return {table.text(2): table for table in self._model.tables(7, "signatures")}
+
+    def subgraph(self, index: int) -> Subgraph:
+        if not 0 <= index < len(self._graphs):
+            raise Error(f"it refers to subgraph {index}, but has {len(self._graphs)}")
+        if index not in self._subgraphs:
+            self._subgraphs[index] = self._read_subgraph(self._graphs[index])
+        return self._subgraphs[index]
+
+    def _read_subgraph(self, graph: Table) -> Subgraph:
+        if not graph.integers(2):
+            raise Error("it has no outputs")
+        tables = graph.tables(3, "nodes", MOST_NODES)
+        check_limit("inputs of nodes", sum(operator.length(1) for operator in tables), 5 * MOST_NODES)
+        tensors = _read_tensors(graph, self._buffers)
+        names = list(tensors)
+        operators = [self._read_operator(operator, names) for operator in tables]
+        inputs, outputs = _named(graph.integers(1), names), _named(graph.integers(2), names)
+        return Subgraph(tensors, operators, inputs, outputs, self.subgraph)
+
+    def _read_operator(self, operator: Table, names: list[str]) -> Operator:
+        if (code := operator.integer(0, "I")) >= len(self._kinds):
+            raise Error(f"it refers to operator code {code}, but has {len(self._kinds)}")
+        inputs, outputs = _named(operator.integers(1), names, least=-1), _named(operator.integers(2), names)
+        kind = OPERATORS.get(name := self._kinds[code])
+        options_type, field = operator.integer(3, "B"), 4
+        if not options_type and (later := operator.integer(11, "B")):
+            options_type, field = schema.LATER_OPTIONS + later, 12
+        options = operator.table(field) if options_type and kind and kind.options_type else Table.empty()
+        return Operator(name, kind, inputs, outputs, options_type, options, operator.array(5, "u1"))
 
 
-def _read_operator(operator: Table, name: str, inputs: list[str], outputs: list[str]) -> Operator:
-    options_type, kind = operator.integer(3, "B"), OPERATORS.get(name)
-    options = operator.table(4) if options_type and kind and kind.options_type else Table.empty()
-    return Operator(name, inputs, outputs, options_type, options, operator.array(5, "u1"))
+def _named(indices: tuple[int, ...], names: list[str], least: int = 0) -> list[str]:
+    if indices and not least <= min(indices) <= max(indices) < len(names):
+        raise Error(f"it refers to the tensors {list(indices)}, but has {len(names)}")
+    return [names[index] if index >= 0 else "" for index in indices]
+
+
+def _read_names(signature: Table, field: int, subgraph: Subgraph) -> Names:
+    entries = signature.tables(field, "names in a signature")
+    names = [entry.text(0) for entry in entries]
+    if len(set(names)) < len(names) or (field and not names):
+        raise Error(f"a signature must have outputs, and distinct names, got {names}")
+    tensors = _named(tuple([entry.integer(1, "I") for entry in entries]), list(subgraph.tensors))
+    return list(zip(names, tensors, strict=True))
 
 
 def _read_buffer(data: bytes, buffer: Table) -> Array:
@@ -97,7 +133,8 @@ def _read_tensors(graph: Table, buffers: list[Array]) -> dict[str, Tensor]:
         data = buffers[buffer] if buffer else _NO_DATA
         variable, external = bool(tensor.integer(5, "B")), bool(tensor.integer(10, "I"))
         type_code, parameters, sparsity = tensor.integer(1, "b"), tensor.table(4), tensor.table(6)
+        scales, marks = parameters.length(2), tensor.integers(7)
         tensors[name] = Tensor(
-            name, shape, type_code, data, variable, external, parameters, parameters.length(2), sparsity
+            name, shape, marks, type_code, data, variable, external, parameters, scales, sparsity
         )
     return tensors

@@ -85,12 +85,12 @@ class Table:
         offsets = self._read(f"<{count}I", start)
         return [Table(self._file, start + 4 * index + offset) for index, offset in enumerate(offsets)]
 
-    def integers(self, field: int) -> tuple[int, ...]:
-        """A short vector of int32."""
-        start, count = self._vector(field, 4)
+    def integers(self, field: int, code: str = "i") -> tuple[int, ...]:
+        """A short vector."""
+        start, count = self._vector(field, struct.calcsize(code))
         check_limit("numbers in one list", count, _MOST_INTEGERS)
         self._file.items.add(count)
-        return self._read(f"<{count}i", start)
+        return self._read(f"<{count}{code}", start)
 
     def array(self, field: int, dtype: str) -> Array:
         """A view of the file's bytes."""

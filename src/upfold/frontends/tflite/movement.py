@@ -1,47 +1,92 @@
 """Converters for operators that move values without changing them."""
 
-from math import prod
+from dataclasses import replace
 
 import numpy as np
 
-from upfold.frontends.axes import positive_axes
+from upfold.frontends.axes import positive_axes, positive_axis
 from upfold.frontends.tflite.elementwise import check_same_scale
-from upfold.frontends.tflite.operation import Operation, sizes
+from upfold.frontends.tflite.operation import Operation
+from upfold.frontends.tflite.tensor import Tensor
 from upfold.frontends.tflite.windows import picture
 from upfold.frontends.unsigned import held_offset
 from upfold.ir import quantized
 from upfold.ir.builder import Builder
 from upfold.ir.composites import shaping
+from upfold.ir.dims import Dims, Size, product
+from upfold.ir.ops.base import with_item
 from upfold.ir.ops.depth_to_space import DepthToSpace
+from upfold.ir.ops.map import broadcast_shapes
 from upfold.ir.ops.pad import Pad
+from upfold.ir.ops.resize import Resize, ResizeAxis
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
+from upfold.support.types import MAX_RANK
+
+Pads = tuple[tuple[Size, Size], ...]
 
 
 def shape_of(b: Builder, op: Operation) -> Value:
-    if not op.output.wide_integer:
-        raise Error(f"its output must be int32 or int64, got {op.output.dtype}")
-    return constant(np.array(op.value(0).shape, op.output.dtype))
+    return constant(op.value(0).shape, op.output.position_type)
+
+
+def rank_of(b: Builder, op: Operation) -> Value:
+    return constant(op.value(0).rank, "int32")
+
+
+def broadcast_args(b: Builder, op: Operation) -> Value:
+    shapes = [op.sizes(index, "a shape") for index in (0, 1)]
+    aligned = [(*[1] * (max(map(len, shapes)) - len(shape)), *shape) for shape in shapes]
+    return constant(broadcast_shapes(b.require, aligned), op.output.position_type)
 
 
 def reshape(b: Builder, op: Operation) -> Value:
-    x, shape = op.operand(0), list(op.options.integers(0))
+    x, shape = op.operand(0), list[Size](op.options.integers(0))
     if op.has(1) and op.value(1).rank == 1 and (op.tensor(1).dtype == "int32" or not shape):
-        shape = op.integers(1, "a shape")
-    if shape.count(-1) == 1 and (rest := -prod(shape)) > 0 and prod(sizes(x)) % rest == 0:
-        shape[shape.index(-1)] = prod(sizes(x)) // rest
-    return b.reshape(x, () if shape == [0] else shape)  # old files write a scalar so
+        shape = op.sizes(1, "a shape")
+    elif shape == [0]:  # old files write a scalar so
+        shape = []
+    if shape.count(-1) == 1 and (rest := -product(shape)) != 0:
+        shape[shape.index(-1)] = product(x.shape) // rest
+    return _as_upsampling(b, op, tuple(shape)) or b.reshape(x, shape)
+
+
+def _as_upsampling(b: Builder, op: Operation, shape: Dims) -> Value | None:
+    """Keras repeats pixels by tiling a new axis and merging it. As a resize, that can be folded and split."""
+    if not (tiling := op.maker(0)) or tiling.name != "TILE" or not 3 <= len(shape) <= MAX_RANK:
+        return None
+    x, tiled = tiling.value(0), op.value(0).shape
+    if x.is_known or x.rank != len(shape) + 1 or x.dtype not in ("float32", "float16", "uint8"):
+        return None
+    for axis in range(1, len(shape) - 1):
+        factor, source = tiled[axis + 1], (*tiled[: axis + 1], *tiled[axis + 2 :])
+        merges = shape == with_item(source, axis, source[axis] * factor) and 0 not in shape
+        if merges and x.shape == with_item(tiled, axis + 1, 1) and isinstance(factor, int):
+            x = b.to_channels_first(b.reshape(x, source))
+            return b.to_channels_last(_repeated(b, x, axis + 1, factor))
+    return None
+
+
+def _repeated(b: Builder, x: Value, axis: int, factor: int) -> Value:
+    """One resize serves all axes."""
+    resizing = Resize("nearest", (None,) * x.rank, "asymmetric", "floor")
+    before = b.producer(x)
+    earlier = before.op if before and isinstance(before.op, Resize) else None
+    if before and earlier and replace(earlier, axes=resizing.axes) == resizing and not earlier.axes[axis]:
+        x, resizing = before.inputs[0], earlier
+    return b.add(replace(resizing, axes=with_item(resizing.axes, axis, ResizeAxis(factor))), x)
 
 
 def squeeze(b: Builder, op: Operation) -> Value:
     x = op.operand(0)
-    axes = positive_axes(list(op.options.integers(0)), x.rank)
-    return shaping.squeeze(b, x, axes or [axis for axis, size in enumerate(x.shape) if size == 1])
+    if not (axes := positive_axes(list(op.options.integers(0)), x.rank)):
+        axes = [axis for axis, size in enumerate(op.scope.stored_shape(x.shape)) if size == 1]
+    return shaping.squeeze(b, x, axes)
 
 
 def expand_dims(b: Builder, op: Operation) -> Value:
     x = op.operand(0)
-    return shaping.unsqueeze(b, x, positive_axes(op.integers(1, "an axis", 1), x.rank + 1))
+    return shaping.unsqueeze(b, x, [op.axis(1, x.rank + 1)])
 
 
 def transpose(b: Builder, op: Operation) -> Value:
@@ -49,115 +94,118 @@ def transpose(b: Builder, op: Operation) -> Value:
     return b.transpose(x, positive_axes(op.integers(1, "an order", x.rank), x.rank))
 
 
+def reverse(b: Builder, op: Operation) -> Value:
+    x = op.operand(0)
+    for axis in positive_axes(op.integers(1, "axes"), x.rank):
+        x = b.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+def tile(b: Builder, op: Operation) -> Value:
+    x = op.operand(0)
+    return shaping.tile(b, x, op.sizes(1, "multiples", x.rank))
+
+
+def broadcast_to(b: Builder, op: Operation) -> Value:
+    x, shape = op.operand(0), op.sizes(1, "a shape")
+    if len(shape) < x.rank:
+        raise Error(f"cannot broadcast {x.shape} to {tuple(shape)}")
+    return b.broadcast(x, shape)
+
+
+def fill(b: Builder, op: Operation) -> Value:
+    return b.broadcast(b.reshape(op.operand(1), ()), op.sizes(0, "a shape"))
+
+
+def zeros_like(b: Builder, op: Operation) -> Value:
+    return b.broadcast(constant(np.zeros((), op.output.dtype)), op.value(0).shape)
+
+
 def concatenation(b: Builder, op: Operation) -> Value:
     def part(index: int) -> Value:
         if op.tensor(index).quantization == op.output.quantization:
             return op.operand(index)
+        if not op.output.eight_bit:
+            return quantized.quantize(b, op.real(index), op.output.encoding).value
         return quantized.requantize(b, op.quantized(index), op.output.encoding).value
 
     if op.options.integer(1, "b"):  # LiteRT either refuses it or leaves it out
         raise Unsupported("a fused activation")
     parts = list(map(part, range(op.input_count or 1)))
-    return b.concat(parts, *positive_axes([op.options.integer(0)], _common_rank(parts)))
+    return b.concat(parts, positive_axis(op.options.integer(0), _common_rank(parts)))
 
 
 def pack(b: Builder, op: Operation) -> Value:
     parts = list(map(op.operand, range(op.input_count or 1)))
-    [axis] = positive_axes([op.options.integer(1)], _common_rank(parts) + 1)
-    _check_count_option(op, len(parts))
+    axis = positive_axis(op.options.integer(1), _common_rank(parts) + 1)
+    op.check_count_option(len(parts))
     check_same_scale(op, *range(len(parts)))
     return b.concat([shaping.unsqueeze(b, x, [axis]) for x in parts], axis)
-
-
-def unpack(b: Builder, op: Operation) -> list[Value]:
-    x = op.operand(0)
-    [axis] = positive_axes([op.options.integer(1)], x.rank)
-    _check_count_option(op, op.output_count)
-    return [shaping.squeeze(b, part, [axis]) for part in equal_parts(b, x, axis, op.output_count)]
-
-
-def split(b: Builder, op: Operation) -> list[Value]:
-    x = op.operand(1)
-    [axis] = positive_axes(op.integers(0, "an axis", 1), x.rank)
-    _check_count_option(op, op.output_count)
-    return equal_parts(b, x, axis, op.output_count)
-
-
-def equal_parts(b: Builder, x: Value, axis: int, count: int) -> list[Value]:
-    size, left_over = divmod(sizes(x)[axis], count)
-    if left_over:
-        raise Error(f"axis {axis} of shape {x.shape} cannot be split into {count} equal parts")
-    return [b.slice(x, axis, part * size, size) for part in range(count)]
-
-
-def slice_by_size(b: Builder, op: Operation) -> Value:
-    x = op.operand(0)
-    starts, counts = (op.integers(index, "bounds", x.rank) for index in (1, 2))
-    for axis, (start, count) in enumerate(zip(starts, counts, strict=True)):
-        x = b.slice(x, axis, start, x.shape[axis] - start if count == -1 else count)
-    return x
-
-
-def strided_slice(b: Builder, op: Operation) -> Value:
-    from_start, to_end, ellipsis, new_axes, dropped = map(op.options.integer, range(5))
-    if ellipsis or new_axes or op.options.integer(5, "B"):
-        raise Unsupported("an ellipsis, new axes or relative ends")
-    x, starts = op.operand(0), op.integers(1, "bounds")
-    stops, steps = (op.integers(index, "bounds", len(starts)) for index in (2, 3))
-    if len(starts) > x.rank:
-        raise Error(f"it has bounds for {len(starts)} axes, but an input of shape {x.shape}")
-    gone = [axis for axis in range(len(starts)) if dropped >> axis & 1]
-    for axis, step in enumerate(steps):
-        start = None if from_start >> axis & 1 else starts[axis]
-        if axis not in gone:
-            x = shaping.index_range(b, x, axis, start, None if to_end >> axis & 1 else stops[axis], step)
-        elif step > 0:
-            x = b.slice(x, axis, range(sizes(x)[axis])[start:].start, 1)
-        else:
-            raise Error(f"an axis that it drops must have a positive stride, got {step}")
-    return shaping.squeeze(b, x, gone)
 
 
 def pad(b: Builder, op: Operation) -> Value:
     x, source = op.operand(0), op.tensor(0)
     check_same_scale(op, 0)
-    value = source.encoding.zero if source.quantization else held_offset(source.dtype)
+    value: float = held_zero(source)
     if op.has(2):
         given = op.array(2, "a value")
         if given.size != 1 or given.dtype != source.dtype:
             raise Error(f"it must pad with one {source.dtype} value, got {given.size} of {given.dtype}")
         check_same_scale(op, 2)
         value = op.operand(2).array.item()
-    return b.add(Pad(_pads(op, x), value=float(value)), x)
+    return padded(b, x, read_pads(b, op, 1, x.rank), value)
+
+
+def padded(b: Builder, x: Value, pads: Pads, value: float = 0) -> Value:
+    """Negative amounts crop."""
+    padding = Pad(pads, value=value)
+    return b.add(padding, x) if padding.axes else x
 
 
 def mirror_pad(b: Builder, op: Operation) -> Value:
-    if op.options.integer(0, "b"):
-        raise Unsupported("mode SYMMETRIC")
-    x = op.operand(0)
-    pads = _pads(op, x)
-    if any(max(amounts) >= size for amounts, size in zip(pads, sizes(x), strict=True)):
-        raise Error(f"its padding must be less than each size of shape {x.shape}")
-    return b.add(Pad(pads, "reflect"), x)
+    x, repeats_edge = op.operand(0), op.options.integer(0, "b") != 0
+    pads = read_pads(b, op, 1, x.rank)
+    for amounts, size in zip(pads, x.shape, strict=True):
+        for amount in amounts:
+            message = (
+                f"its padding must be {'at most' if repeats_edge else 'less than'} each size of shape {{}}"
+            )
+            b.require.at_least(size + repeats_edge, amount + 1, message, x.shape)
+    if not repeats_edge:
+        return b.add(Pad(pads, "reflect"), x)
+    for axis in Pad(pads).axes:
+        before, after = pads[axis]
+        ends = b.slice(x, axis, before - 1, before, -1), b.slice(x, axis, x.shape[axis] - 1, after, -1)
+        x = b.concat([ends[0], x, ends[1]], axis)
+    return x
 
 
 def depth_to_space(b: Builder, op: Operation) -> Value:
-    x, block = picture(op.operand(0)), op.options.integer(0)
-    if block < 1:
-        raise Error(f"its block size must be at least 1, got {block}")
-    return b.to_channels_last(b.add(DepthToSpace(block), b.to_channels_first(x)))
+    x = b.to_channels_first(picture(op.operand(0)))
+    return b.to_channels_last(b.add(DepthToSpace(_block(op)), x))
 
 
-def _pads(op: Operation, x: Value) -> tuple[tuple[int, int], ...]:
-    amounts = op.integers(1, "padding", 2 * x.rank)
-    if min(amounts, default=0) < 0:
-        raise Error(f"padding must not be negative, got {amounts}")
+def space_to_depth(b: Builder, op: Operation) -> Value:
+    x = b.to_channels_first(picture(op.operand(0)))
+    return b.to_channels_last(shaping.space_to_depth(b, x, _block(op)))
+
+
+def held_zero(tensor: Tensor) -> int:
+    """The value that stands for zero in the graph."""
+    return tensor.encoding.zero if tensor.quantization else held_offset(tensor.dtype)
+
+
+def read_pads(b: Builder, op: Operation, index: int, axes: int) -> Pads:
+    amounts = op.sizes(index, "padding", 2 * axes)
+    for amount in amounts:
+        b.require.at_least(amount, 0, "padding must not be negative, got {}", tuple(amounts))
     return tuple(zip(amounts[::2], amounts[1::2], strict=True))
 
 
-def _check_count_option(op: Operation, count: int) -> None:
-    if (stated := op.options.integer(0)) != count:
-        raise Error(f"its options say {stated} parts, but it has {count}")
+def _block(op: Operation) -> int:
+    if (block := op.options.integer(0)) < 1:
+        raise Error(f"its block size must be at least 1, got {block}")
+    return block
 
 
 def _common_rank(parts: list[Value]) -> int:

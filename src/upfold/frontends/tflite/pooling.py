@@ -1,19 +1,19 @@
-"""Converters for pools, reductions, softmax and resizing."""
+"""Converters for pools, reductions, norms and resizing."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from math import inf
 from typing import Literal
 
 from upfold.algorithms.resize_taps import Mode, Rounding
-from upfold.frontends.axes import positive_axes
+from upfold.frontends.axes import positive_axes, positive_axis
 from upfold.frontends.tflite.elementwise import check_same_scale, clamped, fused_bounds
-from upfold.frontends.tflite.operation import Operation, sizes
+from upfold.frontends.tflite.operation import Operation
 from upfold.frontends.tflite.windows import picture, sliding_windows
 from upfold.ir import quantized
 from upfold.ir.builder import Builder
 from upfold.ir.composites import norms, shaping, statistics
+from upfold.ir.dims import Dims, Size, exact_quotient
 from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.pool import Pool
@@ -21,13 +21,14 @@ from upfold.ir.ops.reduce import Reduce, Statistic
 from upfold.ir.ops.resize import Coordinates, Resize, ResizeAxis
 from upfold.ir.values import Value
 from upfold.support.errors import Error, Unsupported
-from upfold.support.types import Shape
 
 _BYTES_OF_TAPS = 40  # for each output of a resize: two of `Taps`, which are compared
+_LARGEST_EXACT_FACTOR = 40  # for a whole factor up to this, float32 positions pick the exact neighbours
+_LEAST_NORM = 1e-6  # LiteRT's
 
 
 def pool(statistic: Literal["max", "mean"], b: Builder, op: Operation) -> Value:
-    x, kernel = b.to_channels_first(picture(op.operand(0))), (op.options.integer(4), op.options.integer(3))
+    x, kernel = b.to_channels_first(picture(_samples(op))), (op.options.integer(4), op.options.integer(3))
     windows = sliding_windows(op.options, kernel)
     whole = kernel == x.shape[2:] and all(w.pads(w.kernel) == (0, 0) for w in windows)
     pooling = Reduce(statistic, (2, 3)) if whole else Pool(statistic, windows)
@@ -35,28 +36,49 @@ def pool(statistic: Literal["max", "mean"], b: Builder, op: Operation) -> Value:
 
 
 def reduction(statistic: Statistic, b: Builder, op: Operation) -> Value:
-    x = op.operand(0)
-    axes = sorted({positive_axes([axis], x.rank)[0] for axis in op.integers(1, "axes")})
-    if not axes:
-        raise Unsupported("no axes")
-    if statistic == "sum":
-        y = _on_reals(b, op, lambda x: statistics.reduce(b, "sum", x, axes))
+    rank = op.value(0).rank
+    axes = sorted({positive_axis(axis, rank) for axis in op.integers(1, "axes")})
+    if (op.name in ("REDUCE_ANY", "REDUCE_ALL")) != (op.output.dtype == "bool"):
+        raise Unsupported(f"type {op.output.dtype}")
+    if axes and op.output.eight_bit and statistic in ("mean", "max", "min"):
+        y = _sample(b, op, Reduce(statistic, tuple(axes)), op.operand(0))
     else:
-        y = _sample(b, op, Reduce(statistic, tuple(axes)), x)
+        y = statistics.reduce(b, statistic, op.real(0) if statistic == "mean" else op.term(0), axes)
     return y if op.options.integer(0, "B") else shaping.squeeze(b, y, axes)
 
 
 def softmax(b: Builder, op: Operation) -> Value:
-    shape, beta = op.operand(0).shape, op.options.number(0)
-    if not shape or not 0 <= beta < inf:
-        raise Error(f"it needs an axis and a finite beta of 0 or more, got shape {shape} and {beta}")
+    x, beta = op.real(0), op.options.number(0)
+    if not 0 <= beta < inf:
+        raise Error(f"it needs a finite beta of 0 or more, got {beta}")
     if op.output.eight_bit and op.output.encoding.zero:
         raise Error(f"its output's zero point must be the least {op.output.dtype}")
-    return _on_reals(b, op, lambda x: norms.softmax(b, x, [x.rank - 1], beta))
+    return norms.softmax(b, x, positive_axes([-1], x.rank), beta)
+
+
+def log_softmax(b: Builder, op: Operation) -> Value:
+    return norms.log_softmax(b, x := op.real(0), positive_axes([-1], x.rank))
+
+
+def l2_normalization(b: Builder, op: Operation) -> Value:
+    if op.options.integer(0, "b"):
+        raise Unsupported("a fused activation")
+    return norms.lp_norm(b, x := op.real(0), positive_axes([-1], x.rank), 2, _LEAST_NORM)
+
+
+def local_response_normalization(b: Builder, op: Operation) -> Value:
+    x, radius = picture(op.real(0)), op.options.integer(0)
+    bias, alpha, beta = map(op.options.number, (1, 2, 3))
+    if radius < 0:
+        raise Error(f"its radius must not be negative, got {radius}")
+    size = 2 * radius + 1
+    return b.to_channels_last(
+        norms.local_response_norm(b, b.to_channels_first(x), size, alpha * size, beta, bias)
+    )
 
 
 def resize(mode: Mode, b: Builder, op: Operation) -> Value:
-    x, wanted = b.to_channels_first(picture(op.operand(0))), op.integers(1, "a size", 2)
+    x, wanted = b.to_channels_first(picture(_samples(op))), op.sizes(1, "a size", 2)
     first = 2 if mode == "linear" else 0  # two fields that are no longer used come before
     corners, centres = op.options.integer(first, "B"), op.options.integer(first + 1, "B")
     if corners and centres:
@@ -65,40 +87,48 @@ def resize(mode: Mode, b: Builder, op: Operation) -> Value:
         return op.operand(0)
     coordinates: Coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
     rounding: Rounding = "round_prefer_ceil" if corners or centres else "floor"
-    axes = [ResizeAxis(Fraction(size, source)) for size, source in zip(wanted, sizes(x)[2:], strict=True)]
-    resizing = Resize(mode, (None, None, *axes), coordinates, rounding)
+    resizing = Resize(mode, (None, None, *map(_resized_axis, x.shape[2:], wanted)), coordinates, rounding)
     if mode == "nearest":
-        b.budget.compute(_BYTES_OF_TAPS * sum(wanted))
-        down, across = (_nearest_along(resizing, sizes(x), axis) for axis in (2, 3))
+        down, across = (_nearest_along(b, resizing, x.shape, axis, wanted[axis - 2]) for axis in (2, 3))
         if down.by_reciprocal or across.by_reciprocal:
             x, resizing = b.add(down, x), across
     return b.to_channels_last(_sample(b, op, resizing, x))
 
 
-def _nearest_along(op: Resize, shape: Shape, axis: int) -> Resize:
+def _resized_axis(source: Size, size: Size) -> ResizeAxis:
+    if isinstance(source, int) and isinstance(size, int) and source:
+        return ResizeAxis(Fraction(size, source))
+    factor = exact_quotient(size, source)
+    return ResizeAxis(Fraction(factor)) if isinstance(factor, int) else ResizeAxis(size=size)
+
+
+def _nearest_along(b: Builder, op: Resize, shape: Dims, axis: int, size: Size) -> Resize:
     """It takes LiteRT's neighbours. If exact positions do too, it stays fit to fold, stream and tile."""
     exact = replace(op, axes=with_item((None,) * len(shape), axis, op.axes[axis]))
     rounded = replace(exact, float32_positions=True, by_reciprocal=True)
-    return exact if (exact.taps(shape, axis).first == rounded.taps(shape, axis).first).all() else rounded
+    if not isinstance(source := shape[axis], int) or not isinstance(size, int) or not source:
+        factor = exact_quotient(size, source)
+        safe = op.coordinates != "align_corners" and factor in range(1, _LARGEST_EXACT_FACTOR + 1)
+        return exact if safe or factor == 1 else rounded
+    b.budget.compute(_BYTES_OF_TAPS * size)
+    taps = [resizing.taps((source,) * len(shape), axis).first for resizing in (exact, rounded)]
+    return exact if (taps[0] == taps[1]).all() else rounded
 
 
-def _on_reals(b: Builder, op: Operation, function: Callable[[Value], Value]) -> Value:
-    """8-bit values go through float32."""
-    op.require_real(0)
-    if not op.output.eight_bit:
-        return function(op.operand(0))
-    return quantized.quantize(b, function(quantized.dequantize(b, op.quantized(0))), op.output.encoding).value
+def _samples(op: Operation) -> Value:
+    """The first input. Unless it has 8 bits, what it stands for."""
+    return op.operand(0) if op.output.eight_bit else op.term(0)
 
 
 def _sample(
     b: Builder, op: Operation, sampling: Pool | Reduce | Resize, x: Value, bounds: Bounds = UNBOUNDED
 ) -> Value:
-    """`x` is the first input, perhaps transposed."""
+    """`x` is `_samples`, perhaps transposed."""
     source = op.tensor(0)
     if op.name != "MEAN":
         check_same_scale(op, 0)
-    if not sampling.picks:
-        op.require_real(0)
+    if not (source.eight_bit and sampling.picks):
+        source.require_real()
     if not source.eight_bit or (sampling.picks and not source.quantization and bounds == UNBOUNDED):
         return clamped(b, b.add(sampling, x), bounds)
     if sampling.picks:

@@ -3,9 +3,22 @@
 from upfold.support.lazy import importing
 from upfold.support.types import DType
 
-TYPES: dict[int, DType] = {0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 9: "int8"}
+TYPES: dict[int, DType] = {
+    0: "float32",
+    1: "float16",
+    2: "int32",
+    3: "uint8",
+    4: "int64",
+    6: "bool",
+    7: "int16",
+    9: "int8",
+    15: "uint32",
+    16: "uint16",
+}
+COMPLEX64, INT4 = 8, 17
 VERSION = 3
 CUSTOM = 32
+LATER_OPTIONS = 256  # added to the types of options in the schema's second list of them
 
 
 def type_name(code: int) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from upfold.frontends.tflite import schema
 from upfold.frontends.tflite.flatbuffer import Table
 from upfold.frontends.tflite.sparse import densify
+from upfold.ir.dims import Dims
 from upfold.ir.encoding import Encoding
 from upfold.ir.quantization import Quantization
 from upfold.support.errors import Error, Unsupported
@@ -21,6 +22,7 @@ MOST_ELEMENTS = 2**31 - 1  # TFLite's own limit for a tensor
 class Tensor:
     name: str
     shape: Shape
+    shape_signature: Shape  # -1 marks a free size; it may be left out
     type_code: int
     data: Array  # as bytes; empty unless the tensor is a constant
     variable: bool
@@ -35,7 +37,21 @@ class Tensor:
         return bool(self.data.size) or self.variable or self.external or 0 in self.shape
 
     @property
+    def free_shape(self) -> list[int | None]:
+        marks = self.shape_signature if len(self.shape_signature) == len(self.shape) else self.shape
+        return [None if mark == -1 else size for size, mark in zip(self.shape, marks, strict=True)]
+
+    @property
+    def is_complex(self) -> bool:
+        return self.type_code == schema.COMPLEX64
+
+    @property
     def dtype(self) -> DType:
+        """Constants of 4 bits are widened when they are read. For complex numbers, see `spectra`."""
+        if self.is_complex:
+            return "uint64"
+        if self.type_code == schema.INT4 and self.data.size:
+            return "int8"
         if self.type_code not in schema.TYPES:
             raise Unsupported(f"type {schema.type_name(self.type_code)}")
         return schema.TYPES[self.type_code]
@@ -45,8 +61,11 @@ class Tensor:
         return self.dtype in ("int8", "uint8")
 
     @property
-    def wide_integer(self) -> bool:
-        return self.dtype in ("int32", "int64")
+    def position_type(self) -> DType:
+        """The type of an output that holds sizes or positions."""
+        if self.dtype not in ("int16", "int32", "int64"):
+            raise Error(f"sizes and positions must be int16, int32 or int64, got {self.dtype}")
+        return self.dtype
 
     @property
     def quantized_axis(self) -> int:
@@ -57,8 +76,8 @@ class Tensor:
 
     @cached_property
     def quantization(self) -> Quantization | None:
-        """None unless the tensor is 8-bit and has a scale."""
-        if not self.eight_bit:
+        """None unless the tensor has 8 or 16 bits and a scale."""
+        if not self.eight_bit and self.dtype != "int16":
             return None
         if self.parameters.integer(4, "B"):
             raise Unsupported("custom, blockwise or multi-axis quantization")
@@ -74,17 +93,41 @@ class Tensor:
 
     @cached_property
     def encoding(self) -> Encoding:
-        """Of the uint8 values that the graph holds."""
+        """Of the values that the graph holds, which are uint8 or int16."""
         if self.quantization is None:
             raise Unsupported(f"{self.dtype} values that have no scale")
-        return Encoding.of(self.dtype, self.quantization).unsigned()
+        if self.eight_bit:
+            return Encoding.of(self.dtype, self.quantization).unsigned()
+        if isinstance(scale := self.quantization.scale, tuple) or self.quantization.zero_point:
+            raise Error(f"the int16 tensor {self.name!r} must have one scale, and the zero point 0")
+        return Encoding(self.dtype, scale, 0)
 
-    def check_scales(self, shape: Shape) -> None:
+    def refuse_complex(self) -> None:
+        if self.is_complex:
+            raise Unsupported("type complex64")
+
+    def require_real(self) -> None:
+        if "float" not in self.dtype and self.quantization is None:
+            raise Unsupported(f"{self.dtype} values that have no scale")
+
+    def dequantized(self, values: Array, role: str) -> Array:
+        """What its `values` stand for, in float32. Those of a bias may have any integer type."""
+        if values.dtype.kind == "f":
+            return values.astype(np.float32, copy=False)
+        scales, zeros = self.scales_and_zeros()
+        if not (self.quantization or (scales.any() and not zeros.any())):
+            raise Unsupported(f"{role} of {self.dtype} that have no scale")
+        axis = self.quantized_axis if values.ndim > 1 else 0  # converters give a bias its weights' axis
+        _check_scale_count(scales.size, values.shape, axis)
+        along = [-1 if other == axis else 1 for other in range(values.ndim)]
+        steps = values - zeros.astype(np.float32).reshape(along) if zeros.any() else values.astype(np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(steps * scales.reshape(along))
+
+    def check_scales(self, shape: Dims) -> None:
         """`shape` is the true one. A computed tensor may declare another."""
-        if self.eight_bit and self.quantization and (count := self.scale_count) > 1:
-            axis = self.quantized_axis
-            if not 0 <= axis < len(shape) or shape[axis] != count:
-                raise Error(f"a tensor of shape {shape} cannot have {count} scales along axis {axis}")
+        if self.quantization:
+            _check_scale_count(self.scale_count, shape, self.quantized_axis)
 
     def array(self) -> Array:
         """A view of the file's bytes, where that is possible."""
@@ -92,12 +135,19 @@ class Tensor:
             raise Unsupported("a variable")
         if self.external:
             raise Unsupported("values in another file")
-        dtype = np.dtype(self.dtype)
-        if self.data.size % dtype.itemsize or (
-            not self.sparsity and self.data.size != prod(self.shape) * dtype.itemsize
-        ):
+        dtype, count, data = np.dtype(self.dtype), prod(self.shape), self.data
+        if self.type_code == schema.INT4:  # the low half of a byte comes first
+            data = (np.stack([data << 4, data], 1).view(np.int8) >> 4).ravel()[: 2 * data.size - count % 2]
+        if data.size % dtype.itemsize or (not self.sparsity and data.size != count * dtype.itemsize):
             raise Error(f"tensor {self.name!r} has {self.data.size} bytes for {self.shape} of {self.dtype}")
-        values = self.data.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+        values = (
+            data != 0 if dtype.kind == "b" else data.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+        )
         values = values if values.flags.aligned else values.copy()
         self.check_scales(self.shape)
         return densify(values, self.shape, self.sparsity) if self.sparsity else values.reshape(self.shape)
+
+
+def _check_scale_count(count: int, shape: Dims, axis: int) -> None:
+    if count > 1 and (not 0 <= axis < len(shape) or shape[axis] != count):
+        raise Error(f"a tensor of shape {shape} cannot have {count} scales along axis {axis}")
