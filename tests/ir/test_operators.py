@@ -8,6 +8,7 @@ import pytest
 from graphs import built, normal, program
 
 import upfold
+from upfold.algorithms.resize_filters import ResizeFilter
 from upfold.ir.access import Follows, in_place
 from upfold.ir.builder import Builder
 from upfold.ir.expr.core import Operand
@@ -17,6 +18,7 @@ from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.conv import Conv
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.dot import Dot
+from upfold.ir.ops.frames import Frames
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.pool import Pool
@@ -53,6 +55,8 @@ CASES = [
     ),
     (Resize("linear", (None, None, ResizeAxis(1.5), ResizeAxis(size=4))),),
     (Resize("nearest", (None, None, ResizeAxis(size=9), ResizeAxis(0.5)), "align_corners"),),
+    (Resize("linear", (None, None, ResizeAxis(1.5), ResizeAxis(size=3)), filter=ResizeFilter(-0.75, True)),),
+    (Frames(2, Window(2, 1, 2)),),
 ]
 
 

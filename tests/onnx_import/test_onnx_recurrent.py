@@ -135,3 +135,18 @@ def test_an_empty_batch_is_taken_and_an_empty_sequence_refused():
 def test_a_state_of_another_batch_is_refused():
     with pytest.raises(upfold.Error, match=r"an initial state must have shape \(1, 2, 6\)"):
         upfold.load(layer("GRU", 6, states=True))(normal(4, 2, FEATURES), normal(1, 3, 6))
+
+
+@pytest.mark.also_on_opencl(every=1)
+def test_float16_is_rounded_only_at_the_ends():
+    s = Sketch()
+    x, weights = (
+        s.input(None, 2, FEATURES, kind=TensorProto.FLOAT16),
+        (s.normal(1, 24, n) / 2 for n in (FEATURES, 6)),
+    )
+    halves = [s.node("Cast", weight, to=TensorProto.FLOAT16) for weight in weights]
+    narrow = s.node("LSTM", x, *halves, hidden_size=6)
+    wide = s.node("LSTM", *(s.node("Cast", y, to=TensorProto.FLOAT) for y in (x, *halves)), hidden_size=6)
+    model = upfold.load(s.model(s.node("Cast", narrow, to=TensorProto.FLOAT), wide))
+    got, wanted = model(normal(50, 2, FEATURES).astype(np.float16))
+    np.testing.assert_allclose(got, wanted, rtol=2**-11, atol=1e-7)

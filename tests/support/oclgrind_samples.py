@@ -15,11 +15,14 @@ from problems import LAYOUTS, Problem, with_dtype
 from tensor_core_emulation import emulated_tensor_cores
 
 import upfold
+from upfold.algorithms.resize_filters import ResizeFilter
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.drivers.opencl import allocation
 from upfold.backends.gpu.drivers.opencl.program import Program
 from upfold.ir.composites import shaping, statistics
+from upfold.ir.composites.recurrent import Layer, gru
 from upfold.ir.interpreter import interpret
+from upfold.ir.ops.resize import Resize, ResizeAxis
 
 DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
 GROUPED = Problem("conv", (2, 10, 4, 5), (6, 5, 2, 3), {"padding": 1, "groups": 2, "stride": (2, 1)})
@@ -83,6 +86,17 @@ def views():
             with posing_as(**device):
                 for got, wanted in zip(Program(graph).run((x,)), interpret(graph, [x]), strict=True):
                     np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
+
+
+def signals():
+    layer = Layer(normal(2, 105, 3), normal(2, 105, 35) / 8, backwards=(False, True))
+    cubic = Resize("linear", (None, ResizeAxis(0.4), ResizeAxis(1.5)), filter=ResizeFilter(-0.5, True))
+    graph = built(
+        lambda b, x: [*gru(b, x, layer, linear_before_reset=False), b.add(cubic, x)], [None, None, 3]
+    )
+    x = normal(3, 3, 3)
+    for got, wanted in zip(Program(graph).run((x,)), interpret(graph, [x]), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
 
 
 def tensor_cores():
