@@ -4,6 +4,7 @@ import json
 import os
 
 from onnx_fuzzing import SEEDS
+from onnx_seeds import operators_of
 from processes import run_python
 
 from upfold.frontends.onnx.operators import OPERATORS
@@ -12,7 +13,7 @@ COUNT = int(os.environ.get("UPFOLD_TEST_MUTANTS", "900"))
 
 
 def test_the_seeds_hold_every_operator():
-    assert {node.op_type for seed in SEEDS for node in seed.graph.node} >= set(OPERATORS)
+    assert operators_of(SEEDS) >= set(OPERATORS)
 
 
 def test_mutants():

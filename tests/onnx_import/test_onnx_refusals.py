@@ -53,7 +53,7 @@ def test_everything_unsupported_is_listed_at_once():
         ("SpaceToDepth", [], {"blocksize": 0}, "positive blocksize"),
         ("Attention", ["x0", [1.0]], {}, "three inputs of one rank"),
         ("Reshape", [[-1, -1]], {}, "cannot reshape"),
-        ("Gather", [[2]], {"axis": 1}, r"indices must lie in \[-2, 2\)"),
+        ("Gather", [[2]], {"axis": 1}, r"it must lie in \[-2, 2\), got 2"),
         ("Gemm", [np.ones((2, 2))], {}, "it multiplies matrices"),
         ("Add", ["nowhere"], {}, "does not define"),
         ("Add", ["t0"], {}, "cycle"),

@@ -1,4 +1,4 @@
-"""ONNX's own node tests. `python onnx_cases.py` writes the list of those that upfold runs by itself."""
+"""ONNX's own node tests. `python onnx_cases.py` writes the list of the numeric ones that upfold refuses."""
 
 import copy
 import re
@@ -12,21 +12,43 @@ from onnx.backend.test.case.node import collect_testcases
 
 import upfold
 
-NATIVE_LIST = Path(__file__).with_name("onnx_native_cases.txt")
-NATIVE = frozenset(NATIVE_LIST.read_text().split())
+REFUSED_LIST = Path(__file__).with_name("onnx_refused_cases.txt")
+REFUSED = frozenset(REFUSED_LIST.read_text().split())
 # Their results are random, or depend on a locale that may not be installed.
 UNREPEATABLE = ("test_bernoulli", "test_training_dropout", "test_strnorm")
-# They expect log(1 + 3e-8) of a float32 sum, which only the operator that is not expanded can give.
-_IMPOSSIBLE = re.compile("test_logsoftmax_small_log_probability_float32.*_expanded")
+# They expect the logarithm of a sum such as 1 + 3e-8, which their own nodes round to 1.
+_IMPOSSIBLE = re.compile("test_logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?$")
+_OUT_OF_SCOPE = re.compile("Loop|Scan|Optional.*|Sequence.*|.*(To|From)Sequence")
 
 
 @cache
-def all_cases():
+def _collected():
     """The collector only works once in a process."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the generators overflow on purpose
-        cases = collect_testcases(None)
-    return [c for c in cases if not c.name.startswith(UNREPEATABLE) and not _IMPOSSIBLE.match(c.name)]
+        return collect_testcases(None)
+
+
+def all_cases():
+    """But for those whose expected values cannot be met."""
+    return [c for c in _collected() if not c.name.startswith(UNREPEATABLE) and not _IMPOSSIBLE.match(c.name)]
+
+
+def numeric_cases():
+    """All on tensors of numbers, without training, sequences, strings, optionals and loops."""
+
+    def is_numeric(case):
+        graph = case.model.graph
+        types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+        return (
+            types.isdisjoint({TensorProto.UNDEFINED, TensorProto.STRING})
+            and "training" not in case.name
+            and not any(
+                "training" in node.domain or _OUT_OF_SCOPE.fullmatch(node.op_type) for node in graph.node
+            )
+        )
+
+    return list(filter(is_numeric, _collected()))
 
 
 def as_value(value):
@@ -36,31 +58,28 @@ def as_value(value):
 
 
 def with_constants(case, varying):
-    """The model, in which all but the first `varying` inputs are constants, and those inputs' values."""
-    model, inputs = copy.deepcopy(case.model), list(map(as_value, case.data_sets[0][0]))
-    for info, values in zip(model.graph.input[varying:], inputs[varying:], strict=True):
-        if isinstance(values, np.ndarray):
-            model.graph.initializer.append(numpy_helper.from_array(values, info.name))
-    return model.SerializeToString(), inputs[:varying]
+    """The model, in which all but the first `varying` inputs are constants."""
+    model = copy.deepcopy(case.model)
+    for info, values in list(zip(model.graph.input, case.data_sets[0][0], strict=True))[varying:]:
+        model.graph.initializer.append(numpy_helper.from_array(as_value(values), info.name))
+    del model.graph.input[varying:]
+    return model
 
 
-def load_natively(case):
-    """The cases give weights and settings at run time. If need be, all inputs but the first are constants."""
+def run_natively(case):
+    """The results for each of its sets of data, from the model as it is given."""
+    model = upfold.load(case.model.SerializeToString(), fallback=False)
+    results = (model(*map(as_value, inputs)) for inputs, _ in case.data_sets)
+    return [result if isinstance(result, tuple) else (result,) for result in results]
+
+
+def is_refused(case):
     try:
-        data, inputs = with_constants(case, len(case.model.graph.input))
-        return upfold.load(data, fallback=False), inputs
+        run_natively(case)
     except upfold.Error:
-        data, inputs = with_constants(case, 1)
-        return upfold.load(data, fallback=False), inputs
-
-
-def runs_natively(case):
-    try:
-        load_natively(case)
-    except upfold.Error:
-        return False
-    return True
+        return True
+    return False
 
 
 if __name__ == "__main__":
-    NATIVE_LIST.write_text("".join(sorted(f"{case.name}\n" for case in all_cases() if runs_natively(case))))
+    REFUSED_LIST.write_text("".join(sorted(f"{case.name}\n" for case in numeric_cases() if is_refused(case))))

@@ -59,14 +59,21 @@ def by_onnxruntime(data, feed):
 
 
 def is_known_to_differ(data):
-    """ONNX Runtime departs from the specification in some automatic padding, and garbles odd Casts."""
+    """ONNX Runtime departs from the specification in some automatic padding, and garbles odd Casts.
+
+    Its random numbers are others.
+    """
     for node in onnx.ModelProto.FromString(data).graph.node:
         given = {attribute.name: attribute for attribute in node.attribute}
-        if "saturate" in given or (
-            "auto_pad" in given
-            and (
-                {"ceil_mode", "dilations"} & given.keys()
-                or ("strides" in given and max(given["strides"].ints, default=1) > 3)
+        if (
+            "saturate" in given
+            or node.op_type.startswith(("Random", "Bernoulli"))
+            or (
+                "auto_pad" in given
+                and (
+                    {"ceil_mode", "dilations"} & given.keys()
+                    or ("strides" in given and max(given["strides"].ints, default=1) > 3)
+                )
             )
         ):
             return True

@@ -1,10 +1,14 @@
 """Small valid models that between them hold every operator that the importer runs or folds."""
 
+from collections import defaultdict
+
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
+from onnx_cases import REFUSED, numeric_cases, with_constants
 from onnx_sketch import Sketch
 
 from upfold.frontends.onnx.operators import OPERATORS
+from upfold.frontends.onnx.source_node import SourceNode
 
 PICTURE = (1, 4, 5, 6)
 f32, u8, i8 = np.float32, np.uint8, np.int8
@@ -177,8 +181,8 @@ def _integers(s, x):
 
 
 def _mixed(s, x):
-    y = s.conv(s.node("Sin", s.input(1, 48, "h", "w")), 48, 48, (3, 3), transposed=True)
-    return [s.node("LogSoftmax", s.node("Relu", y), axis=1)]
+    y = s.conv(s.input(1, 48, "h", "w"), 48, 48, (3, 3), transposed=True)
+    return [s.node("Det", s.node("Slice", s.node("Relu", y), [0, 0], [2, 2], [2, 3]))]
 
 
 def _with_bodies(s, x):
@@ -190,13 +194,41 @@ def _with_bodies(s, x):
     return [s.node("If", np.array(True), then_branch=branch("Sin"), else_branch=branch("Neg"))]
 
 
+def _scan(s, x):
+    nodes = [helper.make_node("Add", ["a", "b"], ["sum"]), helper.make_node("Neg", ["sum"], ["item"])]
+    ends = (list(map(helper.make_empty_tensor_value_info, names)) for names in ("ab", ("sum", "item")))
+    options = {"body": helper.make_graph(nodes, "body", *ends), "num_scan_inputs": 1, "scan_input_axes": [2]}
+    total = s.node("Scan", s.normal(1, 4, 6), x, **options)
+    s.nodes[-1].output.append("items")
+    return [total, "items"]
+
+
+def _random(s, x):
+    drawn = [s.node(f"Random{kind}Like", x) for kind in ("Normal", "Uniform")]
+    drawn += [s.node(f"Random{kind}", shape=[5, 6], seed=1.0) for kind in ("Normal", "Uniform")]
+    return [s.node("Sum", x, *drawn)]
+
+
+def _attention(s, x):
+    turned = s.node("RotaryEmbedding", x, *s.normal(2, 1, 5, 2), rotary_embedding_dim=4)
+    y = s.node("Attention", turned, x, x, s.normal(5, 5), is_causal=1, softcap=2.0)
+    return [s.node("RMSNormalization", y, s.normal(6)), s.node("Einsum", x, y, equation="nctd,nksd->nckts")]
+
+
 def seed_models():
     plain = [name for name, operator in OPERATORS.items() if "unary" in repr(operator.convert)]
     plain += ["Celu", "Gelu"]
     floats = [_convolutions, _transposed, _one_axis, _pools, _gate, _resizes, _movement, _halves, _arithmetic]
     floats += [_sizes, _folded_shapes, _views, _products, _normalizations]
     others = [_folded_sums, _folded_logic, _quantized_convolution, _quantized_others, _integers]
-    others += [_mixed, _with_bodies, *(_activations(*plain[start::4]) for start in range(4))]
+    others += [
+        _mixed,
+        _with_bodies,
+        _scan,
+        _random,
+        _attention,
+        *(_activations(*plain[start::4]) for start in range(4)),
+    ]
     plans = [
         *((build, 24, f32, PICTURE) for build in floats + others),
         *((build, 19, np.float16, PICTURE) for build in floats),
@@ -204,4 +236,19 @@ def seed_models():
         (_old, 9, f32, PICTURE),
     ]
     seeds = [(_Seed(opset, dtype), build, shape) for build, opset, dtype, shape in plans]
-    return [s.whole(*build(s, s.input(*shape))) for s, build, shape in seeds]
+    models = [s.whole(*build(s, s.input(*shape))) for s, build, shape in seeds]
+    return models + _node_tests(set(OPERATORS) - operators_of(models))
+
+
+def operators_of(models):
+    return {SourceNode(node).op_type for model in models for node in model.graph.node}
+
+
+def _node_tests(operators):
+    """The first and the last of ONNX's own tests of each, with only the first input left to the call."""
+    cases = defaultdict(list)
+    for case in numeric_cases():
+        if len(case.model.graph.node) == 1 and case.name not in REFUSED:
+            cases[operators_of([case.model]).pop()].append(case)
+    chosen = {case.name: case for name in sorted(operators) for case in cases[name][:1] + cases[name][-1:]}
+    return [with_constants(case, 1) for case in chosen.values()]

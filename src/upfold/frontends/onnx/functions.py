@@ -79,7 +79,12 @@ def _bind(graph: GraphProto, attributes: Mapping[str, AttributeProto], absent: s
                 _bind(attribute.g, attributes, absent)
 
 
+_WINDOW = ("output_datatype", "periodic")
+
 OPERATORS = {
+    "BlackmanWindow": Operator(expand, _WINDOW),
+    "HammingWindow": Operator(expand, (*_WINDOW, "alpha", "beta")),
+    "HannWindow": Operator(expand, _WINDOW),
     "CausalConvWithState": Operator(expand, ("activation", "dilation"), 4),
     "CenterCropPad": Operator(expand, ("axes",), 2),
     "GeGLU": Operator(expand, ("approximate",), 2),
@@ -87,7 +92,6 @@ OPERATORS = {
     "LinearAttention": Operator(
         expand, ("chunk_size", "kv_num_heads", "q_num_heads", "scale", "update_rule", "v_num_heads"), 6
     ),
-    "LogCumSumExp": Operator(expand, ("axis",), 1),
     "NegativeLogLikelihoodLoss": Operator(expand, ("ignore_index", "reduction"), 3),
     "Pack": Operator(expand, ("axis", "bits", "group_size", "output_type", "radix"), 1),
     "SoftmaxCrossEntropyLoss": Operator(expand, ("ignore_index", "reduction"), 3),

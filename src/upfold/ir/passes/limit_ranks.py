@@ -21,7 +21,7 @@ from upfold.ir.ops.view import Broadcast, Reshape, Transpose
 from upfold.ir.passes.base import Rewriter, graph_pass
 from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
-from upfold.support.types import MAX_RANK, DType
+from upfold.support.types import MAX_RANK, DType, compute_type
 
 _Groups = list[list[int]]
 
@@ -56,7 +56,8 @@ class _Merger(Rewriter):
     def written(self, y: Value) -> Value:
         """By a kernel of its own, so that the back end never has to copy an output with many axes."""
         flat = self.reshape(y, [product(y.shape)])
-        self.keep(Node(Map(Operand(0)), (flat,), (copy := Value(y.dtype, flat.shape),), self.labels))
+        same = Map(Operand(0, compute_type(y.dtype)))
+        self.keep(Node(same, (flat,), (copy := Value(y.dtype, flat.shape),), self.labels))
         return self.reshape(copy, y.shape)
 
     def merged(self, op: Op, inputs: Sequence[Value], shape: Dims, dtype: DType) -> Value:
