@@ -139,20 +139,6 @@ def test_a_new_primitive(monkeypatch):
     assert_same(splitter.map_tiles([X], 12, None, False), whole)
 
 
-def test_watched_integers_are_checked():
-    b = Builder()
-    x = b.input("x", "int32", (1, 1, None))
-    square = b.map(lambda x: x * x, x)
-    graph = b.graph([b.map(lambda x: x + 1, square), square])
-    infos = [TensorInfo("x", (1, 1, None), np.dtype("int32"))]
-    model = upfold.Model(Imported(graph, infos, infos, watched=("square",)))
-    x = np.arange(61, dtype=np.int32).reshape(1, 1, -1)
-    assert_splits(model, x)
-    for split in (model.stream().push, model.map_tiles):
-        with pytest.raises(upfold.Error, match="'square' holds an integer"):
-            split(x * 100)
-
-
 def test_a_stream_and_all_tiles_compile_once(monkeypatch):
     compiled, compile_graph = [], program.compile_graph
     monkeypatch.setattr(program, "compile_graph", lambda *given: compiled.append(1) or compile_graph(*given))

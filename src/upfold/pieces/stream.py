@@ -93,14 +93,13 @@ class Stream:
 
     def _advance(self, arrays: Sequence[Array], lengths: Lengths, last: bool) -> Array | tuple[Array, ...]:
         assert self._steps
-        imported = self._plan.network.imported
-        count = len(imported.graph.outputs)
+        count = len(self._plan.network.imported.outputs)
         if last or any(lengths):
             parameters, received = self._steps.step(self._received, lengths, last)
             results = self._program_for(self._steps, lengths[0]).run(
                 (*arrays, *self._states), None, parameters
             )
-            results, self._states = imported.checked(results[:count]), results[count:]
+            results, self._states = results[:count], results[count:]
             self._received = received
             self._total += lengths[0]
         else:

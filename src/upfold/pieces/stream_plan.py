@@ -53,11 +53,10 @@ class StreamPlan:
             for x, shape in zip(graph.inputs, chunks, strict=True)
         )
         split = SplitAxis(graph, places, shapes, exact=len(lengths) == len(places))
-        outputs = graph.outputs[: len(imported.outputs)]
-        for info, y in zip(imported.outputs, outputs, strict=True):
+        for info, y in zip(imported.outputs, graph.outputs, strict=True):
             if y not in split.places:
                 raise Error(f"output {info.name!r} does not depend on any input that is streamed")
-        return Timeline(split, list(places), outputs)
+        return Timeline(split, list(places), graph.outputs)
 
 
 def _time_axis(network: Network, index: int, axis: int | None) -> int | None:

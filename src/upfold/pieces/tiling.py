@@ -54,7 +54,7 @@ class Tiling:
         rewritten = TileGraph(graph, self._sizes, self._axes, lengths)
         self._tile_graph, self._spans = rewritten.graph, list(map(rewritten.spans, self._axes, lengths))
         self.counts = tuple(map(len, self._spans))
-        self.output_shapes = list(map(self._shape, graph.outputs[: len(network.imported.outputs)]))
+        self.output_shapes = list(map(self._shape, graph.outputs))
         # The program is made for the largest tile.
         largest = tuple(max(range(len(spans)), key=lambda i: _extent(spans[i])) for spans in self._spans)
         tile_shapes, parameters = (
@@ -88,9 +88,7 @@ class Tiling:
         )
         results = program.run(tuple(arrays), None, self._parameters(index))
         regions = self._regions(self._graph.outputs, [span.results for span in self._at(index)])
-        return self.network.imported.checked(
-            tuple([np.asarray(y[at]) for y, at in zip(results, regions, strict=True)])
-        )
+        return tuple([np.asarray(y[at]) for y, at in zip(results, regions, strict=True)])
 
     def _at(self, index: Index) -> list[Span]:
         return [spans[number] for spans, number in zip(self._spans, index, strict=True)]
