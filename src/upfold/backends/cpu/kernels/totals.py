@@ -56,13 +56,20 @@ class Totals:
         self, k: Builder, count: Int, term: Callable[[Int, Count], Total], stored: DType = "float32"
     ) -> Total:
         """The statistic of `count` terms, in every lane. `term(index, lanes)` gives a vector of them."""
+        total = self.by_lane(k, count, term, stored)
+        return self.result(across_lanes(total, partial(self.combine, k)), count)
+
+    def by_lane(
+        self, k: Builder, count: Int, term: Callable[[Int, Count], Total], stored: DType = "float32"
+    ) -> Total:
+        """The same, before the lanes are combined."""
         vectors, rest = count >> k.lanes.bit_length() - 1, count & k.lanes - 1
         total = [self.widened(padding := self.neutral(k, stored))]
         with k.when(rest > 0, total):
             exists = k.integers(range(k.lanes), "i32") < rest.resized("i32")
             total[0] = self.widened(k.select(exists, term(count - rest, rest), padding))
         self.add(k, total, vectors, lambda index, _: term(index * k.lanes, None))
-        return self.result(across_lanes(total[0], partial(self.combine, k)), count)
+        return total[0]
 
     def result(self, total: Total, count: Int) -> Total:
         if self.statistic == "mean":
