@@ -23,7 +23,9 @@ def reduce_stage(op: Reduce, x: Value, shape: Shape, order: Order, target: Targe
     (place,), length = op.axes, shape[op.axes[0]]
     axis = tensor_axes(x.rank)[place]
     kind = total_type(op.statistic, x.dtype)
-    kernel = Reduction(Totals(op.statistic, kind == "float32" and not op.picks, kind), order, axis)
+    totals = Totals(op.statistic, kind == "float32" and not op.picks, kind)
+    # A total may take two registers, and the terms need some too.
+    kernel = Reduction(totals, order, axis, target.isa.registers // 4)
     per_output = length / target.lanes + (_ROW_CYCLES if axis == order[-1] else 1)
     # Only a fixed length bounds the scratch that a nested producer would take.
     reach = reach_along(axis, all_of(length)) if x.shape[place] == length > 0 else None
@@ -42,6 +44,7 @@ class Reduction(Kernel):
     totals: Totals
     order: Order
     axis: int
+    vectors: int  # side by side, if the axis is not the innermost
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, source, (*outer, inner) = arguments.output, arguments.source, self.order
@@ -57,13 +60,24 @@ class Reduction(Kernel):
                 output.store_value(target, self.totals.along_row(k, count, term, source.dtype), 1)
                 return
 
-            def across_rows(index: Int, lanes: Count) -> None:
+            def across_rows(index: Int, lanes: Count, vectors: int = 1) -> None:
                 first, step = start + index * source.item, source.stride[self.axis]
-                total = [self.totals.widened(self.totals.neutral(k, source.dtype))]
-                self.totals.add(k, total, count, lambda row, _: self._term(source, first + row * step, lanes))
-                output.store_value(target + index * output.item, self.totals.result(total[0], count), lanes)
 
-            sweep(output, target, output.length(inner), across_rows)
+                def load(row: Int, vector: int) -> Total:
+                    return self._term(source, first + row * step + vector * k.lanes * source.item, lanes)
+
+                totals = [self.totals.widened(self.totals.neutral(k, source.dtype))] * vectors
+                self.totals.add(k, totals, count, load)
+                for v, total in enumerate(totals):
+                    place = target + (index + v * k.lanes) * output.item
+                    output.store_value(place, self.totals.result(total, count), lanes)
+
+            length, width = output.length(inner), self.vectors * k.lanes
+            done = length // width * width
+            with k.loop(0, done, width) as index:
+                across_rows(index, None, self.vectors)
+            rest = target + done * output.item
+            sweep(output, rest, length - done, lambda index, lanes: across_rows(done + index, lanes))
 
     def _term(self, source: View, address: Pointer, count: Count = None) -> Total:
         return converted(source.load_value(address, count), self.totals.kind)
