@@ -100,6 +100,19 @@ def test_requantized_product(s, form, constant_weight):
     assert integer_convolutions(s.model(y)) == [True] * constant_weight
 
 
+@pytest.mark.also_on_opencl(every=1)
+def test_a_computed_scale_serves_any_value_and_a_constant_one_must_be_finite(s):
+    x, w = s.bytes("uint8", 5, 40), s.bytes("int8", 40, 24)
+    first, rest = s.typed_input(x), (ZX, w, SW, np.int8(0), SY, ZY)
+    model = upfold.load(s.model(s.node("QLinearMatMul", first, s.input(), *rest)), fallback=False)
+    for scale in (SX, SX / 3):
+        expected = store(f32(exact(x, ZX, w, 0)) * (scale * SW / SY), ZY)
+        np.testing.assert_array_equal(model(x, np.array(scale)), expected, strict=True)
+    assert not model(x, np.array(np.nan, f32)).any()
+    with pytest.raises(upfold.Error, match="must be finite"):
+        upfold.load(s.model(s.node("QLinearMatMul", first, f32(np.nan), *rest)), fallback=False)
+
+
 @pytest.mark.parametrize("form", ["QDQ", "QGemm"])
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_gemm_adds_its_bias_to_the_sums(s, form, transposed):
@@ -183,11 +196,10 @@ def test_products_that_onnxruntime_fuses(s, op_type):
     np.testing.assert_allclose(run(model, x), run_onnxruntime(model, x)[0], atol=1e-6, strict=True)
 
 
-@pytest.mark.parametrize("zeros", [None, "packed", "float"])
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(4, None), (4, "packed"), (4, "float"), (8, None), (8, "packed")]
+)
 def test_matmul_n_bits(s, bits, zeros):
-    if (bits, zeros) == (8, "float"):
-        zeros = "packed"  # ONNX Runtime has no kernel for those
     x, scales = s.normal(3, 70), f32(s.rng.uniform(0.01, 0.02, (12, 3)))
     inputs = [s.typed_input(x), s.bytes("uint8", 12, 3, 4 * bits), scales]
     given = {None: "", "packed": s.bytes("uint8", 12, 2 + bits // 8), "float": s.normal(12, 3) + 8}[zeros]

@@ -76,8 +76,11 @@ class Encoding:
 
 
 def in_steps(x: Expr, scale: Term) -> Expr:
-    """`x / scale`. NaN, which no integer type holds, becomes minus infinity."""
-    steps = x / scale
+    return without_nan(x / scale)
+
+
+def without_nan(steps: Expr) -> Expr:
+    """NaN, which no integer type holds, becomes minus infinity."""
     return where_less(-math.inf, steps, steps, -math.inf)
 
 

@@ -13,9 +13,11 @@ from upfold.ir import quantized
 from upfold.ir.composites.products import transpose_matrices
 from upfold.ir.composites.shaping import squeeze
 from upfold.ir.dims import product
+from upfold.ir.encoding import without_nan
+from upfold.ir.expr.core import Expr
 from upfold.ir.quantization import settled, to_steps
 from upfold.ir.values import Value
-from upfold.support.errors import Unsupported
+from upfold.support.errors import Error, Unsupported
 
 _ROWS, _COLUMNS = -2, -1
 
@@ -26,20 +28,18 @@ def matmul_integer(b: Regions, node: Call) -> Value:
 
 def q_linear_matmul(b: Regions, node: Call) -> Value:
     x, y = held_bytes(b, node, 0, 2), _second_factor(node, 3, 5)
-    return _requantized(
-        b, node, _sums(b, x, y), _scale(b, x[0], _scale_input(node, 1), y[0], _scale_input(node, 4)), 6
-    )
+    scale = _scale(b, x[0], _scale_input(node, 1), y[0], _scale_input(node, 4))
+    return _requantized(b, node, _sums(b, x, y), scale, 6)
 
 
 def q_gemm(b: Regions, node: Call) -> Value:
     """Its bias counts in the unit of the sums, and its result is float32 unless it has a scale."""
-    alpha, flags = node.number("alpha", 1.0), (node.flag("transA"), node.flag("transB"))
+    alpha, turns_x, turns_y = node.number("alpha", 1.0), node.flag("transA"), node.flag("transB")
     (x, x_zero), (y, y_zero) = held_bytes(b, node, 0, 2), _second_factor(node, 3, 5)
     if (x.rank, y.rank) != (2, 2):
         raise Malformed(f"it multiplies matrices, got shapes {x.shape} and {y.shape}")
-    x, y = (
-        transpose_matrices(b, value) if flag else value for value, flag in zip((x, y), flags, strict=True)
-    )
+    x = transpose_matrices(b, x) if turns_x else x
+    y = transpose_matrices(b, y) if turns_y else y
     sums = _sums(b, (x, x_zero), (y, y_zero))
     if node.has_input(6):
         if (bias := node.value(6)).dtype != "int32":
@@ -102,9 +102,13 @@ def _requantized(b: Regions, node: Call, sums: Value, scale: Value, index: int) 
     if zero.dtype not in BYTES:
         raise Unsupported(f"type {zero.dtype}")
     factor = b.map(operator.truediv, scale, single(b, _scale_input(node, index)), dtype="float32")
-    terms = (sums, factor, b.unsigned(zero))
-    held = b.map(lambda sums, factor, zero: to_steps(sums * factor, zero, "uint8"), *terms, dtype="uint8")
-    return b.stored_as(zero.dtype, held)
+    if factor.is_constant and not factor.is_finite:
+        raise Error("input scale * weight scale / output scale must be finite in float32")
+
+    def stored(sums: Expr, times: Expr, zero: Expr) -> Expr:
+        return to_steps(sums * times if factor.is_constant else without_nan(sums * times), zero, "uint8")
+
+    return b.stored_as(zero.dtype, b.map(stored, sums, factor, b.unsigned(zero), dtype="uint8"))
 
 
 def _real(b: Regions, node: Call, sums: Value, scale: Value, bias_index: int | None = None) -> Value:
