@@ -8,12 +8,13 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from onnx_sketch import assert_close, run_onnxruntime
+from onnx_sketch import assert_close, run_onnxruntime, steps
 
 import upfold
 from upfold.api.loading import imported_graphs
 from upfold.backends.cpu import linking
 from upfold.frontends.onnx import importer
+from upfold.ir.passes import optimize
 from upfold.ir.printer import graph_lines
 from upfold.runtime.staged import program
 
@@ -83,6 +84,20 @@ def test_a_new_length_links_no_kernels():
     with mock.patch.object(linking.Linked, "__init__", side_effect=AssertionError):
         for first in (101, 104, 97):
             check(model, STRETCH, x, np.float32([first, *[50] * 7]))
+
+
+def test_a_mask_is_searched_once_for_all_its_uses():
+    source = parsed("""(float[n, 3] x) => (float[n, 3] y) <float zero = {0}> {
+        mask = Greater(x, zero)
+        first = NonZero(mask)  here = Transpose(first)  picked = GatherND(x, here)
+        roots = Sqrt(picked)
+        second = NonZero(mask)  there = Transpose(second)  y = ScatterND(x, there, roots) }""")
+    model = upfold.load(source)
+    for x in (normal(5, 3), -abs(normal(5, 3)), abs(normal(2, 3))):
+        check(model, source, x)
+    _, graph = imported_graphs(source, "cpu").values()
+    operators = steps(optimize(graph))
+    assert (operators.count("Scan"), operators.count("CheckIndex"), operators.count("Concat")) == (1, 2, 0)
 
 
 def test_a_size_that_does_not_fit_names_the_node_and_the_callers_shapes():

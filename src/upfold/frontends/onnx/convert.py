@@ -39,8 +39,8 @@ class Conversion:
         self.file, self.builder = file, Regions()
         self.staging = Staging(self.builder, allowed, ask, exact)
         self.values: dict[str, Value] = {}
-        self._known: set[str] = set()  # or would be, if no node had been refused
         self._matrices: set[int] = set()  # by address, which a transposed view shares
+        self._nonzeros: dict[Value, Sequence[Value | None]] = {}
         self._repeated_bytes = self._depth = 0
         self._inlined = Tally("or more nodes in the subgraphs and functions that it runs", MOST_NODES)
 
@@ -48,11 +48,9 @@ class Conversion:
         names = [tensor.name for tensor in tensors]
         arrays = self.file.arrays(tensors, self.builder.budget)
         self.values.update(zip(names, map(from_file, arrays), strict=True))
-        self._known.update(names)
 
     def add_input(self, info: TensorInfo) -> None:
         self.values[info.name] = self.builder.input(info.name, info.dtype.name, info.shape)
-        self._known.discard(info.name)
 
     def walk(self, cut: Cut, refusals: Refusals) -> None:
         """Goes on past a node that is refused or must wait for a call, to find all that is refused."""
@@ -71,14 +69,13 @@ class Conversion:
         self._inlined.add(1 + len(cut.nodes))
         check_limit("or more levels of functions and subgraphs", self._depth + 1, MOST_NESTING)
         self._depth += 1
-        outer, refusals = (self.values, self._known), Refusals()
-        self.values, self._known = dict(inputs), {name for name, x in inputs.items() if x.is_known}
+        outer, self.values, refusals = self.values, dict(inputs), Refusals()
         try:
             self.add_constants(cut.initializers)
             self.walk(cut, refusals)
             outputs = [self.values[name] for name in cut.outputs if name in self.values]
         finally:
-            self.values, self._known = outer
+            self.values = outer
             self._depth -= 1
         if refusals:
             raise Unsupported(f"({refusals})")
@@ -91,34 +88,34 @@ class Conversion:
         if (operator := OPERATORS.get(node.op_type)) is None:
             raise Unsupported
         check_version(node, self.file.opset)
-        known = self._known.issuperset(filter(None, node.inputs))
-        convert = operator.fold if known and operator.fold else operator.convert
-        if self.file.like_onnxruntime:
-            convert = LIKE_ONNXRUNTIME.get(node.op_type, convert)
-        if convert is None:
-            raise Unsupported
         if unknown := [name for name in node.attributes if name not in operator.attributes]:
             raise Unsupported(f"attributes {unknown}")
         check_form(node, self.file.opset, operator.most_inputs)
-        if known or node.op_type in ("Shape", "Size"):
-            self._known.update(node.outputs)
-        results = self._results(convert, Call(node, self, used), known)
+        convert = LIKE_ONNXRUNTIME.get(node.op_type) if self.file.like_onnxruntime else None
+        results = self._shared_results(convert or operator.convert, Call(node, self, used))
         made = {name: y for name, y in zip(node.outputs, results, strict=False) if name and y is not None}
         if any(name in used and name not in made for name in node.outputs):
             raise Unsupported("more than one output")
-        for name, value in made.items():
-            self.values[name] = value
-            (self._known.add if value.is_known else self._known.discard)(name)
+        self.values.update(made)
 
     def may_depart(self, node: SourceNode) -> bool:
         """Whether ONNX Runtime might give other shapes or positions for a node that has been converted."""
         return may_depart(Call(node, self))
 
-    def _results(self, convert: Converter, node: Call, known: bool) -> Sequence[Value | None]:
+    def _shared_results(self, convert: Converter, node: Call) -> Sequence[Value | None]:
+        """Exporters repeat a NonZero for each use of a mask. Each would find a size of its own."""
+        if node.op_type != "NonZero":
+            return self._results(convert, node)
+        if (mask := node.value()) not in self._nonzeros:
+            self._nonzeros[mask] = self._results(convert, node)
+        return self._nonzeros[mask]
+
+    def _results(self, convert: Converter, node: Call) -> Sequence[Value | None]:
         b, inputs = self.builder, [self.values[name] for name in node.inputs if name in self.values]
         b.labels = (node.label,)
         if "string" in [x.dtype for x in inputs]:
             raise Unsupported("type string")
+        known = all(x.is_known for x in inputs)
         copies = not known or "Conv" in node.op_type
         # Each reader of a constant copies it. A uniform one that is no weight is copied only for a run.
         for array in [x.array for x in inputs if copies and x.is_constant]:

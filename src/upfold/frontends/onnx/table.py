@@ -13,11 +13,10 @@ Converter = Callable[[Regions, Call], Value | Sequence[Value | None]]
 
 
 class Operator(NamedTuple):
-    convert: Converter | None  # None if it takes only constants and sizes
+    convert: Converter
     # Any other attribute is refused: a later opset may add one that changes the result.
     attributes: tuple[str, ...] = ()
     most_inputs: int | None = 1  # in the newest opset
-    fold: Converter | None = None  # for constants and sizes, where `convert` takes only floats
 
 
 def primitive(op_of: Callable[[Call], Op]) -> Converter:
