@@ -10,5 +10,5 @@ def lacking_operators():
     """Mixed models need operators that upfold lacks. It has all that keep a shape, or take products."""
     with mock.patch.dict(OPERATORS):
         for name in ("Sin", "Cos", "LpNormalization", "Einsum", "LSTM"):
-            OPERATORS.pop(name, None)
+            del OPERATORS[name]
         yield

@@ -164,9 +164,8 @@ def test_an_operator_that_nobody_has():
 
 def test_inputs_of_other_types_and_their_errors():
     sketch = Sketch()
-    model = upfold.load(
-        sketch.model(sketch.node("Gather", np.eye(3), sketch.input("n", kind=TensorProto.INT64)))
-    )
+    rows = sketch.node("Gather", np.eye(3), sketch.input("n", kind=TensorProto.INT64))
+    model = upfold.load(sketch.model(sketch.node("LpNormalization", rows)))
     assert [(info.shape, info.dtype) for info in model.inputs] == [(("n",), np.int64)]
     assert model([2, 0]).tolist() == [[0, 0, 1], [1, 0, 0]]
     for wrong, message in (

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from geometries import KINDS, compare
 from mixed_models import WIDTH, block, picture
+from onnx import TensorProto
 from onnx_sketch import Sketch, assert_close
 
 import upfold
@@ -105,6 +106,45 @@ def test_values_that_are_not_finite(op_type, given):
     got, expected = session.run(None, feed)[0], onnxruntime.InferenceSession(model).run(None, feed)[0]
     np.testing.assert_array_equal(got[..., :3, :3], expected[..., :3, :3])
     assert "ONNX Runtime" not in session.explain(feed)
+
+
+def floats(s, y):
+    return s.node("Cast", y, to=TensorProto.FLOAT)
+
+
+def whole(s, y):
+    return s.node("Cast", s.node("Abs", s.node("Mul", y, 9.0)), to=TensorProto.INT32)
+
+
+def spoiled(s, y):
+    return s.node("Add", y, np.where(np.arange(48) % 7 == 1, np.nan, 0))
+
+
+def unsorted(s, y):
+    values = s.node("TopK", y, [9], sorted=0)
+    s.nodes[-1].output.append("positions")
+    return values
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda s, y: floats(s, s.node("ArgMax", spoiled(s, y), axis=3)),
+        lambda s, y: s.node("ReduceMin", spoiled(s, y), [3]),
+        lambda s, y: s.node("Hardmax", spoiled(s, y)),
+        lambda s, y: floats(s, s.node("Pow", whole(s, s.node("Add", s.node("Mul", y, 0.0), 9.0)), 7)),
+        lambda s, y: s.node("LpPool", y, kernel_shape=[2, 2], dilations=[2, 2], auto_pad="SAME_UPPER"),
+        unsorted,
+    ],
+)
+def test_departing_values_are_onnxruntimes(build):
+    s = Sketch()
+    x = s.input(1, WIDTH, 40, 48)
+    model, feed = s.model(build(s, block(s, x))), {x: picture()}
+    session = upfold.InferenceSession(model)
+    got, expected = session.run(None, feed)[0], onnxruntime.InferenceSession(model).run(None, feed)[0]
+    np.testing.assert_allclose(got, expected, atol=1e-4, strict=True)
+    assert "in its own way" in session.explain(feed)
 
 
 @pytest.mark.parametrize(("name", "size"), [("size", (234, 236)), ("ceil", (89, 90))])

@@ -4,6 +4,7 @@ The stand-in for its session gives its answer, or refuses the node where that an
 on a size that is not known yet. `upfold.load` keeps such nodes from it.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from math import floor
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.file import numpy_type
 from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.resize import resize_op
@@ -32,7 +34,7 @@ from upfold.support.types import Shape
 
 # Scales in such steps give the same sizes and ties in float32 as in exact arithmetic.
 _FINEST_STEP = 32
-_RESIZES, _POOLS = ("Resize", "Upsample"), ("AveragePool", "MaxPool")
+_RESIZES, _POOLS = ("Resize", "Upsample"), ("AveragePool", "LpPool", "MaxPool")
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
 MAY_DEPART = frozenset({*_RESIZES, *_POOLS, *_CONVOLUTIONS, "Slice"})
 
@@ -101,11 +103,9 @@ def _is_simple(scale: Fraction | None) -> bool:
     return scale is not None and _FINEST_STEP % scale.denominator == 0
 
 
-def _checked(b: Regions, node: Call) -> Value | list[Value]:
+def _checked(b: Regions, node: Call) -> Value | Sequence[Value | None]:
     _check_geometry(node)
-    convert = OPERATORS[node.op_type].convert
-    assert convert
-    return convert(b, node)
+    return OPERATORS[node.op_type].convert(b, node)
 
 
 def _check_geometry(node: Call) -> None:
@@ -154,7 +154,41 @@ def _thresholded_relu(b: Regions, node: Call) -> Value:
     return b.map(lambda x: where_less(alpha, x, x, 0.0), node.real())
 
 
+def _unless(departs: Callable[[Call], object], what: str) -> Converter:
+    def convert(b: Regions, node: Call) -> Value | Sequence[Value | None]:
+        if departs(node):
+            raise _own_way(what)
+        return OPERATORS[node.op_type].convert(b, node)
+
+    return convert
+
+
+def _may_divide_by_zero(node: Call) -> bool:
+    return (divisor := node.value(1)).is_integer and not (divisor.is_constant and divisor.array.all())
+
+
+def _on_computed(node: Call, kind: str) -> bool:
+    """Arithmetic on sizes stays with upfold, which needs its results."""
+    return kind in node.value().dtype and not all(node.value(i).is_known for i in range(len(node.inputs)))
+
+
 LIKE_ONNXRUNTIME: dict[str, Converter] = {
+    **dict.fromkeys(
+        ("ArgMax", "ArgMin", "Hardmax", "ReduceMin"),
+        _unless(lambda node: _on_computed(node, "float"), "floats that may be NaN"),
+    ),
+    **dict.fromkeys(
+        ("Div", "Mod"),
+        _unless(
+            lambda node: _on_computed(node, "int") and _may_divide_by_zero(node), "a divisor that may be 0"
+        ),
+    ),
+    "Attention": _unless(lambda node: node.wants(3), "its scores as an output"),
+    "Cast": _unless(lambda node: numpy_type(node.integer("to")).name.startswith("float8"), "8-bit floats"),
+    "LpPool": _unless(may_depart, "this padding"),
+    "MeanVarianceNormalization": _unless(lambda node: True, "a variance that may be 0"),
+    "Pow": _unless(lambda node: _on_computed(node, "int"), "integers that may overflow"),
+    "TopK": _unless(lambda node: not node.flag("sorted", True), "unsorted results"),
     **dict.fromkeys((*_CONVOLUTIONS, "Slice"), _checked),
     **dict.fromkeys(_RESIZES, primitive(_resize_op)),
     "AveragePool": primitive(_pool_op),

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.file import ModelFile
+from upfold.frontends.onnx.file import ModelFile, import_onnx
 from upfold.frontends.onnx.mixed.randomness import seeding_places
 from upfold.frontends.onnx.schema import GraphProto, ModelProto, TensorProto, TypeProto
+from upfold.support.types import CODED_TYPES
 
 Types = Mapping[str, TypeProto]
 
@@ -60,5 +63,8 @@ def tensor_type(element: int, shape: Sequence[object] | None = None) -> TypeProt
 
 def element_code(dtype: str) -> int:
     """ONNX's number for NumPy's type."""
-    name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
-    return int(TensorProto.DataType.Value(name.upper().replace("_", "")))
+    if dtype in CODED_TYPES:
+        return int(import_onnx().helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    return int(
+        TensorProto.DataType.Value({"float32": "float", "float64": "double"}.get(dtype, dtype).upper())
+    )

@@ -93,6 +93,8 @@ class Survey:
                 self._conversion.add_constants([self._stored[name]])
             elif name not in self.values:
                 self._add_input(name)
+        if any(self.values[name].dtype == "float64" and not self.values[name].is_known for name in inputs):
+            raise Unsupported("float64 at ONNX Runtime's speed")
         builder = self._conversion.builder
         start = len(builder.nodes())
         self._conversion.convert(node, self._cut.used)
