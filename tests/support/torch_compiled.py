@@ -1,5 +1,6 @@
 """Compiles functions and modules, and compares them with eager mode."""
 
+import logging
 from copy import deepcopy
 from unittest import mock
 
@@ -60,8 +61,16 @@ def check(model, *inputs, regions=1, compiled=None):
     own = deepcopy(inputs)
     assert_same(actual, model(*own))
     assert_same(*([it for it in values if isinstance(it, torch.Tensor)] for values in (given, own)))
-    assert runs == regions
+    assert runs == regions, runs
     return actual
+
+
+def check_whole(model, *inputs, compiled=None):
+    """As `check`, and no node but views and sizes may stay in PyTorch."""
+    with mock.patch.object(logging.getLogger("upfold.torch"), "debug") as refusals:
+        result = check(model, *inputs, compiled=compiled)
+    assert not refusals.call_args_list, refusals.call_args_list
+    return result
 
 
 @pytest.fixture(autouse=True)

@@ -168,26 +168,8 @@ def test_amounts_may_follow_from_sizes_and_numbers_that_a_region_does_not_read()
         check(model, torch.randn(2, 8, 9 + length, 11), torch.randn(length), amount, compiled=compiled)
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda net, y: y.softmax(1), "an axis so short"),
-        pytest.param(
-            lambda net, y: F.softmax(y, None), "implicit", marks=pytest.mark.filterwarnings("ignore")
-        ),
-        (lambda net, y: y.flatten(1) @ net.wide.weight.t(), "PyTorch's product is faster"),
-        (lambda net, y: net.wide(y.flatten(1)), "many weights for few rows"),
-    ],
-)
-def test_what_would_be_slower_in_a_region_ends_it(function, reason, caplog):
-    model = Net(lambda net, x: function(net, net.conv(x)), conv=conv(), wide=nn.Linear(504, 2000))
-    with caplog.at_level("DEBUG", "upfold.torch"):
-        check(model, torch.randn(2, 8, 9, 7))
-    assert reason in caplog.text
-
-
 def test_other_operators_run_between_regions():
-    model = Net(lambda net, x: net.b(net.a(x).relu().cumsum(2).softmax(1) + x), a=conv(), b=conv())
+    model = Net(lambda net, x: net.b(net.a(x).abs().lgamma().softmax(1) + x), a=conv(), b=conv())
     check(model, torch.randn(2, 8, 9, 7), regions=2)
 
 

@@ -279,7 +279,7 @@ def test_memory_is_used_again_only_once_it_is_free(hold):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda net, x: net.a(x).cumsum(1), "cumsum stays in PyTorch: no converter"),
+        (lambda net, x: net.a(x).lgamma(), "lgamma stays in PyTorch: no converter"),
         (overwrites_input, "a write that shows through another name"),
         (lambda net, x: net.a(x)[:, 1:].relu_(), "a write through a view"),
         (lambda net, x: F.interpolate(x, scale_factor=2), "too little work"),

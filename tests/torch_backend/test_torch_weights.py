@@ -202,7 +202,7 @@ def test_arguments_may_change_their_sizes():
 
 def weights_made_before_the_region(net, x):
     weight = net.conv.weight * 2
-    return F.conv2d(x.cumsum(1), weight)
+    return F.conv2d(x.lgamma(), weight)
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,52 @@
 """Reads a call's arguments. A converter's annotations say what it wants to get for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from inspect import signature
-from typing import Any
+from inspect import BoundArguments, signature
+from typing import Annotated, Any
 
+import torch
 from torch.fx import Node
 
-from upfold.frontends.torch.traced import example, fixed
-from upfold.frontends.torch.translation import Translation
+from upfold.frontends.torch.traced import DTYPES, example, fixed, is_tensor, results, traced_value
+from upfold.frontends.torch.translation import Results, Translation
 from upfold.ir.dims import Dims, Size
-from upfold.ir.values import Value
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
-from upfold.support.types import Array
+from upfold.support.types import Array, DType
 
-Term = Value | float
+Converter = Callable[..., Results]
+
+Term = Value | float  # in the type in which PyTorch computes the operator
+Promoted = Annotated[Value, "in that type, and a tensor even if it was a number"]
+Table = Annotated[Value, "read where it lies, even if it is a weight"]
 Ints = Sequence[int]  # one for all axes, or one for each
-Index = Sequence[Any]  # slices of sizes, None and the ellipsis
+Index = Sequence[Any]  # sizes, slices of sizes, None and the ellipsis
 
 signature_of = cache(signature)
 
 
-def call_converter(converter: Callable[..., Value], translation: Translation, node: Node) -> Value:
-    """It gets the builder, the call's own arguments, and if it asks, the `node` and its `result`'s shape."""
-    parameters = signature_of(converter).parameters
-    extras = {"node": node, "result": example(node).shape}
-    asked = {name: extra for name, extra in extras.items() if name in parameters}
+class Mismatch(Unsupported):
+    """Arguments of another form than the converter's."""
+
+
+def bind(converter: Converter, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> BoundArguments:
+    """Leaves None for what `call_converter` adds."""
+    extras = dict.fromkeys(_EXTRAS.keys() & signature_of(converter).parameters.keys())
     try:
-        call = signature_of(converter).bind(translation.builder, *node.args, **node.kwargs, **asked)
+        return signature_of(converter).bind(None, *arguments, **keywords, **extras)
     except TypeError as error:
-        raise Unsupported(f"other arguments: {error}") from None
+        raise Mismatch(f"other arguments: {error}") from None
+
+
+def call_converter(converter: Converter, translation: Translation, node: Node) -> Results:
+    """It gets the builder, the call's own arguments, and those of `_EXTRAS` that it names."""
+    parameters, call = signature_of(converter).parameters, bind(converter, node.args, node.kwargs)
     for name, value in call.arguments.items():
+        value = call.arguments[name] = _EXTRAS[name](node) if name in _EXTRAS else value
         if value is not None and (read := _READERS.get(parameters[name].annotation)):
             call.arguments[name] = read(translation, value, node)
-    return converter(*call.args, **call.kwargs)
+    return converter(translation.builder, *call.args[1:], **call.kwargs)
 
 
 def per_axis(values: Ints, count: int) -> Ints:
@@ -46,31 +59,81 @@ def _listed(value: Any) -> Sequence[Any]:
     return items if isinstance(items, list | tuple) else [value]
 
 
+def _integer(value: Any) -> Any:
+    if type(traced_value(value)) is not int:
+        raise Mismatch("something else in place of an integer")
+    return value
+
+
+def _integers(values: Any) -> Ints:
+    return [fixed(_integer(value)) for value in _listed(values)]
+
+
 def _index(translation: Translation, key: Any, node: Node) -> Index:
     def read(item: Any) -> Any:
         if item is None or item is ...:
             return item
         if not isinstance(item, slice):
-            raise Unsupported("an index that is not a slice")
-        start, stop = (
-            None if end is None else translation.size(end, node) for end in (item.start, item.stop)
-        )
-        return slice(start, stop, fixed(item.step or 1))
+            return translation.size(_integer(item))
+        step = 1 if item.step is None else fixed(_integer(item.step))
+        return slice(read(item.start), read(item.stop), step)
 
     return [read(item) for item in (key if isinstance(key, tuple) else [key])]
 
 
+def _computed_type(node: Node) -> DType:
+    """The result's, unless that only says how two operands compare."""
+    dtype = results(node)[0].dtype
+    if dtype == torch.bool:
+        operands = [*node.args, *([node.kwargs["other"]] if "other" in node.kwargs else [])][:2]
+        pair = [example(x) if is_tensor(x) else traced_value(x) for x in operands]
+        if len(pair) == 2 and all(isinstance(x, torch.Tensor | int | float) for x in pair):
+            dtype = torch.result_type(*pair)
+        elif pair and isinstance(pair[0], torch.Tensor):
+            dtype = pair[0].dtype
+    if dtype not in DTYPES:
+        raise Unsupported(f"arithmetic in {dtype}")
+    return DTYPES[dtype]
+
+
+def _promoted(translation: Translation, value: Any, node: Node) -> Value:
+    term = translation.term(value, dtype := _computed_type(node))
+    return term if isinstance(term, Value) else constant(term, dtype)
+
+
+def _numbers(translation: Translation, value: Any, node: Node) -> Sequence[Value]:
+    """Of nested lists, in order."""
+    if not isinstance(example(value), list | tuple):
+        return [_promoted(translation, value, node)]
+    return [number for item in _listed(value) for number in _numbers(translation, item, node)]
+
+
+_EXTRAS: dict[str, Callable[[Node], Any]] = {
+    "node": lambda node: node,
+    "result": lambda node: results(node)[0].shape,
+    "parts": lambda node: [part.shape for part in results(node)],
+    "result_type": lambda node: DTYPES[results(node)[0].dtype],
+}
+
+Numbers = Annotated[Sequence[Value], "of nested lists"]
+
 _READERS: dict[object, Callable[[Translation, Any, Node], Any]] = {
-    Value: lambda t, value, _: t.tensor(value),
+    **dict.fromkeys((Value, Value | None), lambda t, value, _: t.tensor(value)),
+    Table: lambda t, value, _: t.tensor(value, as_input=True),
     Sequence[Value]: lambda t, values, _: [t.tensor(value) for value in _listed(values)],
-    Term: lambda t, value, node: t.term(value, example(node).ndim),
+    Sequence[Value | None]: lambda t, values, _: [value and t.tensor(value) for value in values],
+    **dict.fromkeys((Term, Term | None), lambda t, value, node: t.term(value, _computed_type(node))),
+    Promoted: _promoted,
+    Numbers: _numbers,
     **dict.fromkeys((Array, Array | None), lambda t, value, _: t.weight(value)),
+    Sequence[Array]: lambda t, values, _: [t.weight(value) for value in _listed(values)],
     **dict.fromkeys((float, float | None), lambda t, value, _: t.setting(value)),
     Sequence[float] | None: lambda t, values, _: [t.setting(value) for value in _listed(values)],
-    **dict.fromkeys((int, int | None), lambda t, value, _: fixed(value)),
-    Ints: lambda t, values, _: [fixed(value) for value in _listed(values)],
-    Ints | str: lambda t, values, _: values if isinstance(values, str) else list(map(fixed, _listed(values))),
-    Size: Translation.size,
-    Dims: lambda t, values, node: tuple(t.size(value, node) for value in _listed(values)),
+    **dict.fromkeys((int, int | None), lambda t, value, _: fixed(_integer(value))),
+    **dict.fromkeys((Ints, Ints | None), lambda t, values, _: _integers(values)),
+    Ints | str: lambda t, values, _: values if isinstance(values, str) else _integers(values),
+    **dict.fromkeys((Size, Size | None), lambda t, value, _: t.size(_integer(value))),
+    Dims: lambda t, values, _: tuple(map(t.size, _listed(values))),
+    Sequence[Dims]: lambda t, shapes, _: [tuple(map(t.size, shape)) for shape in shapes],
     Index: _index,
 }

@@ -1,38 +1,86 @@
-"""Converters for arithmetic and activations. Their parameters have PyTorch's names and order."""
+"""Converters for arithmetic, comparisons and activations. Their parameters have PyTorch's names and order."""
 
+import operator
 from collections.abc import Callable
-from typing import Any
 
-from upfold.frontends.torch.arguments import Term
+from upfold.frontends.torch.arguments import Promoted, Term
 from upfold.ir.builder import Builder
-from upfold.ir.expr import functions
-from upfold.ir.expr.core import Expr, where_less
-from upfold.ir.values import Value, constant
+from upfold.ir.expr import arithmetic, functions
+from upfold.ir.expr import power as powers
+from upfold.ir.expr.core import Expr, convert, where, where_less
+from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
-from upfold.support.types import Array
+from upfold.support.types import DType
 
 
-def unary(function: Callable[[Expr], Expr], b: Builder, input: Value, inplace: bool = False) -> Value:
-    return b.map(function, input)
+def unary(function: Callable[[Expr], Expr], b: Builder, input: Promoted, inplace: bool = False) -> Value:
+    return b.map(function, input, dtype=input.dtype)
 
 
-def binary(function: Callable[..., Expr], b: Builder, input: Term, other: Term, *, alpha: float = 1) -> Value:
-    return b.map(lambda x, y: function(x, y if alpha == 1 else y * alpha), input, other)
+def binary(
+    function: Callable[..., Expr],
+    b: Builder,
+    input: Promoted,
+    other: Term,
+    *,
+    alpha: Term | None = None,
+    result_type: DType,
+) -> Value:
+    if alpha is None or alpha == 1:
+        return b.map(function, input, other, dtype=result_type)
+    return b.map(lambda x, y, alpha: function(x, y * alpha), input, other, alpha, dtype=result_type)
 
 
-def power(b: Builder, input: Value, exponent: Any) -> Value:
-    if exponent not in functions.POWERS:
-        raise Unsupported(f"an exponent other than one of {list(functions.POWERS)}")
-    return b.map(functions.POWERS[exponent], input)
+def on_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *terms: function(*(convert(term, "bool") for term in terms))
 
 
-def clamp(b: Builder, input: Value, min: float | None = None, max: float | None = None) -> Value:
-    if min != min or max != max:
-        raise Unsupported("a bound that is NaN")
-    return b.map(lambda x: functions.clamp(x, min, max), input)
+def test(function: Callable[[Expr], Expr], b: Builder, input: Promoted) -> Value:
+    return b.map(function, input, dtype="bool")
 
 
-def clamp_max(b: Builder, input: Value, max: float) -> Value:
+def divide(b: Builder, input: Promoted, other: Term, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return b.map(operator.truediv, input, other)
+    function = arithmetic.floor_divide if rounding_mode == "floor" else _truncated_quotient
+    return rounded_division(function, b, input, other)
+
+
+def _truncated_quotient(x: Expr, y: Expr) -> Expr:
+    return truncate(x / y) if x.is_float else arithmetic.quotient(x, y)
+
+
+def truncate(x: Expr) -> Expr:
+    return where_less(x, 0.0, functions.ceil(x), functions.floor(x))
+
+
+def rounded_division(function: Callable[..., Expr], b: Builder, input: Promoted, other: Term) -> Value:
+    if input.is_integer and (not other.is_known if isinstance(other, Value) else other == 0):
+        raise Unsupported("an integer divisor that may be zero, which is an error in PyTorch")
+    return b.map(function, input, other, dtype=input.dtype)
+
+
+def power(b: Builder, input: Promoted, exponent: Term) -> Value:
+    return b.map(powers.power, input, exponent, dtype=input.dtype)
+
+
+def choose(b: Builder, condition: Value, input: Term, other: Term, *, result_type: DType) -> Value:
+    return b.map(where, condition, input, other, dtype=result_type)
+
+
+def masked_fill(b: Builder, input: Promoted, mask: Value, value: Term) -> Value:
+    return b.map(where, mask, value, input, dtype=input.dtype)
+
+
+def clamp(b: Builder, input: Promoted, min: Term | None = None, max: Term | None = None) -> Value:
+    if not any(isinstance(bound, Value) or bound != bound for bound in (min, max)):
+        return b.map(lambda x: functions.clamp(x, min, max), input)  # type: ignore[arg-type]
+    for function, bound in ((functions.maximum, min), (functions.minimum, max)):
+        input = input if bound is None else b.map(function, input, bound)
+    return input
+
+
+def clamp_max(b: Builder, input: Promoted, max: Term) -> Value:
     return clamp(b, input, max=max)
 
 
@@ -46,8 +94,8 @@ def leaky_relu(b: Builder, input: Value, negative_slope: float = 0.01, inplace: 
     return b.map(lambda x: functions.leaky_relu(x, negative_slope), input)
 
 
-def prelu(b: Builder, input: Value, weight: Array) -> Value:
-    return b.map(functions.leaky_relu, input, per_channel(weight, input))
+def prelu(b: Builder, input: Value, weight: Value) -> Value:
+    return b.map(functions.leaky_relu, input, per_channel(b, weight, input))
 
 
 def elu(b: Builder, input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
@@ -62,5 +110,5 @@ def softplus(b: Builder, input: Value, beta: float = 1.0, threshold: float = 20.
     return b.map(lambda x: where_less(threshold, y := x * beta, x, functions.softplus(y) / beta), input)
 
 
-def per_channel(values: Array, x: Value) -> Value:
-    return constant(values.reshape(-1, *[1] * (x.rank - 2)))
+def per_channel(b: Builder, values: Value, x: Value) -> Value:
+    return b.reshape(values, (*values.shape, *[1] * (x.rank - 2))) if x.rank > 1 else b.reshape(values, ())

@@ -1,27 +1,23 @@
-"""Converters for normalizations and other statistics.
+"""Converters for normalizations.
 
 `torch.batch_norm` and its like order their arguments differently, but take one more, so their calls do not
 match.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from torch.fx import Node
 
-from upfold.frontends.torch.arguments import Ints
+from upfold.frontends.axes import positive_axes, positive_axis
+from upfold.frontends.torch.arguments import Ints, Promoted
 from upfold.frontends.torch.elementwise import per_channel
-from upfold.frontends.torch.traced import traced_shape
 from upfold.ir.builder import Builder
-from upfold.ir.composites import norms, statistics
-from upfold.ir.dims import Size
-from upfold.ir.ops.reduce import Statistic
-from upfold.ir.values import Value, constant
+from upfold.ir.composites import norms
+from upfold.ir.dims import Dims, Size
+from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
 from upfold.support.types import Array
-
-# Statistics along a shorter axis leave the vectors half empty.
-_LEAST_TERMS = 32
 
 
 def batch_norm(
@@ -29,15 +25,17 @@ def batch_norm(
     input: Value,
     running_mean: Array | None,
     running_var: Array | None,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     training: bool = False,
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Value:
     if training or running_mean is None or running_var is None:
         raise Unsupported("the batch's own statistics")
-    gain, offset = np.ones(1) if weight is None else weight, np.zeros(1) if bias is None else bias
+    if not all(values.is_constant for values in (weight, bias) if values):
+        raise Unsupported("weights that are computed from the input")
+    gain, offset = weight.array if weight else np.ones(1), bias.array if bias else np.zeros(1)
     return norms.batch_norm(b, input, running_mean, running_var, gain, offset, eps)
 
 
@@ -46,8 +44,8 @@ def instance_norm(
     input: Value,
     running_mean: Array | None = None,
     running_var: Array | None = None,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     use_input_stats: bool = True,
     momentum: Any = 0.1,
     eps: float = 1e-5,
@@ -63,48 +61,54 @@ def group_norm(
     b: Builder,
     input: Value,
     num_groups: Size,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     eps: float = 1e-5,
+    cudnn_enabled: Any = True,
 ) -> Value:
-    gain = 1 if weight is None else per_channel(weight, input)
-    offset = 0 if bias is None else per_channel(bias, input)
-    return norms.group_norm(b, input, num_groups, gain, offset, eps)
+    gain, offset = weight and per_channel(b, weight, input), bias and per_channel(b, bias, input)
+    return norms.group_norm(b, input, num_groups, gain or 1, offset or 0, eps)
 
 
 def layer_norm(
     b: Builder,
     input: Value,
-    normalized_shape: Ints,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    normalized_shape: Dims,
+    weight: Value | None = None,
+    bias: Value | None = None,
     eps: float = 1e-5,
-    *,
-    node: Node,
+    cudnn_enable: Any = True,
 ) -> Value:
-    if len(normalized_shape) > 1:
-        raise Unsupported("more than one axis")
-    gain, offset = 1 if weight is None else constant(weight), 0 if bias is None else constant(bias)
-    return norms.layer_norm(b, input, [_long_axis(node, -1)], gain, offset, eps)
+    return norms.layer_norm(b, input, _last_axes(input, normalized_shape), weight or 1, bias or 0, eps)
+
+
+def rms_norm(
+    b: Builder, input: Value, normalized_shape: Dims, weight: Value | None = None, eps: float | None = None
+) -> Value:
+    epsilon = float(np.finfo(np.float32).eps) if eps is None else eps
+    return norms.rms_norm(b, input, _last_axes(input, normalized_shape), weight or 1, epsilon)
+
+
+def normalize(
+    b: Builder, input: Value, p: float = 2.0, dim: Ints = (1,), eps: float = 1e-12, out: Any = None
+) -> Value:
+    if not p > 0:
+        raise Unsupported("an order that is not positive")
+    return norms.lp_norm(b, input, positive_axes([*dim], input.rank), p, eps)
 
 
 def softmax(
-    b: Builder, input: Value, dim: int | None, _stacklevel: Any = 3, dtype: Any = None, *, node: Node
+    function: Callable[..., Value],
+    b: Builder,
+    input: Promoted,
+    dim: int | None,
+    _stacklevel: Any = 3,
+    dtype: Any = None,
 ) -> Value:
     if dim is None:
         raise Unsupported("an implicit axis")
-    return norms.softmax(b, input, [_long_axis(node, dim)])
+    return function(b, input, [positive_axis(dim, input.rank)])
 
 
-def reduce(statistic: Statistic, b: Builder, input: Value, dim: Ints, keepdim: bool = False) -> Value:
-    axes = [axis + input.rank * (axis < 0) for axis in dim or [0]]
-    if min(axes) < 2:
-        raise Unsupported("axes that are not spatial")
-    return statistics.reduce(b, statistic, input, axes, keepdim)
-
-
-def _long_axis(node: Node, axis: int) -> int:
-    shape = traced_shape(node)
-    if not shape or shape[axis] < _LEAST_TERMS:
-        raise Unsupported("an axis so short that PyTorch is faster")
-    return axis % len(shape)
+def _last_axes(x: Value, shape: Dims) -> Sequence[int]:
+    return range(x.rank - len(shape), x.rank)

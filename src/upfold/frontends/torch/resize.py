@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
+from upfold.algorithms.resize_filters import ResizeFilter
 from upfold.algorithms.resize_taps import Mode
+from upfold.frontends.torch.arguments import Mismatch
 from upfold.frontends.torch.traced import formula, sizes
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Dims
@@ -18,7 +20,7 @@ from upfold.support.errors import Unsupported
 
 _MODES: dict[str, Mode] = {
     "nearest": "nearest",
-    **dict.fromkeys(("linear", "bilinear", "trilinear"), "linear"),
+    **dict.fromkeys(("linear", "bilinear", "trilinear", "bicubic"), "linear"),
 }
 
 
@@ -35,8 +37,10 @@ def interpolate(
     node: Node,
     result: Dims,
 ) -> Value:
-    if mode not in _MODES or antialias:
-        raise Unsupported(f"mode {mode!r}, antialias={antialias}")
+    if mode not in _MODES:
+        raise Mismatch(f"mode {mode!r}")
+    if antialias and align_corners:
+        raise Unsupported("antialiasing with aligned corners")
     count, nearest = input.rank - 2, mode == "nearest"
     if scale_factor and not recompute_scale_factor:
         scale = tuple(scale_factor) * (count // len(scale_factor))
@@ -46,9 +50,15 @@ def interpolate(
         source: Any = node.args[0] if node.args else node.kwargs["input"]
         scale = tuple(map(_whole_factor, sizes(source)[2:], sizes(node)[2:]))
     if all(scale) and (not nearest or all(map(_is_exact_scale, scale))):
-        return b.add(Resize.like_torch(count, _MODES[mode], scale, None, bool(align_corners)), input)
-    op = Resize.like_torch(count, _MODES[mode], None, result[2:], bool(align_corners))
-    return b.add(replace(op, float32_positions=nearest, by_reciprocal=nearest), input)
+        op = Resize.like_torch(count, _MODES[mode], scale, None, bool(align_corners))
+    else:
+        op = Resize.like_torch(count, _MODES[mode], None, result[2:], bool(align_corners))
+        op = replace(op, float32_positions=nearest, by_reciprocal=nearest)
+    if antialias:  # as Pillow does it
+        op = replace(op, filter=ResizeFilter(-0.5 if mode == "bicubic" else None, True, True))
+    elif mode == "bicubic":
+        op = replace(op, filter=ResizeFilter(-0.75), copy_same_size=False)
+    return b.add(op, input)
 
 
 def _whole_factor(old: Any, new: Any) -> int:

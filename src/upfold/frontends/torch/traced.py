@@ -6,15 +6,38 @@ from typing import Any, TypeGuard
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from upfold.ir.ops.base import Permutation
 from upfold.support.errors import Unsupported
-from upfold.support.types import MAX_RANK, Shape
+from upfold.support.types import MOST_AXES, DType, Shape
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_KNOWN_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "math"}
-_AUGMENTED = re.compile("i(add|sub|mul|truediv|pow)")
+# Other floats stay in PyTorch, which rounds them after each operator.
+DTYPES: dict[torch.dtype, DType] = {
+    torch.float32: "float32",
+    torch.int64: "int64",
+    torch.int32: "int32",
+    torch.uint8: "uint8",
+    torch.bool: "bool",
+}
+
+_KNOWN_MODULES = {
+    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
+    *(
+        "torch._C._special",
+        "torch._C._autograd",
+        "torch._refs",
+        "torch._dynamo.utils",
+        "builtins",
+        "_operator",
+        "math",
+        __name__,
+    ),
+}
+_SYNONYMS = {"and_": "and", "or_": "or", "_get_data_attr": "detach"}
+_AUGMENTED = re.compile("i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)")
 
 
 def spelling(node: Node) -> str:
@@ -22,13 +45,27 @@ def spelling(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     known = node.op == "call_function" and getattr(node.target, "__module__", None) in _KNOWN_MODULES
-    return getattr(node.target, "__name__", "") if known else ""
+    name: str = getattr(node.target, "__name__", "") if known else ""
+    return _SYNONYMS.get(name, name)
 
 
 def operator_name(node: Node) -> str:
     """One name for `a + b`, `a += b`, `torch.add(a, b)` and `a.add_(b)`."""
     name = spelling(node)
     return name[1:] if _AUGMENTED.fullmatch(name) else name.removesuffix("_")
+
+
+def setitem_(input: torch.Tensor, key: Any, value: Any) -> torch.Tensor:
+    """An assignment that returns its target, as the other in-place operators do."""
+    input[key] = value
+    return input
+
+
+def call(node: Node, arguments: Any, keywords: Any) -> Any:
+    """What the node does, with other arguments."""
+    if isinstance(node.target, str):
+        return getattr(arguments[0], node.target)(*arguments[1:], **keywords)
+    return node.target(*arguments, **keywords)
 
 
 def example(value: Any) -> Any:
@@ -40,16 +77,43 @@ def is_tensor(value: Any) -> TypeGuard[Node]:
     return isinstance(value, Node) and isinstance(example(value), torch.Tensor)
 
 
-def is_plain_float32(node: Node) -> bool:
-    """Whether it is an ordinary float32 tensor on the CPU that is not empty, and whose data set no size."""
-    tensor = example(node)
+def is_item(node: Node) -> bool:
+    """Whether it picks one tensor from the results of an operator that has several."""
+    source = node.args[0] if spelling(node) == "getitem" else None
+    return isinstance(source, Node) and isinstance(example(source), tuple | list) and is_tensor(node)
+
+
+def first_input(node: Node) -> Node | None:
+    first = node.args[0] if node.args else node.kwargs.get("input")
+    return first if is_tensor(first) else None
+
+
+def storage(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def results(node: Node) -> list[Any]:
+    return [leaf for leaf in tree_leaves(example(node)) if leaf is not None]
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a dense tensor on the CPU whose data set no size."""
     return (
         type(tensor) is FakeTensor
-        and tensor.dtype == torch.float32
         and tensor.device.type == "cpu"
         and tensor.layout == torch.strided
-        and not tensor.is_neg()
-        and tensor.ndim <= MAX_RANK
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
+        and None not in map(traced_value, tensor.shape)
+    )
+
+
+def is_runnable(tensor: Any) -> bool:
+    """Whether a graph can hold it."""
+    return (
+        is_ordinary(tensor)
+        and tensor.dtype in DTYPES
+        and tensor.ndim <= MOST_AXES
         and all(map(traced_value, tensor.shape))
     )
 
@@ -58,6 +122,11 @@ def traced_value(number: Any) -> Any:
     """What a number was while tracing. None if it depends on a tensor's data."""
     number = example(number)
     return number.node.hint if isinstance(number, SYMBOLS) else number
+
+
+def number_type(node: Node) -> DType:
+    """That in which a graph takes a number."""
+    return "float32" if isinstance(traced_value(node), float) else "int64"
 
 
 def traced_shape(node: Node) -> Shape:
@@ -71,13 +140,13 @@ def formula(number: Any) -> Any:
     return int(number) if getattr(number, "is_Integer", False) else number
 
 
-def sizes(node: Node) -> list[Any]:
+def sizes(node: Node | torch.Tensor) -> list[Any]:
     """The formula of each size."""
     return [formula(size) for size in example(node).shape]
 
 
 def has_fixed_shape(node: Node) -> bool:
-    return all(isinstance(size, int) for size in sizes(node))
+    return all(isinstance(size, int) for tensor in results(node) for size in sizes(tensor))
 
 
 def fixed(number: Any) -> int:

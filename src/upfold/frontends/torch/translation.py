@@ -1,25 +1,29 @@
 """What the nodes of a trace stand for in the graph, and what the graph takes from the nodes around it."""
 
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
+import torch
 from torch.fx import Node
 
 from upfold.frontends.torch import traced
-from upfold.frontends.torch.traced import example, is_tensor, traced_shape, traced_value
+from upfold.frontends.torch.traced import DTYPES, example, is_tensor, traced_shape, traced_value
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Dim, Size, Sizes, size_formula, symbol
+from upfold.ir.dims import Dim, Formula, Size, Sizes, size_formula, symbol
 from upfold.ir.graph import Graph
 from upfold.ir.ops.base import Permutation, inverse, permute
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
-from upfold.support.types import Array
+from upfold.support.types import Array, DType
 
 # By the name of the SymPy class that a trace writes it with.
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
+_ARITHMETIC |= dict.fromkeys(("Mod", "PythonMod"), operator.mod)
+
+Results = Value | Sequence[Value | None]
 
 
 class Translation:
@@ -28,12 +32,17 @@ class Translation:
     Without `evaluate`, constants hold stand-ins: that shows what can be converted, and what it reads.
     """
 
-    def __init__(self, weights: Container[Node], evaluate: Callable[[Node], Any] | None = None) -> None:
-        self.builder, self._weights, self._evaluate = Builder(), weights, evaluate
+    def __init__(
+        self, trace: torch.fx.Graph, weights: Container[Node], evaluate: Callable[[Node], Any] | None = None
+    ) -> None:
+        self.builder, self._trace, self._weights, self._evaluate = Builder(), trace, weights, evaluate
         self.inputs: list[Node] = []  # tensors and numbers that each run reads
         self.parameters: list[Node] = []  # free sizes that no input shows
         self.built_in: dict[Node, None] = {}  # those whose values the graph holds
         self._values: dict[Node, Value] = {}
+        self._constants: dict[Node, Value] = {}
+        self._tuples: dict[Node, Sequence[Value | None]] = {}
+        self._outer: dict[Node, Node] = {}  # what the arguments of a decomposition stand for
         self._dims: dict[Any, Size] = {}  # by the trace's formulas
         self._traced: dict[Dim, int] = {}
 
@@ -45,42 +54,47 @@ class Translation:
         values = map(self._values.__getitem__, outputs)
         return self.builder.graph(list(map(self.builder.transpose, values, orders)))
 
-    def define(self, node: Node, value: Value) -> None:
-        if value.is_known:
-            raise Unsupported("only constant inputs")
-        # The trace's guards may fix a size that the graph takes for free.
-        pairs = list(zip(traced.sizes(node), value.shape, strict=False))
-        if value.rank != example(node).ndim or any(type(a) is type(b) and a != b for a, b in pairs):
-            raise Unsupported("a result of another shape")
-        shape = [size if isinstance(size, int) else dim for size, dim in pairs]
-        self._values[node] = value if tuple(shape) == value.shape else self.builder.reshape(value, shape)
-        for size, dim in pairs:
-            if not isinstance(size, int):
-                offset, rest = size.as_coeff_Add()  # SymPy multiplies sums out, so only `rest` is seen again
-                self._dims.setdefault(rest, dim - int(offset))
+    def enter(self, arguments: Mapping[Node, Node]) -> None:
+        """Lets each node of a decomposition's arguments stand for one of the trace."""
+        self._outer |= arguments
 
-    def tensor(self, node: Any) -> Value:
-        """One that no earlier node has defined becomes an input."""
-        if not is_tensor(node) or not traced.is_plain_float32(node):
-            raise Unsupported("an input that is not float32 on the CPU")
+    def define(self, node: Node, results: Results) -> None:
+        if isinstance(results, Value):
+            self._values[node] = self._as_traced(results, example(node))
+        else:
+            pairs = zip(results, example(node), strict=True)
+            self._tuples[node] = [
+                None if like is None else x and self._as_traced(x, like) for x, like in pairs
+            ]
+
+    def item(self, node: Node) -> Value:
+        """For a node that picks one of several results."""
+        source, index = node.args
+        if (value := self._tuples[source][index]) is None:  # type: ignore[index]
+            raise Unsupported("a result that upfold does not work out")
+        return value
+
+    def tensor(self, node: Any, as_input: bool = False) -> Value:
+        """One that no earlier node has defined becomes a constant if it is a weight, and else an input."""
+        node = self._outer.get(node, node) if isinstance(node, Node) else node
+        if not is_tensor(node) or not traced.is_runnable(example(node)):
+            raise Unsupported("an input that is empty, not on the CPU, or of another type")
+        if node in self._weights and not as_input:
+            return self._constant(node)
         if node not in self._values:
             order = traced.memory_order(node, example(node))
             shape = [size if isinstance(size, int) else symbol(str(size)) for size in traced.sizes(node)]
             self._traced |= {
                 d: n for d, n in zip(shape, traced_shape(node), strict=True) if isinstance(d, Dim)
             }
-            self.define(
-                node, self.builder.transpose(self._input(node, permute(shape, order)), inverse(order))
-            )
+            stored = self._input(node, DTYPES[example(node).dtype], permute(shape, order))
+            self.define(node, self.builder.transpose(stored, inverse(order)))
         return self._values[node]
 
     def weight(self, node: Any) -> Array:
-        if not isinstance(node, Node) or node not in self._weights:
+        if not (value := self.tensor(node)).is_constant:
             raise Unsupported("weights that are computed from the input, or whose sizes are free")
-        self.built_in[node] = None
-        if self._evaluate is None:
-            return np.broadcast_to(np.float32(1), traced_shape(node))
-        return np.asarray(self._evaluate(node))
+        return value.array
 
     def setting(self, value: Any) -> float:
         """A trace with free sizes passes even a module's own as arguments."""
@@ -88,52 +102,88 @@ class Translation:
             raise Unsupported("a setting that is not a real number")
         if not isinstance(value, Node):
             return number
-        self.built_in[value] = None
+        self.built_in[value := self._in_trace(value)] = None
         return number if self._evaluate is None else float(self._evaluate(value))
 
-    def term(self, value: Any, rank: int) -> Value | float:
-        """An operand of arithmetic whose result has `rank` axes."""
-        if not isinstance(value, Node):
-            return self.setting(value)
-        if not is_tensor(value):
-            return self._values.get(value) or self._values.setdefault(value, self._input(value, ()))
-        # Only a weight for each channel can be folded. Another is cheaper to read than to watch.
-        shape = traced_shape(value)
-        per_channel = all(size == 1 for axis, size in enumerate(shape, rank - len(shape)) if axis != 1)
-        return constant(self.weight(value)) if per_channel and value in self._weights else self.tensor(value)
+    def term(self, value: Any, dtype: DType) -> Value | float:
+        """An operand of arithmetic in `dtype`."""
+        if is_tensor(value):
+            return self.builder.cast(self.tensor(value), dtype)
+        if not isinstance(traced_value(value), int | float):
+            raise Unsupported("an operand that is not a real number")
+        formula = traced.formula(value)
+        names = sorted(getattr(formula, "free_symbols", ()), key=str)
+        if not names:
+            return np.asarray(traced_value(value)).astype(dtype).item()  # type: ignore[no-any-return]
+        if all(name.is_integer and name.is_nonnegative for name in names):  # as sizes are
+            if getattr(formula, "is_integer", False):
+                return self.builder.cast(constant(self._dim(formula)), dtype)
+            number = Formula(_substituted, (float, formula, *[(n, self._dim(n)) for n in names]), False)
+            return self.builder.cast(constant(number, "float64"), dtype)
+        if (node := self._in_trace(value)) not in self._values:
+            self._values[node] = self._input(node, traced.number_type(node), ())
+        return self.builder.cast(self._values[node], dtype)
 
-    def size(self, number: Any, reader: Node) -> Size:
+    def size(self, number: Any) -> Size:
         """An integer that may depend on free sizes."""
         formula = traced.formula(number)
         if not isinstance(formula, int) and not getattr(formula, "is_integer", False):
             raise Unsupported("an amount that is not a whole number")
-        return self._dim(formula, reader)
+        return self._dim(formula)
 
-    def _dim(self, formula: Any, reader: Node) -> Size:
+    def _in_trace(self, number: Node) -> Node:
+        if (node := self._outer.get(number, number)).graph is not self._trace:
+            raise Unsupported("a number that PyTorch works out anew at each call")
+        return node
+
+    def _as_traced(self, value: Value, like: torch.Tensor) -> Value:
+        # The trace's guards may fix a size that the graph takes for free.
+        pairs = list(zip(traced.sizes(like), value.shape, strict=False))
+        if value.rank != like.ndim or any(type(a) is type(b) and a != b for a, b in pairs):
+            raise Unsupported("a result of another shape")
+        if value.dtype != DTYPES[like.dtype]:
+            raise Unsupported("a result of another type")
+        for size, dim in pairs:
+            if not isinstance(size, int):
+                offset, rest = size.as_coeff_Add()  # SymPy multiplies sums out, so only `rest` is seen again
+                self._dims.setdefault(rest, dim - int(offset))
+        shape = tuple([size if isinstance(size, int) else dim for size, dim in pairs])
+        return value if shape == value.shape else self.builder.reshape(value, shape)
+
+    def _constant(self, node: Node) -> Value:
+        if node not in self._constants:
+            dtype = DTYPES[example(node).dtype]
+            # Zero is a valid index, and one a valid variance.
+            stand_in = np.broadcast_to(np.array(dtype == "float32", dtype), traced_shape(node))
+            self._constants[node] = constant(self._evaluate(node) if self._evaluate else stand_in)
+            self.built_in[node] = None
+        return self._constants[node]
+
+    def _dim(self, formula: Any) -> Size:
         if isinstance(formula, int) or formula.is_Integer:
             return int(formula)
         if formula in self._dims:
             return self._dims[formula]
         if formula.is_Symbol:
-            return self._dims.setdefault(formula, self._parameter(formula, reader))
+            return self._dims.setdefault(formula, self._parameter(formula))
         if function := _ARITHMETIC.get(type(formula).__name__):
-            return reduce(function, [self._dim(argument, reader) for argument in formula.args])
-        free = {name: self._dim(name, reader) for name in sorted(formula.free_symbols, key=str)}
-        return size_formula(_substituted, formula, *free.items())
+            return reduce(function, map(self._dim, formula.args))
+        free = {name: self._dim(name) for name in sorted(formula.free_symbols, key=str)}
+        return size_formula(_substituted, int, formula, *free.items())
 
-    def _parameter(self, name: Any, reader: Node) -> Size:
-        for node in reader.graph.find_nodes(op="placeholder"):
+    def _parameter(self, name: Any) -> Size:
+        for node in self._trace.find_nodes(op="placeholder"):
             if not is_tensor(node) and traced.formula(node) == name:
                 self.parameters.append(node)
-                dim = self.builder.parameter(node.name)
+                dim = self.builder.parameter(str(name))
                 self._traced[dim] = traced_value(node)
                 return dim if name.is_nonnegative else size_formula(int, dim)  # an argument may be negative
         raise Unsupported("an amount that depends on a tensor's data")
 
-    def _input(self, node: Node, shape: Sequence[Size]) -> Value:
+    def _input(self, node: Node, dtype: DType, shape: Sequence[Size]) -> Value:
         self.inputs.append(node)
-        return self.builder.input(node.name, "float32", shape)
+        return self.builder.input(node.name, dtype, shape)
 
 
-def _substituted(formula: Any, *values: tuple[Any, int]) -> int:
-    return int(formula.subs(values))
+def _substituted(kind: type, formula: Any, *values: tuple[Any, int]) -> Any:
+    return kind(formula.subs(values))

@@ -1,27 +1,22 @@
-"""Converters for convolutions, matrix products and pools."""
+"""Converters for convolutions and pools."""
 
-from math import prod
 from typing import Any, Literal
 
-from torch.fx import Node
-
 from upfold.frontends.torch.arguments import Ints, per_axis
-from upfold.frontends.torch.traced import fixed, traced_shape
+from upfold.frontends.torch.traced import fixed
 from upfold.ir.builder import Builder
-from upfold.ir.composites import products, statistics
+from upfold.ir.composites import statistics
 from upfold.ir.dims import Dims
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.pool import Pool
 from upfold.ir.ops.window import TransposedWindow, Window
-from upfold.ir.values import Value, constant
+from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
-# With few rows a product waits for its weights, and watching them would double that. The limit leaves room
-# for a squeeze-and-excitation gate.
-_FEW_ROWS, _MOST_IDLE_WEIGHTS = 32, 1 << 19
-# Attention gains from keeping its scores in the cache. Wider products of two tensors gain nothing.
-_WIDEST_HEAD = 128
+# An adaptive pool with windows of different sizes takes a node for each.
+_MOST_UNEQUAL_WINDOWS = 16
 
 
 def convolution(
@@ -58,19 +53,6 @@ def transposed_convolution(
     return b.conv(input, Filter.of(Conv(windows, groups), weight, bias))
 
 
-def linear(b: Builder, input: Value, weight: Array, bias: Array | None = None, *, node: Node) -> Value:
-    if weight.size > _MOST_IDLE_WEIGHTS and prod(traced_shape(node)[:-1]) < _FEW_ROWS:
-        raise Unsupported("many weights for few rows")
-    return products.matmul(b, input, constant(weight.T), bias)
-
-
-def matmul(b: Builder, input: Value, other: Value, *, node: Node) -> Value:
-    sides = [size for operand in node.all_input_nodes for size in traced_shape(operand)[-2:]]
-    if min(input.rank, other.rank) < 2 or not _FEW_ROWS <= min(sides) <= _WIDEST_HEAD:
-        raise Unsupported("sizes at which PyTorch's product is faster")
-    return products.matmul(b, input, other)
-
-
 def max_pool(
     rank: int,
     b: Builder,
@@ -105,6 +87,7 @@ def average_pool(
 
 def adaptive_pool(
     statistic: Literal["max", "mean"],
+    rank: int,
     b: Builder,
     input: Value,
     output_size: Any,
@@ -112,12 +95,21 @@ def adaptive_pool(
     *,
     result: Dims,
 ) -> Value:
+    if input.rank != rank + 2:
+        raise Unsupported("no batch")
     if all(size == 1 for size in result[2:]):
         return statistics.reduce(b, statistic, input, range(2, input.rank))
-    axes = [(fixed(old), fixed(new)) for old, new in zip(input.shape[2:], result[2:], strict=True)]
-    if any(old % new for old, new in axes):
-        raise Unsupported("windows of different sizes")
-    return b.add(Pool(statistic, tuple(Window(old // new, old // new) for old, new in axes)), input)
+    axes = list(zip(input.shape[2:], result[2:], strict=True))
+    if all(isinstance(old // new, int) and old % new == 0 for old, new in axes):
+        sides = [fixed(old // new) for old, new in axes]
+        return b.add(Pool(statistic, tuple(Window(side, side) for side in sides)), input)
+    for axis, (old, new) in enumerate(axes, 2):
+        if not isinstance(new, int) or new > _MOST_UNEQUAL_WINDOWS:
+            raise Unsupported("many windows of different sizes")
+        ends = [(i * old // new, ceil_div((i + 1) * old, new)) for i in range(new)]
+        windows = [b.slice(input, axis, start, end - start) for start, end in ends]
+        input = b.concat([statistics.reduce(b, statistic, window, [axis]) for window in windows], axis)
+    return input
 
 
 def _windows(

@@ -1,6 +1,8 @@
 """Rewrites a trace so that it calls upfold for the stretches that gain from it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch._dynamo.source import is_constant_source
 from torch.fx import Graph, GraphModule, Node
 
 from upfold.frontends.gain import PYTORCH, seconds_saved
-from upfold.frontends.torch.operators import CONVOLUTIONS
+from upfold.frontends.torch.operators import RECURRENT
 from upfold.frontends.torch.traced import has_fixed_shape, operator_name
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.effects import changes_metadata
@@ -19,10 +21,11 @@ from upfold.integrations.torch.region import Region
 from upfold.integrations.torch.tidy import tidy
 from upfold.integrations.torch.weights import find_weights
 from upfold.runtime.arguments import check_target
-from upfold.support.errors import Error
+from upfold.support import write_watch
+from upfold.support.errors import Error, Unsupported
 from upfold.support.types import Method
 
-_MAY_GAIN = CONVOLUTIONS | {"linear", "interpolate"}
+_MAY_GAIN = re.compile("conv|linear|matmul|mm|einsum|attention|transformer|lstm|gru|rnn|interpolate")
 
 
 def backend(
@@ -92,19 +95,28 @@ class _Host:
 
 
 def _may_gain(node: Node) -> bool:
-    return operator_name(node) in _MAY_GAIN
+    return node.op.startswith("call") and bool(
+        _MAY_GAIN.search(getattr(node.target, "__name__", str(node.target)))
+    )
 
 
 def _if_it_gains(stretch: Stretch, weights: set[Node]) -> Translation | None:
     if not any(map(_may_gain, stretch.converted)) or not (outputs := stretch.outputs()):
         return None
-    trial = stretch.translated(Translation(weights))
+    try:
+        trial = stretch.translated(weights)
+    except Unsupported as reason:  # a limit that only the nodes together reach
+        log_refusal(outputs[-1], reason)
+        return None
     nodes = trial.builder.graph(list(map(trial.tensor, outputs))).nodes
     # A resize gains only by its size, and a free one may be larger at the next call.
     grows = any(operator_name(n) == "interpolate" and not has_fixed_shape(n) for n in stretch.converted)
+    # PyTorch starts several operators for each time step.
+    recurs = any(operator_name(node) in RECURRENT for node in stretch.converted)
+    host = replace(PYTORCH, watching=0) if write_watch.can_watch() else PYTORCH
     return (
         trial
-        if grows or seconds_saved(PYTORCH, nodes, (), trial.traced_sizes()) > PYTORCH.hand_over
+        if grows or recurs or seconds_saved(host, nodes, (), trial.traced_sizes()) > host.hand_over
         else None
     )
 
@@ -120,7 +132,7 @@ def _method(options: Mapping[str, Any]) -> Method:
 def _why_untouched(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     nodes = module.graph.nodes
     if not any(map(_may_gain, nodes)):
-        return "has no convolution, linear layer or resize"
+        return "has no convolution, product or resize"
     for value in (*inputs, *_attributes(module).values()):
         if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
             return f"takes a {type(value).__name__}, which may give any operator another meaning"

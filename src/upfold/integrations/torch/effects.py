@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
-from upfold.frontends.torch.arguments import signature_of
-from upfold.frontends.torch.operators import CASTS, CONVERTERS, DROPOUTS, RESHAPES
+from upfold.frontends.torch.operators import CASTS, DROPOUTS, RESHAPES, overwritten
 from upfold.frontends.torch.traced import (
     example,
+    first_input,
     formula,
+    is_item,
     is_tensor,
     operator_name,
+    results,
     spelling,
+    storage,
     traced_shape,
     traced_value,
 )
@@ -33,21 +35,6 @@ def changes_metadata(node: Node) -> bool:
     )
 
 
-def first_input(node: Node) -> Node | None:
-    first = node.args[0] if node.args else node.kwargs.get("input")
-    return first if is_tensor(first) else None
-
-
-def overwritten(node: Node) -> Node | None:
-    """The tensor that the node writes its result to, if it is an operator that upfold knows."""
-    name = operator_name(node)
-    if name not in CONVERTERS or name in DROPOUTS:
-        return None
-    parameters = list(signature_of(CONVERTERS[name]).parameters)[1:]
-    arguments = dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
-    return first_input(node) if name != spelling(node) or arguments.get("inplace") else None
-
-
 class Effects:
     """Also makes later readers of an overwritten tensor read the node that overwrote it."""
 
@@ -61,8 +48,8 @@ class Effects:
             if target := overwritten(node):
                 for reader in [reader for reader in target.users if position[reader] > position[node]]:
                     reader.replace_input_with(target, node)
-            source = target or (first_input(node) if operator_name(node) in _MAYBE_VIEWS else None)
-            storages = _storages(node)
+            source = target or _maybe_viewed(node)
+            storages = [storage(x) for x in results(node) if isinstance(x, torch.Tensor)]
             if is_tensor(node) and storages:
                 self._origins[node] = first_tensors.setdefault(storages[0], node)
             group = self._sharing[source] if source else next(filter(None, map(by_storage.get, storages)), [])
@@ -71,6 +58,8 @@ class Effects:
             by_storage.update(dict.fromkeys(storages, group))
 
     def is_view(self, node: Node) -> bool:
+        if is_item(node):
+            return self.is_view(node.all_input_nodes[0])
         return self._sharing[node][0] is not node and not overwritten(node)
 
     def writes_through_view(self, node: Node) -> bool:
@@ -94,15 +83,16 @@ class Effects:
             if self._position[other] < here
         )
 
+    def is_changed(self, node: Node) -> bool:
+        """Whether some node writes to its memory, so that others can tell."""
+        return any(self.writes_visibly(other) or "out" in other.kwargs for other in self._sharing[node])
+
+
+def _maybe_viewed(node: Node) -> Node | None:
+    source = first_input(node) if operator_name(node) in _MAYBE_VIEWS and is_tensor(node) else None
+    return source if source and example(source).dtype == example(node).dtype else None
+
 
 def _placement(node: Node) -> list[Any]:
     tensor = example(node)
     return list(map(formula, (*tensor.shape, *tensor.stride(), tensor.storage_offset())))
-
-
-def _storages(node: Node) -> list[int]:
-    return [
-        tensor.untyped_storage()._cdata
-        for tensor in tree_leaves(example(node))
-        if isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor)
-    ]

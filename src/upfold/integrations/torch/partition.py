@@ -7,14 +7,16 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from upfold.frontends.torch.operators import convert
-from upfold.frontends.torch.traced import SYMBOLS, example, is_tensor, spelling
+from upfold.frontends.torch.traced import SYMBOLS, example, is_item, is_tensor, spelling
 from upfold.frontends.torch.translation import Translation
-from upfold.integrations.torch.effects import Effects, overwritten
+from upfold.integrations.torch.effects import Effects
+from upfold.integrations.torch.tensors import is_dense
 from upfold.integrations.torch.weights import is_given, is_setting
 from upfold.support.errors import Unsupported
 
@@ -32,7 +34,13 @@ class Stretch:
         """False also for the weights, numbers and views among `nodes` that can be made beforehand."""
         return node in self.converted or node in self.followers
 
-    def translated(self, translation: Translation) -> Translation:
+    def add(self, node: Node, is_view: bool) -> None:
+        self.converted[node] = None
+        if is_view:
+            self.followers.add(node)
+
+    def translated(self, weights: set[Node], evaluate: Callable[[Node], Any] | None = None) -> Translation:
+        translation = Translation(self.nodes[0].graph, weights, evaluate)
         for node in self.converted:
             convert(translation, node)
         return translation
@@ -89,20 +97,26 @@ def _split(
         if _is_number(node):
             if follows:
                 stretch.followers.add(node)
-        elif not follows and (node in weights or (effects.is_view(node) and trial_of(node))):
+        elif is_item(node):
+            if follows:
+                stretch.add(node, effects.is_view(node))
+        elif not follows and (node in weights or (_is_dense_view(node, effects) and trial_of(node))):
             pass
         elif trial := trial_of(node):
             if any(stretch.holds(read) and not is_tensor(read) for read in (*trial.inputs, *trial.built_in)):
                 yield stretch
                 stretch = Stretch()
-            stretch.converted[node] = None
-            if effects.is_view(node):
-                stretch.followers.add(node)
+            stretch.add(node, effects.is_view(node))
         else:
             yield from (stretch, node)
             stretch = Stretch()
             continue
         stretch.nodes.append(node)
+
+
+def _is_dense_view(node: Node, effects: Effects) -> bool:
+    """Whether a region could read it as it would its source, without a copy."""
+    return effects.is_view(node) and is_tensor(node) and is_dense(node)
 
 
 def _is_number(node: Node) -> bool:
@@ -111,17 +125,17 @@ def _is_number(node: Node) -> bool:
     if not name or not all(isinstance(value, (int, float, *SYMBOLS)) for value in values):
         return False
     tensors = list(filter(is_tensor, node.all_input_nodes))
-    return not tensors or name in ("size", "numel") or is_setting(node)
+    return not tensors or name in ("size", "numel", "sym_size") or is_setting(node)
 
 
 def _trial(node: Node, weights: set[Node], effects: Effects) -> Translation | None:
     """The node converted by itself, or None if it cannot be."""
     if not node.op.startswith("call"):
         return None
-    if overwritten(node) in weights or effects.writes_visibly(node):
+    if effects.writes_visibly(node):
         log_refusal(node, "a write that shows through another name")
         return None
-    translation = Translation(weights)
+    translation = Translation(node.graph, weights)
     try:
         convert(translation, node)
     except Unsupported as reason:

@@ -10,7 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from upfold.backends.cpu import Program
-from upfold.frontends.torch.traced import example, is_tensor, stride_order
+from upfold.frontends.torch.operators import RECURRENT, is_decomposed
+from upfold.frontends.torch.traced import call, example, is_tensor, operator_name, stride_order
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.contents import Contents
 from upfold.integrations.torch.partition import Stretch, log
@@ -25,6 +26,9 @@ from upfold.support.errors import Error, Unsupported
 from upfold.support.lazy import cached_property
 from upfold.support.types import Method
 
+# Their kernels lay results out in their own ways.
+_CHOOSE_STRIDES = {*RECURRENT, "scaled_dot_product_attention", "einsum", "index", "roll", "flip"}
+
 
 class Region:
     """Takes the values of `arguments`, and returns those of `outputs`."""
@@ -38,7 +42,7 @@ class Region:
         watched = self._contents.nodes
         settings = [node for node in sources if not is_tensor(node)]
         given = _sources(watched, {node for node in weights if not is_given(node)})
-        owners = [node for node in given if node in weights]
+        owners = [node for node in given if node in weights and example(node).numel()]
         self._steps = [node for node in stretch.nodes if stretch.holds(node)]
         read = [
             source for node in self._steps for source in node.all_input_nodes if not stretch.holds(source)
@@ -76,11 +80,14 @@ class Region:
         """Tensors with eager mode's strides. A trace predicts them reliably only for the default format."""
         orders = [stride_order(example(node)) for node in self._steps if is_tensor(node)]
         transposes = any(list(order) != sorted(order) for order in orders)
-        if not transposes and all(has_default_strides(v) for v in values if isinstance(v, torch.Tensor)):
+        chooses = any(is_decomposed(n) or operator_name(n) in _CHOOSE_STRIDES for n in self._steps)
+        if not (transposes or chooses) and all(
+            has_default_strides(v) for v in values if isinstance(v, torch.Tensor)
+        ):
             return [example(node) for node in self.outputs]
         # An in-place operator may write to an input, which the program has yet to read.
-        blanks = list(map(_blank, values[: len(self._inputs)]))
-        return self._in_pytorch(*blanks, *values[len(blanks) :])  # type: ignore[no-any-return]
+        own = [v if is_given(node) else _twin(v) for node, v in zip(self.arguments, values, strict=True)]
+        return self._in_pytorch(*own)  # type: ignore[no-any-return]
 
     def _refuse(self, reason: str, values: Sequence[Any]) -> Sequence[torch.Tensor]:
         log.debug("this call of the region up to %s stays in PyTorch: %s", self.outputs[-1].name, reason)
@@ -106,14 +113,14 @@ class Region:
 
         def value_of(node: Node) -> Any:
             if node not in known:
-                known[node] = _call(node, *map_arg((node.args, node.kwargs), value_of))
+                known[node] = call(node, *map_arg((node.args, node.kwargs), value_of))
             return known[node]
 
         def copy_of(node: Node) -> Any:
             return np.array(tensor_to_numpy(value_of(node)), order="C") if is_tensor(node) else value_of(node)
 
         try:
-            translation = self._stretch.translated(Translation(self._weights, copy_of))
+            translation = self._stretch.translated(self._weights, copy_of)
         except Unsupported as reason:
             log.debug("these weights stay in PyTorch: %s", reason)
             return None
@@ -138,22 +145,20 @@ class Region:
         return GraphModule({}, graph).forward
 
 
-def _blank(value: Any) -> Any:
+def _twin(value: Any) -> Any:
     """No region writes to what requires gradients, and `matmul` picks its strides by that."""
     if not isinstance(value, torch.Tensor) or value.requires_grad:
         return value
-    return value.new_empty_strided(value.shape, value.stride()).zero_()
+    memory = value.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    return value.new_empty(0).set_(memory, value.storage_offset(), value.shape, value.stride())
 
 
 def _sources(nodes: Iterable[Node], derived: set[Node]) -> list[Node]:
     """`nodes`, with those among `derived` replaced by what they come from."""
     found: dict[Node, None] = {}
-    for node in nodes:
-        found.update(dict.fromkeys(_sources(node.all_input_nodes, derived) if node in derived else [node]))
-    return list(found)
-
-
-def _call(node: Node, arguments: Any, keywords: Any) -> Any:
-    if isinstance(node.target, str):
-        return getattr(arguments[0], node.target)(*arguments[1:], **keywords)
-    return node.target(*arguments, **keywords)
+    pending = list(nodes)[::-1]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += node.all_input_nodes[::-1] if node in derived else []
+    return [node for node in found if node not in derived]

@@ -11,21 +11,21 @@ import torch
 from torch.fx import Node
 
 from upfold.frontends.torch.traced import (
+    DTYPES,
     example,
     formula,
     is_tensor,
     memory_order,
+    number_type,
     sizes,
     stride_order,
     traced_value,
 )
 from upfold.integrations.torch.storages import StorageArray
 from upfold.ir.ops.base import Permutation, inverse, permute
-from upfold.runtime.arrays import FLOAT32
 from upfold.support.types import Array, Shape
 
 _MOST_SHAPES = 64  # as many as a program keeps plans for
-_EMPTY = torch.empty(0, dtype=torch.float32, device="cpu")  # its `new` is the quickest way to a tensor
 
 
 class Input:
@@ -33,15 +33,16 @@ class Input:
 
     def __init__(self, node: Node) -> None:
         self._order = memory_order(node, example(node)) if is_tensor(node) else ()
+        self._dtype = np.dtype(DTYPES[example(node).dtype] if is_tensor(node) else number_type(node))
         self._geometry = lru_cache(_MOST_SHAPES)(self._work_out_geometry)
 
     def __call__(self, value: torch.Tensor | float) -> Array:
         if not isinstance(value, torch.Tensor):
-            return np.array(value, np.float32)
+            return np.array(value, self._dtype)
         geometry, address = self._geometry(value.shape, value.stride()), value.data_ptr()
-        if geometry and address and not address % FLOAT32.itemsize and not value.is_neg():
+        if geometry and address and not address % self._dtype.itemsize and not value.is_neg():
             shape, buffer_type = geometry  # DLPack would take a tenth of a tiny model's call
-            return np.ndarray(shape, FLOAT32, buffer_type.from_address(address))
+            return np.ndarray(shape, self._dtype, buffer_type.from_address(address))
         return value.detach().permute(self._order).clone(memory_format=torch.contiguous_format).numpy()
 
     def _work_out_geometry(self, shape: Shape, strides: Shape) -> tuple[Shape, Any] | None:
@@ -49,7 +50,7 @@ class Input:
         axes = zip(shape, strides, _strides(shape, self._order), strict=True)
         if any(size != 1 and stride != dense for size, stride, dense in axes):
             return None
-        return permute(shape, self._order), ctypes.c_float * prod(shape)
+        return permute(shape, self._order), ctypes.c_char * (prod(shape) * self._dtype.itemsize)
 
 
 class Output:
@@ -57,13 +58,14 @@ class Output:
 
     def __init__(self, node: Node, like: torch.Tensor) -> None:
         self.order, self._stride_order = memory_order(node, like), stride_order(like)
+        self._new = torch.empty(0, dtype=like.dtype, device="cpu").new  # the quickest way to a tensor
         self._like = tuple(map(traced_value, like.shape)), tuple(map(traced_value, like.stride()))
         self._geometry = lru_cache(_MOST_SHAPES)(self._work_out_geometry)
 
     def __call__(self, stored: Array) -> torch.Tensor:
         assert isinstance(stored, StorageArray)
         shape, strides = self._geometry(stored.shape)
-        return _EMPTY.new().set_(stored.storage, 0, shape, strides)
+        return self._new().set_(stored.storage, 0, shape, strides)
 
     def _work_out_geometry(self, stored_shape: Shape) -> tuple[Shape, Shape]:
         """The shape and strides with which PyTorch reads an array."""

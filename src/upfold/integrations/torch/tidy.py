@@ -1,17 +1,32 @@
 """Rewrites idioms of a trace that would needlessly end a stretch."""
 
+import operator
+from typing import Any
+
 import torch
+from torch.amp import autocast_mode
 from torch.fx import Graph, Node
 
-from upfold.frontends.torch.traced import example, formula, is_tensor, operator_name, sizes, spelling
+from upfold.frontends.torch.operators import overwritten
+from upfold.frontends.torch.traced import example, is_tensor, operator_name, setitem_, sizes, spelling
+
+_AUGMENTED: dict[Any, Any] = {
+    getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv")
+}
 
 
 def tidy(graph: Graph) -> None:
+    _drop_idle_autocast(graph)
     for node in list(graph.nodes):
         if spelling(node) in ("expand", "expand_as") and is_tensor(node):
             _leave_to_broadcasting(node)
-        elif spelling(node) in ("chunk", "split") and node.args and is_tensor(node.args[0]):
-            _narrow_each_part(graph, node)
+        elif spelling(node) == "setitem" and is_tensor(node.args[0]):
+            _return_target(node)
+            continue
+        elif spelling(node) in ("type_as", "to") and len(node.args) == 2 and is_tensor(node.args[1]):
+            like = example(node.args[1])
+            node.op, node.target, node.args = "call_method", "to", (node.args[0], like.device, like.dtype)
+            continue
         elif node.target is not torch._C._log_api_usage_once:  # left by slicing a list of modules
             continue
         if not node.users:
@@ -35,14 +50,28 @@ def _leave_to_broadcasting(expanded: Node) -> None:
             user.update_arg(1, source)
 
 
-def _narrow_each_part(graph: Graph, split: Node) -> None:
-    axis = split.args[2] if len(split.args) > 2 else split.kwargs.get("dim", 0)
-    if not isinstance(axis, int):
-        return
-    lengths = [formula(part.shape[axis]) for part in example(split)]
-    if not all(isinstance(length, int) for length in lengths):
-        return
-    for user in list(split.users):
-        if spelling(user) == "getitem" and isinstance(part := user.args[1], int):
-            user.op, user.target = "call_method", "narrow"
-            user.args = (split.args[0], axis, sum(lengths[:part]), lengths[part])
+def _return_target(assignment: Node) -> None:
+    target, key, value = assignment.args
+    assignment.target, assignment.meta["example_value"] = setitem_, example(target)
+    # `x[key] += y` writes through a view first, which the assignment makes needless.
+    if (
+        is_tensor(value)
+        and value.next is assignment
+        and len(value.users) == 1
+        and (view := overwritten(value))
+    ):
+        is_part = spelling(view) == "getitem" and view.args == (target, key) and len(view.users) == 1
+        types = {example(x).dtype for x in value.all_input_nodes if is_tensor(x)}
+        if is_part and value.target in _AUGMENTED and len(types) == 1:
+            value.target = _AUGMENTED[value.target]
+            value.meta["example_value"] = example(value).clone()
+
+
+def _drop_idle_autocast(graph: Graph) -> None:
+    """Networks turn it off around their attention, which does nothing unless it was on."""
+    entries = graph.find_nodes(op="call_function", target=autocast_mode._enter_autocast)
+    is_idle = all(node.args[0] == "cpu" and node.args[2] is False for node in entries)
+    for node in entries if is_idle and not torch.is_autocast_enabled("cpu") else ():
+        if [user.target for user in node.users] == [autocast_mode._exit_autocast]:
+            graph.erase_node(*node.users)
+            graph.erase_node(node)

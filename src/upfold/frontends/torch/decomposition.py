@@ -1,0 +1,218 @@
+"""Finds out what a node does by running it again on the trace's tensors, which have no data.
+
+That turns a rare operator or spelling into ATen operators that have converters. It is done node by node and
+only where needed, because with free sizes it is slow.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from upfold.frontends.torch import traced
+from upfold.frontends.torch.fused import FUSED
+from upfold.frontends.torch.traced import example
+from upfold.support.errors import Unsupported
+
+# Whether a converter of some name takes these arguments.
+Fits = Callable[[str, Sequence[Any], Mapping[str, Any]], bool]
+
+# ATen's names for what converters call otherwise.
+_PARAMETERS = {
+    "mat2": "other",
+    "vec": "other",
+    "tensor": "other",
+    "split_size": "amounts",
+    "train": "training",
+}
+_PRODUCTS = {"mat1": "first", "batch1": "first", "mat2": "second", "batch2": "second"}
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    arguments: dict[Node, Node]  # the node of the trace that each stands for
+    steps: list[Node]
+    results: Node | list[Node | None]
+
+
+def decompose(node: Node, fits: Fits, target: Node | None) -> Decomposition:
+    """The node may overwrite its `target`, and nothing else that it is given."""
+    recorder = _Recorder(node, fits, target)
+    # Only in inference mode do operators like `linear` arrive in one piece.
+    with torch.inference_mode():
+        results = _run(node, recorder)
+    return recorder.finish(results)
+
+
+def is_pure(node: Node, target: Node | None = None) -> bool:
+    """Whether it only works its result out from its arguments, of which it may overwrite the `target`."""
+    try:
+        _run(node, _Watcher(_read_only(node, target)))
+    except Unsupported:
+        return False
+    return True
+
+
+def _run(node: Node, mode: TorchDispatchMode) -> Any:
+    # Any other function may do more than call ATen.
+    if not traced.spelling(node) and getattr(node.target, "namespace", None) != "aten":
+        raise Unsupported("a function that is not PyTorch's")
+    if not (results := traced.results(node)) or not all(map(traced.is_ordinary, results)):
+        raise Unsupported("a result that is not a dense tensor on the CPU")
+    try:
+        with results[0].fake_mode, enable_python_dispatcher(), mode:
+            return traced.call(node, *map_arg((node.args, node.kwargs), example))
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:  # PyTorch's own refusals
+        raise Unsupported(f"no decomposition: {error}") from None
+
+
+class _Watcher(TorchDispatchMode):
+    """Refuses operators whose result does not follow from their arguments, and writes to the node's."""
+
+    def __init__(self, read_only: set[int]) -> None:
+        super().__init__()
+        self._read_only = read_only
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & {*function.tags}:
+            raise Unsupported(f"{function}, which is random or reads a number")
+        if not self._read_only.isdisjoint(map(traced.storage, _written(function, args, kwargs))):
+            raise Unsupported("a write to an argument")
+        return function(*args, **kwargs)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, node: Node, fits: Fits, target: Node | None) -> None:
+        super().__init__()
+        self._graph, self._fits, self._steps = Graph(), fits, list[Node]()
+        self._arguments: dict[Node, Node] = {}
+        self._nodes: dict[Any, Node] = {}  # by tensor, or by a number's formula
+        self._read_only = _read_only(node, target)
+        for source in node.all_input_nodes:
+            value = example(source)
+            self._arguments[argument := self._placeholder(source.name, value)] = source
+            if isinstance(value, torch.Tensor):
+                self._nodes[_Identity(value)] = argument
+            elif isinstance(value, traced.SYMBOLS):
+                self._nodes[traced.formula(value)] = argument
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.namespace == "prim":  # asks for a property
+            return function(*args, **kwargs)
+        name, keywords = function.overloadpacket.__name__, _keywords(function, args, kwargs)
+        if name == "lift_fresh":  # a tensor that was made from numbers
+            with _disable_current_modes():
+                numbers = args[0].tolist()
+            return self._add("tensor", [numbers], {}, function(*args))
+        if function.namespace == "aten" and self._fits(name.removesuffix("_"), args[:1], keywords):
+            if torch.Tag.inplace_view in function.tags:
+                raise Unsupported(f"{function}, which changes a shape in place")
+            arguments, keywords = map_aggregate((args[:1], keywords), self._node)
+            for tensor in _written(function, args, kwargs):
+                self._overwrite(traced.storage(tensor))
+            return self._add(name.removesuffix("_"), arguments, keywords, function(*args, **kwargs))
+        with self:
+            if function in FUSED:
+                return FUSED[function](*args, **kwargs)
+            if (result := function.decompose(*args, **kwargs)) is NotImplemented and function in _core():
+                result = _core()[function](*args, **kwargs)
+        if result is NotImplemented:
+            raise Unsupported(f"no converter for {function}")
+        return result
+
+    def finish(self, results: Any) -> Decomposition:
+        outputs = (
+            [x if x is None else self._node(x) for x in results]
+            if isinstance(results, tuple | list)
+            else self._node(results)
+        )
+        needed = set(tree_leaves(outputs))
+        for step in reversed(self._steps):
+            needed.update(step.all_input_nodes if step in needed else ())
+        return Decomposition(self._arguments, [step for step in self._steps if step in needed], outputs)
+
+    def _node(self, value: Any) -> Any:
+        if isinstance(value, traced.SYMBOLS):
+            return self._nodes.get(traced.formula(value)) or self._placeholder("number", value)
+        if isinstance(value, torch.Tensor) and _Identity(value) not in self._nodes:
+            raise Unsupported("a tensor that was overwritten through another name")
+        return self._nodes[_Identity(value)] if isinstance(value, torch.Tensor) else value
+
+    def _placeholder(self, name: str, value: Any) -> Node:
+        node = self._graph.placeholder(name)
+        node.meta["example_value"] = value
+        return node
+
+    def _overwrite(self, storage: int) -> None:
+        if storage in self._read_only:
+            raise Unsupported("a write to an argument")
+        self._nodes = {
+            key: node
+            for key, node in self._nodes.items()
+            if not isinstance(key, _Identity) or traced.storage(key.tensor) != storage
+        }
+
+    def _add(self, name: str, arguments: Any, keywords: Any, result: Any) -> Any:
+        """As a method, so that it has a name and nothing else."""
+        node = self._graph.call_method(name, tuple(arguments), dict(keywords))
+        node.meta["example_value"] = result
+        self._steps.append(node)
+        if isinstance(result, torch.Tensor):
+            self._nodes[_Identity(result)] = node
+        else:
+            for index, item in enumerate(result):
+                self._add("getitem", [node, index], {}, item)
+        return result
+
+
+class _Identity:
+    """A tensor as a key. Its own `==` would be an operator."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.tensor is self.tensor
+
+
+def _read_only(node: Node, target: Node | None) -> set[int]:
+    given = _tensors([example(source) for source in node.all_input_nodes])
+    return set(map(traced.storage, given)) - set(map(traced.storage, _tensors(example(target))))
+
+
+def _keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All but the first argument by name, because a function of the same name may order them otherwise."""
+    names = [argument.name for argument in function._schema.arguments]
+    renamed = {"self": "input"} | (_PRODUCTS if "beta" in names else _PARAMETERS)
+    return {
+        renamed.get(name, name): value
+        for name, value in [*zip(names[1:], args[1:], strict=False), *kwargs.items()]
+    }
+
+
+def _written(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[torch.Tensor]:
+    parameters = function._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
+    for parameter in parameters:
+        # The normalizations' schemas do not say that they update their statistics.
+        if (parameter.alias_info and parameter.alias_info.is_write) or parameter.name == "running_mean":
+            yield from _tensors(given.get(parameter.name))
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+@cache
+def _core() -> Mapping[Any, Callable[..., Any]]:
+    return torch.export.default_decompositions()
