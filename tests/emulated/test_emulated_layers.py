@@ -4,8 +4,10 @@ import os
 
 import numpy as np
 from forcing import forcing_boxes
+from graphs import program
 from guard_pages import guarded
 from instruction_sets import INSTRUCTION_SETS
+from position_samples import check_sample
 
 import upfold
 
@@ -19,6 +21,10 @@ SETS_OF = {
 def test_the_processors_sets_are_found():
     """tests/cpu/test_systems.py checks that the others are refused."""
     assert SETS_OF[os.environ["QEMU_CPU"]] == INSTRUCTION_SETS
+
+
+def test_indexing_ranking_and_sampling():
+    check_sample(program)
 
 
 def test_layer(host_layer):

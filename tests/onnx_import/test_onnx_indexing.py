@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 from onnx_sketch import run_onnxruntime
 
 import upfold
@@ -187,3 +187,20 @@ def test_embeddings_can_be_streamed_but_running_sums_cannot():
     np.testing.assert_array_equal(np.concatenate(pieces, 1), table.array[tokens])
     with pytest.raises(upfold.Error, match="running total"):
         upfold.load(model_of("CumSum", [floats(1, 50), 1], 1, 20, {}, [1])).stream(axis=1)
+
+
+def test_tiles_follow_only_axes_whose_positions_do_not_matter():
+    def loaded(body):
+        text = f'<ir_version: 9, opset_import: ["" : 20]> g (float[1, 5, h, w] x) => (float[] y) {{ {body} }}'
+        return upfold.load(parser.parse_model(text).SerializeToString())
+
+    x = floats(1, 5, 40, 41)
+    model = loaded("""
+        k = Constant <value_ints = [3]> ()
+        values, places = TopK <axis = 1> (x, k)
+        y = ScatterElements <axis = 1, reduction = "add"> (x, places, values)
+    """)
+    np.testing.assert_array_equal(model.map_tiles(x, tile=16, progress=False), model(x))
+    for body in ("y = Trilu(x)", "y = Hardmax(x)"):
+        with pytest.raises(upfold.Error):
+            loaded(body).map_tiles(x, tile=16, progress=False)

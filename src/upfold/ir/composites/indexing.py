@@ -17,7 +17,7 @@ from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
 from upfold.support.types import MAX_RANK
 
-_MOST_SIZES = 64  # in a list of them that is indexed while building
+MOST_SIZES = 64  # in a list of them that is worked on while building
 
 
 def checked(b: Builder, indices: Value, size: Size, from_end: bool = True) -> Value:
@@ -131,7 +131,7 @@ def put_along(
 def _follow(b: Builder, op: Gather | Scatter, x: Value, positions: Value, *updates: Value) -> Value:
     """What is picked from a list of sizes, or put into one, stays known."""
     inputs = (x, positions, *updates)
-    if positions.is_constant and all(v.is_known and v.array.size <= _MOST_SIZES for v in inputs):
+    if positions.is_constant and all(v.is_known and v.array.size <= MOST_SIZES for v in inputs):
         op.infer(b.require, *inputs)
         kind = x.dtype if all(v.is_constant for v in inputs) else object
         return constant(op.evaluate(x.array.astype(kind), *(v.array for v in inputs[1:]))[0], x.dtype)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from upfold.ir.builder import Builder
+from upfold.ir.composites.indexing import MOST_SIZES
 from upfold.ir.dims import Dims, Size
 from upfold.ir.expr import casts, core, functions
 from upfold.ir.ops.base import with_item
@@ -27,7 +28,13 @@ def arange(b: Builder, start: Value, step: Value, count: Size) -> Value:
     steps = iota(b, count)
     if start.is_constant and step.is_constant and (start.dtype, start.array, step.array) == ("int64", 0, 1):
         return steps
-    if start.is_known and step.is_known and steps.is_known:
+    # A short list of sizes stays known.
+    if (
+        start.is_known
+        and step.is_constant
+        and steps.is_known
+        and (start.is_constant or steps.array.size <= MOST_SIZES)
+    ):
         wide = "int64" if start.is_integer else "float64"
         return b.compute("add", start, b.compute("multiply", steps, step, dtype=wide), dtype=start.dtype)
     return b.map(lambda start, step, i: start + i * step, start, step, steps, dtype=start.dtype)

@@ -9,7 +9,6 @@ from upfold.backends.axes import NCHW, NHWC, Order
 from upfold.backends.gpu.executable import Step
 from upfold.backends.gpu.kernels import (
     dot,
-    gather,
     indexing,
     look_up,
     movement,
@@ -28,12 +27,10 @@ from upfold.backends.gpu.lowering.problem import Method, Problem
 from upfold.backends.placement import Copy
 from upfold.backends.sensitivity import sensitivity
 from upfold.ir.graph import Epilogue, Graph, Node
-from upfold.ir.ops import indexing as indexing_ops
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.dot import Dot
-from upfold.ir.ops.gather import Gather
-from upfold.ir.ops.indexing import CheckIndex, Scatter
+from upfold.ir.ops.indexing import CheckIndex, Gather, Scatter
 from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
@@ -51,11 +48,10 @@ from upfold.ir.ops.view import Transpose
 _KERNELS: dict[type, Callable[..., str]] = {
     ArgSort: sort.arg_sort,
     CheckIndex: indexing.check_index,
-    indexing_ops.Gather: indexing.gather,
     Copy: movement.copy,
     DepthToSpace: movement.depth_to_space,
     Dot: dot.dot,
-    Gather: gather.gather,
+    Gather: indexing.gather,
     Iota: scan.iota,
     LookUp: look_up.look_up,
     Map: movement.elementwise,
@@ -86,15 +82,14 @@ class Lowering:
         self._exact, self._choose = exact, cache(choose)
 
     def required_order(self, node: Node) -> Order | Literal["strided"] | None:
-        if isinstance(node.op, indexing_ops.Gather | Scatter) and not node.inputs[1].is_known:
-            return "strided"
-        return (
-            self._order
-            if isinstance(node.op, Conv)
-            else "strided"
-            if isinstance(node.op, Dot | Iota | Suppress)
-            else None
-        )
+        match node.op:
+            case Conv():
+                return self._order
+            case Dot() | Iota() | Suppress():
+                return "strided"
+            case Gather() | Scatter() if not node.inputs[1].is_known:
+                return "strided"
+        return None
 
     def step(self, setting: Setting, node: Node, number: int) -> Step:
         op, y = node.op, node.output
@@ -107,10 +102,7 @@ class Lowering:
             return Step(tuple(kernels), *facts, (problem.signature, method.name))
         if isinstance(op, Map):
             node = replace(node, inputs=node.inputs[:1], epilogue=Epilogue(op.expr, node.inputs[1:]))
-        k, shape = (
-            setting.builder(),
-            y.shape if isinstance(op, Map | Dot | indexing_ops.Gather | Sample) else (),
-        )
+        k, shape = setting.builder(), y.shape if isinstance(op, Map | Dot | Gather | Sample) else ()
         shape = node.inputs[2].shape if isinstance(op, Scatter) else shape
         inputs: list[Tensor | int] = [Tensor(k, setting, x, broadcasts=shape) for x in node.inputs]
         if isinstance(op, CheckIndex):
