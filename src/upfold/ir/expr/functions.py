@@ -9,7 +9,7 @@ with a rational function made linear by the previous round's denominator.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from upfold.ir.expr.core import (
     Expr,
@@ -72,17 +72,6 @@ def sqrt(x: Expr) -> Expr:
     return apply("sqrt", x)
 
 
-POWERS: dict[float, Callable[[Expr], Expr]] = {
-    -1: lambda x: 1.0 / x,
-    -0.5: lambda x: 1.0 / sqrt(x),
-    0.5: sqrt,
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (square := x * x) * square,
-}
-
-
 def floor(x: Expr) -> Expr:
     return apply("floor", x) if x.is_float else x
 
@@ -107,10 +96,8 @@ def ceil(x: Expr) -> Expr:
 
 def nearest_float16(x: Expr) -> Expr:
     """What a conversion to float16 and back gives: 11 bits, and fewer below 2^-14."""
-    unit = (
-        bits_as(bits_as(clamp(absolute(x), 2.0**-14, 2.0**15), "int32") & _EXPONENT_BITS, "float32")
-        * 2.0**-10
-    )
+    bits = bits_as(clamp(absolute(x), 2.0**-14, 2.0**15), "int32")
+    unit = bits_as(bits & _EXPONENT_BITS, "float32") * 2.0**-10
     rounded = nearest(x / unit) * unit
     return where_less(_LARGEST_FLOAT16, absolute(rounded), x * math.inf, rounded)
 

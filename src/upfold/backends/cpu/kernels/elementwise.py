@@ -38,9 +38,12 @@ class Map(Kernel):
                 rest = count
                 # LLVM works on whole registers of bytes where the formula allows it.
                 if all(view.item == 1 for view in views) and formula.is_short_and_integral:
-                    with k.longer_vectors(FLOAT), k.when(is_long := count >= k.lanes):
-                        with vectors_between(k, k.integer(0), count, k.lanes) as index:
-                            apply(index, None)
+                    with (
+                        k.longer_vectors(FLOAT),
+                        k.when(is_long := count >= k.lanes),
+                        vectors_between(k, k.integer(0), count, k.lanes) as index,
+                    ):
+                        apply(index, None)
                     rest = k.select(is_long, k.integer(0), count)
                 sweep(output, rows[0], rest, apply)
                 rows[:] = [row + stride for row, stride in zip(rows, row_strides, strict=True)]
