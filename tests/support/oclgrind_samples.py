@@ -11,6 +11,7 @@ from method_sample import with_weights
 from onnx import parser
 from opencl_forcing import LARGE_GPU, SMALL_GPU, posing_as
 from opencl_samples import attention, channel_slices
+from position_samples import check_sample
 from problems import LAYOUTS, Problem, with_dtype
 from tensor_core_emulation import emulated_tensor_cores
 
@@ -97,6 +98,10 @@ def signals():
     x = normal(3, 3, 3)
     for got, wanted in zip(Program(graph).run((x,)), interpret(graph, [x]), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
+
+
+def positions():
+    check_sample(Program)
 
 
 def tensor_cores():

@@ -51,7 +51,8 @@ def stft(b: Builder, x: Value, window: Array, hop: int, onesided: bool = True) -
     length = len(window)
     parts, bins, sliding = _check(b, x, length), length // 2 + 1 if onesided else length, Window(length, hop)
     if length * parts * bins * 2 <= _MOST_WEIGHTS:
-        weight = _matrix(length, parts, bins, length, -1) * window[:, None, None, None]
+        with np.errstate(invalid="ignore"):  # an infinite window gives NaN, as it would at run time
+            weight = _matrix(length, parts, bins, length, -1) * window[:, None, None, None]
         weight = weight.reshape(length, parts, -1).T.astype(np.float32)
         y = b.to_channels_last(b.conv(b.to_channels_first(x), Filter.of(Conv((sliding,)), weight, None)))
         return b.reshape(y, (*y.shape[:2], bins, 2))
