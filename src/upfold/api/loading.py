@@ -32,6 +32,7 @@ def load(
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    signature: str | None = None,
     method: Method = "auto",
     device: str = "cpu",
     fallback: bool = True,
@@ -40,10 +41,11 @@ def load(
 
     `inputs` and `outputs` name tensors at which to cut the graph. ONNX Runtime, if it is installed, runs the
     ONNX nodes that upfold cannot. With `fallback=False` such a model is refused, with all of them listed.
+    `signature` takes one of a TFLite file's, and the inputs and outputs then have its names.
     """
     check_target("channels_first", method, device)
     try:
-        read, file_and_cut = _read(source, inputs, outputs, method, device, fallback)
+        read, file_and_cut = _read(source, inputs, outputs, signature, method, device, fallback)
         if isinstance(read, Model):
             return read
         if fallback and device == "cpu" and file_and_cut and find_spec("onnxruntime"):
@@ -57,10 +59,10 @@ def load(
         raise OutOfMemory("there is not enough memory to load the model") from None
 
 
-def imported_graphs(source: Source, device: str) -> dict[str, Graph]:
+def imported_graphs(source: Source, device: str, signature: str | None = None) -> dict[str, Graph]:
     """What `load` gives to the passes, by title: the model's graph, or its segments, or upfold's regions."""
     check_target("channels_first", "auto", device)
-    read, _ = _read(source, None, None, "auto", device, True)
+    read, _ = _read(source, None, None, signature, "auto", device, True)
     if isinstance(read, Imported):
         return {"The graph": read.graph}
     if isinstance(read, Staged):
@@ -74,6 +76,7 @@ def _read(
     source: Source,
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
+    signature: str | None,
     method: Method,
     device: str,
     fallback: bool,
@@ -85,7 +88,9 @@ def _read(
         with importing("upfold.frontends.tflite"):
             from upfold.frontends.tflite import import_tflite
 
-        return import_tflite(contents, inputs, outputs), None
+        return import_tflite(contents, inputs, outputs, signature), None
+    if signature is not None:
+        raise Error(f"signature is only for TFLite models, and {contents.what} is none")
     with importing("upfold.frontends.onnx"):
         from upfold.frontends.onnx import cut_graph, declares_ranks, import_network, read_model
 

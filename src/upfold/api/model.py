@@ -31,7 +31,6 @@ class Model:
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
         imported = replace(imported, graph=optimize(imported.graph))
-        self._checked = imported.checked
         self._splitter = Splitter(Network(imported, method, device))
         self._program = make_program(imported.graph, method, device)
 
@@ -100,7 +99,7 @@ class Model:
         return self._splitter.map_tiles(inputs, tile, out, progress)
 
     def _run(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-        return self._checked(self._program.run(arrays))
+        return self._program.run(arrays)
 
     def _profile(self, arrays: tuple[Array, ...], repeats: int) -> list[tuple[StepReport, float]]:
         return self._program.profile(arrays, repeats)

@@ -1,16 +1,13 @@
 """What every importer returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from upfold.ir.graph import Graph
 from upfold.ir.quantization import Quantization
-from upfold.support.errors import Error
-from upfold.support.types import Array, Layout, Shape
-
-EXACT_INTEGERS = 2**24  # a float32 below this cannot have been rounded from another integer
+from upfold.support.types import Layout, Shape
 
 
 @dataclass(frozen=True)
@@ -48,17 +45,3 @@ class Imported:
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     layout: Layout = "channels_first"
-    # Integer tensors that go through float32, by name. The graph has them after `outputs`, to be checked.
-    watched: tuple[str, ...] = ()
-
-    def checked(self, results: tuple[Array, ...]) -> tuple[Array, ...]:
-        """The model's outputs among the graph's, if the watched ones are exact."""
-        if not self.watched:
-            return results
-        for name, result in zip(self.watched, cast(Any, results[len(self.outputs) :]), strict=True):
-            values = result if isinstance(result, np.ndarray) else result.get()  # from a device
-            if not -EXACT_INTEGERS < values.min(initial=0) <= values.max(initial=0) < EXACT_INTEGERS:
-                raise Error(
-                    f"the tensor {name!r} holds an integer at or past 2^24, which upfold cannot keep exact"
-                )
-        return results[: len(self.outputs)]
