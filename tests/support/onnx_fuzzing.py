@@ -61,12 +61,12 @@ def by_onnxruntime(data, feed):
 def is_known_to_differ(data):
     """ONNX Runtime departs from the specification in some automatic padding, and garbles odd Casts.
 
-    Its random numbers are others.
+    Its random numbers are others, and so is its order where none is asked for.
     """
     for node in onnx.ModelProto.FromString(data).graph.node:
         given = {attribute.name: attribute for attribute in node.attribute}
         if (
-            "saturate" in given
+            {"saturate", "sorted"} & given.keys()
             or node.op_type.startswith(("Random", "Bernoulli"))
             or (
                 "auto_pad" in given

@@ -11,7 +11,11 @@ from upfold.ir.composites.products import matmul, transpose_matrices
 from upfold.ir.composites.shaping import unsqueeze
 from upfold.ir.dims import Size
 from upfold.ir.expr import functions
-from upfold.ir.expr.core import Expr, where_less
+from upfold.ir.expr.arithmetic import quotient
+from upfold.ir.expr.core import Expr, where, where_less
+from upfold.ir.ops.base import with_item
+from upfold.ir.ops.indexing import Gather
+from upfold.ir.ops.pad import Pad
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
 
@@ -47,7 +51,15 @@ def attention(
         if not isinstance(depth := query.shape[-1], int):
             raise Unsupported("attention with heads of a free size, and no scale")
         scale = 1 / math.sqrt(max(depth, 1))
-    scores = _grouped_product(b, query, transpose_matrices(b, key))
+    if min(query.rank, key.rank) > 2 and key.shape[-3] != 1 and query.shape[-3] not in (1, key.shape[-3]):
+        heads, groups = query.shape[-3], key.shape[-3]
+        b.require.at_least(groups, 1, "{} heads cannot share {}", heads, groups)
+        b.require.equal(heads % groups, 0, "{} heads cannot share {}", heads, groups)
+        shared = (unsqueeze(b, x, [x.rank - 2]) for x in (key, value))
+        query, *own = (_by_group(b, x, heads, groups) for x in (query, *masks))
+        results = attention(b, query, *shared, *own, scale=scale, causal=causal, softcap=softcap)
+        return Attended(*(b.reshape(y, (*y.shape[:-4], heads, *y.shape[-2:])) for y in results))
+    scores = matmul(b, query, transpose_matrices(b, key))
     scores = capped = scores if scale == 1 else b.map(operator.mul, scores, scale)
     if softcap:
         capped = b.map(lambda s: functions.tanh(s / softcap) * softcap, scores)
@@ -56,7 +68,7 @@ def attention(
         masked = b.map(operator.add if "float" in mask.dtype else _unless_hidden, masked, mask)
     hides = not all(mask.is_constant and "float" in mask.dtype and mask.is_finite for mask in masks)
     weights = (norms.masked_softmax if hides else norms.softmax)(b, masked, [masked.rank - 1])
-    return Attended(_grouped_product(b, weights, value), scores, capped, masked, weights)
+    return Attended(matmul(b, weights, value), scores, capped, masked, weights)
 
 
 def band_mask(
@@ -76,28 +88,32 @@ def band_mask(
 
 def rotate(b: Builder, x: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
     """Turns pairs along the last axis: neighbours if `interleaved`, and else one from each half."""
-    axis, half = x.rank - 1, x.shape[-1] // 2
-    second_start, step = (1, 2) if interleaved else (half, 1)
-    terms = (b.slice(x, axis, 0, half, step), b.slice(x, axis, second_start, half, step), cosines, sines)
-    parts = [
-        b.map(lambda u, v, cos, sin: u * cos - v * sin, *terms),
-        b.map(lambda u, v, cos, sin: u * sin + v * cos, *terms),
-    ]
+    axis, size = x.rank - 1, x.shape[-1]
     if not interleaved:
-        return b.concat(parts, axis)
-    return b.reshape(b.concat([unsqueeze(b, part, [x.rank]) for part in parts], x.rank), x.shape)
+        terms = (*(b.slice(x, axis, start, size // 2) for start in (0, size // 2)), cosines, sines)
+        first = b.map(lambda u, v, cos, sin: u * cos - v * sin, *terms)
+        return b.concat([first, b.map(lambda u, v, cos, sin: u * sin + v * cos, *terms)], axis)
+    # Each element reads both neighbours, so that no kernel has to take every other one.
+    padded, places = b.add(Pad(with_item([(0, 0)] * x.rank, axis, (1, 1))), x), iota(b, size)
+    pairs = b.map(lambda place: quotient(place, 2), places)
+    factors = (b.add(Gather(t.rank - 1), t, b.raise_rank(pairs, t.rank)) for t in (cosines, sines))
+    neighbours = (b.slice(padded, axis, start, size) for start in (0, 2))
+
+    def turn(x: Expr, left: Expr, right: Expr, cos: Expr, sin: Expr, odd: Expr) -> Expr:
+        return x * cos + where(odd, left, -right) * sin
+
+    return b.map(turn, x, *neighbours, *factors, b.map(lambda place: (place & 1) > 0, places))
 
 
 def _unless_hidden(score: Expr, seen: Expr) -> Expr:
     return where_less(0.0, seen, score, -math.inf)
 
 
-def _grouped_product(b: Builder, x: Value, y: Value) -> Value:
-    """The heads of `x` that share one of `y` are taken as more rows, so `y` is never repeated."""
-    if min(x.rank, y.rank) < 3 or y.shape[-3] == 1 or x.shape[-3] in (1, y.shape[-3]):
-        return matmul(b, x, y)
-    (*batch, heads, rows, depth), groups = x.shape, y.shape[-3]
-    b.require.at_least(groups, 1, "{} heads cannot share {}", heads, groups)
-    b.require.equal(heads % groups, 0, "{} heads cannot share {}", heads, groups)
-    result = matmul(b, b.reshape(x, (*batch, groups, heads // groups * rows, depth)), y)
-    return b.reshape(result, (*result.shape[:-3], heads, rows, y.shape[-1]))
+def _by_group(b: Builder, x: Value, heads: Size, groups: Size) -> Value:
+    """With two axes for the heads, along the second of which keys and values broadcast."""
+    if x.rank < 3:
+        return x
+    if x.shape[-3] == 1:
+        return unsqueeze(b, x, [x.rank - 2])
+    x = b.broadcast(x, with_item(x.shape, x.rank - 3, heads))
+    return b.reshape(x, (*x.shape[:-3], groups, heads // groups, *x.shape[-2:]))

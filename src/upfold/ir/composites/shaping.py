@@ -59,8 +59,8 @@ def flatten(b: Builder, x: Value, axis: int) -> Value:
 
 
 def tile(b: Builder, x: Value, repeats: Sequence[Size]) -> Value:
-    """With a count for each axis."""
-    for axis, count in enumerate(repeats):
+    """With a count for each axis. The short runs are copied first, while they are few."""
+    for axis, count in reversed(list(enumerate(repeats))):
         if count != 1:
             one = unsqueeze(b, x, [axis])
             many = b.broadcast(one, with_item(one.shape, axis, count))

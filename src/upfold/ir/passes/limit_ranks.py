@@ -55,9 +55,10 @@ class _Merger(Rewriter):
 
     def written(self, y: Value) -> Value:
         """By a kernel of its own, so that the back end never has to copy an output with many axes."""
-        flat = self.reshape(y, [product(y.shape)])
+        source = before.inputs[0] if (before := self.producer(y)) else y
+        few = source if source.rank <= MAX_RANK else self.reshape(y, [product(y.shape)])
         same = Map(Operand(0, compute_type(y.dtype)))
-        self.keep(Node(same, (flat,), (copy := Value(y.dtype, flat.shape),), self.labels))
+        self.keep(Node(same, (few,), (copy := Value(y.dtype, few.shape),), self.labels))
         return self.reshape(copy, y.shape)
 
     def merged(self, op: Op, inputs: Sequence[Value], shape: Dims, dtype: DType) -> Value:
