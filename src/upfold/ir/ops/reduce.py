@@ -12,8 +12,7 @@ from upfold.ir.ops.base import Op, Permutation
 from upfold.ir.values import Type, Value
 from upfold.support.types import Array, ComputeType, DType, compute_type
 
-# "argmax" is the position of the first largest value, along one axis.
-Statistic = Literal["max", "min", "mean", "sum", "prod", "argmax"]
+Statistic = Literal["max", "min", "mean", "sum", "prod"]
 # Up to this many terms, a plain float32 sum errs by a few roundings. Longer ones get more precision.
 MOST_PLAIN_TERMS = 64
 
@@ -25,11 +24,11 @@ class Reduce(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         (x,) = inputs
-        for axis in self.axes if self.statistic in ("mean", "argmax") else ():
+        for axis in self.axes if self.statistic == "mean" else ():
             message = "cannot take the {} over an empty axis of shape {}"
             require.at_least(x.shape[axis], 1, message, self.statistic, x.shape)
         shape = tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
-        return [Type("int64" if self.statistic == "argmax" else x.dtype, shape)]
+        return [Type(x.dtype, shape)]
 
     def access(self, *shapes: Dims) -> list[Access]:
         whole = Whole(f"it takes the {self.statistic} over the whole axis")
@@ -38,8 +37,6 @@ class Reduce(Op):
     def evaluate(self, *arrays: Array) -> list[Array]:
         (x,) = arrays
         match self.statistic:
-            case "argmax":
-                return [x.argmax(self.axes[0], keepdims=True)]
             case "max" | "min":
                 extreme = np.max if self.statistic == "max" else np.min
                 return [extreme(x, self.axes, keepdims=True, initial=neutral(self.statistic, x.dtype.name))]

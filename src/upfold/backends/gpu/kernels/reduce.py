@@ -33,9 +33,6 @@ _THREADS, _LINE_VECTORS, _LINE_ELEMENTS = 128, 8, 32
 
 def reduce(op: Reduce, finish: Finish, source: Tensor) -> str:
     axes, length = [source.axes[axis] for axis in op.axes], source.shape[op.axes[0]]
-    if op.statistic == "argmax":
-        _find_largest(axes[0], source, finish)
-        return "arg max"
     is_short = isinstance(length, int) and length < _LINE_ELEMENTS
     if (axes == [source.order[-1]] and not is_short) or (axes == [X] and source.order == NHWC):
         _reduce_together(op.statistic, axes[0], source, finish)
@@ -148,16 +145,3 @@ def _reduce_together(statistic: Statistic, axis: int, source: Tensor, finish: Fi
 def _local(k: Builder, count: int, kind: ComputeType) -> Memory:
     words = k.local_words(count * np.dtype(kind).itemsize // WORD)
     return Memory(k, words.to(f"__local {C_TYPES[kind]} *"), kind)
-
-
-def _find_largest(axis: int, source: Tensor, finish: Finish) -> None:
-    k, output = source.k, finish.output
-    place = k.work_items([output.extent[a] for a in output.order])
-    position = moved([0] * 5, dict(zip(output.order, place, strict=True)))
-    best, found = k.variable(source.read(position)[0]), k.variable(0)
-    with k.loop(1, source.extent[axis], unroll=2 * UNROLL) as index:
-        (value,) = source.read(moved(position, {axis: index}))
-        with k.when(best < value):
-            k.set(best, value)
-            k.set(found, index)
-    finish.store(position, [found])
