@@ -16,7 +16,7 @@ def mutant(s, random):
     """The bytes of the sketch `s` after a few changes, and a description of them."""
     if random.random() < 0.2:
         return _with_changed_bytes(s.bytes(), random)
-    s.graph = random.choice(s.model.subgraphs)
+    s.graph = random.choice([graph for graph in s.model.subgraphs if graph.operators])
     changes = [random.choice(_CHANGES)(s, random) for _ in range(random.choice([1, 1, 1, 2, 3]))]
     try:
         return s.bytes(), changes
@@ -72,7 +72,10 @@ def _change_field(random, table, fields=None):
 
 
 def _option(s, random):
-    return _change_field(random, random.choice(s.graph.operators).builtinOptions)
+    operator = random.choice(s.graph.operators)
+    if later := operator.builtinOptions2:
+        return _change_field(random, later, [field for field in vars(later) if field != "name"])
+    return _change_field(random, operator.builtinOptions)
 
 
 def _options_of_another_type(s, random):

@@ -54,8 +54,8 @@ def strided_slice(b: Builder, op: Operation) -> Value:
     stops, steps = op.sizes(2, "bounds", len(starts)), op.integers(3, "strides", len(starts))
     entries = range(len(starts))
     skipped = x.rank - sum(not (ellipsis | new_axes) >> entry & 1 for entry in entries)
-    if skipped < 0 or sum(ellipsis >> entry & 1 for entry in entries) > 1:
-        raise Error(f"it has bounds for {len(starts)} axes, but an input of shape {x.shape}")
+    if skipped < 0 or ellipsis.bit_count() > 1 or (ellipsis | new_axes) >> len(starts):
+        raise Error(f"its masks and its bounds for {len(starts)} axes do not suit shape {x.shape}")
     axis = 0
     for entry, step in enumerate(steps):
         start, stop = None if from_start >> entry & 1 else starts[entry], stops[entry]
