@@ -1,61 +1,42 @@
 """An exact matrix product of two int16 tensors, on the dot tile: a word holds two neighbouring terms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from upfold.backends.axes import AXES, X
+from upfold.backends.axes import X
 from upfold.backends.cpu.codegen.builder import Builder
-from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
+from upfold.backends.cpu.kernels.kernel import View
+from upfold.backends.cpu.kernels.panels import Side
 from upfold.backends.cpu.kernels.shuffles import transpose
+from upfold.backends.cpu.kernels.tensor_product import PANEL_WORDS, TensorProduct
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
-# Terms in a panel. One of four vectors then takes 32 KiB, which the first cache holds.
-DEPTH = 256
 _TERM = 2  # bytes
 
 
 @dataclass(frozen=True)
-class IntegerProduct(Kernel):
-    """Both inputs may have any strides. Panels of the second are packed as they are needed."""
+class IntegerProduct(TensorProduct):
+    arithmetic = Arithmetic.PAIRS
 
-    tile: DotTile  # of whole vectors, and not folded
-    rows: int  # the axis before X, along which the second input has its depth
+    def sums(
+        self, a: View, rows: Sequence[Pointer], terms: Int, height: Int, panel: Pointer, spare: Pointer
+    ) -> list[Float]:
+        k = a.k
+        sources = [_in_words(a, row, terms, spare + i * PANEL_WORDS * FLOAT) for i, row in enumerate(rows)]
+        sums = [k.constant(0)] * self.tile.sum_count
+        with k.when(terms > 0, sums):
+            self.tile.accumulate(k, sums, sources, (k.integer(0), (terms + 1 >> 1) * FLOAT), panel)
+        return sums
 
-    @property
-    def workspace(self) -> int:
-        return DEPTH // 2 * (self.tile.step_bytes + self.tile.rows * FLOAT)
-
-    def emit(self, k: Builder, arguments: Arguments) -> None:
-        (a, b), output, tile, rows = arguments.inputs, arguments.output, self.tile, self.rows
-        panel, spare = arguments.workspace, arguments.workspace + DEPTH // 2 * tile.step_bytes
-        with (
-            output.positions([axis for axis in AXES if axis not in (rows, X)]) as batch,
-            k.repeat(output.lo[X], output.hi[X], tile.columns) as column,
-            k.repeat(0, a.hi[X], DEPTH) as first,  # once even without any term
-        ):
-            terms, width = (a.hi[X] - first).at_most(DEPTH), (output.hi[X] - column).at_most(tile.columns)
-            self._pack(b, b.address_at(batch | {rows: first, X: column}), panel, terms, width)
-            with k.repeat(output.lo[rows], output.hi[rows], tile.rows) as row:
-                places = [batch | {rows: (row + i).at_most(output.hi[rows] - 1)} for i in range(tile.rows)]
-                sources = [
-                    _in_words(a, a.address_at(place | {X: first}), terms, spare + i * DEPTH * _TERM)
-                    for i, place in enumerate(places)
-                ]
-                sums = [k.constant(0)] * tile.sum_count
-                with k.when(terms > 0, sums):
-                    tile.accumulate(k, sums, sources, (k.integer(0), (terms + 1 >> 1) * FLOAT), panel)
-                for i, vectors in enumerate(tile.finish(sums)):
-                    with k.when(row + i < output.hi[rows]):
-                        _add_row(k, output.address_at(places[i] | {X: column}), vectors, width, first > 0)
-
-    def _pack(self, b: View, start: Pointer, panel: Pointer, terms: Int, width: Int) -> None:
+    def pack(self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer) -> None:
         """A last term that has no neighbour gets a zero."""
         k, step = b.k, self.tile.step_bytes
-        depth_stride, column_stride = b.stride[self.rows], b.stride[X]
+        (terms, depth_stride), (width, column_stride) = steps, columns
 
         def store(word: Int, column: Int, words: Int) -> None:
-            if self.tile.arithmetic.widens(k.isa):
+            if self.arithmetic.widens(k.isa):
                 halves = words.split("i16")
                 words = halves.shuffle([*range(0, halves.lanes, 2), *range(1, halves.lanes, 2)])
             k.write(panel + (word * step + column * FLOAT), words)
@@ -106,10 +87,3 @@ def _in_words(a: View, start: Pointer, terms: Int, spare: Pointer) -> Pointer:
 def _copy_strided(k: Builder, start: Pointer, stride: Int, count: Int, target: Pointer) -> None:
     with k.loop(0, count) as index:
         k.write(target + index * _TERM, k.read(Int, "i16", start + index * stride))
-
-
-def _add_row(k: Builder, target: Pointer, sums: list[Float], width: Int, continues: Int) -> None:
-    for v, vector in enumerate(sums):
-        address, count = target + v * k.lanes * FLOAT, width - v * k.lanes
-        earlier = k.load(address, k.select(continues, count, k.integer(0)))
-        k.store(address, earlier.bits() + vector.bits(), count)

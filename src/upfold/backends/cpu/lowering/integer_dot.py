@@ -4,7 +4,7 @@ from math import prod
 
 from upfold.backends.axes import AXES, NCHW, Box, X, tensor_axes
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
-from upfold.backends.cpu.kernels.integer_dot import DEPTH, IntegerProduct
+from upfold.backends.cpu.kernels.integer_dot import IntegerProduct
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import Call, Input, Stage
 from upfold.backends.cpu.target import Target
@@ -18,7 +18,7 @@ def integer_dot_stage(node: Node, sizes: Sizes, target: Target) -> Stage:
     depth, columns = (max(size, 1) for size in sizes.shape(b.shape[-2:]))
     words, vectors = Arithmetic.PAIRS.words(depth), target.vectors(columns)
     # As runs of one word, which rules out folding.
-    tile = best_tile(1, min(words, DEPTH // 2), vectors * target.lanes, MANY_ROWS, Arithmetic.PAIRS, target)
+    tile = best_tile(1, min(words, 128), vectors * target.lanes, MANY_ROWS, Arithmetic.PAIRS, target)
     kernel = IntegerProduct(tile, tensor_axes(y.rank)[-2])
 
     def cycles(box: Box) -> float:
