@@ -12,6 +12,10 @@ from upfold.support.errors import Error
 FAULT_WORDS = 4
 
 
+class OutOfRange(Error, IndexError):
+    """Callers of PyTorch and NumPy expect the latter."""
+
+
 def index_error(labels: Sequence[str], least: int, size: int, index: int) -> Error:
     message = CheckIndex.complaint.format(least, size, index)
-    return Error(f"at node {labels[0]!r}: {message}" if labels else message)
+    return OutOfRange(f"at node {labels[0]!r}: {message}" if labels else message)
