@@ -6,19 +6,12 @@ import wave
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
-from onnx import TensorProto
 from PIL import Image
 from text_detectors import installed_file
 
 import upfold
-from upfold.frontends.onnx import cut_graph
-from upfold.frontends.onnx.mixed.sessions import open_alone
-from upfold.frontends.onnx.mixed.submodel import tensor_type
-from upfold.runtime.handover.region import Region
-from upfold.runtime.handover.reports import trace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXEC = ["-m", "upfold", "exec"]
@@ -70,35 +63,6 @@ def test_piper_writes_the_same_speech(tmp_path):
 def test_speech_example(tmp_path):
     python(EXAMPLES / "speak.py", "Good morning.", tmp_path / "speech.wav")
     assert read_sound(tmp_path / "speech.wav").std() > 0.02
-
-
-def test_kokoro_runs():
-    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    style = np.zeros((1, 256), np.float32)  # its voices are files of their own
-    feed = {
-        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 0]]),
-        "style": style,
-        "speed": np.ones(1, "f"),
-    }
-    model = upfold.load(path)
-    (got,), (expected,) = model.run(feed).values(), onnxruntime.InferenceSession(path).run(None, feed)
-    assert got.shape == expected.shape
-    assert np.isfinite(got).all()
-    # Its phases wrap, so a change of 1e-7 gives another wave in ONNX Runtime too. Regions can be compared.
-    file, errors = model._file, []
-    steps, values, _ = trace(model._mixed, feed)
-    for step in steps:
-        if isinstance(step, Region):
-            types = dict.fromkeys(step.inputs, tensor_type(TensorProto.FLOAT))
-            cut = cut_graph(file.model.graph, step.inputs, step.outputs)
-            session = open_alone(file, cut, types, model._mixed.settings.host).session
-            theirs = session.run(step.outputs, {name: values[name] for name in step.inputs})
-            errors += [
-                np.linalg.norm(values[name] - y) / np.linalg.norm(y)
-                for name, y in zip(step.outputs, theirs, strict=True)
-            ]
-    print(f"largest difference {max(errors):.1e}")
-    assert max(errors) < 1e-4
 
 
 def test_portrait_example(tmp_path):

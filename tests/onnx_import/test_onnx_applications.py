@@ -1,4 +1,4 @@
-"""The models of whole applications, in a process that cannot import ONNX Runtime."""
+"""The models of whole applications, with no help from ONNX Runtime."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import hf_hub_download
-from onnx_sketch import run_onnxruntime
+from onnx_sketch import assert_close, run_onnxruntime
 from processes import run_python
 from text_detectors import installed_file, scanned_page
 
@@ -27,6 +27,7 @@ OCR_MODELS = [
 
 
 def run_alone(path, arrays, folder):
+    """In a process that cannot import ONNX Runtime."""
     script = """
         import sys
         sys.modules["onnxruntime"] = None
@@ -83,3 +84,31 @@ def test_piper_with_noise():
         with mock.patch.object(program._Call, "draw", draw):
             got = model(*arrays)
         assert_same_speech(got, run_onnxruntime(fed.SerializeToString(), *arrays, *drawn)[0])
+
+
+def test_kokoro():
+    """Its phases wrap, so a change of 1e-7 gives ONNX Runtime too another wave. The halves are compared."""
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    names = [f"/decoder/decoder/generator/{name}_output_0" for name in ("STFT", "Concat_3")]
+    tapped = onnx.load(path)
+    tapped.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    # Its voices are files of their own, so the style is zero.
+    arrays = np.array([[0, 50, 83, 54, 156, 57, 135, 0]]), np.zeros((1, 256), "f"), np.ones(1, "f")
+    wave, spectrum, phases = run_onnxruntime(tapped.SerializeToString(), *arrays)
+
+    own_wave, own_spectrum = upfold.load(path, outputs=["waveform", names[0]])(*arrays)
+    assert own_wave.shape == wave.shape
+    assert np.isfinite(own_wave).all()
+    # The source's phase is a running sum of thousands of radians, in float32.
+    assert np.linalg.norm(own_spectrum - spectrum) < 1e-2 * np.linalg.norm(spectrum)
+    second_half = upfold.load(path, inputs=["input_ids", "style", "speed", names[1]])
+    assert_same_speech(second_half(*arrays, phases), wave)
+
+
+def test_minilm():
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = upfold.load(path)
+    for batch, length in ((1, 12), (3, 37)):
+        tokens = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+        arrays = tokens, np.int64(np.arange(length) < length - 5 * np.arange(batch)[:, None]), 0 * tokens
+        assert_close(model(*arrays), run_onnxruntime(path, *arrays)[0])

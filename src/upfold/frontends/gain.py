@@ -10,6 +10,7 @@ from math import prod
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Node
 from upfold.ir.ops.conv import Conv, Filter
+from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.ops.view import View
 from upfold.ir.values import Value
 
@@ -49,6 +50,10 @@ def seconds_saved(
             calls[node.labels] = host.call if is_matrix and len(op.windows) == 1 else host.conv_call
             work += node.terms(sizes) * _PRODUCT_SECONDS * _share_saved(host, weights)
             work -= host.watching * weights.weight.size * is_matrix
+        elif isinstance(op, Recurrence):
+            # Its products wait for their weights, so the share that is saved is about their peak time.
+            calls[node.labels] = host.call
+            work += node.terms(sizes) * _PRODUCT_SECONDS
         elif not isinstance(op, View):
             calls[node.labels] = host.call
             work += host.element * prod(sizes.shape(node.output.shape))

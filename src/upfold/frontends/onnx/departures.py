@@ -61,7 +61,7 @@ def _resize_op(node: Call) -> Resize:
     op, shape = resize_op(node), node.value().shape
     if op.aspect_policy != "stretch":
         raise _own_way("keep_aspect_ratio_policy")
-    if node.integer("exclude_outside", 0):
+    if node.integer("exclude_outside", 0) and not op.filter:
         raise _own_way("exclude_outside")
     axes = [_resized_axis(op, wanted, shape[axis], axis) for axis, wanted in enumerate(op.axes)]
     return replace(op, axes=tuple(axes), float32_positions=True)
@@ -183,6 +183,7 @@ LIKE_ONNXRUNTIME: dict[str, Converter] = {
             lambda node: _on_computed(node, "int") and _may_divide_by_zero(node), "a divisor that may be 0"
         ),
     ),
+    **dict.fromkeys(("DFT", "STFT"), _unless(lambda node: True, "bins whose phase is only rounding error")),
     "Attention": _unless(lambda node: node.wants(3), "its scores as an output"),
     "Cast": _unless(lambda node: numpy_type(node.integer("to")).name.startswith("float8"), "8-bit floats"),
     "LpPool": _unless(may_depart, "this padding"),
