@@ -13,6 +13,7 @@ from upfold.ir.ops.base import permute
 from upfold.ir.ops.view import Reshape, Strided, Transpose, View
 from upfold.support.types import MAX_RANK
 
+_FEWEST_ROWS = 4  # a kernel's tight loop is over its rows
 _MOST_PIECES = 8  # into which a copy with one run too many is cut
 
 
@@ -142,5 +143,7 @@ def _piece(loops: list[_Loop], source: Size, target: Size) -> Piece:
             channels, last, orders = last, other, (NCHW, NHWC)
         first, *outer = outer or [_Loop(1, 0, 0)]
         outer = [first, channels, *outer]
+    elif len(outer) > 1 and isinstance(outer[-1].size, int) and outer[-1].size < _FEWEST_ROWS:
+        outer[-2:] = outer[-1], outer[-2]
     shape, *strides = zip(*outer, last, strict=True)
     return Piece(shape, (Restride(source, strides[0]), Restride(target, strides[1])), orders)

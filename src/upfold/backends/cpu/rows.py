@@ -43,7 +43,7 @@ def fuse_rows(layouts: Layouts) -> Layouts:
             readers[x].add(last)
     fused: dict[Node, list[Node]] = {}
     for last, group in groups.items():
-        if group[1:] and any(isinstance(node.op, Reduce) for node in group):
+        if any(isinstance(node.op, Reduce) for node in group) and _may_join(last, [last], layouts):
             fused |= {node: [] for node in group} | {last: [_fused(group[::-1], _row_axis(last, layouts))]}
     return replace(layouts, nodes=[new for node in layouts.nodes for new in fused.get(node, [node])])
 

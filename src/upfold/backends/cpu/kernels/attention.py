@@ -7,6 +7,7 @@ which it reads where they lie. Only the queries and the result are transposed.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 
 from upfold.backends.axes import AXES, X
 from upfold.backends.cpu.codegen.builder import Builder
@@ -16,7 +17,7 @@ from upfold.backends.cpu.kernels.formulas import bind
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
 from upfold.backends.cpu.kernels.panels import Side, pack_panel, panel_bytes
 from upfold.backends.cpu.kernels.shuffles import transpose
-from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.ir.composites.statistics import LARGEST_FLOAT32
 
@@ -30,6 +31,7 @@ class Attend(Kernel):
 
     tile: DotTile
     axis: int  # along which queries and keys follow each other
+    lines: int  # of the cache, that are prefetched of each key and value
     score: Formula
     power: Formula  # of a score and the largest so far
     quotient: Formula
@@ -87,7 +89,7 @@ class _Block:
             count = (length - first).at_most(KEYS)
             self._multiply_keys(first, count)
             tops = self._find_tops(first, count, state[:vectors])
-            totals, fades = self._weigh(count, tops), list(map(self._power.loaded(k), state, tops))
+            totals, fades = self._weigh(first, count, tops), list(map(self._power.loaded(k), state, tops))
             self._add_values(first, count, fades)
             state[:] = tops + list(map(Float.plus_product, totals, state[vectors:], fades))
         self._finish(state[vectors:])
@@ -126,10 +128,18 @@ class _Block:
                 tops[v] = k.isa.at_least(k, top, value)
         return tops
 
-    def _weigh(self, count: Int, tops: list[Float]) -> list[Float]:
+    def _weigh(self, first: Int, count: Int, tops: list[Float]) -> list[Float]:
         """Turns the scores into weights, and returns their sums."""
         k, power, totals = self._k, self._power.loaded(self._k), [self._k.constant(0)] * len(tops)
+        (_, keys, values, *_), axis = self._arguments.inputs, self._kernel.axis
+        wanted = [
+            (view.address_at(self._batch | {axis: first + ahead}), view.stride[axis])
+            for view, ahead in ((values, 0), (keys, KEYS))
+        ]
         with k.repeat(0, count, 1, totals) as key:
+            # Heads lie side by side, so their rows are too far apart for the hardware to follow.
+            for (start, stride), line in product(wanted, range(self._kernel.lines)):
+                k.prefetch(start + key * stride + line * CACHE_LINE, level=2)
             for v, top in enumerate(tops):
                 address = self._vector(self._scores[0], key, v)
                 weight = power(k.load(address), top)

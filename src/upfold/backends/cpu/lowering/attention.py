@@ -7,6 +7,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.attention import Attend
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.formula import compile_formula
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.stage import Call, Input, Stage
 from upfold.backends.cpu.target import FMAS_PER_CYCLE, Target
 from upfold.backends.guards import Specializer
@@ -14,6 +15,7 @@ from upfold.ir.expr import functions
 from upfold.ir.expr.core import Operand
 from upfold.ir.graph import Node
 from upfold.ir.ops.attention import Attention
+from upfold.support.integers import ceil_div
 
 _SOFTMAX_CYCLES = 7  # for a vector of scores
 
@@ -30,7 +32,7 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
         compile_formula(op.quotient, ("full", "full")),
         strict=True,
     )
-    kernel = Attend(tile, axis, score, power, quotient)
+    kernel = Attend(tile, axis, min(ceil_div(depth * FLOAT, CACHE_LINE), 4), score, power, quotient)
     per_vector = (length + 4 * lanes) * (
         (depth + width) / FMAS_PER_CYCLE + _SOFTMAX_CYCLES + score.operations
     )

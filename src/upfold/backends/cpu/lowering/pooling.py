@@ -36,7 +36,10 @@ def pool_order(op: Pool, source: Value, target: Target) -> Order | None:
         w.dilation > 1 or w.kernel > MOST_PLAIN_TERMS for w in op.windows
     ):
         return NHWC
-    return NCHW if isinstance(channels := source.shape[1], int) and channels <= target.lanes // 4 else None
+    channels, width = (
+        size if isinstance(size, int) else target.lanes for size in (source.shape[1], source.shape[-1])
+    )
+    return NCHW if channels <= target.lanes // 4 else NHWC if width < target.lanes <= channels else None
 
 
 def pool_stage(

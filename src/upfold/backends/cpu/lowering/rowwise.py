@@ -19,8 +19,7 @@ from upfold.ir.ops.map import Map
 from upfold.ir.ops.reduce import MOST_PLAIN_TERMS, Reduce
 from upfold.ir.values import Value
 
-_MOST_ROWS = 16  # in a block: more than a core keeps in flight
-_PASS_CYCLES = 12  # for each row, beside its vectors
+_PASS_CYCLES = 6  # for each row, beside its vectors
 
 
 def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specializer, target: Target) -> Stage:
@@ -40,7 +39,8 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
         target.vectors(longest) * target.vector_bytes,
         order[-1],
     )
-    block = min(max(L1_BYTES // (4 * length * FLOAT), 1), _MOST_ROWS)
+    # Rows that are read only once need not stay in the cache.
+    block = target.lanes if len(passes) == 1 else min(max(L1_BYTES // (2 * length * FLOAT), 1), target.lanes)
     per_row = sum(
         _PASS_CYCLES
         + (1 + each.formula.operations / 2) * target.vectors(length if "full" in each.formula.kinds else 1)
@@ -50,7 +50,7 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
     reach = reach_along(inner, all_of(length)) if size == length else None
     rows = (*node.output.shape[: op.axis], size, *node.output.shape[op.axis + 1 :])
     return Stage(
-        f"{', '.join(each.totals.statistic for each in passes if each.totals)} and more along rows",
+        f"{', '.join(each.totals.statistic for each in passes if each.totals)} along rows",
         tuple(Input(x, reach if x.shape == rows else None) for x in node.inputs),
         lambda: [Call(kernel, RowRecord.words(block=block, pitch=pitch))],
         lambda box: prod(box) / box[inner] * per_row,
@@ -64,11 +64,16 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
 def _passes(
     op: Rowwise, inputs: tuple[Value, ...], is_long: bool
 ) -> tuple[tuple[Pass, ...], tuple[float, ...]]:
-    """A reduction shares the pass of the map before it, if it reads that."""
+    """A reduction shares the pass of the map that it reads."""
     numbers, uses = {x: i for i, x in enumerate(inputs)}, Counter(x for node in op.nodes for x in node.inputs)
     passes: list[Pass] = []
     scalars: list[float] = []
-    for before, node in zip((None, *op.nodes), op.nodes, strict=False):
+    places = {node.output: place for place, node in enumerate(op.nodes)}
+    nodes = sorted(
+        op.nodes,
+        key=lambda n: places.get(n.inputs[0], -1) + 0.5 if isinstance(n.op, Reduce) else places[n.output],
+    )
+    for before, node in zip((None, *nodes), nodes, strict=False):
         x, y = node.inputs[0], node.output
         if not (isinstance(node.op, Reduce) and before and isinstance(before.op, Map) and before.output is x):
             kinds: list[OperandKind] = ["repeated" if v.shape[op.axis] == 1 else "full" for v in node.inputs]
