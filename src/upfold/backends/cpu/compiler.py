@@ -20,6 +20,7 @@ from upfold.backends.cpu.stage import Table, Tensor
 from upfold.backends.cpu.views import flatten, view_count
 from upfold.backends.derived import Derived, Detacher, known_values
 from upfold.backends.guards import Specializer
+from upfold.backends.idle_moves import without_idle_moves
 from upfold.backends.layouts import lay_out
 from upfold.backends.placement import Layouts
 from upfold.ir.dims import Dim, Sizes, less
@@ -61,7 +62,8 @@ def prepare_graph(graph: Graph) -> Graph:
 
 def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, threads: int) -> Executable:
     specializer = Specializer(sizes)
-    fused = attach_epilogues((Conv,), specializer.same_shape)(graph)
+    settled = without_idle_moves(graph, specializer) if lowering.varied else graph
+    fused = attach_epilogues((Conv,), specializer.same_shape)(settled)
     layouts = fuse_rows(lay_out(fused, specializer, partial(lowering.required_order, specializer)))
     # An empty tensor needs no work, but its steps must suit the next input too.
     tensors = {

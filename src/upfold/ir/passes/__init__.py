@@ -13,10 +13,12 @@ from upfold.ir.passes.hoist_means import hoist_means
 from upfold.ir.passes.hoist_slices import hoist_slices
 from upfold.ir.passes.limit_ranks import limit_ranks
 from upfold.ir.passes.merge_pointwise import merge_pointwise
+from upfold.ir.passes.share_indices import share_indices
 
 # Transposes would hide neighbours from the folds, and so would fused expressions.
 # A convolution that has changed places with a resize may have a new neighbour to merge with.
 _PASSES = (
+    share_indices,
     hoist_maps,
     cancel_transposes,
     cancel_reshapes,

@@ -15,7 +15,6 @@ from upfold.backends.cpu.lowering import (
     attention,
     basic,
     dot,
-    indexing,
     integer_dot,
     look_up,
     pooling,
@@ -40,7 +39,6 @@ from upfold.ir.ops.attention import Attention
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.dot import Dot
-from upfold.ir.ops.gather import Gather
 from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.pad import Pad
@@ -116,8 +114,6 @@ class Lowering:
             case Pool():
                 pads = specializer.fact(_pads, op, x.shape)
                 return pooling.pool_stage(op, pads, x, specializer.sizes.shape(y.shape), order, target)
-            case Reduce("argmax", (axis,)):
-                return indexing.arg_max_stage(axis, x, shape, order)
             case Reduce(_, axes) if (
                 order == NHWC and axes[0] >= 2 and total_type(op.statistic, x.dtype) == "float32"
             ):
@@ -142,8 +138,6 @@ class Lowering:
                 return resampling.repeat_padding_stage(op, x, order, target)
             case DepthToSpace():
                 return self._depth_to_space(op, x, shape)
-            case Gather():
-                return indexing.gather_stage(x, node.inputs[1], order)
             case Copy() if layouts.orders[x] is None:
                 return basic.strided_copy_stage(x, order)
             case Copy() if layouts.order(x) != order:
@@ -161,7 +155,7 @@ class Lowering:
         for axis, (ahead, _) in zip(tensor_axes(x.rank), op.pads, strict=True):
             before[axis] = ahead
         amounts = [ahead for ahead in before if isinstance(ahead, int)]
-        if len(amounts) < len(before):
+        if len(amounts) < len(before) or (x.rank > 2 and 1 in op.axes and is_symbolic(x.shape[1])):
             return basic.sized_pad_stage(x, tuple(before), order, op.value, self.target)
         reach = [Footprint(before=-ahead, after=-ahead) if ahead else SAME for ahead in amounts]
         if x.rank > 2 and 1 in op.axes:
@@ -182,9 +176,7 @@ def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
     match node.op:
         case Dot() | Attention() | Recurrence():
             return True
-        case Reduce("argmax"):
-            return False
-        case Map() | LookUp() | Copy() | Gather() | Reduce() | Rowwise():
+        case Map() | LookUp() | Copy() | Reduce() | Rowwise() | Pad(mode="constant"):
             return NHWC not in (layouts.orders[node.inputs[0]], layouts.orders[node.output])
     return isinstance(node.op, positions.OPERATORS) and layouts.orders[node.output] != NHWC
 
