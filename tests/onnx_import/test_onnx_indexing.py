@@ -76,6 +76,7 @@ CASES = [
     case("Scatter", floats(3, 40), indices(40, 3, 5), floats(3, 5), axis=1, opset=10),
     case("ScatterND", floats(4, 5, 6, 7), indices(4, 3, 9, 2), floats(3, 9, 6, 7), reduction="add"),
     case("ScatterND", floats(4, 5), indices(4, 0, 2), floats(0)),
+    case("ScatterND", floats(4), indices(4, 3, 0), floats(3, 4), reduction="max"),
     case("ReverseSequence", floats(9, 4, 21), np.array([0, 9, 1, 4])),
     case("ReverseSequence", floats(3, 40), np.array([40, 7, 2]), batch_axis=0, time_axis=1),
     case(

@@ -57,7 +57,8 @@ def _scatter(b: Builder, node: Call, put: Callable[[Value, Value, Reduction], Va
         return put(x, updates, _REDUCTIONS[reduction])
     wide = x.dtype if x.dtype in ("uint64", "float64") else "int64" if x.is_integer else "float32"
     total = put(b.cast(x, wide), b.cast(updates, wide), "add")
-    count = put(*(b.broadcast(constant(1, "int32"), value.shape) for value in (x, updates)), "add")
+    one = constant(1, "int32")
+    count = put(b.broadcast(one, x.shape), b.broadcast(one, updates.shape), "add")
     divide = arithmetic.floor_divide if x.is_integer else lambda total, count: total / count
     return b.map(divide, total, count, dtype=x.dtype)
 

@@ -1,6 +1,7 @@
 """Converters for the operators that count, rank and find positions."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from math import ceil, isfinite
 from typing import Any, Literal, cast
 
@@ -36,7 +37,7 @@ def range_(b: Builder, node: Call) -> Value:
 def _count(start: float, limit: float, delta: float) -> int:
     if not delta or not isfinite((limit - start) / delta):
         raise Malformed(f"a range cannot go from {start} to {limit} in steps of {delta}")
-    return max(-((start - limit) // delta) if isinstance(delta, int) else ceil((limit - start) / delta), 0)
+    return max(ceil((Fraction(limit) - Fraction(start)) / delta), 0)
 
 
 def trilu(b: Builder, node: Call) -> Value:
@@ -98,6 +99,7 @@ def hardmax(b: Builder, node: Call) -> Value:
 
 
 def top_k(b: Builder, node: Call) -> Sequence[Value]:
+    node.flag("sorted", True)  # with 0, any order will do
     largest, x = node.flag("largest", True), node.value()
     axis = positive_axis(node.integer("axis", -1), x.rank)
     counts = [node.integer("k")] if "k" in node.attributes else node.sizes(1, "k")

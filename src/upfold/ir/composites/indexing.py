@@ -14,7 +14,7 @@ from upfold.ir.composites.shaping import squeeze
 from upfold.ir.dims import Dims, Size, less, product
 from upfold.ir.ops.indexing import CheckIndex, Gather, Reduction, Scatter
 from upfold.ir.values import Value, constant
-from upfold.support.errors import Error
+from upfold.support.errors import Error, Unsupported
 from upfold.support.types import MAX_RANK
 
 MOST_SIZES = 64  # in a list of them that is worked on while building
@@ -107,6 +107,9 @@ def put_nd(
     from_end: bool = True,
 ) -> Value:
     """The counterpart of `take_nd`."""
+    if indices.shape[-1:] == (0,):  # each update is of the whole tensor
+        zeros = b.broadcast(constant(0), (*indices.shape[:-1], 1))
+        return b.reshape(put_nd(b, b.raise_rank(x, x.rank + 1), zeros, updates, reduction), x.shape)
     coordinates = _coordinates(b, x, indices, 0)
     shape = (*indices.shape[:-1], *x.shape[len(coordinates) :])
     b.require.same_shape(updates.shape, shape, "updates must have shape {}, got {}", shape, updates.shape)
@@ -175,7 +178,9 @@ def _flat_positions(b: Builder, x: Value, indices: Sequence[Value], axis: int, f
 
 def _coordinates(b: Builder, x: Value, indices: Value, batch_dims: int) -> list[Value]:
     depth, last = indices.shape[-1] if indices.rank else 0, indices.rank - 1
-    if not isinstance(depth, int) or not 0 < depth <= x.rank - batch_dims or not 0 <= batch_dims <= last:
+    if not isinstance(depth, int):
+        raise Unsupported("a free count of coordinates")
+    if not 0 < depth <= x.rank - batch_dims or not 0 <= batch_dims <= last:
         raise Error(f"indices of shape {indices.shape} do not suit a tensor of shape {x.shape}")
     return [squeeze(b, b.slice(indices, last, i, 1), [last]) for i in range(depth)]
 

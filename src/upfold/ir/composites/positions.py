@@ -26,7 +26,12 @@ def iota(b: Builder, count: Size, axis: int = 0, rank: int = 1) -> Value:
 def arange(b: Builder, start: Value, step: Value, count: Size) -> Value:
     """`start + i * step`, for two scalars of the result's type."""
     steps = iota(b, count)
-    if start.is_constant and step.is_constant and (start.dtype, start.array, step.array) == ("int64", 0, 1):
+    if (
+        start.dtype == "int64"
+        and start.is_constant
+        and step.is_constant
+        and start.array == step.array - 1 == 0
+    ):
         return steps
     # A short list of sizes stays known.
     if (

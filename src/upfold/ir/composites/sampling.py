@@ -53,7 +53,7 @@ def affine_grid(b: Builder, theta: Value, shape: Sequence[Size], align_corners: 
 
     def coordinate(size: Expr, i: Expr) -> Expr:
         if align_corners:
-            return where_less(1.0, size, (i * 2.0 + 1.0 - size) / (size - 1.0), -1.0)
+            return where_less(1.0, size, (i * 2.0 + 1.0 - size) / (size - 1.0), 0.0)
         return (i * 2.0 + 1.0 - size) / size
 
     def column(i: int) -> Value:

@@ -66,7 +66,7 @@ class Sample(Op):
         batch, channels, *_ = np.indices(x.shape, sparse=True)
         total = np.zeros((), np.float64)
         for taps in product(*along_axes):
-            positions, weights = zip(*taps, strict=True)
+            positions, weights = ([tap[i] for tap in taps] for i in range(2))
             values = x[batch, channels, *(position.astype(np.intp) for position in positions)]
             total = total + np.where(reduce(np.minimum, positions) < 0, 0, values) * reduce(
                 np.multiply, weights

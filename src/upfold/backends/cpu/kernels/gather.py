@@ -88,7 +88,7 @@ class TakeAlong(Kernel):
             walk(box_of(output, self.axes[:-1]), *views, fixed=fixed) as (origin, place, target),
         ):
             step = k.integer(0) if inner == self.axis else source.stride[inner]
-            with vectors_between(k, *box[inner], k.lanes) as i:
+            with vectors_between(k, output.lo[inner], output.hi[inner], k.lanes) as i:
                 if inner == self.axis and self.axes[:-1]:
                     # Reads that jump about a row hide from the processor that the next row is wanted.
                     k.prefetch(origin + source.stride[self.axes[-2]] + i.at_most(last) * pitch, 1)

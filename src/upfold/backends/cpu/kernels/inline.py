@@ -9,5 +9,5 @@ from upfold.ir.expr.core import Expr
 
 
 def evaluate_inline(k: Builder, expr: Expr, operands: Sequence[Number]) -> Number:
-    formula, scalars = compile_formula(expr, ("full",) * len(operands))
+    formula, scalars = compile_formula(expr, kinds=())
     return formula.evaluate(k, dict(enumerate(operands)), [k.constant(value) for value in scalars])

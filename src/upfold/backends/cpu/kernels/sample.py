@@ -47,7 +47,7 @@ class Interpolate(Kernel):
             at = gathered(given, given.address_at(row), spilled(k, columns * given.stride[X]))
             operands, taps = [at, source.hi[axis].to_float().splat(k.lanes)], []
             for tap in self.op.taps():
-                place, weight = (evaluate_inline(k, part, operands) for part in tap)
+                place, weight = (evaluate_inline(k, part, operands).to_float() for part in tap)
                 index = place.to_int()
                 taps.append(_Tap(index.at_least(0).resized("i64") * source.stride[axis], weight, index >> 31))
             along_axes.append(taps)

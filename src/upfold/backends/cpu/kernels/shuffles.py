@@ -60,7 +60,7 @@ def pair_up(a: Float, b: Float, half: int) -> Float:
     return first.shuffle([*picks, *(first.lanes + i for i in picks)], second).split("i32").as_float()
 
 
-def across_lanes(vector: Float, combine: Callable[[Float, Float], Float]) -> Float:
+def across_lanes(vector: V, combine: Callable[[V, V], V]) -> V:
     """All lanes combined, in every lane."""
     for bit in range(vector.lanes.bit_length() - 1):
         vector = combine(vector, vector.shuffle([lane ^ 1 << bit for lane in range(vector.lanes)]))

@@ -5,7 +5,7 @@ the low half, so no two entries are equal.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
@@ -54,7 +54,8 @@ class _Leaders:
         self.carry[:] = [k.select(wins, key, self.carry[0]), k.select(wins, positions, self.carry[1])]
 
     def overall(self) -> Int:
-        k, (keys, positions) = self._source.k, self.carry
+        k = self._source.k
+        keys, positions = cast(list[Int], self.carry)
         flip = _LAST_POSITION * self._ranking.last_first
         leads = keys.equals(across_lanes(keys, Int.at_most))
         first = across_lanes(k.select(leads, positions ^ flip, positions.like(_LAST_POSITION)), Int.at_most)
@@ -213,7 +214,8 @@ class _Entries:
 
     def _sort(self, filled: Int) -> None:
         """Merges runs of doubling width, each only as far as the count. No branch depends on the entries."""
-        k, state = self._k, [*self._lists, self._k.integer(1)]
+        k = self._k
+        state: Carry = [*self._lists, k.integer(1)]
         none = k.integer((1 << 2 * self._half - 1) - 1, self._entry)
         with k.until_done(state) as again:
             runs, merged, width = state

@@ -30,7 +30,7 @@ class KeepBoxes(Kernel):
                         for i in range(CORNERS)
                     ]
                     exists = k.integers(range(k.lanes)) < kept[0] - state[0]
-                    hits = exists & evaluate_inline(k, overlaps(), [*box, *others, k.broadcast(allowed.base)])  # type: ignore[operator]
+                    hits = exists & evaluate_inline(k, overlaps(), [*box, *others, k.broadcast(allowed.base)])
                     state[:] = [state[0] + k.lanes, hits.any()]
                     again.append(~state[1] & (state[0] < kept[0]))
                 with k.when(~state[1], kept):

@@ -192,8 +192,9 @@ class _Stages:
     def _whole_lines(self, place: int) -> Input:
         """Only a fixed length bounds the scratch that a nested producer would take."""
         length = self._x.shape[place]
-        fixed = isinstance(length, int) and length > 0
-        return Input(self._x, reach_along(self._axes[place], all_of(int(length))) if fixed else None)
+        if isinstance(length, int) and length:
+            return Input(self._x, reach_along(self._axes[place], all_of(length)))
+        return Input(self._x)
 
     def _following(self, box: Box, inner: int) -> float:
         by_rows = self._extents[1][inner] == 1
