@@ -15,7 +15,6 @@ from upfold.backends.cpu.lowering import (
     attention,
     basic,
     dot,
-    integer_dot,
     look_up,
     pooling,
     positions,
@@ -122,8 +121,6 @@ class Lowering:
                 return reduce.reduce_stage(op, x, shape, order, target)
             case Rowwise():
                 return rowwise.rowwise_stage(op, node, order, specializer, target)
-            case Dot() if x.dtype == "int16":
-                return integer_dot.integer_dot_stage(node, specializer.sizes, target)
             case LookUp():
                 return look_up.look_up_stage(x, node.inputs[1], order, target)
             case Dot():
