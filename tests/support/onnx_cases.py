@@ -16,8 +16,11 @@ REFUSED_LIST = Path(__file__).with_name("onnx_refused_cases.txt")
 REFUSED = frozenset(REFUSED_LIST.read_text().split())
 # Their results are random, or depend on a locale that may not be installed.
 UNREPEATABLE = ("test_bernoulli", "test_training_dropout", "test_strnorm")
-# They expect the logarithm of a sum such as 1 + 3e-8, which their own nodes round to 1.
-_IMPOSSIBLE = re.compile("test_logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?$")
+# The first expect the logarithm of a sum such as 1 + 3e-8, which their own nodes round to 1. The others
+# expect the rounding errors of NumPy's FFT, 2e-7 where the exact result is 0.
+_IMPOSSIBLE = re.compile(
+    "test_logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?$|test_dft_inverse(_opset19)?$"
+)
 _OUT_OF_SCOPE = re.compile("Loop|Scan|Optional.*|Sequence.*|.*(To|From)Sequence")
 
 

@@ -61,9 +61,17 @@ def by_onnxruntime(data, feed):
 def is_known_to_differ(data):
     """ONNX Runtime departs from the specification in some automatic padding, and garbles odd Casts.
 
-    Its random numbers are others, and so is its order where none is asked for.
+    Its random numbers are others, and so is its order where none is asked for. Its positions on a
+    grid overflow.
     """
-    for node in onnx.ModelProto.FromString(data).graph.node:
+    graph = onnx.ModelProto.FromString(data).graph
+    for node in graph.node:
+        if node.op_type == "GridSample" and any(
+            (np.abs(onnx.numpy_helper.to_array(t)) > 2**31).any()
+            for t in graph.initializer
+            if t.name in node.input
+        ):
+            return True
         given = {attribute.name: attribute for attribute in node.attribute}
         if (
             {"saturate", "sorted"} & given.keys()

@@ -6,6 +6,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from onnx_cases import REFUSED, numeric_cases, with_constants
 from onnx_sketch import Sketch
+from quantized_seeds import QUANTIZED
+from signal_seeds import SIGNAL_SEEDS
 
 from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.source_node import SourceNode
@@ -42,7 +44,9 @@ class _Seed(Sketch):
     def whole(self, *outputs):
         results = list(map(helper.make_empty_tensor_value_info, outputs))
         graph = helper.make_graph(self.nodes, "seed", self.inputs, results, self.initializers)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        domains = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        opsets = [helper.make_opsetid(*pair) for pair in sorted(domains.items())]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def _convolutions(s, x):
@@ -219,7 +223,7 @@ def seed_models():
     plain = [name for name, operator in OPERATORS.items() if "unary" in repr(operator.convert)]
     plain += ["Celu", "Gelu"]
     floats = [_convolutions, _transposed, _one_axis, _pools, _gate, _resizes, _movement, _halves, _arithmetic]
-    floats += [_sizes, _folded_shapes, _views, _products, _normalizations]
+    floats += [_sizes, _folded_shapes, _views, _products, _normalizations, *SIGNAL_SEEDS]
     others = [_folded_sums, _folded_logic, _quantized_convolution, _quantized_others, _integers]
     others += [
         _mixed,
@@ -230,7 +234,7 @@ def seed_models():
         *(_activations(*plain[start::4]) for start in range(4)),
     ]
     plans = [
-        *((build, 24, f32, PICTURE) for build in floats + others),
+        *((build, 24, f32, PICTURE) for build in floats + others + QUANTIZED),
         *((build, 19, np.float16, PICTURE) for build in floats),
         *((build, 18, f32, ("n", 4, "h", "w")) for build in floats),
         (_old, 9, f32, PICTURE),

@@ -31,21 +31,21 @@ def expand(b: Builder, node: Call) -> list[Value | None]:
 def _definition(node: Call) -> tuple[Any, dict[str, AttributeProto]]:
     """The function for this node, and its attributes' defaults."""
     onnx, domain = import_onnx(), node.proto.domain if node.op_type != node.proto.op_type else ""
-    imports = {entry.domain: entry.version for entry in node.file.model.opset_import} | {"": node.file.opset}
-    if not onnx.defs.has(node.proto.op_type, imports.get(domain, 0), domain):
-        raise Unsupported("a version that the installed onnx package does not define")
-    schema = onnx.defs.get_schema(node.proto.op_type, imports[domain], domain)
+    opset, newest = node.file.opset, onnx.defs.onnx_opset_version()
+    version = 1 if domain else opset  # as in `check_version`
+    if not 0 < opset <= newest or not onnx.defs.has(node.proto.op_type, version, domain):
+        raise Unsupported(f"opset {opset}, in which the installed onnx package does not define it")
+    schema = onnx.defs.get_schema(node.proto.op_type, version, domain)
+    imports = [onnx.helper.make_opsetid(*pair) for pair in {"": opset, domain: version}.items()]
     if len(node.inputs) > len(node.proto.input):
         raise Unsupported("a subgraph that reads outer tensors")
     types = {name: _type(node.value(index)) for index, name in enumerate(node.inputs) if name}
     try:  # the functions' builders trust their nodes
-        onnx.shape_inference.infer_node_outputs(
-            schema, node.proto, types, opset_imports=node.file.model.opset_import
-        )
+        onnx.shape_inference.infer_node_outputs(schema, node.proto, types, opset_imports=imports)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise Malformed(f"it does not follow the specification: {str(error)!r}") from None
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
-    version = max((v for v in versions if v <= node.file.opset), default=versions[0])
+    version = max((v for v in versions if v <= opset), default=versions[0])
     if schema.has_context_dependent_function:
         listed = [types[name].SerializeToString() if name else b"" for name in node.inputs]
         text = schema.get_context_dependent_function_with_opset_version(
