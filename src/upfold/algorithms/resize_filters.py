@@ -23,7 +23,8 @@ class Bands(NamedTuple):
     def apply(self, x: Array, axis: int) -> Array:
         inputs = self.first[:, None] + np.arange(self.weights.shape[1])
         terms = np.moveaxis(x, axis, -1).take(inputs, -1, mode="clip") * self.weights.astype(np.float64)
-        return np.moveaxis(terms.sum(-1, where=inputs <= self.last[:, None]), -1, axis)
+        sums: Array = terms.sum(-1, where=inputs <= self.last[:, None])
+        return np.moveaxis(sums, -1, axis)
 
 
 @dataclass(frozen=True)

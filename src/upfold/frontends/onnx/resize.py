@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -64,7 +64,7 @@ def _blending(node: Call) -> tuple[Mode, ResizeFilter | None]:
     mode, antialias = node.choice("mode", "nearest", (*get_args(Mode), "cubic")), node.flag("antialias")
     # With two taps, dropping the one outside is the same as clamping it.
     if mode == "nearest" or (mode == "linear" and not antialias):
-        return mode, None
+        return cast(Mode, mode), None
     if not math.isfinite(a := node.number("cubic_coeff_a", -0.75)):
         raise Malformed(f"cubic_coeff_a must be finite, got {a}")
     return "linear", ResizeFilter(a if mode == "cubic" else None, antialias, node.flag("exclude_outside"))

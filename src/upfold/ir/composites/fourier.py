@@ -110,7 +110,7 @@ def _by_convolution(b: Builder, x: Value, length: int, bins: int, sign: int) -> 
     """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, so between two chirps the transform is a convolution."""
     chirp, size = _roots(sign * np.arange(length) ** 2, 2 * length), 1 << (2 * length - 2).bit_length()
     response = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
-    y = _transform(b, _times(b, x, chirp[: x.shape[-2]]), size, size, -1)  # type: ignore[misc]
+    y = _transform(b, _times(b, x, chirp[: x.shape[-2]]), size, size, -1)
     y = _transform(b, _times(b, y, np.fft.fft(response) / size), size, bins, 1)
     return _times(b, y, chirp[:bins])
 
@@ -153,4 +153,4 @@ def _matrix(points: int, parts: int, bins: int, length: int, sign: int) -> Array
 def _roots(powers: Array, length: int) -> Array:
     """Of the first root of unity. Those on the axes are exact."""
     roots = np.exp(2j * np.pi / length * (powers % length))
-    return np.where(4 * powers % length, roots, roots.round())
+    return np.asarray(np.where(4 * powers % length, roots, roots.round()))

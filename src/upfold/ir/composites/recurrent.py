@@ -19,7 +19,7 @@ from upfold.ir.expr.functions import sigmoid, tanh
 from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error
-from upfold.support.types import Array, DType
+from upfold.support.types import Array
 
 Function = Callable[[Expr], Expr]
 
@@ -149,7 +149,7 @@ class _Cell:
         self._numbers = count()
         self._products = [self._name() for _ in range(gates)]
         self._rounds: list[list[Expr]] = []
-        self._present = mask and self._operand(b.reshape(mask, (*mask.shape, 1, 1)))
+        self._present = None if mask is None else self._operand(b.reshape(mask, (*mask.shape, 1, 1)))
 
     def slot(self, initial: Value | None = None) -> Operand:
         b, slot = self._b, self._name()
@@ -160,7 +160,7 @@ class _Cell:
         b.require.same_shape(
             initial.shape, wanted, "an initial state must have shape {}, got {}", wanted, initial.shape
         )
-        self._slots[slot] = b.raise_rank(b.transpose(_stored_as(b, initial, "float32"), (1, 0, 2)), 4)
+        self._slots[slot] = b.raise_rank(b.transpose(b.cast(initial, "float32"), (1, 0, 2)), 4)
         return slot
 
     def drive(self, state_bias: Array | None) -> list[Expr]:
@@ -172,7 +172,7 @@ class _Cell:
             if bias is not None
         ]
         matrix = constant(weights.reshape(self._directions * self._gates * self.units, -1).T, "float32")
-        sums = matmul(b, _stored_as(b, x, "float32"), matrix, np.sum(biases, 0) if biases else None)
+        sums = matmul(b, b.cast(x, "float32"), matrix, np.sum(biases, 0) if biases else None)
         sums = b.reshape(sums, (*x.shape[:2], self._directions, self._gates * self.units))
         return [self._operand(b.slice(sums, 3, gate * self.units, self.units)) for gate in range(self._gates)]
 
@@ -205,7 +205,7 @@ class _Cell:
             output = b.map(
                 lambda y, present: where_less(0.0, present, y, 0.0), output, self._operands[self._present]
             )
-        return [_stored_as(b, y, self._x.dtype) for y in (output, *map(self._final, histories))]
+        return [b.cast(y, self._x.dtype) for y in (output, *map(self._final, histories))]
 
     def _final(self, history: Value) -> Value:
         b, (time, batch, _, units) = self._b, history.shape
@@ -224,7 +224,3 @@ class _Cell:
     def _name(self) -> Operand:
         """It gets the operator's own number for it once all are known."""
         return Operand(next(self._numbers))
-
-
-def _stored_as(b: Builder, x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else b.map(lambda x: x, x, dtype=dtype)

@@ -9,7 +9,7 @@ from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.dot import ABSENT
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, sweep
 from upfold.backends.cpu.kernels.resample import Table
-from upfold.backends.cpu.llvm.emitter import FLOAT, Count
+from upfold.backends.cpu.llvm.emitter import FLOAT, Carry, Count
 from upfold.backends.cpu.llvm.values import Float, Int
 
 _ROWS = 4  # summed together, which hides the additions' latency and shares the weights
@@ -40,7 +40,7 @@ class ApplyBands(Kernel):
             band = weights.address_at({X: position[self.axis]})
 
             def blend(at: Int, lanes: Count) -> None:
-                state = [k.constant(0), origin + at * source.item]
+                state: Carry = [k.constant(0), origin + at * source.item]
                 with k.repeat(0, last + 1 - first, 1, state) as tap:
                     total = state[0].plus_product(
                         source.load(state[1], lanes), k.broadcast(band + tap * FLOAT)

@@ -51,12 +51,12 @@ def recurrence_stage(node: Node, specializer: Specializer, target: Target) -> St
     operands, initial, matrices = op.parts(node.inputs)
     specializer.assume(minimum(y.shape[2], _FEW_ROWS))
     _, _, batch, _, units = specializer.sizes.shape(y.shape)
-    kinds: list[OperandKind] = ["repeated" if x.shape[3] == 1 else "full" for x in (*initial, *operands)]
+    kinds = tuple[OperandKind, ...]("repeated" if x.shape[3] == 1 else "full" for x in (*initial, *operands))
     rounds, scalars = [], list[float]()
     for (source, exprs), matrix in zip(op.rounds(), matrices, strict=True):
         gates, updates = matrix.array.shape[2], []
         for slot, expr in exprs.items():
-            formula, numbers = compile_formula(expr, (*kinds, *["full"] * gates))
+            formula, numbers = compile_formula(expr, kinds + ("full",) * gates)
             updates.append(Update(slot, formula, len(scalars)))
             scalars += numbers
         columns, rows = target.vectors(units) * target.lanes * gates, min(max(batch, 1), _MOST_ROWS)
@@ -70,7 +70,7 @@ def recurrence_stage(node: Node, specializer: Specializer, target: Target) -> St
     ]
     return Stage(
         f"recurrence, tile {rounds[0].tile}",
-        tuple(map(Input, (y, *operands, *initial, *tables))),
+        (*map(Input, (y, *operands, *initial)), *map(Input, tables)),
         lambda: [Call(kernel)],
         lambda box: box[STEP] * box[DIRECTION] * _step_cycles(kernel, box[BATCH], box[UNIT], target),
         NCHW,

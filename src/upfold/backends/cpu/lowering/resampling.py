@@ -86,10 +86,8 @@ def resize_stage(
             reach[place] = (
                 all_of(shape[1]) if place == C else Footprint(_RUN, advance, 0, advance + taps, table=table)
             )
-        given, description = (
-            Input(source, tuple(reach)),
-            f"{op.filter or op.mode} resize of axes {sorted(axis for axis, *_ in group)}",
-        )
+        given = Input(source, tuple(reach))
+        description = f"{op.filter or op.mode} resize of axes {sorted(axis for axis, *_ in group)}"
         if op.filter:
             weights = Table(Derived(_band_weights, (op, x.shape, axis)), "float32")
             source = _bands_stage(
@@ -131,13 +129,8 @@ def repeat_padding_stage(op: Pad, x: Value, order: Order, target: Target) -> Sta
     """Pads one axis. Its table turns back, so a box is taken to read as far as any mirror image could."""
     (axis,) = op.axes
     place, (before, after), given = tensor_axes(x.rank)[axis], op.pads[axis], Input(x)
-    if (
-        op.mode != "wrap"
-        and place != C
-        and isinstance(before, int)
-        and isinstance(after, int)
-        and min(before, after) >= 0
-    ):
+    is_local = op.mode != "wrap" and place != C
+    if is_local and isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0:
         given = Input(x, reach_along(place, Footprint(before=-before - 2 * after, after=before)))
     table = Table(Derived(_padding_table, (op, x.shape[axis], axis)))
     kernel = Resample(order, (place,), linear=False)
@@ -156,6 +149,7 @@ def _resize_table(op: Resize, shape: Shape, axis: int) -> Array:
 
 
 def _band_ends(bands: Bands) -> Taps:
+    """The executor reads these as it does any resize's. Their weights are not used."""
     return Taps(bands.first, bands.last, bands.weights[:, 0])
 
 
