@@ -201,6 +201,9 @@ def broadcast(a: Size, b: Size) -> Size:
         return b
     if isinstance(a, int):
         return a
+    # A range over an axis has such a length, since the algebra may not know that no size is negative.
+    if a == maximum(b, 0) or b == maximum(a, 0):
+        return b if a == maximum(b, 0) else a
     # A chain of residual sums stays one flat atom.
     first, second = _broadcast_parts(a), _broadcast_parts(b)
     if set(first) < set(second):
