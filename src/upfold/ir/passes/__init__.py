@@ -9,6 +9,7 @@ from upfold.ir.passes.fold_resizes import fold_resizes
 from upfold.ir.passes.fold_scales import fold_into_producers, fold_into_readers
 from upfold.ir.passes.fuse_maps import fuse_maps
 from upfold.ir.passes.hoist_maps import hoist_maps
+from upfold.ir.passes.hoist_masks import hoist_masks
 from upfold.ir.passes.hoist_means import hoist_means
 from upfold.ir.passes.hoist_slices import hoist_slices
 from upfold.ir.passes.limit_ranks import limit_ranks
@@ -20,6 +21,7 @@ from upfold.ir.passes.share_indices import share_indices
 _PASSES = (
     share_indices,
     hoist_maps,
+    hoist_masks,
     cancel_transposes,
     cancel_reshapes,
     fold_pads,
