@@ -119,6 +119,23 @@ def test_weights_may_be_arguments_or_be_changed_in_the_trace():
     check(function, picture(), torch.randn(3, 3, 8, 16)[..., ::2].permute(3, 2, 0, 1), regions=2)
 
 
+def test_a_weight_that_each_call_derives_and_assigns_is_taken():
+    def function(net, x):
+        for conv in (net.a, net.b):
+            conv.weight.data = net.branch.weight.data.flip(2) + conv.bias
+            x = conv(x).relu()
+        return x
+
+    model = Net(function, a=nn.Conv2d(3, 3, 3), b=nn.Conv2d(3, 3, 3), branch=nn.Conv2d(3, 3, 3))
+    compiled, x = compile_with_upfold(model), torch.randn(2, 3, 9, 7)
+    for _ in range(2):
+        model.branch.weight.neg_()
+        result, runs = counting_runs(compiled, x)
+        assert_same(model.b.weight.data, model.branch.weight.flip(2) + model.b.bias)
+        assert_same(result, model(x))
+        assert runs == 1
+
+
 def test_weights_that_upfold_refuses_run_in_pytorch():
     model, x = nn.ConvTranspose2d(8, 8, 4, 2, 1), picture()
     model.weight[0, 0, 0, 0] = torch.inf

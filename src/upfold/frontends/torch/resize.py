@@ -49,6 +49,8 @@ def interpolate(
     else:
         source: Any = node.args[0] if node.args else node.kwargs["input"]
         scale = tuple(map(_whole_factor, sizes(source)[2:], sizes(node)[2:]))
+    if all(factor == 1 for factor in scale):
+        return input
     if all(scale) and (not nearest or all(map(_is_exact_scale, scale))):
         op = Resize.like_torch(count, _MODES[mode], scale, None, bool(align_corners))
     else:

@@ -77,6 +77,11 @@ def is_tensor(value: Any) -> TypeGuard[Node]:
     return isinstance(value, Node) and isinstance(example(value), torch.Tensor)
 
 
+def is_given(node: Node) -> bool:
+    """Whether the trace takes it from outside. With freezing, parameters are attributes, not arguments."""
+    return node.op in ("placeholder", "get_attr")
+
+
 def is_item(node: Node) -> bool:
     """Whether it picks one tensor from the results of an operator that has several."""
     source = node.args[0] if spelling(node) == "getitem" else None

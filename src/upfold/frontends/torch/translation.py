@@ -79,7 +79,7 @@ class Translation:
         node = self._outer.get(node, node) if isinstance(node, Node) else node
         if not is_tensor(node) or not traced.is_runnable(example(node)):
             raise Unsupported("an input that is empty, not on the CPU, or of another type")
-        if node in self._weights and not as_input:
+        if node in self._weights and not (as_input and traced.is_given(node)):
             return self._constant(node)
         if node not in self._values:
             order = traced.memory_order(node, example(node))

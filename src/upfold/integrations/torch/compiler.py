@@ -18,7 +18,7 @@ from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.effects import changes_metadata
 from upfold.integrations.torch.partition import Stretch, log, log_refusal, partition
 from upfold.integrations.torch.region import Region
-from upfold.integrations.torch.tidy import tidy
+from upfold.integrations.torch.tidy import is_deferred, tidy
 from upfold.integrations.torch.weights import find_weights
 from upfold.runtime.arguments import check_target
 from upfold.support import write_watch
@@ -37,12 +37,12 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` may hold `method`. A `mode` tunes only PyTorch's own compiler."""
     method = _method(options or {})
-    if reason := _why_untouched(module, example_inputs):
-        log.info("upfold runs no node of this trace: it %s", reason)
-        return module.forward
     traced = Graph()
     traced.output(traced.graph_copy(module.graph, {}))
     tidy(traced)
+    if reason := _why_untouched(traced, [*example_inputs, *_attributes(module).values()]):
+        log.info("upfold runs no node of this trace: it %s", reason)
+        return module.forward
     weights, host = find_weights(traced), _Host()
     for part in partition(traced, weights):
         if isinstance(part, Node):
@@ -129,14 +129,14 @@ def _method(options: Mapping[str, Any]) -> Method:
     return method
 
 
-def _why_untouched(module: GraphModule, inputs: Sequence[Any]) -> str | None:
-    nodes = module.graph.nodes
+def _why_untouched(graph: Graph, inputs: Sequence[Any]) -> str | None:
+    nodes = graph.nodes
     if not any(map(_may_gain, nodes)):
         return "has no convolution, product or resize"
-    for value in (*inputs, *_attributes(module).values()):
+    for value in inputs:
         if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
             return f"takes a {type(value).__name__}, which may give any operator another meaning"
-    if node := next(filter(changes_metadata, nodes), None):
+    if node := next((n for n in nodes if changes_metadata(n) and not is_deferred(n)), None):
         return f"changes a tensor's shape or memory in place, at {node.name}"
     return None
 

@@ -11,9 +11,9 @@ from torch.fx import Node
 
 from upfold.backends.cpu.execution.fingerprint import Fingerprint
 from upfold.backends.cpu.execution.threads import Pool
-from upfold.frontends.torch.traced import example, traced_shape
+from upfold.frontends.torch.traced import example, is_given, traced_shape
 from upfold.integrations.torch.tensors import is_dense
-from upfold.integrations.torch.weights import is_given, is_module_state
+from upfold.integrations.torch.weights import is_module_state
 from upfold.support import write_watch
 from upfold.support.lazy import cached_property
 

@@ -13,11 +13,11 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from upfold.frontends.torch.operators import convert
-from upfold.frontends.torch.traced import SYMBOLS, example, is_item, is_tensor, spelling
+from upfold.frontends.torch.traced import SYMBOLS, example, is_given, is_item, is_tensor, spelling
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.effects import Effects
 from upfold.integrations.torch.tensors import is_dense
-from upfold.integrations.torch.weights import is_given, is_setting
+from upfold.integrations.torch.weights import is_setting
 from upfold.support.errors import Unsupported
 
 log = logging.getLogger("upfold.torch")

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from upfold.backends.cpu import Program
 from upfold.frontends.torch.operators import RECURRENT, is_decomposed
-from upfold.frontends.torch.traced import call, example, is_tensor, operator_name, stride_order
+from upfold.frontends.torch.traced import call, example, is_given, is_tensor, operator_name, stride_order
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.contents import Contents
 from upfold.integrations.torch.partition import Stretch, log
@@ -19,7 +19,7 @@ from upfold.integrations.torch.prepared import Prepared, PreparedPrograms
 from upfold.integrations.torch.storages import StorageOutputs
 from upfold.integrations.torch.tensors import Input, Output, has_default_strides
 from upfold.integrations.torch.threads import Team, current_team
-from upfold.integrations.torch.weights import is_given, is_module_state
+from upfold.integrations.torch.weights import is_module_state
 from upfold.ir.passes import optimize
 from upfold.runtime.arrays import tensor_to_numpy
 from upfold.support.errors import Error, Unsupported

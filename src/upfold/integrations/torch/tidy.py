@@ -8,7 +8,16 @@ from torch.amp import autocast_mode
 from torch.fx import Graph, Node
 
 from upfold.frontends.torch.operators import overwritten
-from upfold.frontends.torch.traced import example, is_tensor, operator_name, setitem_, sizes, spelling
+from upfold.frontends.torch.traced import (
+    example,
+    is_given,
+    is_tensor,
+    operator_name,
+    setitem_,
+    sizes,
+    spelling,
+)
+from upfold.integrations.torch.effects import changes_metadata
 
 _AUGMENTED: dict[Any, Any] = {
     getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv")
@@ -17,6 +26,7 @@ _AUGMENTED: dict[Any, Any] = {
 
 def tidy(graph: Graph) -> None:
     _drop_idle_autocast(graph)
+    _defer_assignments_to_data(graph)
     for node in list(graph.nodes):
         if spelling(node) in ("expand", "expand_as") and is_tensor(node):
             _leave_to_broadcasting(node)
@@ -31,6 +41,11 @@ def tidy(graph: Graph) -> None:
             continue
         if not node.users:
             graph.erase_node(node)
+
+
+def is_deferred(node: Node) -> bool:
+    """Whether it gives a tensor other memory, once nothing reads that tensor any more."""
+    return "is_deferred" in node.meta
 
 
 def _leave_to_broadcasting(expanded: Node) -> None:
@@ -65,6 +80,27 @@ def _return_target(assignment: Node) -> None:
         if is_part and value.target in _AUGMENTED and len(types) == 1:
             value.target = _AUGMENTED[value.target]
             value.meta["example_value"] = example(value).clone()
+
+
+def _defer_assignments_to_data(graph: Graph) -> None:
+    """Networks that merge their branches at each call set `weight.data`, and then read the weight."""
+    if torch.is_grad_enabled() or graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        return
+    for assignment in graph.find_nodes(op="call_function", target=torch.Tensor.set_):
+        if len(assignment.args) != 2 or len([*filter(is_tensor, assignment.all_input_nodes)]) != 2:
+            continue
+        weight, value = assignment.all_input_nodes
+        readers = [user for user in weight.users if user is not assignment]
+        if not is_given(weight) or any(
+            n < assignment or n.op == "output" or changes_metadata(n) for n in readers
+        ):
+            continue
+        if not any(user.users or user.op == "output" for user in assignment.users):
+            for reader in readers:
+                reader.replace_input_with(weight, value)
+            for node in (assignment, *assignment.users):
+                graph.output_node().prepend(node)
+            assignment.meta["is_deferred"] = True
 
 
 def _drop_idle_autocast(graph: Graph) -> None:

@@ -10,6 +10,7 @@ from upfold.frontends.torch.operators import CONVOLUTIONS, RECURRENT, overwritte
 from upfold.frontends.torch.traced import (
     example,
     has_fixed_shape,
+    is_given,
     is_item,
     is_ordinary,
     is_tensor,
@@ -20,11 +21,6 @@ from upfold.frontends.torch.traced import (
 from upfold.integrations.torch.effects import Effects
 
 _TAKE_WEIGHTS = CONVOLUTIONS | {"batch_norm", "prelu"}
-
-
-def is_given(node: Node) -> bool:
-    """Whether the trace takes it from outside. With freezing, parameters are attributes, not arguments."""
-    return node.op in ("placeholder", "get_attr")
 
 
 def is_module_state(node: Node) -> bool:
