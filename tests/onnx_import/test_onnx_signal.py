@@ -110,3 +110,10 @@ def test_mel_weights(bands, length, low, high):
     weights = s.node("MelWeightMatrix", bands, length, 16000, low, high)
     model = s.model(s.node("MatMul", s.input(None, length // 2 + 1), weights))
     assert_matches_onnxruntime(model, [(7, length // 2 + 1)])
+
+
+@pytest.mark.parametrize(("inputs", "role"), [((0, "", 8), "frame_step"), ((4, "", 0), "frame_length")])
+def test_a_count_of_zero_is_refused_and_not_handed_over(inputs, role):
+    s = Sketch()
+    with pytest.raises(upfold.Error, match=f"{role} must be at least 1"):
+        upfold.load(s.model(s.node("STFT", s.input(1, 32, 1), *inputs)), fallback=True)

@@ -28,7 +28,7 @@ def dft(b: Regions, node: Call) -> Value:
     if onesided and not inverse and x.shape[-1] == 2:
         raise Malformed("only a real signal has a one-sided transform")
     if node.has_input(1):
-        length = _number(node, 1, "dft_length")
+        length = _count(node, 1, "dft_length")
     else:
         points = node.decided(x.shape[axis], "the length of a transform")
         x = b.reshape(x, with_item(x.shape, axis, points))
@@ -41,16 +41,16 @@ def stft(b: Regions, node: Call) -> Value:
     if x.rank != 3:
         raise Malformed(f"its signal must have 3 axes, got shape {x.shape}")
     hop, length = (
-        _number(node, 1, "frame_step"),
-        _number(node, 3, "frame_length") if node.has_input(3) else None,
+        _count(node, 1, "frame_step"),
+        _count(node, 3, "frame_length") if node.has_input(3) else None,
     )
     if node.has_input(2):
         window = node.floats(2, "window", bulk=True)
-        if window.ndim != 1 or length not in (None, len(window)):
+        if window.ndim != 1 or not window.size or length not in (None, len(window)):
             raise Malformed(f"a window of shape {window.shape} does not fit frame_length {length}")
     else:
         length = node.decided(x.shape[1], "the length of a frame") if length is None else length
-        window = np.broadcast_to(np.float32(1), max(length, 0))
+        window = np.broadcast_to(np.float32(1), length)
     return fourier.stft(b, x, window, hop, onesided)
 
 
@@ -58,13 +58,11 @@ def mel_weight_matrix(b: Regions, node: Call) -> Value:
     """Triangles between whole bins, whose corners are evenly spaced on the mel scale."""
     dtype = numpy_type(node.integer("output_datatype", TensorProto.FLOAT)).name
     bands, length, rate = (
-        _number(node, i, name) for i, name in enumerate(("num_mel_bins", "dft_length", "sample_rate"))
+        _count(node, i, name) for i, name in enumerate(("num_mel_bins", "dft_length", "sample_rate"))
     )
     edges = [node.constant(i, "an edge in hertz").astype(np.float64) for i in (3, 4)]
-    if min(bands, length, rate) < 1 or any(
-        edge.size != 1 or not 0 <= edge.item() <= rate / 2 for edge in edges
-    ):
-        raise Malformed("its counts must be positive, and its edges between 0 and half the sample rate")
+    if any(edge.size != 1 or not 0 <= edge.item() <= rate / 2 for edge in edges):
+        raise Malformed("its edges must lie between 0 and half the sample rate")
     b.budget.compute(8 * (length // 2 + 1) * bands)
     low, high = (np.log1p(edge.item() / 700) for edge in edges)
     hertz = 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False))
@@ -88,6 +86,12 @@ def _number(node: Call, index: int, role: str) -> int:
     if len(values := node.indices(index, role) or []) != 1:
         raise Malformed(f"{role} must be one number, got {values}")
     return values[0]
+
+
+def _count(node: Call, index: int, role: str) -> int:
+    if (count := _number(node, index, role)) < 1:
+        raise Malformed(f"{role} must be at least 1, got {count}")
+    return count
 
 
 OPERATORS = {

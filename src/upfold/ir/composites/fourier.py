@@ -151,6 +151,8 @@ def _matrix(points: int, parts: int, bins: int, length: int, sign: int) -> Array
 
 
 def _roots(powers: Array, length: int) -> Array:
-    """Of the first root of unity. Those on the axes are exact."""
-    roots = np.exp(2j * np.pi / length * (powers % length))
-    return np.asarray(np.where(4 * powers % length, roots, roots.round()))
+    """Of the first root of unity. Those on the axes keep float64's error, as in other runtimes.
+
+    Exporters write a phase as `atan(im / re)`, which an exact zero in both would turn into NaN.
+    """
+    return np.asarray(np.exp(2j * np.pi / length * (powers % length)))
