@@ -15,7 +15,7 @@ from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.lowering.basic import Finish
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem, Weights
-from upfold.backends.cpu.stage import SAME, Call, Footprint, Input, Stage, along
+from upfold.backends.cpu.stage import SAME, Call, Footprint, Input, Stage, all_of, along, reach_along
 from upfold.backends.cpu.target import Target
 from upfold.backends.derived import Derived
 from upfold.ir.ops.pool import Pool
@@ -98,9 +98,10 @@ def global_pool_stage(op: Reduce, source: Value, shape: Shape, target: Target) -
         Window(LONGEST_SPAN if axis >= 2 and axis in op.axes else 1)
         for axis in range(len(shape) - 3, len(shape))
     ]
-    return _stage(
-        op, Input(source), windows, [(0, 0)] * 3, prod(shape[axis] for axis in op.axes), shape[1], target
-    )
+    # A row's producer can be nested, as a norm's squares are. The input's edges cut the footprint.
+    reach = reach_along(X, all_of(LONGEST_SPAN)) if op.axes == (len(shape) - 1,) else None
+    terms = prod(shape[axis] for axis in op.axes)
+    return _stage(op, Input(source, reach), windows, [(0, 0)] * 3, terms, shape[1], target)
 
 
 def _stage(
