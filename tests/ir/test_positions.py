@@ -138,6 +138,7 @@ def test_fewer_updates_than_values_and_none():
     for count, result in ((9, wanted), (0, x)):
         arrays = [x, indices[:, :count].copy(), updates[:, :count].copy()]
         check(lambda b, x, i, u: indexing.put_along(b, x, i, u, 1), arrays, result)
+    check(lambda b, *v: indexing.put_along(b, *v, 1), [x[:1], indices[:0], updates[:0]], x[:1], free=False)
 
 
 @pytest.mark.parametrize("shape", [(200_000, 1), (3000, 64), (2, 100_000)])

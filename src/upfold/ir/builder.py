@@ -20,8 +20,11 @@ from upfold.ir.graph import Graph, Node, Signature, needed_nodes
 from upfold.ir.ops.base import Op, Permutation, permute
 from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.conv import Conv, Filter
+from upfold.ir.ops.indexing import Scatter
 from upfold.ir.ops.map import Map, broadcast_shapes
 from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.sort import ArgSort
+from upfold.ir.ops.suppress import Suppress
 from upfold.ir.ops.view import Broadcast, Reshape, Slice, Transpose, View
 from upfold.ir.values import Type, Value, constant
 from upfold.support.errors import Unsupported
@@ -230,14 +233,14 @@ class Builder:
         rearranges = isinstance(op, Reshape | Transpose) and inputs[0].is_constant
         if rearranges and inputs[0].array.flags.c_contiguous and Dim not in map(type, types[0].shape):
             return op.evaluate(inputs[0].array)
-        if is_symbolic((op, *types)):
+        if is_symbolic((op, *types)) or isinstance(op, Suppress):  # which is a loop in Python
             return None
         elements = sum(_elements(shape) for _, shape in types)
         terms = cast(int, op.terms(*(x.shape for x in inputs)))
         symbolic = not all(x.is_constant for x in inputs)
         if symbolic and (not op.moves or elements > _MOST_SYMBOLIC_ELEMENTS):
             return None
-        if isinstance(op, Conv | Pool) and (
+        if isinstance(op, Conv | Pool | ArgSort | Scatter) and (
             terms > _MOST_FOLDED_TAPS or terms * elements > _MOST_FOLDED_PRODUCTS
         ):
             return None

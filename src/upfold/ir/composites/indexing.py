@@ -24,14 +24,13 @@ def checked(b: Builder, indices: Value, size: Size, from_end: bool = True) -> Va
     """Positions in `[0, size)`, as `Gather` and `Scatter` take them."""
     if not indices.is_integer:
         raise Error(f"indices must be integers, got {indices.dtype}")
-    if indices.is_constant and indices.array.size and not isinstance(size, int):
-        b.budget.compute(8 * indices.array.size)
+    if indices.is_constant and indices.array.size:
+        b.budget.compute(indices.array.nbytes)  # they may stand for many more than they store
         low, high = int(indices.array.min()), int(indices.array.max())
-        if from_end or low >= 0:
-            _require_inside(b, low, size)
-            _require_inside(b, high, size)
+        for index in (low, high):
+            _require_inside(b, index, size, from_end)
         if low >= 0:
-            return constant(indices.array, "int64")
+            return constant(indices.array, "int32" if high < 2**31 else "int64")
     return b.add(CheckIndex(from_end), indices, b.raise_rank(constant(size, "int64"), indices.rank))
 
 
@@ -159,7 +158,7 @@ def _as_slice(b: Builder, x: Value, indices: Value, axis: int, from_end: bool) -
     return b.slice(x, axis, ends[0] + x.shape[axis] * less(ends[0], 0) * from_end, count, step)
 
 
-def _require_inside(b: Builder, index: Size, size: Size, from_end: bool = True) -> None:
+def _require_inside(b: Builder, index: Size, size: Size, from_end: bool) -> None:
     least = -size if from_end else 0
     complaint = (CheckIndex.complaint, least, size, index)
     b.require.at_least(index, least, *complaint)

@@ -113,10 +113,8 @@ def deformed_taps(
     `offsets` has a channel for each of the `groups`, taps and axes, and `mask` for each group and tap.
     """
     (batch, channels, *sizes), rank = x.shape, len(windows)
-    kernel, outputs = (
-        [w.kernel for w in windows],
-        [w.output_size(b.require, n) for w, n in zip(windows, sizes, strict=True)],
-    )
+    kernel = [window.kernel for window in windows]
+    outputs = [window.output_size(b.require, n) for window, n in zip(windows, sizes, strict=True)]
     taps, planes = prod(kernel), batch * groups
     for given, count in ((offsets, rank), (mask, 1)):
         if given:
@@ -130,14 +128,10 @@ def deformed_taps(
     for axis, (window, tap) in enumerate(zip(windows, np.indices(kernel), strict=True)):
         start = constant(window.pads(sizes[axis])[0], "int64")
         taps_at = constant(tap.reshape(taps, *[1] * (rank + 1)) * window.dilation)
-        terms = (
-            b.slice(offsets, 2, axis, 1),
-            iota(b, outputs[axis], axis, rank),
-            window.stride,
-            taps_at,
-            start,
+        terms = (b.slice(offsets, 2, axis, 1), iota(b, outputs[axis], axis, rank), window.stride, taps_at)
+        at = b.map(
+            lambda shift, i, step, tap, pad: i * step + tap - pad + shift, *terms, start, dtype="float32"
         )
-        at = b.map(lambda shift, i, step, tap, pad: i * step + tap - pad + shift, *terms, dtype="float32")
         coordinates.append(b.reshape(at, sampled))
     y = b.add(
         Sample("linear", "zeros", "pixels"), b.reshape(x, (planes, channels // groups, *sizes)), *coordinates

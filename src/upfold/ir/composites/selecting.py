@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from upfold.ir.builder import Builder
@@ -11,7 +12,7 @@ from upfold.ir.composites.ranking import comparable
 from upfold.ir.composites.shaping import flatten, unsqueeze
 from upfold.ir.dims import Size, minimum, product
 from upfold.ir.expr import arithmetic, functions
-from upfold.ir.expr.core import Expr, convert, equal
+from upfold.ir.expr.core import Expr, convert, equal, where
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.indexing import Gather, Scatter
 from upfold.ir.ops.scan import Scan
@@ -98,15 +99,14 @@ def non_max_suppression(
     `corners` are (pictures, boxes, 4) and `scores` (pictures, classes, boxes). Only higher scores take part.
     """
     pictures, classes, length = scores.shape
-    counts, candidates, lists = (
-        b.broadcast(constant(length, "int64"), (pictures, classes, 1)),
-        length,
-        pictures * classes,
-    )
+    candidates, lists = length, pictures * classes
+    counts = b.broadcast(constant(length, "int64"), (pictures, classes, 1))
     if least_score:
         passes = b.map(lambda score, least: convert(score > least, "int32"), scores, least_score)
         counts = b.cast(statistics.reduce(b, "sum", passes, [2]), "int64")
         candidates = size_of(b.map(functions.relu, statistics.reduce(b, "max", counts, [0, 1])))
+        # Equal values cost the sort least.
+        scores = b.map(lambda score, least: where(score > least, score, -inf), scores, least_score)
     order = b.add(ArgSort(2, candidates, Ranking(descending=True, nan_first=False)), scores)
     ranked = b.add(Gather(2), unsqueeze(b, corners, [1]), unsqueeze(b, order, [3]))
     inputs = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from upfold.ir.access import Access, Whole, broadcasting, in_place
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dims, less, product
+from upfold.ir.dims import Dims, Size, less, maximum, product
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Expr, Operand
 from upfold.ir.ops.base import Op, Permutation, with_item
@@ -134,6 +134,9 @@ class Scatter(Op):
         else:
             getattr(np, self.reduction).at(result, places, updates.ravel())
         return [result]
+
+    def terms(self, *shapes: Dims) -> Size:
+        return 1 + shapes[2][self.axis] // maximum(shapes[0][self.axis], 1)
 
     def permuted(self, order: Permutation) -> Op:
         return Scatter(order.index(self.axis), self.reduction)

@@ -6,10 +6,11 @@ import numpy as np
 
 from upfold.ir.access import Access, Whole, in_place
 from upfold.ir.conditions import Requirements
-from upfold.ir.dims import Dims, Size
+from upfold.ir.dims import Dims, Size, maximum
 from upfold.ir.ops.base import Op, Permutation, with_item
 from upfold.ir.ops.indexing import require_arithmetic
 from upfold.ir.values import Type, Value
+from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _LONGEST_AXIS = 2**31 - 1  # kernels keep positions in 32 bits
@@ -54,7 +55,7 @@ class ArgSort(Op):
         return [np.moveaxis(order[..., : self.count], -1, self.axis)]
 
     def terms(self, *shapes: Dims) -> Size:
-        return shapes[0][self.axis] if self.count == 1 else 1
+        return ceil_div(shapes[0][self.axis], maximum(self.count, 1))
 
     def permuted(self, order: Permutation) -> Op:
         return replace(self, axis=order.index(self.axis))

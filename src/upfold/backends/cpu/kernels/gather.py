@@ -27,7 +27,7 @@ from upfold.ir.ops.indexing import Reduction, combined
 
 _SHORTEST_RUN = 4  # fewer elements are faster moved one by one
 # A row that is wanted so much later has its start fetched, after which the processor sees the pattern.
-_ROWS_AHEAD, _LINES_AHEAD = 6, 3
+_ROWS_AHEAD, _LINES_AHEAD = 12, 3
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,8 @@ class CheckIndices(Kernel):
                 wrong &= k.integers(range(k.lanes)) < lanes
             with k.when(wrong.any()):
                 k.write(fault.call, k.integer(1))
-                fault.least, fault.size_of_axis, fault.index = (
-                    least,
-                    size,
-                    index.lane(wrong.lane_bits().trailing_zeros()),
-                )
+                fault.least, fault.size_of_axis = least, size
+                fault.index = index.lane(wrong.lane_bits().trailing_zeros())
             k.store(target, k.select(wrong, index.like(0), index + (index >> 63 & size)), lanes)
 
         with walk(rows, source, output) as (origin, target):
@@ -75,40 +72,57 @@ class TakeAlong(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         output, (source, positions), inner = arguments.output, arguments.inputs, self.axes[-1]
-        box, pitch, last = box_of(output, self.axes), source.stride[self.axis], source.hi[self.axis] - 1
-        views, fixed = (source, positions, output), {source: self.axis}
+        box, views = box_of(output, self.axes), (source, positions, output)
         rows, count = rows_of(box, *views, apart=self.axis)
         by_rows = _is_one_for_each_row(positions, inner, count) & int(inner != self.axis)
         by_vectors = positions.stride[inner].equals(positions.item) & output.stride[inner].equals(output.item)
         by_vectors &= (output.length(inner) >= k.lanes) & int(source.dtype == output.dtype)
-        with k.when(~(by_rows | by_vectors)), walk(box, *views, fixed=fixed) as (origin, place, target):
-            copy_element(source, output, origin + _position(positions, place, last) * pitch, target)
+        if inner != self.axis:
+            with k.when(by_rows):
+                self._copy_rows(rows, count, *views)
+        with k.when(by_vectors):
+            self._gather_vectors(*views)
+        pitch, last = source.stride[self.axis], source.hi[self.axis] - 1
         with (
-            k.when(by_vectors),
-            walk(box_of(output, self.axes[:-1]), *views, fixed=fixed) as (origin, place, target),
+            k.when(~(by_rows | by_vectors)),
+            walk(box, *views, fixed={source: self.axis}) as (origin, place, target),
         ):
-            step = k.integer(0) if inner == self.axis else source.stride[inner]
-            with vectors_between(k, output.lo[inner], output.hi[inner], k.lanes) as i:
-                if inner == self.axis and self.axes[:-1]:
-                    # Reads that jump about a row hide from the processor that the next row is wanted.
-                    k.prefetch(origin + source.stride[self.axes[-2]] + i.at_most(last) * pitch, 1)
-                places = _position(positions, place + i * positions.item, last, k.lanes)
-                offsets = spilled(k, places * pitch + k.integers(range(k.lanes)) * step)
-                k.write(target + i * output.item, gathered_bits(source, origin + i * step, offsets))
-        if inner == self.axis:
-            return
-        with k.when(by_rows):
-            steps = source.stride[inner], output.stride[inner]
-            lead = positions.stride[self.axes[-2] if self.axes[:-1] else inner] * _ROWS_AHEAD
-            end = positions.address_at({axis: positions.hi[axis] - 1 for axis in self.axes}).to_int()
-            with walk(rows, *views, fixed=fixed) as (origin, place, target):
-                later = place + lead
-                later = k.select(later.to_int().within(place.to_int(), end), later, place)
-                coming = origin + _position(positions, later, last) * pitch
-                for line in range(_LINES_AHEAD):
-                    k.prefetch(coming + (count * source.item - 1).at_most(line * CACHE_LINE), 1)
-                origin += _position(positions, place, last) * pitch
-                copy_line(source, output, origin, target, count, steps)
+            copy_element(source, output, origin + _position(positions, place, last) * pitch, target)
+
+    def _copy_rows(self, rows: Ranges, count: Int, source: View, positions: View, output: View) -> None:
+        k, inner, pitch, last = source.k, self.axes[-1], source.stride[self.axis], source.hi[self.axis] - 1
+        steps, size = (source.stride[inner], output.stride[inner]), count * source.item
+        lead = k.integer(0)
+        for stride in (positions.stride[axis] for axis in self.axes):
+            lead = k.select(stride.equals(0), lead, stride * _ROWS_AHEAD)
+        end = positions.address_at({axis: positions.hi[axis] - 1 for axis in self.axes}).to_int()
+        with walk(rows, source, positions, output, fixed={source: self.axis}) as (origin, place, target):
+            with k.when((place + lead).to_int().within(place.to_int(), end)):
+                k.prefetch(coming := origin + _position(positions, place + lead, last) * pitch, 1)
+                with k.when(size >= _LINES_AHEAD * CACHE_LINE):
+                    for line in range(1, _LINES_AHEAD):
+                        k.prefetch(coming + line * CACHE_LINE, 1)
+            copy_line(
+                source, output, origin + _position(positions, place, last) * pitch, target, count, steps
+            )
+
+    def _gather_vectors(self, source: View, positions: View, output: View) -> None:
+        k, (*outer, inner), pitch = source.k, self.axes, source.stride[self.axis]
+        step, last = k.integer(0) if inner == self.axis else source.stride[inner], source.hi[self.axis] - 1
+        with (
+            walk(box_of(output, outer), source, positions, output, fixed={source: self.axis}) as (
+                origin,
+                place,
+                target,
+            ),
+            vectors_between(k, output.lo[inner], output.hi[inner], k.lanes) as i,
+        ):
+            if inner == self.axis and outer:
+                # Reads that jump about a row hide from the processor that the next row is wanted.
+                k.prefetch(origin + source.stride[outer[-1]] + i.at_most(last) * pitch, 1)
+            places = _position(positions, place + i * positions.item, last, k.lanes)
+            offsets = spilled(k, places * pitch + k.integers(range(k.lanes)) * step)
+            k.write(target + i * output.item, gathered_bits(source, origin + i * step, offsets))
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,9 @@ class _Stages:
 
     def scatter(self, op: Scatter) -> Stage:
         axis = self._axes[op.axis]
-        loops, count, size = self._loops(axis), self._extents[2][axis], max(self._extents[0][axis], 1)
+        updated = (a for a, size in zip(self._axes, self._inputs[2].shape, strict=True) if size != 1)
+        loops = self._loops(axis, *updated)
+        count, size = self._extents[2][axis], max(self._extents[0][axis], 1)
 
         def cycles(box: Box) -> float:
             offered = tuple(count if a == axis else n for a, n in enumerate(box))
