@@ -1,5 +1,7 @@
 """Matrix products of 8-bit tensors, and zero points that are computed. All sums are exact."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -7,6 +9,7 @@ from onnx_sketch import optimized, run_onnxruntime, steps
 from quantized_sketch import MICROSOFT, TypedSketch, f32, integer_convolutions, run_checked, store
 
 import upfold
+from upfold.backends.cpu import program
 
 SX, ZX, SW, SY, ZY = f32(0.031), np.uint8(101), f32(0.0023), f32(0.043), np.uint8(90)
 
@@ -183,6 +186,15 @@ def test_a_dynamic_layer_scales_its_sums_in_one_expression(s):
     assert [type(node.op).__name__ for node in whole] == ["Conv", "Map"]
     x = s.normal(1, 7, 40)
     np.testing.assert_array_equal(run(model, x), run_onnxruntime(model, x)[0], strict=True)
+
+
+def test_a_new_zero_point_compiles_nothing(s):
+    q, _, zero = dynamic(s, s.input(3, 40))
+    model = s.model(s.node("MatMulInteger", q, s.bytes("int8", 40, 24), zero))
+    loaded, x = upfold.load(model, fallback=False), s.normal(3, 40)
+    loaded(x)
+    with mock.patch.object(program, "compile_graph", side_effect=AssertionError):
+        np.testing.assert_array_equal(loaded(x + 2), run_onnxruntime(model, x + 2)[0], strict=True)
 
 
 @pytest.mark.parametrize("op_type", ["DynamicQuantizeMatMul", "MatMulIntegerToFloat"])

@@ -31,9 +31,9 @@ def _between(b: Regions, node: Call, plain: _Plain, tensors: Sequence[int], resu
     def parameters(index: int, dtype: DType) -> tuple[Value, Value]:
         return single(b, node.real(index)), single(b, zero_point_of(node, index + 1, dtype))
 
-    dtype = byte_input(node, tensors[0]).dtype
-    reals = [dequantize(b, x := byte_input(node, i), *parameters(i + 1, x.dtype)) for i in tensors]
-    return quantize(b, plain(b, node, *reals), *parameters(result, dtype))
+    stored = {index: byte_input(node, index) for index in tensors}
+    reals = [dequantize(b, x, *parameters(index + 1, x.dtype)) for index, x in stored.items()]
+    return quantize(b, plain(b, node, *reals), *parameters(result, stored[tensors[0]].dtype))
 
 
 def _operator(plain: _Plain, count: int = 1, attributes: tuple[str, ...] = (), first: int = 0) -> Operator:

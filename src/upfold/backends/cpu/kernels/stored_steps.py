@@ -21,7 +21,7 @@ def with_short_roundings(expr: Expr, to_bytes: bool) -> Expr:
         match node.primitive, arguments:
             case "sub", [stored, Scalar(zero)] if stored in rebuilt and zero == rebuilt[stored].zero:
                 return _less(rebuilt[stored], zero)
-        result = replace(node, arguments=tuple(arguments))
+        result: Expr = replace(node, arguments=tuple(arguments))
         if (steps := steps_of(result)) and node.type == "float32" and steps.high - steps.low < _WIDEST:
             rebuilt[result := _less(steps, 0)] = steps
         return result
