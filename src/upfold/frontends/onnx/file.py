@@ -66,6 +66,12 @@ class ModelFile:
         """Where external data may lie."""
         return data_folders(self.path) if self.path else []
 
+    @cached_property
+    def functions(self) -> dict[tuple[str, str, str], Any]:
+        """The file's own, by domain, name and overload. They cannot replace a standard operator."""
+        own = (it for it in self.model.functions if it.domain not in STANDARD_DOMAINS)
+        return {(it.domain, it.name, it.overload): it for it in own}
+
     def locate(self, tensor: TensorProto) -> Stretch:
         size = byte_count(tensor)
         key = (size, *((entry.key, entry.value) for entry in tensor.external_data))

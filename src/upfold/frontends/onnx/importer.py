@@ -27,6 +27,8 @@ def import_network(
     file: ModelFile, cut: Cut, allowed: Allowed, input_infos: list[TensorInfo] | None = None
 ) -> Imported | Staged:
     inputs = describe_inputs(file.model, cut) if input_infos is None else input_infos
+    if file.functions:
+        expanded_nodes(file.model, [node.proto for node in cut.nodes])  # for its limits
     _convert(conversion := Conversion(file, allowed), cut, inputs, Error)
     staging, specialize = conversion.staging, partial(_specialize, file, cut, inputs, allowed)
     if not all(name in conversion.values for name in cut.outputs):
