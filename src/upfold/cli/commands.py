@@ -37,6 +37,9 @@ Shapes = Annotated[
         "--shape", metavar="[NAME=]SHAPE", help="Such as 1x3x640x640, for each input that has free sizes."
     ),
 ]
+SignatureName = Annotated[
+    str | None, typer.Option("--signature", metavar="NAME", help="Which signature of a TFLite file to take.")
+]
 Threads = Annotated[int | None, typer.Option(help="How many threads to use. [default: one for each core]")]
 Device = Annotated[str, typer.Option(help="cpu, opencl or opencl:N, as `upfold devices` lists them.")]
 
@@ -49,6 +52,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("outputs.npz"),
     threads: Threads = None,
     device: Device = "cpu",
+    signature: SignatureName = None,
     tile: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Work in tiles, such as 1024 or 32x256x256, with the same result."),
@@ -58,7 +62,7 @@ def run(
     use_threads(threads)
     if output.suffix.lower() not in (".npz", ".npy"):
         raise Error(f"the output must be an .npz file, or an .npy file for a lone array, got {output}")
-    model = load(model_file, device=device)
+    model = load(model_file, signature=signature, device=device)
     if output.suffix.lower() == ".npy" and len(model.outputs) > 1:
         raise Error(f"the model has {len(model.outputs)} outputs, so the output must be an .npz file")
     files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
@@ -80,15 +84,16 @@ def explain(
     model_file: ModelFile,
     shapes: Shapes = None,
     device: Device = "cpu",
+    signature: SignatureName = None,
     graph: Annotated[
         bool, typer.Option("--graph", help="Print the graph before and after the passes, for all sizes.")
     ] = False,
 ) -> None:
     """Show a model's steps: their nodes and methods, and where they run."""
     if graph:
-        _print_graphs(model_file, device)
+        _print_graphs(model_file, signature, device)
         return
-    model = load(model_file, device=device)
+    model = load(model_file, signature=signature, device=device)
     steps = model.explain(_input_shapes(shapes or [], model.inputs))
     for role, tensors in (("input", model.inputs), ("output", model.outputs)):
         for info in tensors:
@@ -102,11 +107,12 @@ def bench(
     repeats: Annotated[int, typer.Option(help="How many runs to time.")] = 20,
     threads: Threads = None,
     device: Device = "cpu",
+    signature: SignatureName = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds.")] = False,
 ) -> None:
     """Time a model and each of its steps, on random inputs."""
     use_threads(threads)
-    model = load(model_file, device=device)
+    model = load(model_file, signature=signature, device=device)
     sizes = _input_shapes(shapes or [], model.inputs)
     inputs = {info.name: _random_input(info, sizes[info.name]) for info in model.inputs}
     steps = [
@@ -131,10 +137,11 @@ def tune(
     model_file: ModelFile,
     shapes: Shapes = None,
     device: Device = "opencl",
+    signature: SignatureName = None,
     tries: Annotated[int, typer.Option(help="How many tilings to time for each convolution.")] = 12,
 ) -> None:
     """Find the fastest tilings for a model's convolutions on an OpenCL device, and store them."""
-    model = load(model_file, device=device)
+    model = load(model_file, signature=signature, device=device)
     sizes = _input_shapes(shapes or [], model.inputs)
     tuned = model.tune({info.name: _random_input(info, sizes[info.name]) for info in model.inputs}, tries)
     before, after = (f"{seconds * 1e3:.3f} ms" for seconds in (tuned.default_seconds, tuned.best_seconds))
@@ -161,8 +168,8 @@ def use_threads(threads: int | None) -> None:
         set_num_threads(threads)
 
 
-def _print_graphs(model_file: Path, device: str) -> None:
-    graphs = imported_graphs(model_file, device)
+def _print_graphs(model_file: Path, signature: str | None, device: str) -> None:
+    graphs = imported_graphs(model_file, device, signature)
     if not graphs:
         print("ONNX Runtime runs the whole model.")
     for title, graph in graphs.items():
@@ -222,8 +229,8 @@ def _input_shapes(arguments: Sequence[str], inputs: Sequence[TensorInfo]) -> dic
             raise Error(f"--shape takes sizes such as 1x3x640x640{named}, got {text!r}")
         shapes[next_input(name, inputs, shapes).name] = tuple(map(int, re.split("[x,]", text)))
     for info in inputs:
-        fixed = tuple(size for size in info.shape if isinstance(size, int))
-        if info.name not in shapes and fixed != info.shape:
+        fixed = info.stored_shape or tuple(size for size in info.shape if isinstance(size, int))
+        if info.name not in shapes and len(fixed) != len(info.shape):
             raise Error(
                 f"input {info.name!r} has free sizes, {describe_shape(info.shape)}: set them with --shape"
             )
