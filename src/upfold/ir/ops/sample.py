@@ -63,11 +63,11 @@ class Sample(Op):
             [[evaluate(part, [along, size]) for part in tap] for tap in self.taps()]
             for along, size in zip(coordinates, x.shape[2:], strict=True)
         ]
-        batch, channels, *_ = np.indices(x.shape, sparse=True)
+        planes = np.ix_(*map(np.arange, x.shape))[:2]
         total = np.zeros((), np.float64)
         for taps in product(*along_axes):
             positions, weights = ([tap[i] for tap in taps] for i in range(2))
-            values = x[batch, channels, *(position.astype(np.intp) for position in positions)]
+            values = x[*planes, *(position.astype(np.intp) for position in positions)]
             total = total + np.where(reduce(np.minimum, positions) < 0, 0, values) * reduce(
                 np.multiply, weights
             )
