@@ -1,6 +1,6 @@
 """The names of types that all packages share."""
 
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +8,20 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 Layout = Literal["channels_first", "channels_last"]
-# With "direct", nothing trades accuracy for speed.
+# With "direct", layers multiply just what their definitions do.
 Method = Literal["auto", "direct"]
+# The least accuracy that products may have.
+Precision = Literal["float32", "tfloat32", "bfloat16"]
+
+
+class Numerics(NamedTuple):
+    """What the caller lets a back end trade for speed."""
+
+    method: Method = "auto"
+    precision: Precision = "float32"
+
+
+DEFAULT_NUMERICS = Numerics()
 
 # What elementwise expressions compute in, each promoted to those after it.
 ComputeType = Literal["bool", "int32", "uint32", "int64", "uint64", "float32", "float64"]
@@ -31,7 +43,8 @@ CodedType = Literal[
     "uint2",
 ]
 # How a run-time tensor is stored. Products, pools and resizes compute in float32, or sum bytes exactly.
-DType = Literal[NumpyType, CodedType]
+# "bf16" is the CPU back end's own: bfloat16 that kernels read and write as numbers, like float16.
+DType = Literal[NumpyType, CodedType, "bf16"]
 
 CODED_TYPES = frozenset(get_args(CodedType))
 MAX_RANK = 5  # in a kernel
@@ -43,9 +56,9 @@ _REGISTERED = 2  # NumPy's `isbuiltin` for a type that another package has added
 
 def compute_type(dtype: str) -> ComputeType:
     """The narrowest that holds each stored element."""
-    return cast(
-        ComputeType, dtype if dtype in _COMPUTE_TYPES else "float32" if dtype == "float16" else "int32"
-    )
+    if dtype in _COMPUTE_TYPES:
+        return cast(ComputeType, dtype)
+    return "float32" if dtype in ("float16", "bf16") else "int32"
 
 
 def as_bits(array: Array) -> Array:

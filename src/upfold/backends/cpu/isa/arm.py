@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from upfold.backends.cpu.isa.base import Isa, NativeFloats
-from upfold.backends.cpu.llvm.emitter import Emitter
-from upfold.backends.cpu.llvm.values import Float, Int
+from upfold.backends.cpu.llvm.emitter import Emitter, V
+from upfold.backends.cpu.llvm.values import Float, Int, Value
 
 # FPCR: flush-to-zero for float32 but not for float16, rounding to nearest, no traps.
 _KERNEL_MODE = 1 << 24
@@ -78,16 +78,39 @@ class Neon(Arm, NativeFloats):
         return _byte_product("smmla" if signed else "usmmla", total, a, b)
 
 
+@dataclass(frozen=True)
+class NeonBfloat16(Neon):
+    bfloat16_dots: bool = True
+    bfloat16_blocks: bool = True
+
+    def dot_bfloat16(self, total: Float, a: Float, b: Float) -> Float:
+        # Only the last operand can be a lane.
+        return _neon("bfdot.v4f32.v8bf16", total, total, b.bfloat_pairs(), a.bfloat_pairs())
+
+    def dot_bfloat16_blocks(self, total: Float, a: Float, b: Float) -> Float:
+        return _neon("bfmmla", total, total, a.bfloat_pairs(), b.bfloat_pairs())
+
+    def to_bfloat16(self, k: Emitter, x: Float) -> Int:
+        return x.to_bfloat_bits()
+
+
 def _byte_product(instruction: str, total: Int, a: Int, b: Int) -> Int:
     return _neon(f"{instruction}.v4i32.v16i8", total, total, a.split("i8"), b.split("i8"))
 
 
-def _neon(name: str, like: Int, *arguments: Int) -> Int:
+def _neon(name: str, like: V, *arguments: Value) -> V:
     return like.named(like.code.intrinsic(f"llvm.aarch64.neon.{name}", like.type, *arguments))
 
 
 # Fastest first.
 SETS = (
+    NeonBfloat16(
+        "neonbf16",
+        needs=("dotprod", "i8mm", "bf16"),
+        extensions="+dotprod,+i8mm,+bf16",
+        quad_inputs=("int8", "uint8"),
+        block_dots=True,
+    ),
     Neon(
         "neoni8mm",
         needs=("dotprod", "i8mm"),

@@ -33,6 +33,8 @@ class Isa:
     widening: bool = False  # whether `add_widened` is one, and takes the place of `dot_pairs`
     quad_inputs: tuple[str, ...] = ()  # the types of `a` for which there is `dot_quads`
     block_dots: bool = False  # whether there is `dot_blocks` for them too
+    bfloat16_dots: bool = False  # whether there is a `dot_bfloat16` that is faster than float32 products
+    bfloat16_blocks: bool = False  # whether there is `dot_bfloat16_blocks` too
     matrix_unit: bool = False  # whether there is `multiply_matrices`
     byte_table: int = 0  # how many entries `permute_bytes` takes, if there is one
 
@@ -97,6 +99,20 @@ class Isa:
     def dot_blocks(self, total: Int, a: Int, b: Int, signed: bool) -> Int:
         """Adds, row by row, the product of two rows of eight bytes in `a` and two such columns in `b`."""
         raise NotImplementedError
+
+    def dot_bfloat16(self, total: Float, a: Float, b: Float) -> Float:
+        """Adds, in each 32-bit lane, the products of its two bfloat16 values."""
+        raise NotImplementedError
+
+    def dot_bfloat16_blocks(self, total: Float, a: Float, b: Float) -> Float:
+        """As `dot_blocks`, for rows and columns of four bfloat16 values."""
+        raise NotImplementedError
+
+    def to_bfloat16(self, k: Emitter, x: Float) -> Int:
+        """Lanes of 16 bits, rounded to nearest even. The largest floats become infinite."""
+        bits = x.bits()
+        rounded = bits + 0x7FFF + (bits >> 16 & 1)
+        return (k.select(x.is_nan(), bits | 0x400000, rounded) >> 16).resized("i16")
 
     def using_matrices(self, k: Emitter) -> AbstractContextManager[None]:
         """Must surround `multiply_matrices`."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.isa.base import Isa
-from upfold.backends.cpu.kernels.storage import item_bytes
+from upfold.backends.cpu.kernels.storage import LARGEST_BFLOAT16, item_bytes
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.llvm.values import Float
 from upfold.support.integers import ceil_div
@@ -20,13 +20,14 @@ class Arithmetic(Enum):
     """The value is the inputs' type. Integer sums wrap around, so only the final one must fit."""
 
     FLOATS = "float32"
+    BFLOAT16 = "bf16"  # with weights of that type, and float32 sums
     PAIRS = "int16"  # with int16 weights
     QUADS = "uint8"  # with int8 weights
     SIGNED_QUADS = "int8"
 
     @property
     def integer(self) -> bool:
-        return self is not Arithmetic.FLOATS
+        return self not in (Arithmetic.FLOATS, Arithmetic.BFLOAT16)
 
     @property
     def input_dtype(self) -> DType:
@@ -49,9 +50,15 @@ class Arithmetic(Enum):
         return ceil_div(inputs, self.per_word)
 
     def is_supported(self, isa: Isa) -> bool:
+        if self is Arithmetic.BFLOAT16:
+            return isa.bfloat16_dots
         if self is Arithmetic.SIGNED_QUADS:
             return "int8" in isa.quad_inputs
         return not self.on_bytes or bool(isa.quad_inputs)
+
+    def has_blocks(self, isa: Isa) -> bool:
+        """Whether there is `multiply_add_block`."""
+        return isa.bfloat16_blocks if self is Arithmetic.BFLOAT16 else self.on_bytes and isa.block_dots
 
     def widens(self, isa: Isa) -> bool:
         """Whether each half of a word takes a product of its own."""
@@ -75,8 +82,10 @@ class Arithmetic(Enum):
 
     def as_words(self, weights: Array) -> Array:
         """(..., depth, columns) as (..., words, columns). Weights of zero fill the last word."""
-        if not self.integer:
+        if self is Arithmetic.FLOATS:
             return weights
+        if self is Arithmetic.BFLOAT16:
+            return _bfloat16_pairs(weights)
         *batch, depth, columns = weights.shape
         padded = np.zeros((*batch, columns, self.words(depth) * self.per_word), f"i{FLOAT // self.per_word}")
         padded[..., :depth] = weights.swapaxes(-1, -2)
@@ -108,9 +117,11 @@ class Arithmetic(Enum):
         if lane is not None:
             picks: list[int | None] = [lane] * k.lanes
             # LLVM finds the instruction that takes a lane only if the shuffle has the product's type.
-            inputs = inputs.bits().shuffle(picks).as_float() if self.integer else inputs.shuffle(picks)
-        if not self.integer:
+            inputs = inputs.bits().shuffle(picks).as_float() if self.per_word > 1 else inputs.shuffle(picks)
+        if self is Arithmetic.FLOATS:
             return total.plus_product(inputs, weights)
+        if self is Arithmetic.BFLOAT16:
+            return k.isa.dot_bfloat16(total, inputs, weights)
         if self is Arithmetic.PAIRS:
             return k.isa.dot_pairs(total.bits(), inputs.bits(), weights.bits()).as_float()
         return k.isa.dot_quads(total.bits(), inputs.bits(), weights.bits(), self._signed(k.isa)).as_float()
@@ -124,6 +135,8 @@ class Arithmetic(Enum):
 
     def multiply_add_block(self, k: Builder, total: Float, inputs: Float, weights: Float) -> Float:
         """Two words of two rows, by two words of two columns."""
+        if self is Arithmetic.BFLOAT16:
+            return k.isa.dot_bfloat16_blocks(total, inputs, weights)
         return k.isa.dot_blocks(total.bits(), inputs.bits(), weights.bits(), self._signed(k.isa)).as_float()
 
     def add(self, a: Float, b: Float) -> Float:
@@ -131,3 +144,11 @@ class Arithmetic(Enum):
 
     def _signed(self, isa: Isa) -> bool:
         return self is Arithmetic.SIGNED_QUADS or self.input_offset(isa) != 0
+
+
+def _bfloat16_pairs(weights: Array) -> Array:
+    """Finite weights of an even depth, rounded as `round_to_bfloat16` does."""
+    bits = weights.astype(np.float32, copy=False).clip(-LARGEST_BFLOAT16, LARGEST_BFLOAT16).view(np.uint32)
+    bits += (bits >> 16 & 1) + 0x7FFF
+    words: Array = bits[..., ::2, :] >> 16 | bits[..., 1::2, :] & 0xFFFF0000
+    return words.view(np.float32)

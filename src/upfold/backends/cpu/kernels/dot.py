@@ -40,7 +40,7 @@ class DotTile:
     stack: int = 1
 
     def __str__(self) -> str:
-        kind = f" of {self.arithmetic.input_dtype}" if self.arithmetic.integer else ""
+        kind = f" of {self.arithmetic.input_dtype}" if self.arithmetic.per_word > 1 else ""
         manner = " in blocks" if self.stack > 1 else f" folded by {self.fold}" if self.fold > 1 else ""
         return f"{self.rows}x{self.columns}{kind}{manner}"
 
@@ -188,13 +188,15 @@ class DotTile:
     def accumulate_present(
         self, k: Builder, sums: list[Float], rows: Sequence[Pointer], span: tuple[Int, Int], weights: Pointer
     ) -> None:
-        """A slower `accumulate` for floats, which leaves out the weights that are `ABSENT`."""
+        """A slower `accumulate` for floats in unstacked rows, which leaves out `ABSENT` weights."""
         state: Carry = [*sums, weights]
+        word = self.arithmetic.as_words(np.full((self.arithmetic.per_word, 1), ABSENT))
         with k.repeat(*span, self.fold * FLOAT, state) as offset:
             for v, weight in enumerate(self.load_step(k, state[-1])):
-                absent = weight.bits().equals(int(ABSENT.view(np.int32)))
+                absent = weight.bits().equals(word.view(np.int32).item())
                 for at, row in zip(range(v, len(sums), self.vectors), rows, strict=True):
-                    total = state[at].plus_product(k.broadcast(row + offset, self.fold), weight)
+                    inputs = k.broadcast(row + offset, self.fold)
+                    total = self.arithmetic.multiply_add(k, state[at], inputs, weight)
                     state[at] = k.select(absent, state[at], total)
             state[-1] += self.step_bytes
         sums[:] = state[:-1]

@@ -10,10 +10,12 @@ from upfold.backends.cpu.llvm.values import Float, Int, Number, Pointer, Unsigne
 from upfold.ir.expr.core import width
 from upfold.support.types import ComputeType, DType, compute_type
 
+LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
+
 
 @cache
 def item_bytes(dtype: DType) -> int:
-    return np.dtype(dtype).itemsize
+    return 2 if dtype == "bf16" else np.dtype(dtype).itemsize
 
 
 def load_bits(k: Builder, dtype: DType, address: Pointer, count: Count = None) -> Int:
@@ -31,6 +33,8 @@ def load_value(k: Builder, dtype: DType, address: Pointer, count: Count = None) 
     if dtype in ("float32", "float64"):
         return k.load_as(Float, _element(compute_type(dtype)), address, count)
     bits = load_bits(k, dtype, address, count)
+    if dtype == "bf16":
+        return (bits << 16).as_float()
     return k.isa.from_half(k, bits) if dtype == "float16" else converted(bits, compute_type(dtype))
 
 
@@ -41,8 +45,17 @@ def store_value(k: Builder, dtype: DType, address: Pointer, value: Number, count
         store_bits(k, dtype, address, value, count)
     elif dtype == "float16":
         store_bits(k, dtype, address, k.isa.to_half(k, value), count)
+    elif dtype == "bf16":
+        k.store(address, round_to_bfloat16(k, value), count)
     else:
         k.store(address, value, count)
+
+
+def round_to_bfloat16(k: Builder, x: Float) -> Int:
+    """To nearest even, but what is finite stays so."""
+    held = k.isa.at_most(k, k.isa.at_least(k, x, x.like(-LARGEST_BFLOAT16)), x.like(LARGEST_BFLOAT16))
+    # This term is lost in the rounding of any finite sum, and brings the infinities back.
+    return k.isa.to_bfloat16(k, held.plus_product(x, x.like(2.0**-40)))
 
 
 def converted(value: Number, to: ComputeType) -> Number:

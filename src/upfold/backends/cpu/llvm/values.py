@@ -53,7 +53,7 @@ class Value:
     @property
     def suffix(self) -> str:
         """How intrinsics' names spell this type."""
-        element = {"float": "f32", "double": "f64"}.get(self.element, self.element)
+        element = {"float": "f32", "double": "f64", "bfloat": "bf16"}.get(self.element, self.element)
         return f"v{self.lanes}{element}" if self.lanes else element
 
     @property
@@ -290,6 +290,17 @@ class Float(Value):
 
     def narrowed(self) -> Float:
         return self.to_float()
+
+    def bfloat_pairs(self) -> Value:
+        """The same bits, as twice as many bfloat16 lanes."""
+        lanes = 2 * self.lanes
+        ref = self.code.assign(f"bitcast {self} to {type_name('bfloat', lanes)}")
+        return Value(self.code, "bfloat", lanes, ref)
+
+    def to_bfloat_bits(self) -> Int:
+        """Rounded to bfloat16, which the target must have an instruction for."""
+        rounded = Value(self.code, "bfloat", self.lanes, _cast("fptrunc", self, "bfloat"))
+        return Int(self.code, "i16", self.lanes, _cast("bitcast", rounded, "i16"))
 
     def bits(self) -> Int:
         element = "i64" if self.element == "double" else "i32"

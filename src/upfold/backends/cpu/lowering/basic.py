@@ -109,7 +109,7 @@ def sized_pad_stage(source: Value, before: Dims, order: Order, value: float, tar
 
 
 def _fill_bits(value: float, dtype: DType) -> int | None:
-    if value == 0 or dtype in ("float32", "float16", "uint8", "int8", "int16"):
+    if value == 0 or dtype in ("float32", "float16", "bf16", "uint8", "int8", "int16"):
         return None
     stored = np.array(value, dtype)
     return int(stored.view(f"u{stored.itemsize}"))

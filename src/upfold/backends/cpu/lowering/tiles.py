@@ -19,6 +19,7 @@ _MOST_VECTORS = 6  # a wider tile leaves registers for too few rows
 MANY_ROWS = 256
 # Rounding errors grow with the length of a sum, and folding makes it several shorter ones.
 _LONGEST_SUM = 100_000
+_BFLOAT16_LATENCY = 6  # on Zen 4 and 5
 
 
 def tile_cycles(tile: DotTile, depth: int, target: Target) -> float:
@@ -39,7 +40,7 @@ def _turn_cycles(tile: DotTile, steps: int) -> float:
     cycles = max(
         (chain * tile.sum_count + others) / rates.FMAS_PER_CYCLE,
         (tile.rows + weights + 1) / rates.LOADS_PER_CYCLE,
-        chain * rates.FMA_LATENCY,
+        chain * (_BFLOAT16_LATENCY if arithmetic is Arithmetic.BFLOAT16 else rates.FMA_LATENCY),
     )
     if arithmetic.is_unfused(isa):
         cycles *= 1.2
@@ -70,7 +71,7 @@ def _tiles(run: int, columns: int, rows: int, arithmetic: Arithmetic, isa: Isa) 
     if arithmetic.widens(isa):
         # A fold between these would take a shuffle for every product.
         manners = [manners[0], manners[-1]]
-    if arithmetic.on_bytes and isa.block_dots:
+    if arithmetic.has_blocks(isa):
         manners.append((2, 2))
     for fold, stack in (manner for manner in manners if run % manner[0] == 0):
         for vectors in range(1, _MOST_VECTORS * stack + 1):
