@@ -19,7 +19,6 @@ from torch_compiled import (
 
 from upfold.backends.cpu import Program
 from upfold.integrations.torch import backend, region
-from upfold.support.errors import Error
 
 
 def padding(x):
@@ -119,6 +118,18 @@ def test_arithmetic_on_weights_is_done_once_and_again_when_they_change():
         check_whole(model, x, compiled=compiled)
 
 
+def test_a_table_may_take_many_steps_and_then_be_overwritten():
+    def function(net, x):
+        table = torch.zeros(1, 8, 300)
+        for place in range(300):
+            table[..., place] = place / 300
+        before = table + 1
+        table[:, :4] = net.conv(x).mT.mT
+        return table * before
+
+    check_whole(Net(function, conv=nn.Conv1d(8, 4, 3)), torch.randn(1, 8, 302))
+
+
 def test_random_numbers_are_not_taken_for_constants():
     model = Net(
         lambda net, x: net.conv(x + torch.rand(8, 1, 1) + F.dropout(net.conv.bias)[0]),
@@ -162,5 +173,5 @@ def test_tokens_are_looked_up_in_the_table_itself_and_checked():
             model[0].weight.neg_()
     assert made.call_count == 1
     for tokens[1, 1] in (50, -1):
-        with pytest.raises(Error, match="out of range"):
+        with pytest.raises(IndexError, match="out of range"):
             compiled(tokens)

@@ -94,6 +94,7 @@ CASES = {
         F.logsigmoid(y),
         F.softsign(y),
         y.lerp(-y, 0.2),
+        torch.rsub(y, 1, alpha=3),
     ),
     "sums": lambda y: (y.sum(), y.mean(1), torch.sum(y, axis=(0, 3), keepdims=True), y.amin(-1), y.prod(1)),
     "spreads": lambda y: (

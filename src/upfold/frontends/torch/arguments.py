@@ -17,8 +17,10 @@ from upfold.support.types import Array, DType
 
 Converter = Callable[..., Results]
 
-Term = Value | float  # in the type in which PyTorch computes the operator
+Term = Value | float  # in the result's type
 Promoted = Annotated[Value, "in that type, and a tensor even if it was a number"]
+Compared = Annotated[Value, "in the type in which PyTorch compares two operands"]
+Numbers = Annotated[Sequence[Value], "those of nested lists, in order and in the result's type"]
 Table = Annotated[Value, "read where it lies, even if it is a weight"]
 Ints = Sequence[int]  # one for all axes, or one for each
 Index = Sequence[Any]  # sizes, slices of sizes, None and the ellipsis
@@ -81,28 +83,28 @@ def _index(translation: Translation, key: Any, node: Node) -> Index:
     return [read(item) for item in (key if isinstance(key, tuple) else [key])]
 
 
-def _computed_type(node: Node) -> DType:
-    """The result's, unless that only says how two operands compare."""
-    dtype = results(node)[0].dtype
-    if dtype == torch.bool:
-        operands = [*node.args, *([node.kwargs["other"]] if "other" in node.kwargs else [])][:2]
-        pair = [example(x) if is_tensor(x) else traced_value(x) for x in operands]
-        if len(pair) == 2 and all(isinstance(x, torch.Tensor | int | float) for x in pair):
-            dtype = torch.result_type(*pair)
-        elif pair and isinstance(pair[0], torch.Tensor):
-            dtype = pair[0].dtype
-    if dtype not in DTYPES:
-        raise Unsupported(f"arithmetic in {dtype}")
-    return DTYPES[dtype]
+def _result_type(node: Node) -> DType:
+    return DTYPES[results(node)[0].dtype]
 
 
-def _promoted(translation: Translation, value: Any, node: Node) -> Value:
-    term = translation.term(value, dtype := _computed_type(node))
+def _as_tensor(translation: Translation, value: Any, dtype: DType) -> Value:
+    term = translation.term(value, dtype)
     return term if isinstance(term, Value) else constant(term, dtype)
 
 
+def _promoted(translation: Translation, value: Any, node: Node) -> Value:
+    return _as_tensor(translation, value, _result_type(node))
+
+
+def _compared(translation: Translation, value: Any, node: Node) -> Value:
+    operands = [*node.args, *node.kwargs.values()][:2]
+    dtype = torch.result_type(*(example(x) if is_tensor(x) else traced_value(x) for x in operands))
+    if dtype not in DTYPES:
+        raise Unsupported(f"a comparison in {dtype}")
+    return _as_tensor(translation, value, DTYPES[dtype])
+
+
 def _numbers(translation: Translation, value: Any, node: Node) -> Sequence[Value]:
-    """Of nested lists, in order."""
     if not isinstance(example(value), list | tuple):
         return [_promoted(translation, value, node)]
     return [number for item in _listed(value) for number in _numbers(translation, item, node)]
@@ -112,18 +114,18 @@ _EXTRAS: dict[str, Callable[[Node], Any]] = {
     "node": lambda node: node,
     "result": lambda node: results(node)[0].shape,
     "parts": lambda node: [part.shape for part in results(node)],
-    "result_type": lambda node: DTYPES[results(node)[0].dtype],
+    "result_type": _result_type,
 }
 
-Numbers = Annotated[Sequence[Value], "of nested lists"]
 
 _READERS: dict[object, Callable[[Translation, Any, Node], Any]] = {
     **dict.fromkeys((Value, Value | None), lambda t, value, _: t.tensor(value)),
     Table: lambda t, value, _: t.tensor(value, as_input=True),
     Sequence[Value]: lambda t, values, _: [t.tensor(value) for value in _listed(values)],
     Sequence[Value | None]: lambda t, values, _: [value and t.tensor(value) for value in values],
-    **dict.fromkeys((Term, Term | None), lambda t, value, node: t.term(value, _computed_type(node))),
+    **dict.fromkeys((Term, Term | None), lambda t, value, node: t.term(value, _result_type(node))),
     Promoted: _promoted,
+    Compared: _compared,
     Numbers: _numbers,
     **dict.fromkeys((Array, Array | None), lambda t, value, _: t.weight(value)),
     Sequence[Array]: lambda t, values, _: [t.weight(value) for value in _listed(values)],

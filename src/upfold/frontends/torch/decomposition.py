@@ -93,15 +93,16 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._graph, self._fits, self._steps = Graph(), fits, list[Node]()
         self._arguments: dict[Node, Node] = {}
-        self._nodes: dict[Any, Node] = {}  # by tensor, or by a number's formula
+        self._nodes: dict[torch.Tensor, Node] = {}
+        self._numbers: dict[Any, Node] = {}  # by formula
         self._read_only = _read_only(node, target)
         for source in node.all_input_nodes:
             value = example(source)
             self._arguments[argument := self._placeholder(source.name, value)] = source
             if isinstance(value, torch.Tensor):
-                self._nodes[_Identity(value)] = argument
+                self._nodes[value] = argument
             elif isinstance(value, traced.SYMBOLS):
-                self._nodes[traced.formula(value)] = argument
+                self._numbers[traced.formula(value)] = argument
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.namespace == "prim":  # asks for a property
@@ -140,10 +141,10 @@ class _Recorder(TorchDispatchMode):
 
     def _node(self, value: Any) -> Any:
         if isinstance(value, traced.SYMBOLS):
-            return self._nodes.get(traced.formula(value)) or self._placeholder("number", value)
-        if isinstance(value, torch.Tensor) and _Identity(value) not in self._nodes:
+            return self._numbers.get(traced.formula(value)) or self._placeholder("number", value)
+        if isinstance(value, torch.Tensor) and value not in self._nodes:
             raise Unsupported("a tensor that was overwritten through another name")
-        return self._nodes[_Identity(value)] if isinstance(value, torch.Tensor) else value
+        return self._nodes[value] if isinstance(value, torch.Tensor) else value
 
     def _placeholder(self, name: str, value: Any) -> Node:
         node = self._graph.placeholder(name)
@@ -153,11 +154,7 @@ class _Recorder(TorchDispatchMode):
     def _overwrite(self, storage: int) -> None:
         if storage in self._read_only:
             raise Unsupported("a write to an argument")
-        self._nodes = {
-            key: node
-            for key, node in self._nodes.items()
-            if not isinstance(key, _Identity) or traced.storage(key.tensor) != storage
-        }
+        self._nodes = {x: node for x, node in self._nodes.items() if traced.storage(x) != storage}
 
     def _add(self, name: str, arguments: Any, keywords: Any, result: Any) -> Any:
         """As a method, so that it has a name and nothing else."""
@@ -165,24 +162,11 @@ class _Recorder(TorchDispatchMode):
         node.meta["example_value"] = result
         self._steps.append(node)
         if isinstance(result, torch.Tensor):
-            self._nodes[_Identity(result)] = node
+            self._nodes[result] = node
         else:
             for index, item in enumerate(result):
                 self._add("getitem", [node, index], {}, item)
         return result
-
-
-class _Identity:
-    """A tensor as a key. Its own `==` would be an operator."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    def __hash__(self) -> int:
-        return id(self.tensor)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.tensor is self.tensor
 
 
 def _read_only(node: Node, target: Node | None) -> set[int]:

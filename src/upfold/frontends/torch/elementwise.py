@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Callable
 
-from upfold.frontends.torch.arguments import Promoted, Term
+from upfold.frontends.torch.arguments import Compared, Promoted, Term
 from upfold.ir.builder import Builder
 from upfold.ir.expr import arithmetic, functions
 from upfold.ir.expr import power as powers
-from upfold.ir.expr.core import Expr, convert, where, where_less
+from upfold.ir.expr.core import Expr, where, where_less
 from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
 from upfold.support.types import DType
@@ -24,19 +24,18 @@ def binary(
     other: Term,
     *,
     alpha: Term | None = None,
-    result_type: DType,
 ) -> Value:
     if alpha is None or alpha == 1:
-        return b.map(function, input, other, dtype=result_type)
-    return b.map(lambda x, y, alpha: function(x, y * alpha), input, other, alpha, dtype=result_type)
+        return b.map(function, input, other, dtype=input.dtype)
+    return b.map(lambda x, y, alpha: function(x, y * alpha), input, other, alpha, dtype=input.dtype)
 
 
-def on_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda *terms: function(*(convert(term, "bool") for term in terms))
+def compare(function: Callable[..., Expr], b: Builder, input: Compared, other: Compared) -> Value:
+    return b.map(function, input, other, dtype="bool")
 
 
-def test(function: Callable[[Expr], Expr], b: Builder, input: Promoted) -> Value:
-    return b.map(function, input, dtype="bool")
+def test(function: Callable[[Expr], Expr], b: Builder, input: Value) -> Value:
+    return b.map(function, b.cast(input, "float32"), dtype="bool")
 
 
 def divide(b: Builder, input: Promoted, other: Term, *, rounding_mode: str | None = None) -> Value:

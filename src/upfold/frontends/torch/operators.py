@@ -71,25 +71,28 @@ _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": functions.relu,
     "sign": lambda x: core.where(x > 0, 1, core.where(x < 0, -1, 0)),  # zero for NaN
     "square": lambda x: x * x,
-    **dict.fromkeys(("invert", "bitwise_not"), operator.invert),
+    **dict.fromkeys(("invert", "bitwise_not", "logical_not"), operator.invert),
 }
 _TESTS: dict[str, Callable[[Expr], Expr]] = {
-    "logical_not": elementwise.on_truths(operator.invert),
     "isnan": functions.is_nan,
     "isinf": functions.is_inf,
 }
-_BINARY: dict[str, Callable[..., Expr]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
-    "rsub": lambda x, y: y - x,
-    "atan2": trigonometry.atan2,
-    "maximum": functions.maximum,
-    "minimum": functions.minimum,
+_COMPARISONS: dict[str, Callable[..., Expr]] = {
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "eq": core.equal,
     "ne": lambda x, y: ~core.equal(x, y),
 }
-for _name, _function in (("and", operator.and_), ("or", operator.or_), ("xor", operator.xor)):
-    _BINARY |= {_name: _function, f"bitwise_{_name}": _function}
-    _BINARY[f"logical_{_name}"] = elementwise.on_truths(_function)
+_BINARY: dict[str, Callable[..., Expr]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
+    **{
+        prefix + name: getattr(operator, f"__{name}__")
+        for name in ("and", "or", "xor")
+        for prefix in ("", "bitwise_", "logical_")
+    },
+    "atan2": trigonometry.atan2,
+    "maximum": functions.maximum,
+    "minimum": functions.minimum,
+}
 _DIVISIONS: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(("floordiv", "floor_divide"), arithmetic.floor_divide),
     **dict.fromkeys(("mod", "remainder"), arithmetic.mod),
@@ -144,6 +147,7 @@ CONVERTERS: dict[str, Converter] = {
     **_FLOAT_CONVERTERS,
     **_each(elementwise.unary, _FUNCTIONS),
     **_each(elementwise.test, _TESTS),
+    **_each(elementwise.compare, _COMPARISONS),
     **_each(elementwise.binary, _BINARY),
     **_each(elementwise.rounded_division, _DIVISIONS),
     **dict.fromkeys(("div", "truediv"), elementwise.divide),

@@ -27,7 +27,7 @@ from upfold.support.lazy import cached_property
 from upfold.support.types import Method
 
 # Their kernels lay results out in their own ways.
-_CHOOSE_STRIDES = {*RECURRENT, "scaled_dot_product_attention", "einsum", "index", "roll", "flip"}
+_CHOOSE_STRIDES = {*RECURRENT, "scaled_dot_product_attention", "einsum", "roll", "flip"}
 
 
 class Region:
@@ -54,6 +54,8 @@ class Region:
         self._settings = slice(self._watched.stop, self._watched.stop + len(settings))
         self._parameters = slice(self._settings.stop, self._settings.stop + len(trial.parameters))
         self._owners = [self.arguments.index(node) for node in owners]
+        needed = derived.intersection(_with_sources(read, derived))
+        self._derivation = [node for node in stretch.nodes if node in needed]
         self._inputs = list(map(Input, trial.inputs))
         self._results: list[Output] = []
         self._prepared = PreparedPrograms([is_module_state(node) for node in owners])
@@ -101,23 +103,19 @@ class Region:
         )
         if entry.is_due():
             prepared = self._build(values, team)
-            if (
-                self._contents(values[self._watched], team.pool) != contents
-            ):  # another thread is changing them
-                return prepared
+            if self._contents(values[self._watched], team.pool) != contents:
+                return prepared  # another thread is changing them
             entry.prepared, entry.refused = prepared, prepared is None
         return entry.prepared
 
     def _build(self, values: Sequence[Any], team: Team) -> Prepared | None:
         known = dict(zip(self.arguments, values, strict=True))
-
-        def value_of(node: Node) -> Any:
+        for node in self._derivation:
             if node not in known:
-                known[node] = call(node, *map_arg((node.args, node.kwargs), value_of))
-            return known[node]
+                known[node] = call(node, *map_arg((node.args, node.kwargs), known.__getitem__))
 
         def copy_of(node: Node) -> Any:
-            return np.array(tensor_to_numpy(value_of(node)), order="C") if is_tensor(node) else value_of(node)
+            return np.array(tensor_to_numpy(known[node]), order="C") if is_tensor(node) else known[node]
 
         try:
             translation = self._stretch.translated(self._weights, copy_of)
@@ -133,14 +131,10 @@ class Region:
     def _in_pytorch(self) -> Any:
         graph = Graph()
         copies = {node: graph.placeholder(f"argument_{index}") for index, node in enumerate(self.arguments)}
-
-        def copy_of(node: Node) -> Node:
-            if node not in copies:
-                copies[node] = graph.node_copy(node, copy_of)
-            return copies[node]
-
-        for node in self._steps:
-            copy_of(node)
+        needed = {*self._derivation, *self._steps}
+        for node in self._stretch.nodes:
+            if node in needed and node not in copies:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in self.outputs])
         return GraphModule({}, graph).forward
 
@@ -155,10 +149,14 @@ def _twin(value: Any) -> Any:
 
 def _sources(nodes: Iterable[Node], derived: set[Node]) -> list[Node]:
     """`nodes`, with those among `derived` replaced by what they come from."""
+    return [node for node in _with_sources(nodes, derived) if node not in derived]
+
+
+def _with_sources(nodes: Iterable[Node], derived: set[Node]) -> list[Node]:
     found: dict[Node, None] = {}
     pending = list(nodes)[::-1]
     while pending:
         if (node := pending.pop()) not in found:
             found[node] = None
             pending += node.all_input_nodes[::-1] if node in derived else []
-    return [node for node in found if node not in derived]
+    return list(found)

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from upfold.frontends.torch.decomposition import is_pure
-from upfold.frontends.torch.operators import CONVOLUTIONS, RECURRENT, overwritten
+from upfold.frontends.torch.operators import CONVOLUTIONS, overwritten
 from upfold.frontends.torch.traced import (
     example,
     has_fixed_shape,
@@ -76,7 +76,5 @@ def _copy_target(node: Node, target: Node) -> Node:
 
 
 def _is_weight_of(node: Node, user: Node) -> bool:
-    if spelling(user) in RECURRENT:
-        return isinstance(layers := user.args[2], list | tuple) and node in layers
     others: list[Any] = [*user.args[1:], user.kwargs.get("weight"), user.kwargs.get("bias")]
     return spelling(user) in _TAKE_WEIGHTS and node in others
