@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.shuffles import transpose
-from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Int, Pointer
 
 
@@ -30,6 +30,8 @@ def pack_panel(view: View, start: Pointer, steps: Side, columns: Side, panel: Po
     ):
         places = [(column + i).at_most(columns.length - 1) * columns.stride for i in range(k.lanes)]
         square = [view.load(start + step * item + place, steps.length - step) for place in places]
+        for place in places:
+            k.prefetch(start + step * item + place + 3 * CACHE_LINE, level=1)
         for i, vector in enumerate(transpose(square)):
             k.store(panel + (step * pitch + column * FLOAT) + i * pitch, vector)
     # A whole vector is stored for each element: the next overwrites all but its first lane.

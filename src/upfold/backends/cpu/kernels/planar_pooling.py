@@ -7,7 +7,7 @@ from upfold.backends.axes import C, N, X, Y, Z
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View, sweep
 from upfold.backends.cpu.kernels.pooling import PoolRecord, Window, window_at
-from upfold.backends.cpu.kernels.shuffles import gather
+from upfold.backends.cpu.kernels.shuffles import across_lanes, gather
 from upfold.backends.cpu.kernels.totals import Totals
 from upfold.backends.cpu.llvm.emitter import FLOAT, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
@@ -21,15 +21,15 @@ class PlanarPooling(Kernel):
     """It takes no dilation."""
 
     totals: Totals
-    stride: int  # along X
+    stride: int | None  # along X; None for a long one, with which each window is taken by itself
 
-    def workspace(self, outputs: int, kernel: int, lanes: int) -> int:
-        return _ROWS * ((outputs + lanes) * self.stride + kernel + lanes) * FLOAT
+    def workspace(self, outputs: int, kernel: int, stride: int, lanes: int) -> int:
+        return _ROWS * ((outputs + lanes * bool(self.stride)) * stride + kernel + lanes) * FLOAT
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         record, output, source = PoolRecord(k, arguments.record), arguments.output, arguments.source
-        first = output.lo[X] * self.stride - record.before[X]
-        pitch = (output.length(X) + k.lanes) * self.stride + record.kernel[X]
+        first = output.lo[X] * record.stride[X] - record.before[X]
+        pitch = (output.length(X) + k.lanes * bool(self.stride)) * record.stride[X] + record.kernel[X]
         lo, hi = source.lo[X].at_least(first), source.hi[X].at_most(first + pitch)
         # What no row overwrites is the padding.
         with k.repeat(0, pitch * _ROWS, k.lanes) as index:
@@ -47,7 +47,21 @@ class PlanarPooling(Kernel):
                 counted = z.counted * window_at(record, source, Y, top + row).counted
                 line = arguments.workspace + row * pitch * FLOAT
                 start = output.address_at(position | {Y: top + row, X: output.lo[X]})
-                sweep(output, start, output.length(X), partial(self._along, arguments, line, start, counted))
+                if self.stride:
+                    along = partial(self._along, self.stride, arguments, line, start, counted)
+                    sweep(output, start, output.length(X), along)
+                    return
+                with k.repeat(0, output.length(X)) as x:
+                    window = line + x * record.stride[X] * FLOAT
+                    total = self.totals.by_lane(
+                        k,
+                        record.kernel[X],
+                        lambda tap, lanes: k.load(window + tap * FLOAT, lanes),
+                        source.dtype,
+                    )
+                    total = across_lanes(total, partial(self.totals.combine, k))
+                    taps = counted * window_at(record, source, X, output.lo[X] + x).counted
+                    output.store(start + x * output.item, self.totals.result(total, taps), 1)
 
     def _down(
         self, source: View, start: Pointer, z: Window, y: Window, line: Pointer, x: Int, lanes: Count
@@ -60,21 +74,28 @@ class PlanarPooling(Kernel):
         k.store(line + x * FLOAT, total[0], lanes)
 
     def _along(
-        self, arguments: Arguments, line: Pointer, target: Pointer, counted: Int, x: Int, lanes: Count
+        self,
+        stride: int,
+        arguments: Arguments,
+        line: Pointer,
+        target: Pointer,
+        counted: Int,
+        x: Int,
+        lanes: Count,
     ) -> None:
         output, source, k = arguments.output, arguments.source, arguments.output.k
-        record, start = PoolRecord(k, arguments.record), line + x * (self.stride * FLOAT)
-        totals = [k.load(start + i * k.lanes * FLOAT) for i in range(self.stride)]
+        record, start = PoolRecord(k, arguments.record), line + x * (stride * FLOAT)
+        totals = [k.load(start + i * k.lanes * FLOAT) for i in range(stride)]
         with k.loop(FLOAT, record.kernel[X] * FLOAT, FLOAT, totals) as tap:
-            terms = (k.load(start + tap + i * k.lanes * FLOAT) for i in range(self.stride))
+            terms = (k.load(start + tap + i * k.lanes * FLOAT) for i in range(stride))
             totals[:] = map(partial(self.totals.combine, k), totals, terms)
-        result: Float = gather(totals, range(0, self.stride * k.lanes, self.stride))
+        result: Float = gather(totals, range(0, stride * k.lanes, stride))
         if self.totals.statistic == "mean":
             # Counted from the first lane's window, so that all fits 32 bits.
-            origin, kernel = (output.lo[X] + x) * self.stride - record.before[X], record.kernel[X]
+            origin, kernel = (output.lo[X] + x) * stride - record.before[X], record.kernel[X]
             ends = source.lo[X] - record.counted_before[X], source.hi[X] + record.counted_after[X]
             lo, hi = ((end - origin).at_least(-1).at_most(1 << 30).resized("i32") for end in ends)
-            starts = k.integers(range(0, self.stride * k.lanes, self.stride), "i32")
+            starts = k.integers(range(0, stride * k.lanes, stride), "i32")
             taps = (starts + kernel.resized("i32")).at_most(hi) - starts.at_least(lo)
             result /= (taps.at_least(0) * counted.resized("i32")).to_float()
         output.store(target + x * output.item, result, lanes)

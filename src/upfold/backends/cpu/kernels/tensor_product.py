@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar
 
 from upfold.backends.axes import AXES, X
 from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.codegen.records import Number, Record
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
@@ -13,9 +15,15 @@ from upfold.backends.cpu.kernels.panels import Side, panel_bytes
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
-# In a panel. One of four vectors then takes 32 KiB, which the first cache holds, and float sums stay short.
-PANEL_WORDS = 128
+PANEL_WORDS = 256  # at most: float sums stay short, and adding them to the output costs little
 SPARE_PITCH = 16 * FLOAT  # holds a word of every row of a tile
+
+
+class BlockRecord(Record):
+    """The part of the second input that is packed at a time."""
+
+    depth = Number()  # in words
+    panels = Number()
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,11 @@ class TensorProduct(Kernel):
     tile: DotTile  # of whole vectors, and not folded
     rows: int  # the axis before X, along which the second input has its depth
 
-    @property
-    def workspace(self) -> int:
-        return 2 * panel_bytes(PANEL_WORDS, max(self.tile.step_bytes, SPARE_PITCH), self.tile.lanes)
+    def workspace(self, words: int, panels: int) -> int:
+        lanes = self.tile.lanes
+        return panels * panel_bytes(words, self.tile.step_bytes, lanes) + panel_bytes(
+            PANEL_WORDS, SPARE_PITCH, lanes
+        )
 
     def pack(self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer) -> None:
         raise NotImplementedError
@@ -42,24 +52,50 @@ class TensorProduct(Kernel):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         (a, b), output, tile, rows = arguments.inputs, arguments.output, self.tile, self.rows
-        panel, depth = arguments.workspace, PANEL_WORDS * self.arithmetic.per_word
-        spare = panel + panel_bytes(PANEL_WORDS, tile.step_bytes, k.lanes)
+        block = BlockRecord(k, arguments.record)
+        depth, pitch = (
+            block.depth * self.arithmetic.per_word,
+            (block.depth + (-block.depth & k.lanes - 1) + 1) * tile.step_bytes,
+        )
+        spare = arguments.workspace + block.panels * pitch
         with (
             output.positions([axis for axis in AXES if axis not in (rows, X)]) as batch,
-            k.repeat(output.lo[X], output.hi[X], tile.columns) as column,
+            k.repeat(output.lo[X], output.hi[X], block.panels * tile.columns) as left,
             k.repeat(0, a.hi[X], depth) as first,  # once even without any term
         ):
-            terms, width = (a.hi[X] - first).at_most(depth), (output.hi[X] - column).at_most(tile.columns)
-            sides = Side(terms, b.stride[rows]), Side(width, b.stride[X])
-            self.pack(b, b.address_at(batch | {rows: first, X: column}), *sides, panel)
+            terms, right = (
+                (a.hi[X] - first).at_most(depth),
+                output.hi[X].at_most(left + block.panels * tile.columns),
+            )
+            with k.repeat(left, right, tile.columns, panel := [arguments.workspace]) as column:
+                sides = Side(terms, b.stride[rows]), Side((right - column).at_most(tile.columns), b.stride[X])
+                self.pack(b, b.address_at(batch | {rows: first, X: column}), *sides, panel[0])
+                panel[0] += pitch
             with k.repeat(output.lo[rows], output.hi[rows], tile.rows) as row:
-                places = [batch | {rows: (row + i).at_most(output.hi[rows] - 1)} for i in range(tile.rows)]
-                sources = [a.address_at(place | {X: first}) for place in places]
-                sums = self.sums(a, sources, terms, (output.hi[rows] - row).at_most(tile.rows), panel, spare)
-                for i, vectors in enumerate(tile.finish(sums)):
-                    with k.when(row + i < output.hi[rows]):
-                        target = output.address_at(places[i] | {X: column})
-                        for v, vector in enumerate(vectors):
-                            address, count = target + v * k.lanes * FLOAT, width - v * k.lanes
-                            earlier = k.load(address, k.select(first > 0, count, k.integer(0)))
-                            k.store(address, self.arithmetic.add(earlier, vector), count)
+                height, corner = (output.hi[rows] - row).at_most(tile.rows), batch | {rows: row}
+                start, target = a.address_at(corner | {X: first}), output.address_at(corner)
+                with k.repeat(left, right, tile.columns, panel := [arguments.workspace]) as column:
+                    sources = [start + (height - 1).at_most(i) * a.stride[rows] for i in range(tile.rows)]
+                    sums = self.sums(a, sources, terms, height, panel[0], spare)
+                    place = target + column * FLOAT, Side(height, output.stride[rows]), right - column
+                    is_whole = height.equals(tile.rows) & (place[2] >= tile.columns)
+                    with k.when(is_whole):
+                        self._store(k, sums, first > 0, *place[:2], None)
+                    with k.when(~is_whole):
+                        self._store(k, sums, first > 0, *place)
+                    panel[0] += pitch
+
+    def _store(
+        self, k: Builder, sums: list[Float], adds: Int, corner: Pointer, rows: Side, width: Int | None
+    ) -> None:
+        """Without a `width`, the whole tile."""
+        sums, places = list(sums), []
+        for i, v in product(range(self.tile.rows), range(self.tile.vectors)):
+            count = None if width is None else k.select(rows.length > i, width - v * k.lanes, k.integer(0))
+            places.append((corner + rows.stride * i + v * k.lanes * FLOAT, count))
+        with k.when(adds, sums):
+            sums[:] = [
+                self.arithmetic.add(k.load(*at), total) for at, total in zip(places, sums, strict=True)
+            ]
+        for (address, count), total in zip(places, sums, strict=True):
+            k.store(address, total, count)

@@ -9,7 +9,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.integer_dot import IntegerProduct
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.panels import Side, pack_panel
-from upfold.backends.cpu.kernels.tensor_product import PANEL_WORDS, SPARE_PITCH, TensorProduct
+from upfold.backends.cpu.kernels.tensor_product import PANEL_WORDS, SPARE_PITCH, BlockRecord, TensorProduct
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.backends.cpu.lowering.basic import shift_stage
@@ -20,31 +20,42 @@ from upfold.ir.dims import Sizes
 from upfold.ir.graph import Node
 from upfold.support.integers import ceil_div
 
+_ROW_CYCLES = 20  # to start on a row of the second input, so that boxes stay wide
+_FEW_WORDS = 8  # rows that the prefetcher follows at once
 
-def dot_stage(node: Node, sizes: Sizes, target: Target) -> Stage:
+
+def dot_stage(node: Node, sizes: Sizes, in_rows: bool, target: Target) -> Stage:
+    """`in_rows` says that the second input's columns are neighbours in memory."""
     (a, b), y = node.inputs, node.output
     depth, columns = (max(size, 1) for size in sizes.shape(b.shape[-2:]))
     kind = IntegerProduct if a.dtype == "int16" else MatrixProduct
     depth = kind.arithmetic.words(depth)
     rows = min(max(sizes[y.shape[-2]], 1), MANY_ROWS) if isinstance(y.shape[-2], int) else MANY_ROWS
     tile = best_tile(1, PANEL_WORDS, target.vectors(columns) * target.lanes, rows, kind.arithmetic, target)
+    words, size = (
+        min(depth, PANEL_WORDS) if isinstance(b.shape[-2], int) else PANEL_WORDS,
+        target.l2_bytes // 4,
+    )
+    if rows <= tile.rows:
+        # The second input is then used once, so it is read in the order in which it lies.
+        words, size = (words if columns <= 2 * tile.columns else _FEW_WORDS, size) if in_rows else (words, 0)
+        tile = tile if in_rows else replace(tile, columns=target.lanes)
+    panels = max(size // (max(words, target.lanes) * tile.step_bytes), 1)
     kernel = kind(tile, tensor_axes(y.rank)[-2])
 
     def cycles(box: Box) -> float:
-        rows = box[kernel.rows]
-        panels = prod(box) / rows / box[X] * ceil_div(box[X], tile.columns)
-        return panels * (
-            2 * depth * tile.vectors + ceil_div(rows, tile.rows) * tile_cycles(tile, depth, target)
-        )
+        matrices, across = prod(box) / box[kernel.rows] / box[X], ceil_div(box[X], tile.columns)
+        tiles = ceil_div(box[kernel.rows], tile.rows) * tile_cycles(tile, depth, target)
+        return matrices * (across * (2 * depth * tile.vectors + tiles) + in_rows * depth * _ROW_CYCLES)
 
     stage = Stage(
         f"matrix product, tile {tile}",
         (Input(a), Input(b)),
-        lambda: [Call(kernel)],
+        lambda: [Call(kernel, BlockRecord.words(depth=words, panels=panels))],
         cycles,
         NCHW,
         dtype=kind.arithmetic.sum_dtype,  # the output holds partial sums
-        workspace=lambda box, aligned: kernel.workspace,
+        workspace=lambda box, aligned: kernel.workspace(words, panels),
         unit=tuple({X: tile.columns, kernel.rows: tile.rows}.get(axis, 1) for axis in AXES),
     )
     if y.dtype == stage.dtype:

@@ -124,7 +124,9 @@ class Lowering:
             case LookUp():
                 return look_up.look_up_stage(x, node.inputs[1], order, target)
             case Dot():
-                return dot.dot_stage(node, specializer.sizes, target)
+                return dot.dot_stage(
+                    node, specializer.sizes, layouts.place(node.inputs[1]).strides[-1] == 1, target
+                )
             case Attention():
                 return attention.attention_stage(op, node, specializer, target)
             case Recurrence():

@@ -32,8 +32,13 @@ _MOST_LISTED_TAPS = 4096  # the depthwise kernel lists every tap, even those tha
 
 def pool_order(op: Pool, source: Value, target: Target) -> Order | None:
     """Pixels go into the lanes if channels would leave most of them empty, or that spares two conversions."""
-    if op.windows[-1].stride > _MOST_PLANAR_STRIDE or any(
-        w.dilation > 1 or w.kernel > MOST_PLAIN_TERMS for w in op.windows
+    *outer, along_x = op.windows
+    longest = MOST_PLAIN_TERMS * (target.lanes if along_x.stride > _MOST_PLANAR_STRIDE else 1)
+    is_long = prod(w.kernel for w in outer) > MOST_PLAIN_TERMS or along_x.kernel > longest
+    if (
+        any(w.dilation > 1 for w in op.windows)
+        or (is_long and op.statistic == "mean")
+        or max(along_x.kernel, along_x.stride) > _MOST_LISTED_TAPS
     ):
         return NHWC
     channels, width = (
@@ -59,15 +64,16 @@ def pool_stage(
     if order == NHWC:
         return _stage(op, given, windows, pads, taps, output[1], target)
     (*outer, along_x), lanes = windows, target.lanes
-    kernel, record = PlanarPooling(Totals(op.statistic, False), along_x.stride), _record(op, windows, pads)
-    per_vector = along_x.stride * (prod(w.kernel for w in outer) + along_x.kernel + 4)
+    stride = along_x.stride if along_x.stride <= _MOST_PLANAR_STRIDE else None
+    kernel, record = PlanarPooling(Totals(op.statistic, False), stride), _record(op, windows, pads)
+    per_vector = along_x.stride * (prod(w.kernel for w in outer) + (along_x.kernel if stride else 2) + 4)
     return Stage(
         f"planar {op.statistic} pooling",
         (given,),
         lambda: [Call(kernel, record)],
         lambda box: prod(box) / box[X] * (40 + target.vectors(box[X]) * per_vector),
         NCHW,
-        workspace=lambda box, aligned: kernel.workspace(box[X], along_x.kernel, lanes),
+        workspace=lambda box, aligned: kernel.workspace(box[X], along_x.kernel, along_x.stride, lanes),
         unit=along(X, lanes),
     )
 
