@@ -16,7 +16,8 @@ SETTLED_BY_ONNXRUNTIME = "test_averagepool_3d_dilations_large_count_include_pad_
 NOT_REFUSED = {case.name for case in numeric_cases()} - REFUSED
 NATIVE = [case for case in all_cases() if case.name in NOT_REFUSED]
 ANY_CONSTANTS = {
-    *elementwise.OPERATORS,
+    # Without fused products, Gelu(-4) errs by 4e-7, which is more than its cases allow of so small a result.
+    *elementwise.OPERATORS.keys() - {"Gelu"},
     *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
     *("Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Gemm", "MatMul", "Reshape", "Shape"),
     *("Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),

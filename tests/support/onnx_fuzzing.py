@@ -62,7 +62,7 @@ def is_known_to_differ(data):
     """ONNX Runtime departs from the specification in some automatic padding, and garbles odd Casts.
 
     Its random numbers are others, and so is its order where none is asked for. Its positions on a
-    grid overflow.
+    grid overflow, and it scatters no means.
     """
     graph = onnx.ModelProto.FromString(data).graph
     for node in graph.node:
@@ -75,6 +75,7 @@ def is_known_to_differ(data):
         given = {attribute.name: attribute for attribute in node.attribute}
         if (
             {"saturate", "sorted"} & given.keys()
+            or ("reduction" in given and given["reduction"].s == b"mean" and "Scatter" in node.op_type)
             or node.op_type.startswith(("Random", "Bernoulli"))
             or (
                 "auto_pad" in given
