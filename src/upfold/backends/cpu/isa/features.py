@@ -25,6 +25,7 @@ class _Question(NamedTuple):
 _ARM_FEATURES = {
     "dotprod": _Question((_AT_HWCAP, 20), b"hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": _Question((_AT_HWCAP2, 13), b"hw.optional.arm.FEAT_I8MM", 66),
+    "bf16": _Question((_AT_HWCAP2, 14), b"hw.optional.arm.FEAT_BF16", 68),
 }
 
 

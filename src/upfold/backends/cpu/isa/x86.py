@@ -82,7 +82,17 @@ class Vnni(Avx):
 
 
 @dataclass(frozen=True)
-class Amx(Vnni):
+class AvxBfloat16(Vnni):
+    def dot_bfloat16(self, total: Float, a: Float, b: Float) -> Float:
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return total.named(a.code.intrinsic(name, total.type, total, a.bfloat_pairs(), b.bfloat_pairs()))
+
+    def to_bfloat16(self, k: Emitter, x: Float) -> Int:
+        return x.to_bfloat_bits()
+
+
+@dataclass(frozen=True)
+class Amx(AvxBfloat16):
     """Of its eight registers of 16 x 64 bytes, 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights."""
 
     matrix_unit: bool = True
@@ -139,9 +149,19 @@ SETS = (
     Amx(
         "amx",
         "x86-64-v4",
-        (*_LEVEL_4, "avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"),
-        "+avx512vnni,+fast-dpwssd,+avx512vbmi,+amx-tile,+amx-int8",
+        (*_LEVEL_4, "avx512vnni", "avx512vbmi", "avx512bf16", "amx-tile", "amx-int8"),
+        "+avx512vnni,+fast-dpwssd,+avx512vbmi,+avx512bf16,+amx-tile,+amx-int8",
         byte_table=128,
+        **_WIDE,
+    ),
+    # Only AMD's cores come here. On Intel's, `vdpbf16ps` is no faster than two float32 products.
+    AvxBfloat16(
+        "avx512bf16",
+        "x86-64-v4",
+        (*_LEVEL_4, "avx512vnni", "avx512vbmi", "avx512bf16"),
+        "+avx512vnni,+fast-dpwssd,+avx512vbmi,+avx512bf16",
+        byte_table=128,
+        bfloat16_dots=True,
         **_WIDE,
     ),
     Vnni(
