@@ -18,7 +18,7 @@ from upfold.ir.ops.map import Map
 from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.ops.view import Slice
 from upfold.ir.values import Value, constant
-from upfold.support.types import Array
+from upfold.support.types import Array, compute_type
 
 _MOST_NODES = 200  # a masked LSTM's step has about 40. This also bounds the recursion.
 _MOST_BLOCKS = 5 * _MOST_NODES  # overlapping slices could ask for any number
@@ -97,8 +97,8 @@ class Cell:
         outputs = {new: x for x, new in self._next.items() if new not in held}
         slots = []
         for x in sorted([*outputs.values(), *self._states], key=lambda x: x is self._first.value):
-            name, initial = self._states.get(x), self._trace.initial[x]
-            slots.append(_Slot(name or self._name(), self._block(self._next[x], 0), name and initial))
+            initial = self._trace.initial[x] if x in self._states else None
+            slots.append(_Slot(self._states.get(x) or self._name(), self._block(self._next[x], 0), initial))
             self._written[self._next[x]] = slots[-1].name
             self._updated.add(x)
             self._blocks.clear()  # they may read the old value
@@ -145,7 +145,7 @@ class Cell:
             b, whole = self._trace.builder, self._trace.swept(x)
             block = b.cast(whole if x.width == 1 else b.slice(whole, 2, start, self._units), "float32")
             self._operands[x, start] = self._name(), b.reshape(block, (*block.shape[:2], 1, block.shape[2]))
-        return convert(self._operands[x, start][0], x.value.dtype)
+        return convert(self._operands[x, start][0], compute_type(x.value.dtype))
 
     def _recurrence(self, rounds: list[list[_Slot]], products: dict[Operand, int]) -> Value:
         b, batch, units = self._trace.builder, self._first.batch, self._units

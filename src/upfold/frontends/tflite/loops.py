@@ -25,8 +25,8 @@ def loop(b: Builder, op: Operation) -> list[Value]:
         raise Error(f"its condition must give one value, and its body take and give {len(state)}")
     try:
         return _as_recurrence(b, op, test, body, state)
-    except (NotACell, Unsupported):  # what its body lacks is named below, if it is lacking there too
-        pass
+    except (NotACell, Unsupported):
+        pass  # an operator may refuse the free step alone; one that refuses numbers too is named below
     for _ in range(_MOST_UNROLLED_STEPS + 1):
         if not (goes_on := as_condition(b, *call(b, op, test, state))).is_constant:
             raise Unsupported("a count of steps that is not fixed, and a body that is no recurrent cell")
@@ -67,7 +67,7 @@ def _counted(start: Value, steps: Size) -> Value:
 
 def _count_of_steps(test: Subgraph, scope: Scope, name: str, step: Dim) -> Size:
     """The condition must hold while counters are below their limits."""
-    counts, pending = [], [name]
+    counts, pending = list[Size](), [name]
     for name in pending:
         if not scope.made(name):
             raise NotACell
