@@ -171,3 +171,13 @@ def test_a_node_is_checked_before_its_function_is_built():
     s = Sketch()
     with pytest.raises(upfold.Error, match="does not follow the specification"):
         upfold.load(s.model(s.node("CenterCropPad", s.input(3, 4), [2.0, 3.0])), fallback=False)
+
+
+@pytest.mark.parametrize("op_type", ["InstanceNormalization", "LayerNormalization"])
+def test_norms_in_float64(op_type):
+    s = Sketch()
+    x, gain, offset = (s.input(*shape, kind=TensorProto.DOUBLE) for shape in (("n", 4, 4), (4,), (4,)))
+    model = upfold.load(s.model(s.node(op_type, x, gain, offset, epsilon=0.0)), fallback=False)
+    values = 1 + s.rng.standard_normal((2, 4, 4)) * 2.0**-20
+    wanted = (values - values.mean(2, keepdims=True)) / values.std(2, keepdims=True)
+    np.testing.assert_allclose(model(values, np.ones(4), np.zeros(4)), wanted, rtol=0, atol=1e-8, strict=True)

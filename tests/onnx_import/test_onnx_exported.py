@@ -68,11 +68,11 @@ def test_free_sizes(function, opset):
 
 def test_only_what_is_unsupported_is_listed():
     s = Sketch()
-    x = s.node("LogSoftmax", s.input("n", 2, "h", "w"))
+    x = s.node("Det", s.input("n", 2, "h", "w", 3, 3))
     sizes = s.node("Concat", s.node("Slice", s.node("Shape", x), [0], [2]), [4, 4], axis=0)
-    y = s.node("Resize", s.node("Resize", x, "", "", sizes), "", "", sizes, mode="cubic")
+    y = s.node("Resize", s.node("Resize", x, "", "", sizes), "", "", sizes, mode="area")
     y = s.node("Div", y, s.node("Cast", s.node("Mod", s.node("Size", x), 5), to=TensorProto.FLOAT))
-    y = s.node("Round", y)
+    y = s.node("Multinomial", y)
     with pytest.raises(upfold.Error) as refusal:
         upfold.load(s.model(y))
-    assert str(refusal.value).endswith(": LogSoftmax; Resize with mode='cubic'; Round")
+    assert str(refusal.value).endswith(": Det; Resize with mode='area'; Multinomial")

@@ -1,4 +1,4 @@
-"""Operators that are converted through their definition in the specification, as a function of others."""
+"""Operators that are converted through their definition as a function, in the specification or the file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from upfold.frontends.onnx.call import Call
-from upfold.frontends.onnx.file import import_onnx
+from upfold.frontends.onnx.file import ModelFile, import_onnx
 from upfold.frontends.onnx.schema import AttributeProto, GraphProto
+from upfold.frontends.onnx.source_node import SourceNode
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
@@ -16,7 +17,22 @@ from upfold.support.errors import Unsupported
 
 
 def expand(b: Builder, node: Call) -> list[Value | None]:
-    function, defaults = _definition(node)
+    return _inline(node, *_definition(node))
+
+
+def local_function(file: ModelFile, node: SourceNode) -> Operator | None:
+    """The line that the table would have, if the node calls one of the file's own functions."""
+    if (function := file.functions.get((node.proto.domain, node.proto.op_type, node.proto.overload))) is None:
+        return None
+    defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+    return Operator(
+        lambda b, call: _inline(call, function, defaults),
+        (*function.attribute, *defaults),
+        len(function.input),
+    )
+
+
+def _inline(node: Call, function: Any, defaults: Mapping[str, AttributeProto]) -> list[Value | None]:
     given = {name: node.value(index) for index, name in enumerate(function.input) if node.has_input(index)}
     wanted = [name for index, name in enumerate(function.output) if node.wants(index)]
     graph = GraphProto(node=function.node)

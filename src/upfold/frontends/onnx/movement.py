@@ -70,7 +70,8 @@ def _pad_with_constant(b: Builder, op: Pad, x: Value) -> Value:
     """A crop at one end may reach into the other end's padding. Where it might, it comes last."""
     pads, crops = list(op.pads), []
     for axis, (size, (before, after)) in enumerate(zip(x.shape, op.pads, strict=True)):
-        if before != 0 and after != 0 and not is_natural(size + minimum(before, 0) + minimum(after, 0)):
+        may_differ = before != 0 and after != 0 and not (is_natural(-before) and is_natural(-after))
+        if may_differ and not is_natural(size + minimum(before, 0) + minimum(after, 0)):
             pads[axis] = maximum(before, 0), maximum(after, 0)
             crops.append((axis, maximum(-before, 0), size + before + after))
     y = b.add(replace(op, pads=tuple(pads)), x)

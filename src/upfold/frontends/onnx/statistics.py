@@ -50,12 +50,12 @@ def _sum_of_squares(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 
 def global_pool(statistic: Statistic, b: Builder, node: Call) -> Value:
-    x = _with_channels(node.value() if statistic == "max" else float_input(node))
+    x = _with_channels(node.value() if statistic == "max" else _real(node))
     return statistics.reduce(b, statistic, x, range(2, x.rank))
 
 
 def global_lp_pool(b: Builder, node: Call) -> Value:
-    x = _with_channels(float_input(node))
+    x = _with_channels(_real(node))
     return b.cast(statistics.vector_norm(b, x, range(2, x.rank), norm_order(node)), x.dtype)
 
 
@@ -67,7 +67,7 @@ def norm_order(node: Call) -> int:
 
 def softmax(function: _Reduction, b: Builder, node: Call) -> Value:
     """Before opset 13 it takes all axes from `axis` on as one."""
-    x, old = float_input(node), node.file.opset < 13
+    x, old = _real(node), node.file.opset < 13
     axis = positive_axis(node.integer("axis", 1 if old else -1), x.rank)
     return function(b, x, range(axis, x.rank) if old else [axis])
 
@@ -84,12 +84,12 @@ def rms_normalization(b: Builder, node: Call) -> Value:
 
 
 def lp_normalization(b: Builder, node: Call) -> Value:
-    x = float_input(node)
+    x = _real(node)
     return norms.lp_norm(b, x, [positive_axis(node.integer("axis", -1), x.rank)], norm_order(node), 0.0)
 
 
 def mean_variance_normalization(b: Builder, node: Call) -> Value:
-    x, epsilon = float_input(node), node.number("epsilon", 1e-9)
+    x, epsilon = _real(node), node.number("epsilon", 1e-9)
     axes = positive_axes(node.integers("axes") if "axes" in node.attributes else [0, 2, 3], x.rank)
     axes = axes or list(range(x.rank))
     mean = statistics.reduce(b, "mean", x, axes, dtype=statistics.statistics_type(x))
@@ -101,26 +101,24 @@ def local_response_normalization(b: Builder, node: Call) -> Value:
     if (size := node.integer("size")) < 1:
         raise Malformed(f"size must be positive, got {size}")
     alpha, beta, bias = node.number("alpha", 1e-4), node.number("beta", 0.75), node.number("bias", 1.0)
-    return norms.local_response_norm(b, _with_channels(float_input(node)), size, alpha, beta, bias)
+    return norms.local_response_norm(b, _with_channels(_real(node)), size, alpha, beta, bias)
 
 
 def group_normalization(b: Builder, node: Call) -> Value:
     """Also InstanceNormalization, in which each channel is a group."""
     node.require("stash_type", 1)
-    x = _with_channels(float_input(node))
-    channels = groups = x.shape[1]
+    x = _with_channels(_real(node))
+    channels = groups = count = x.shape[1]
     if node.op_type == "GroupNormalization":
         if (groups := node.integer("num_groups")) < 1:
             raise Malformed(f"num_groups must be positive, got {groups}")
         check_size(b, channels % groups, 0, "{} channels do not make {} groups", channels, groups)
-    count = groups if node.file.opset < 21 else channels
-    source = x
-    if node.op_type == "InstanceNormalization":
-        source, count = _ungrouped(b, x), channels
-    gain, offset = (_by_channel(b, float_input(node, index), count, source) for index in (1, 2))
-    return b.reshape(
-        norms.group_norm(b, source, groups, gain, offset, node.number("epsilon", _EPSILON)), x.shape
-    )
+        count = groups if node.file.opset < 21 else channels
+    else:
+        x = _ungrouped(b, x)
+    gain, offset = (_by_channel(b, _real(node, index), count, x) for index in (1, 2))
+    y = norms.group_norm(b, x, groups, gain, offset, node.number("epsilon", _EPSILON))
+    return b.reshape(y, node.value().shape)
 
 
 def _ungrouped(b: Builder, x: Value) -> Value:
@@ -137,7 +135,7 @@ def batch_normalization(b: Builder, node: Call) -> Value:
     node.require("spatial", 1)
     if any(node.outputs[1:]):  # before opset 14 that asks for training, even if nothing reads them
         raise Unsupported("more than one output")
-    x, parameters = float_input(node), [float_input(node, index) for index in range(1, 5)]
+    x, parameters = _real(node), [_real(node, index) for index in range(1, 5)]
     if any(p.rank != 1 for p in parameters):
         raise Error(f"its parameters must be vectors, got {[p.shape for p in parameters]}")
     if x.rank < 2:
@@ -163,7 +161,8 @@ def check_broadcasts(b: Builder, term: Value, to: Dims) -> None:
         b.require.broadcasts(size, wanted, *complaint)
 
 
-def float_input(node: Call, index: int = 0) -> Value:
+def _real(node: Call, index: int = 0) -> Value:
+    """Maps and reductions take floats of any width."""
     if "float" not in (x := node.value(index)).dtype:
         raise Unsupported(f"type {x.dtype}")
     return x
@@ -172,10 +171,7 @@ def float_input(node: Call, index: int = 0) -> Value:
 def _row_norm_inputs(b: Builder, node: Call) -> tuple[Value, range, Value, Value | float]:
     """The input, the axes to normalize, the gain and the offset."""
     node.require("stash_type", 1)
-    x, terms = (
-        float_input(node),
-        [float_input(node, index) for index in ((1, 2) if node.has_input(2) else (1,))],
-    )
+    x, *terms = (_real(node, index) for index in range(3 if node.has_input(2) else 2))
     for term in terms:
         check_broadcasts(b, term, x.shape)
     axes = range(positive_axis(node.integer("axis", -1), x.rank), x.rank)

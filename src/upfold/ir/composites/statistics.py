@@ -86,4 +86,4 @@ def absolute_power(x: Expr, p: float) -> Expr:
 
 def statistics_type(x: Value) -> DType:
     """That of the terms and totals on the way to a result, and of what the functions above return."""
-    return "float32" if "float16" in x.dtype else x.dtype
+    return "float32" if "float" in x.dtype and x.dtype != "float64" else x.dtype
