@@ -294,6 +294,11 @@ def test_distributions(node, mean, deviation, dtype):
     assert y.astype(float).std() == pytest.approx(deviation, rel=0.02)
 
 
+def test_more_numbers_than_fit_in_memory():
+    with pytest.raises(upfold.Error, match="memory"):
+        noise("RandomUniform<shape = [65536, 65536, 32768]>()")(normal(1))
+
+
 def test_a_seed_fixes_the_sequence_of_calls():
     def two_calls(attributes):
         model = noise(f"RandomNormalLike{attributes}(x)")

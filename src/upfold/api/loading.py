@@ -157,4 +157,4 @@ class _Limited(Model):
 
 
 class _LimitedStaged(_Limited, StagedModel):
-    pass
+    """A variant that is refused is such a limit too."""

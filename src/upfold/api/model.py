@@ -122,7 +122,7 @@ class Model:
 
     def _sample(self, info: TensorInfo, value: Any) -> Any:
         """An array of ones for a shape, to explain a model whose sizes depend on the data."""
-        if _is_sample(info, value):
+        if _is_sample(value, info):
             return self._array(info, value)
         shape = self._shape(info, value)
         try:
@@ -131,12 +131,12 @@ class Model:
             raise OutOfMemory(f"input {info.name!r} of shape {shape} does not fit in memory") from None
 
     def _shape(self, info: TensorInfo, value: object) -> Shape:
-        shape = value.shape if _is_sample(info, value) else shape_of("an input's shape", value)
+        shape = value.shape if _is_sample(value, info) else shape_of("an input's shape", value)
         check_shape(info, shape)
         return shape
 
 
-def _is_sample(info: TensorInfo, value: object) -> TypeGuard[Array]:
+def _is_sample(value: object, info: TensorInfo) -> TypeGuard[Array]:
     """A row of integers is a shape, unless the input itself may be one."""
     if not isinstance(value, np.ndarray):
         return False

@@ -184,6 +184,14 @@ LIKE_ONNXRUNTIME: dict[str, Converter] = {
         ),
     ),
     **dict.fromkeys(("DFT", "STFT"), _unless(lambda node: True, "bins whose phase is only rounding error")),
+    **dict.fromkeys(
+        ("ScatterElements", "ScatterND"),
+        _unless(
+            lambda node: "reduction" in node.attributes and node.text("reduction") in ("max", "min"),
+            "extremes that may be NaN",
+        ),
+    ),
+    "AffineGrid": _unless(lambda node: node.flag("align_corners"), "align_corners and a size that may be 1"),
     "Attention": _unless(lambda node: node.wants(3), "its scores as an output"),
     "Cast": _unless(lambda node: numpy_type(node.integer("to")).name.startswith("float8"), "8-bit floats"),
     "LpPool": _unless(may_depart, "this padding"),

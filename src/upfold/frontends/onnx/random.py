@@ -1,6 +1,7 @@
 """Converters for the operators that draw random numbers."""
 
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Dims
 from upfold.ir.values import Value
+from upfold.support.types import DType
 
 
 def sample(normal: bool, b: Builder, node: Call) -> Value:
@@ -35,9 +37,9 @@ def bernoulli(b: Builder, node: Call) -> Value:
     return b.cast(hits, _result_type(node, chance.dtype))
 
 
-def _result_type(node: Call, default: str) -> str:
+def _result_type(node: Call, default: DType) -> DType:
     code = node.integer("dtype", TensorProto.UNDEFINED)
-    return numpy_type(code).name if code else default
+    return cast(DType, numpy_type(code).name) if code else default
 
 
 def _draw(node: Call, normal: bool, shape: Dims) -> Value:

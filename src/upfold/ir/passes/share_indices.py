@@ -40,7 +40,7 @@ def _stacked_part(b: Rewriter, node: Node) -> Value | None:
         return None
     stack, order = b.producer(node.inputs[0]), tuple(range(node.output.rank))
     if stack and isinstance(stack.op, Transpose):
-        stack, order = b.producer(stack.inputs[0]), stack.op.order
+        order, stack = stack.op.order, b.producer(stack.inputs[0])
     if not stack or stack.op != Concat(axis := order[op.axis]):
         return None
     start = op.start

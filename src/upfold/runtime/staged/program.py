@@ -48,6 +48,12 @@ class StagedProgram:
         """Adds to `launches` what it runs."""
         call = _Call(arrays, self._calls.next(), launches)
         try:
+            return self._run(call)
+        except MemoryError as error:
+            raise OutOfMemory.on([array.shape for array in arrays], error) from None
+
+    def _run(self, call: "_Call") -> tuple[Array, ...]:
+        try:
             return self._first.run(call) if self._first else self._run_variant(call, False)
         except Limit as limit:
             if isinstance(limit, Refused) or self._specialize is None:
@@ -132,10 +138,7 @@ class _Call:
         if (draw.number, shape) not in self._drawn:
             generator = np.random.default_rng(None if draw.seed is None else [draw.seed, self._number])
             sample = generator.standard_normal if draw.normal else generator.random
-            try:
-                self._drawn[draw.number, shape] = sample(shape, np.float32)
-            except MemoryError as error:
-                raise OutOfMemory.on([array.shape for array in self.arrays], error) from None
+            self._drawn[draw.number, shape] = sample(shape, np.float32)
         return self._drawn[draw.number, shape]
 
 
