@@ -11,7 +11,7 @@ from upfold.ir.ops.map import Map
 from upfold.ir.ops.reduce import Reduce
 from upfold.ir.values import Value
 
-_FLOATS = ("float32", "float16")
+_FLOATS = ("float32", "float16", "bf16")
 _MOST_NODES = 12  # a kernel for more would take long to compile, and serve one network only
 
 
