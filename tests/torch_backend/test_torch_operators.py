@@ -168,6 +168,16 @@ def test_amounts_may_follow_from_sizes_and_numbers_that_a_region_does_not_read()
         check(model, torch.randn(2, 8, 9 + length, 11), torch.randn(length), amount, compiled=compiled)
 
 
+def test_amounts_may_be_tensors():
+    compiled = compile_with_upfold(function := lambda x, ahead, behind: F.pad(x, (ahead, behind), "reflect"))
+    for amounts in ((2, 0), (5, 3), (0, 1)):
+        check(function, torch.randn(1, 32, 3000), *map(torch.tensor, amounts), compiled=compiled)
+
+
+def test_the_largest_of_equal_values_are_those_that_pytorch_picks():
+    check(Net(lambda net, x: (net.a(x) > 0).float().flatten(1).topk(40), a=conv()), torch.randn(2, 8, 9, 7))
+
+
 def test_other_operators_run_between_regions():
     model = Net(lambda net, x: net.b(net.a(x).abs().lgamma().softmax(1) + x), a=conv(), b=conv())
     check(model, torch.randn(2, 8, 9, 7), regions=2)
@@ -179,7 +189,7 @@ def test_nearest_picks_the_pixels_that_pytorch_picks(size, wanted, regions):
 
 
 def test_what_would_gain_nothing_stays_in_pytorch():
-    check(nn.Conv2d(8, 8, 1), torch.randn(2, 8, 9, 7), regions=0)
+    check(nn.Linear(7, 8), torch.randn(2, 8, 9, 7), regions=0)
     check(nn.Upsample(scale_factor=2), torch.randn(2, 8, 9, 7), regions=0)
 
 

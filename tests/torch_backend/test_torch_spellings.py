@@ -104,7 +104,14 @@ CASES = {
         *torch.var_mean(y, 3),
     ),
     "lengths": lambda y: (y.norm(dim=1), y.norm(1, (2, 3), True), F.normalize(y), y.logsumexp(2)),
-    "extremes": lambda y: (*y.max(1), y.min(), y.argmin(), *y.topk(3, 1), *y.sort(2), y.cumsum(3)),
+    "extremes": lambda y: (
+        *y.max(1),
+        y.min(),
+        y.argmin(),
+        y.topk(3, 1).values,
+        *y.relu().sort(2, True),
+        y.cumsum(3),
+    ),
     "norms": lambda y: (
         F.layer_norm(y, y.shape[2:]),
         F.rms_norm(y, y.shape[3:]),

@@ -145,6 +145,12 @@ def formula(number: Any) -> Any:
     return int(number) if getattr(number, "is_Integer", False) else number
 
 
+def held_number(value: Any) -> Any:
+    """What the trace calls the element of an integer tensor that it takes as an amount. Other values pass."""
+    memo = getattr(example(value), "item_memo", None) if is_tensor(value) and is_given(value) else None
+    return memo if isinstance(memo, torch.SymInt) else value
+
+
 def sizes(node: Node | torch.Tensor) -> list[Any]:
     """The formula of each size."""
     return [formula(size) for size in example(node).shape]

@@ -126,7 +126,7 @@ class Translation:
 
     def size(self, number: Any) -> Size:
         """An integer that may depend on free sizes."""
-        formula = traced.formula(number)
+        formula = traced.formula(traced.held_number(number))
         if not isinstance(formula, int) and not getattr(formula, "is_integer", False):
             raise Unsupported("an amount that is not a whole number")
         return self._dim(formula)
@@ -173,10 +173,10 @@ class Translation:
 
     def _parameter(self, name: Any) -> Size:
         for node in self._trace.find_nodes(op="placeholder"):
-            if not is_tensor(node) and traced.formula(node) == name:
+            if not is_tensor(number := traced.held_number(node)) and traced.formula(number) == name:
                 self.parameters.append(node)
                 dim = self.builder.parameter(str(name))
-                self._traced[dim] = traced_value(node)
+                self._traced[dim] = traced_value(number)
                 return dim if name.is_nonnegative else size_formula(int, dim)  # an argument may be negative
         raise Unsupported("an amount that depends on a tensor's data")
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_constant_source
 from torch.fx import Graph, GraphModule, Node
 
-from upfold.frontends.gain import PYTORCH, seconds_saved
+from upfold.frontends.gain import Host, seconds_saved
 from upfold.frontends.torch.operators import RECURRENT
 from upfold.frontends.torch.traced import has_fixed_shape, operator_name
 from upfold.frontends.torch.translation import Translation
@@ -95,8 +94,21 @@ class _Host:
 
 
 def _may_gain(node: Node) -> bool:
+    if (
+        operator_name(node) == "pad"
+    ):  # PyTorch copies a padded row element by element, unless it pads a constant
+        return any(mode in (*node.args, *node.kwargs.values()) for mode in ("reflect", "replicate"))
     return node.op.startswith("call") and bool(
         _MAY_GAIN.search(getattr(node.target, "__name__", str(node.target)))
+    )
+
+
+def _pytorch() -> Host:
+    """It shares its threads, and at every call converts a layer's tensors and weights itself."""
+    # Its matrix products took twice as long on a Zen 5. The share allows for processors that suit it better.
+    watching = 0 if write_watch.can_watch() else 0.1e-9
+    return Host(
+        hand_over=10e-6, element=0.3e-9, call=1e-6, conv_call=10e-6, matrix_share=0.2, watching=watching
     )
 
 
@@ -113,7 +125,7 @@ def _if_it_gains(stretch: Stretch, weights: set[Node]) -> Translation | None:
     grows = any(operator_name(n) == "interpolate" and not has_fixed_shape(n) for n in stretch.converted)
     # PyTorch starts several operators for each time step.
     recurs = any(operator_name(node) in RECURRENT for node in stretch.converted)
-    host = replace(PYTORCH, watching=0) if write_watch.can_watch() else PYTORCH
+    host = _pytorch()
     return (
         trial
         if grows or recurs or seconds_saved(host, nodes, (), trial.traced_sizes()) > host.hand_over

@@ -67,12 +67,13 @@ class Region:
         if prepared is None:
             return self._refuse("weights that were refused, or are not packed yet", values)
         arrays = tuple([to_array(value) for to_array, value in zip(self._inputs, values, strict=False)])
+        parameters = tuple(map(int, values[self._parameters]))
         try:
-            results = prepared.program.run(arrays, None, values[self._parameters])
+            results = prepared.program.run(arrays, None, parameters)
         except Error:
             # With free sizes, PyTorch has the last word on which ones fit. Any other error is upfold's own.
             try:
-                prepared.signature.bind([array.shape for array in arrays], values[self._parameters])
+                prepared.signature.bind([array.shape for array in arrays], parameters)
             except Error as misfit:
                 return self._refuse(str(misfit), values)
             raise
