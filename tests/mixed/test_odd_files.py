@@ -83,6 +83,7 @@ def test_onnxruntimes_errors_are_plain_text(capfd):
 def test_the_name_of_a_function_is_plain_text():
     model = onnx.load_from_string(calling(1))
     model.graph.node[0].op_type = model.functions[0].name = HOSTILE
+    model.functions[0].node[-1].op_type = "Sin"
     loaded = upfold.load(model.SerializeToString())
     assert r"own.\x1b[2J\x9b\u202e on ONNX Runtime" in loaded.explain({"x0": (2,)})
     with pytest.raises(upfold.Error, match="ONNX Runtime runs node") as caught:

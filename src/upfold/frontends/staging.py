@@ -9,7 +9,6 @@ import numpy as np
 
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Dim, Dims, is_symbolic, measured_symbol
-from upfold.ir.graph import Graph
 from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.conv import Conv
 from upfold.ir.ops.dot import Dot
@@ -95,7 +94,7 @@ class Staging:
 
     def segmented(self, outputs: Sequence[Value]) -> Segmented:
         computed = [y for y in outputs if not y.is_known]
-        whole: Graph = self._b.graph([*computed, *{tensor for tensor, _ in self._measures.values()}])
+        whole = self._b.graph([*computed, *{tensor for tensor, _ in self._measures.values()}])
         return cut_into_segments(whole, outputs, self._measures, dict(self._drawn))
 
     def _admit(self, demand: Allowed, what: str) -> None:

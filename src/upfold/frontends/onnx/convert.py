@@ -8,6 +8,7 @@ from upfold.frontends.onnx.constants import from_file
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.departures import LIKE_ONNXRUNTIME, may_depart
 from upfold.frontends.onnx.file import ModelFile
+from upfold.frontends.onnx.functions import local_function
 from upfold.frontends.onnx.operators import OPERATORS
 from upfold.frontends.onnx.opsets import check_form, check_version
 from upfold.frontends.onnx.regions import Regions
@@ -85,7 +86,7 @@ class Conversion:
 
     def convert(self, node: SourceNode, used: set[str]) -> None:
         """Adds its outputs to `values`. Raises `Unsupported`, or `Blocked` if an input is not among them."""
-        if (operator := OPERATORS.get(node.op_type)) is None:
+        if (operator := OPERATORS.get(node.op_type) or local_function(self.file, node)) is None:
             raise Unsupported
         check_version(node, self.file.opset)
         if unknown := [name for name in node.attributes if name not in operator.attributes]:
