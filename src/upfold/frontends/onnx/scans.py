@@ -21,15 +21,14 @@ def scan(b: Builder, node: Call) -> list[Value]:
     made = len(graph.output) - carried
     if count < 1 or min(carried, made) < 0:
         raise Malformed("its body does not fit its inputs")
-    states, sequences = (
-        [*map(node.value, part)] for part in (range(carried), range(carried, carried + count))
-    )
-    sequences, length = _by_step(b, node, sequences, _MOST_UNROLLED_NODES // max(len(graph.node), 1))
+    inputs = [node.value(index) for index in range(carried + count)]
+    states = inputs[:carried]
+    sequences, length = _by_step(b, node, inputs[carried:], _MOST_UNROLLED_NODES // max(len(graph.node), 1))
     steps = []
     # Without any step, one on zeros still tells the outputs' shapes.
     for step in range(max(length, 1)):
-        items = [squeeze(b, b.slice(x, axis, step, 1), [axis]) for x, axis in sequences]
-        results = node.inline(graph, states + items)
+        given = [squeeze(b, b.slice(x, axis, step, 1), [axis]) for x, axis in sequences]
+        results = node.inline(graph, states + given)
         states = results[:carried] if length else states
         steps.append(results[carried:])
     for items, (axis, backwards) in zip(zip(*steps, strict=True), _ways(node, "output", made), strict=True):

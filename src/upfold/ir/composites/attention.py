@@ -64,7 +64,8 @@ def attention(
     if softcap:
         capped = b.map(lambda s: functions.tanh(s / softcap) * softcap, scores)
     masked = capped
-    for mask in (*masks, band_mask(b, *scores.shape[-2:], 0, None, 0)) if causal else masks:
+    queries, keys = scores.shape[-2:]
+    for mask in (*masks, band_mask(b, queries, keys, 0, None, 0)) if causal else masks:
         masked = b.map(operator.add if "float" in mask.dtype else _unless_hidden, masked, mask)
     hides = not all(mask.is_constant and "float" in mask.dtype and mask.is_finite for mask in masks)
     weights = (norms.masked_softmax if hides else norms.softmax)(b, masked, [masked.rank - 1])

@@ -41,7 +41,7 @@ class Reduce(Op):
                 extreme = np.max if self.statistic == "max" else np.min
                 return [extreme(x, self.axes, keepdims=True, initial=neutral(self.statistic, x.dtype.name))]
             case "mean":
-                return [x.mean(self.axes, np.float64, keepdims=True)]
+                return [np.asarray(x.mean(self.axes, np.float64, keepdims=True))]
         total = np.sum if self.statistic == "sum" else np.prod
         return [total(x, self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)]
 
