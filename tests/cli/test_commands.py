@@ -138,14 +138,15 @@ def test_explain_prints_each_region_of_a_mixed_model(upfold):
         "mixed.onnx",
         """g (float[1, 64, 256, 256] x) => (float[1, 64, 252, 252] y) <int64[4] shape = {64, 64, 3, 3}> {
             w = ConstantOfShape <value = float[1] {0.5}> (shape)
-            a = Conv(x, w) b = Hardmax(a) y = Conv(b, w)
+            a = Conv(x, w) axes = Constant<value_ints = [4, 5]>() m = Unsqueeze(a, axes)
+            b = Det(m) y = Conv(b, w)
         }""",
     )
     text = upfold("explain", "mixed.onnx", "--graph")
     titles = [line for line in text.splitlines() if line.endswith(":")]
     assert titles == [f"Region {n} {stage}:" for n in (1, 2) for stage in ("as imported", "after the passes")]
     assert "graph(b: float32[1, 64, 254, 254])" in text and text.count("= Conv(") == 4
-    save_text("hosted.onnx", "g (float[4] x) => (float[4] y) { y = Hardmax(x) }")
+    save_text("hosted.onnx", "g (float[4, 2, 2] x) => (float[4] y) { y = Det(x) }")
     assert upfold("explain", "hosted.onnx", "--graph") == "ONNX Runtime runs the whole model.\n"
 
 
