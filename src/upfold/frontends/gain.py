@@ -34,8 +34,6 @@ class Host:
 
 # Its hand-over stops one pool of threads and wakes another, twice, with the caches and the Python in between.
 ONNX_RUNTIME = Host(hand_over=300e-6, element=0.1e-9, conversion=0.2e-9, matrix_share=0.03)
-# It shares its threads, and at every call converts a convolution's tensors and weights itself.
-PYTORCH = Host(hand_over=10e-6, element=0.3e-9, call=1e-6, conv_call=10e-6, watching=0.1e-9)
 
 
 def seconds_saved(
