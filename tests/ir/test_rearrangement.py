@@ -93,3 +93,13 @@ def test_scales_are_joined_after_their_products(side):
     graph = built(network, (1, 3, side, side))
     assert max(node.output.shape[1] for node in optimize(graph).nodes) == 32
     check(graph, normal(1, 3, 12, 12))
+
+
+def test_a_dense_block_copies_nothing():
+    def network(b, x):
+        parts = [conv(b, x, 16)]
+        for _ in range(4):
+            parts.append(conv(b, b.map(functions.relu, b.concat(parts, 1)), 16, 3, padding=(1, 1)))
+        return conv(b, b.concat(parts, 1), 4)
+
+    assert "copy" not in check(built(network, (1, 16, None, None)), normal(1, 16, 9, 11))

@@ -14,6 +14,7 @@ from upfold.ir.passes.hoist_means import hoist_means
 from upfold.ir.passes.hoist_slices import hoist_slices
 from upfold.ir.passes.limit_ranks import limit_ranks
 from upfold.ir.passes.merge_pointwise import merge_pointwise
+from upfold.ir.passes.nest_concats import nest_concats
 from upfold.ir.passes.share_indices import share_indices
 
 # Transposes would hide neighbours from the folds, and so would fused expressions.
@@ -32,6 +33,7 @@ _PASSES = (
     merge_pointwise,
     fold_resizes,
     merge_pointwise,
+    nest_concats,
     fuse_maps,
     limit_ranks,
 )
