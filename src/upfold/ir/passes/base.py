@@ -1,5 +1,6 @@
 """What a pass is, and the walk that most passes share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -98,6 +99,19 @@ class Rewriter(Builder):
 def filter_of(node: Node | None) -> Filter | None:
     """None for any node but a convolution."""
     return Filter(node.op, *node.inputs[1:]) if node and isinstance(node.op, Conv) else None
+
+
+def tied_to(values: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
+    """These values, and all that the `nodes` link to them, forward or backward."""
+    pending, found, tied = list(values), set(), defaultdict[Value, list[Value]](list)
+    for node in nodes:
+        for x in node.inputs:
+            tied[x].append(node.output)
+            tied[node.output].append(x)
+    while pending:
+        found.add(value := pending.pop())
+        pending += tied.pop(value, ())
+    return found
 
 
 def substituted(node: Node, new: Mapping[Value, Value]) -> Node:

@@ -1,13 +1,11 @@
 """Keep the tensors inside a float16 model in float32, in which a square or a sum does not overflow."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 from upfold.ir.ops.resize import Resize
-from upfold.ir.passes.base import Pass, graph_pass, substituted
-from upfold.ir.values import Value
+from upfold.ir.passes.base import Pass, graph_pass, substituted, tied_to
 
 
 def widen_float16(narrow_products: bool) -> Pass:
@@ -19,17 +17,11 @@ def widen_float16(narrow_products: bool) -> Pass:
         if not narrow:
             return graph
         pending = [*graph.inputs, *graph.outputs]
-        tied = defaultdict[Value, list[Value]](list)  # an operator that only moves values keeps their type
-        for node in graph.nodes:
-            pending += node.inputs[:1] if narrow_products and isinstance(node.op, Conv) else ()
-            for x in node.inputs if node.op.picks or isinstance(node.op, Resize) else ():
-                pending += [x] * x.is_known
-                tied[x].append(node.output)
-                tied[node.output].append(x)
-        kept = set()
-        while pending:
-            kept.add(value := pending.pop())
-            pending += tied.pop(value, ())
+        # An operator that only moves values keeps their type.
+        moves = [node for node in graph.nodes if node.op.picks or isinstance(node.op, Resize)]
+        pending += [x for node in moves for x in node.inputs if x.is_known]
+        pending += [node.inputs[0] for node in graph.nodes if narrow_products and isinstance(node.op, Conv)]
+        kept = tied_to(pending, moves)
         wide = {value: replace(value, dtype="float32") for value in narrow if value not in kept}
         return replace(graph, nodes=tuple(substituted(node, wide) for node in graph.nodes))
 

@@ -29,6 +29,7 @@ from upfold.backends.cpu.stage import (
     WeightPacking,
     all_of,
     along,
+    dtype_of,
     edges_of,
 )
 from upfold.support.integers import ceil_div
@@ -37,6 +38,7 @@ from upfold.support.types import Array
 _CALL_CYCLES = 150  # roughly, to list a box's addresses and enter the loops
 _MATRIX_STEP_CYCLES = 22  # for 16 x 16 sums, with loading the weights from the second cache
 _MOST_INSIDE = 0.8  # of the taps; with more outside the padding, skipping cannot pay for its regions
+_SHALLOW_WORDS = 24
 _FEW_OUTPUTS = 4  # pixels, as from a kernel about as large as its input
 _REGIONS = 4  # in a box whose padding is skipped, as a rule
 _PREFETCHED_BYTES = 64 << 10  # smaller weights stay in the caches between boxes
@@ -61,17 +63,21 @@ class DirectMethod(Method):
         return self.pixels_in_row > 1
 
     @property
-    def _has_absent(self) -> bool:
+    def rounds_input(self) -> bool:
+        return self.tile.arithmetic is Arithmetic.BFLOAT16
+
+    @property
+    def has_absent(self) -> bool:
         return not self.problem.numbers.integer and any(axis[0].lacking for axis in self.problem.axes)
 
     def pack(self, weights: Weights) -> list[Packed]:
         problem, tile, records, weight = self.problem, self.tile, [], weights.weight
-        if self._has_absent:
+        if self.has_absent:
             present = taps_present(problem.phases[0])
             # Adding zero takes the sign from a weight of zero.
             weight = np.where(present.repeat(problem.columns // len(present), axis=0), weight + 0, ABSENT)
         for phase in problem.phases:
-            chunks = _chunks(problem, phase)
+            chunks = _chunks(problem, tile.arithmetic, phase)
             taps = np.moveaxis(chunk_weights(weight, chunks), 4, 0)
             run = taps.shape[4] * problem.depth
             words = tile.arithmetic.as_words(
@@ -98,6 +104,8 @@ class DirectMethod(Method):
         """For one phase of one group."""
         panels = self.tile.pack(self._whole_steps(words), biases)
         all_fit = panels.nbytes <= rates.L1_BYTES * 3 // 4
+        # Short sums wait for their stores, which are fastest along the output's rows.
+        all_fit |= len(words) <= _SHALLOW_WORDS and panels.nbytes <= self.problem.target.l2_bytes * 3 // 4
         batch = self.tile.rows * (2 if all_fit and len(panels) > 1 else 1 << 40)
         return DirectRecord.pack(**fields, weights=panels, panel_bytes=panels[0].nbytes, batch=batch)
 
@@ -131,7 +139,7 @@ class DirectMethod(Method):
         """And the workspace that it takes for copies of its inputs."""
         problem = self.problem
         long = not problem.numbers.integer and problem.longest_sum > LONGEST_PLAIN_SUM * self.tile.fold
-        return Direct(self.tile, finish.formula, self._has_absent, prefetches, self.inside < 1, long), 0
+        return Direct(self.tile, finish.formula, self.has_absent, prefetches, self.inside < 1, long), 0
 
     def _whole_steps(self, words: Array) -> Array:
         return words
@@ -144,18 +152,16 @@ class DirectMethod(Method):
         """The input as the kernel needs it."""
         problem, dtype = self.problem, self.tile.arithmetic.input_dtype
         copy = shift_stage(Input(source, SAME_BOX), NHWC, problem.target, (0,) * 5, *_staging(problem))
-        if _is_staged(problem):
+        if _is_staged(problem, self.tile.arithmetic):
             return replace(copy, description="pad" if problem.bordered else "copy", dtype=dtype)
-        return (
-            source if problem.numbers.dtype == dtype else replace(copy, dtype=dtype, edges=edges_of(source))
-        )
+        return source if dtype_of(source) == dtype else replace(copy, dtype=dtype, edges=edges_of(source))
 
     def _cycles(self, finish: Finish, regions: int) -> Callable[[Box], float]:
         problem, tile, target = self.problem, self.tile, self.problem.target
         phases, taps, channels = len(problem.phases), problem.tap_count, problem.columns // self.pixels_in_row
         words = tile.arithmetic.words(round(taps * self.inside) * problem.depth // phases)
         per_tile, gathering = self._tile_cycles(
-            words, taps / phases / _run_taps(problem, problem.phases[0][2])
+            words, taps / phases / _run_taps(problem, tile.arithmetic, problem.phases[0][2])
         )
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
         per_channel = ceil_div(problem.columns, tile.columns) * per_tile / channels
@@ -200,15 +206,21 @@ class MatrixMethod(DirectMethod):
 
 def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     problem = replace(problem, few_outputs=pixels(size) <= _FEW_OUTPUTS)
-    arithmetic = _arithmetic(problem)
-    run = gcd(*(arithmetic.words(_run_taps(problem, taps) * problem.depth) for taps in problem.axes[2]))
-    runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
     rows = min(ceil_div(pixels(size), prod(problem.out_steps)), MANY_ROWS)
-    yield DirectMethod(problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target))
+    for arithmetic in problem.arithmetics(_arithmetic(problem)):
+        run = gcd(
+            *(arithmetic.words(_run_taps(problem, arithmetic, t) * problem.depth) for t in problem.axes[2])
+        )
+        runs = max(arithmetic.words(problem.tap_count * problem.depth) // len(problem.phases) // run, 1)
+        method = DirectMethod(
+            problem, best_tile(run, runs, problem.columns, rows, arithmetic, problem.target)
+        )
+        if method.tile.stack == 1 or not method.has_absent:
+            yield method
     isa = problem.target.isa
-    if isa.matrix_unit and arithmetic is Arithmetic.QUADS:
+    if isa.matrix_unit and _arithmetic(problem) is Arithmetic.QUADS:
         yield MatrixMethod(
-            problem, DotTile(isa.lanes, min(problem.columns, 2 * isa.lanes), 1, isa, arithmetic)
+            problem, DotTile(isa.lanes, min(problem.columns, 2 * isa.lanes), 1, isa, Arithmetic.QUADS)
         )
 
 
@@ -236,15 +248,16 @@ def _arithmetic(problem: Problem) -> Arithmetic:
     return Arithmetic.SIGNED_QUADS if signed else Arithmetic.QUADS
 
 
-def _is_staged(problem: Problem) -> bool:
+def _is_staged(problem: Problem, arithmetic: Arithmetic) -> bool:
     """Whether the input is first copied.
 
     That pads it, converts it, joins short runs of channels, or lets a run's last word overhang.
     """
-    arithmetic = _arithmetic(problem)
     shallow = arithmetic.words(problem.depth) < problem.target.lanes
     short_runs = (shallow or problem.few_outputs) and problem.axes[2][0].count > 1
-    unfit = problem.numbers.dtype != arithmetic.input_dtype or problem.depth % arithmetic.per_word > 0
+    # An input may turn out to come in bfloat16, so that conversion is left to `_readable`.
+    converts = arithmetic is not Arithmetic.BFLOAT16 and problem.numbers.dtype != arithmetic.input_dtype
+    unfit = converts or problem.depth % arithmetic.per_word > 0
     return problem.may_copy and (problem.bordered or short_runs or unfit)
 
 
@@ -256,11 +269,13 @@ def _staging(problem: Problem) -> tuple[int, int]:
     return zero + addend, addend
 
 
-def _run_taps(problem: Problem, taps: Taps) -> int:
+def _run_taps(problem: Problem, arithmetic: Arithmetic, taps: Taps) -> int:
     """How many taps along X read one contiguous run of the input."""
-    return max(taps.count, 1) if _is_staged(problem) and problem.groups == 1 and taps.gap == 1 else 1
+    return (
+        max(taps.count, 1) if _is_staged(problem, arithmetic) and problem.groups == 1 and taps.gap == 1 else 1
+    )
 
 
-def _chunks(problem: Problem, phase: tuple[Taps, ...]) -> list[Chunks]:
-    lengths = (1, 1, _run_taps(problem, phase[2]))
+def _chunks(problem: Problem, arithmetic: Arithmetic, phase: tuple[Taps, ...]) -> list[Chunks]:
+    lengths = (1, 1, _run_taps(problem, arithmetic, phase[2]))
     return [chunk_taps(taps, length) for taps, length in zip(phase, lengths, strict=True)]

@@ -73,6 +73,16 @@ class Problem:
     def longest_sum(self) -> int:
         return self.depth * prod(max(taps.count for taps in axis) for axis in self.axes)
 
+    @property
+    def may_round(self) -> bool:
+        """Whether operands may be bfloat16. A word must not reach into the next pixel, which may be NaN."""
+        return self.target.precision == "bfloat16" and self.numbers.mixes and self.depth % 2 == 0
+
+    def arithmetics(self, plain: Arithmetic) -> list[Arithmetic]:
+        """Those that the dot tile may use."""
+        rounds = self.may_round and Arithmetic.BFLOAT16.is_supported(self.target.isa)
+        return [plain, Arithmetic.BFLOAT16] if rounds else [plain]
+
     def reach(
         self, channels: Footprint, tiles: Sequence[int] = (1, 1, 1), lengths: Sequence[int] = (1, 1, 1)
     ) -> tuple[Footprint, ...]:
@@ -132,6 +142,11 @@ class Method:
     def exact(self) -> bool:
         """Whether it multiplies just what the definition does."""
         return True
+
+    @property
+    def rounds_input(self) -> bool:
+        """Whether it rounds its input to bfloat16 before all else, and so can take it in that type."""
+        return False
 
     @property
     def order(self) -> Order:

@@ -35,6 +35,10 @@ class StackedMethod(Method):
         return self.inner.exact
 
     @property
+    def rounds_input(self) -> bool:
+        return self.inner.rounds_input
+
+    @property
     def mixes_pixels(self) -> bool:
         return True
 
