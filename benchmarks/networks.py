@@ -18,7 +18,7 @@ from benchmarks.results import Result, Run, Timing, fastest, speedup
 from benchmarks.tables import cell, print_table
 
 QUANTIZED = ("resnet50", "mobilenetv3", "yolov8n", "vit_small")
-# An 8-bit model magnifies each rounding, so it is held to this many times ONNX Runtime's difference from itself.
+# An 8-bit model magnifies each rounding, so it may differ this many times as much as ONNX Runtime's modes.
 _KERNEL_SET_DIFFERENCES = 3
 
 
@@ -66,7 +66,7 @@ class _Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def _quantized(source: Path, x: Array) -> Path:
-    """Quantize-dequantize pairs, with uint8 activations and int8 weights that have a scale for each channel."""
+    """Quantize-dequantize pairs, with uint8 activations, and int8 weights scaled by channel."""
     path = source.with_suffix(".int8.onnx")
     if not path.exists():
         unsigned = quantization.QuantType.QUInt8
