@@ -15,6 +15,7 @@ from upfold.backends.cpu.execution.tables import FIRST_INPUT, NONE
 from upfold.backends.cpu.execution.task import scratch_for_views
 from upfold.backends.cpu.kernels.storage import item_bytes
 from upfold.backends.cpu.lowering.nodes import Lowering
+from upfold.backends.cpu.narrowing import narrow_tensors
 from upfold.backends.cpu.rows import fuse_rows
 from upfold.backends.cpu.stage import Table, Tensor
 from upfold.backends.cpu.views import flatten, view_count
@@ -64,6 +65,8 @@ def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, threads: int) 
     specializer = Specializer(sizes)
     settled = without_idle_moves(graph, specializer) if lowering.varied else graph
     fused = attach_epilogues((Conv,), specializer.same_shape)(settled)
+    if lowering.target.precision == "bfloat16":
+        fused = narrow_tensors(fused, partial(lowering.rounds_input, specializer))
     layouts = fuse_rows(lay_out(fused, specializer, partial(lowering.required_order, specializer)))
     # An empty tensor needs no work, but its steps must suit the next input too.
     tensors = {

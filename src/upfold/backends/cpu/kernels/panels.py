@@ -1,9 +1,13 @@
 """Packs a computed matrix into a panel of the dot tile, whatever its strides."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.shuffles import transpose
+from upfold.backends.cpu.kernels.storage import round_to_bfloat16
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Int, Pointer
 
@@ -15,7 +19,9 @@ class Side(NamedTuple):
     stride: Int
 
 
-def pack_panel(view: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, pitch: int) -> None:
+def pack_panel(
+    view: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, pitch: Int | int
+) -> None:
     """Writes float32 columns, `pitch` bytes for each step. It may fill up whole vectors both ways."""
     k, item = view.k, view.item
     in_rows, repeats = columns.stride.equals(item), columns.stride.equals(0)
@@ -33,7 +39,7 @@ def pack_panel(view: View, start: Pointer, steps: Side, columns: Side, panel: Po
         for place in places:
             k.prefetch(start + step * item + place + 3 * CACHE_LINE, level=1)
         for i, vector in enumerate(transpose(square)):
-            k.store(panel + (step * pitch + column * FLOAT) + i * pitch, vector)
+            k.store(panel + (step * pitch + column * FLOAT) + pitch * i, vector)
     # A whole vector is stored for each element: the next overwrites all but its first lane.
     with (
         k.when(~(in_rows | in_columns)),
@@ -42,6 +48,28 @@ def pack_panel(view: View, start: Pointer, steps: Side, columns: Side, panel: Po
     ):
         element = view.load(start + (step * steps.stride + column * columns.stride), 1).lane(0)
         k.store(panel + (step * pitch + column * FLOAT), element.splat(k.lanes))
+
+
+def pair_steps(k: Builder, panel: Pointer, steps: Int, pitch: Int | int, small: bool = False) -> None:
+    """Rounds a panel to bfloat16 in place, with two steps in each word. `small` values cannot overflow."""
+    picks: list[int | None] = [lane + half for lane in range(k.lanes) for half in (0, k.lanes)]
+    rounded = k.isa.to_bfloat16 if small else round_to_bfloat16
+    with k.when((steps & 1) > 0), k.repeat(0, pitch, k.lanes * FLOAT) as at:
+        k.store(panel + (steps * pitch + at), k.constant(0))
+    with k.loop(0, (steps + 1 >> 1) * pitch, pitch) as start, _vectors(k, pitch) as offsets:
+        for at in offsets:
+            even, odd = (rounded(k, k.load(panel + (start * 2 + at) + step)) for step in (0, pitch))
+            k.write(panel + (start + at), even.shuffle(picks, odd))
+
+
+@contextmanager
+def _vectors(k: Builder, pitch: Int | int) -> Iterator[Sequence[Int | int]]:
+    """The offsets of a step's vectors: unrolled, if their number is known."""
+    if isinstance(pitch, int):
+        yield range(0, pitch, k.lanes * FLOAT)
+    else:
+        with k.repeat(0, pitch, k.lanes * FLOAT) as at:
+            yield [at]
 
 
 def panel_bytes(steps: int, pitch: int, lanes: int) -> int:

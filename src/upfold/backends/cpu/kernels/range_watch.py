@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from upfold.backends.cpu.codegen.records import Address, Number, Record, Single
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.indirection import Tile
 from upfold.backends.cpu.kernels.kernel import View, vectors_between
 from upfold.backends.cpu.kernels.shuffles import add_neighbours, joined
@@ -47,7 +48,10 @@ class RangeWatch:
     pixel for it to be accurate. The probes give the least size that it has at any.
     """
 
-    def __init__(self, space: Workspace, source: View, width: int, watched: Watched) -> None:
+    def __init__(
+        self, space: Workspace, source: View, width: int, watched: Watched, arithmetic: Arithmetic
+    ) -> None:
+        self._words = arithmetic.words(width)  # that a vector of channels becomes
         self._k, self._space, self._source, self._width, self._watched = (
             source.k,
             space,
@@ -107,10 +111,10 @@ class RangeWatch:
         k, space = self._k, self._space
         bits, step = [k.constant(0).bits()], space.input_point
         with (
-            vectors_between(k, k.integer(0), space.record.depth, self._width, bits) as channel,
+            vectors_between(k, k.integer(0), space.record.depth, self._words, bits) as channel,
             k.repeat(0, space.record.points * step, step, bits) as point,
         ):
-            bits[0] |= k.load(points + channel * FLOAT + point, self._width).bits()
+            bits[0] |= k.load(points + channel * FLOAT + point, self._words).bits()
         return ((bits[0] & 0x7FFFFFFF) > 0).any()
 
 

@@ -101,7 +101,9 @@ class Spread(Kernel):
         ):
             index = space.header.tile_count
             space.header.tile_count = index + 1
-            watch = RangeWatch(space, source, self.width, self.watched) if self.watched else None
+            watch = (
+                RangeWatch(space, source, self.width, self.watched, self.arithmetic) if self.watched else None
+            )
             state = watch.state if watch else []
             with k.repeat(0, record.chunk_count, 1, state) as chunk:
                 table = tile.chunk(chunk)
@@ -129,6 +131,9 @@ class Spread(Kernel):
                         for point in points:
                             if self.arithmetic.integer:
                                 k.write(target[0], point.shuffle(used))
+                            elif self.arithmetic is Arithmetic.BFLOAT16:
+                                # The watch has the tile redone long before a point could overflow.
+                                k.store(target[0], k.isa.to_bfloat16(k, point), self.width)
                             else:
                                 k.store(target[0], point, self.width)
                             target[0] += space.input_point

@@ -87,6 +87,11 @@ class Lowering:
                 return NCHW
         return positions.required_order(node) if isinstance(node.op, positions.OPERATORS) else None
 
+    def rounds_input(self, specializer: Specializer, node: Node) -> bool:
+        """Whether a node rounds its first input to bfloat16 before all else."""
+        is_conv = isinstance(node.op, Conv)
+        return is_conv and self._convolutions[_key(node)].method(node, specializer).rounds_input
+
     def stage(self, node: Node, specializer: Specializer, layouts: Layouts) -> Stage:
         x, y = node.inputs[0], node.output
         if not _takes_any_channels(node, layouts):
@@ -182,7 +187,8 @@ def _takes_any_channels(node: Node, layouts: Layouts) -> bool:
 
 def _key(node: Node) -> tuple[Filter, DType]:
     assert isinstance(node.op, Conv)
-    return Filter(node.op, *node.inputs[1:]), node.inputs[0].dtype
+    dtype = node.inputs[0].dtype
+    return Filter(node.op, *node.inputs[1:]), "float32" if dtype == "bf16" else dtype
 
 
 def _pads(op: Pool, shape: Shape) -> tuple[tuple[int, int], ...]:

@@ -11,6 +11,7 @@ from upfold.algorithms.cook_toom import MAX_POINTS, WHOLE_PAIRS
 from upfold.algorithms.phases import Taps
 from upfold.backends.axes import Box, C, X, Y, Z
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.repair import Repair
 from upfold.backends.cpu.kernels.winograd import Collect, Products, Spread
@@ -36,6 +37,7 @@ _CALL_CYCLES = 500
 class WinogradMethod(Method):
     outputs: tuple[int, int]  # of a tile, along Y and X
     lengths: tuple[int, int]  # the most taps in a chunk
+    arithmetic: Arithmetic
     rows: int = MANY_ROWS  # of the matrix products: the tiles in a phase
 
     @property
@@ -49,14 +51,14 @@ class WinogradMethod(Method):
     @cached_property
     def passes(self) -> list[Pass]:
         return [
-            Pass(self.problem, z, *map(split_axis, plane, self.outputs, self.lengths))
+            Pass(self.problem, self.arithmetic, z, *map(split_axis, plane, self.outputs, self.lengths))
             for z, *plane in self.problem.phases
         ]
 
     @cached_property
     def tile(self) -> DotTile:
         problem, run = self.problem, gcd(*(one.words for one in self.passes))
-        return best_tile(run, 1, problem.columns, self.rows, problem.numbers.widened, problem.target)
+        return best_tile(run, 1, problem.columns, self.rows, self.arithmetic, problem.target)
 
     @property
     def weight_bytes(self) -> int:
@@ -136,7 +138,7 @@ class WinogradMethod(Method):
 
     def _calls(self, finish: Finish, packing: WeightPacking) -> Iterator[Call]:
         problem, tile = self.problem, self.tile
-        width = min(problem.depth, tile.lanes * tile.arithmetic.per_word)
+        width = min(problem.depth, tile.lanes * (2 if tile.arithmetic.integer else 1))
         phase_columns = problem.columns // prod(axis[0].stacked or 1 for axis in problem.axes)
         for number, (one, _) in enumerate(product(self.passes, range(problem.groups))):
             record, bounds = PackedWeights(packing, number), one.bounds(tile)
@@ -187,9 +189,13 @@ def _axis_options(phases: tuple[Taps, ...], size: int, points: Container[int]) -
 
 
 def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
+    if problem.depth >= 4 and all(taps.count for axis in problem.axes for taps in axis):
+        for arithmetic in problem.arithmetics(problem.numbers.widened):
+            yield from _accurate_methods(problem, size, arithmetic)
+
+
+def _accurate_methods(problem: Problem, size: Box, arithmetic: Arithmetic) -> Iterator[WinogradMethod]:
     """From small tiles to large, each that needs fewer products than all before it."""
-    if problem.depth < 4 or any(taps.count == 0 for axis in problem.axes for taps in axis):
-        return
     points = WHOLE_PAIRS if problem.numbers.integer else range(MAX_POINTS + 1)
     pairs = product(*(_axis_options(problem.axes[axis - Z], size[axis], points) for axis in (Y, X)))
     least = _MOST_SHARE
@@ -199,7 +205,7 @@ def propose_winograd(problem: Problem, size: Box) -> Iterator[WinogradMethod]:
     ):
         if share >= least or y.points * x.points > _MOST_POINTS_IN_PLANE:
             continue
-        method = WinogradMethod(problem, (y.outputs, x.outputs), (y.length, x.length))
+        method = WinogradMethod(problem, (y.outputs, x.outputs), (y.length, x.length), arithmetic)
         if (tiles := min(one.tile_count(size, aligned=True) for one in method.passes)) < _FEW_TILES:
             method = replace(method, rows=tiles)
         accurate = all(one.block(method.tile) for one in method.passes)

@@ -10,6 +10,7 @@ from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights
 from upfold.backends.axes import Box, N, X, Y, Z
 from upfold.backends.cpu.codegen.records import Packed, aligned_copy, aligned_empty
 from upfold.backends.cpu.kernels import repair
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.indirection import TileShape
 from upfold.backends.cpu.kernels.linear_maps import operation_count
@@ -29,6 +30,11 @@ _TRANSFORM_TERMS = 13
 _MOST_MEAN_ERROR = 5e-6
 # At a tile's worst output. The largest of a layer's errors is six to nine times this.
 _MOST_WORST_ERROR = 4.6e-6
+# With less precision, tiles may err this much more: still a tenth of what "tfloat32" permits.
+_RELAXED = 20
+# Rounding both operands of a sum to bfloat16 makes it err by this much, at any length.
+_BFLOAT16_ROUNDING = 2.35e-3
+_MOST_BFLOAT16_ERROR = 5e-3  # half of what "bfloat16" permits
 _SHORTEST_BLOCK = 32  # steps of a register tile; shorter ones cost more than a larger tile gains
 
 _FINDING_CYCLES = 18  # for `Products` to find the rows of a register tile
@@ -63,7 +69,9 @@ class TileCycles(NamedTuple):
 
 
 class Pass:
-    def __init__(self, problem: Problem, depth_taps: Taps, y: Split, x: Split) -> None:
+    def __init__(
+        self, problem: Problem, arithmetic: Arithmetic, depth_taps: Taps, y: Split, x: Split
+    ) -> None:
         self._problem = problem
         self.chunks = [chunk_taps(depth_taps, 1), y.chunks, x.chunks]
         advance = (y.chunks.taps.advance, x.chunks.taps.advance)
@@ -71,7 +79,7 @@ class Pass:
         self.taps = (depth_taps, y.taps, x.taps)
         self.points = prod(self.tile_shape.inputs)
         self.chunk_count = prod(len(axis.starts) for axis in self.chunks)
-        self.words = problem.numbers.widened.words(self.chunk_count * problem.depth)  # in each sum
+        self.words = arithmetic.words(self.chunk_count * problem.depth)  # in each sum
 
     @property
     def table_bytes(self) -> int:
@@ -96,7 +104,12 @@ class Pass:
             fits = growth * (128 if numbers.byte_weights else 255) < 2**15
             return self.words if fits and doublings(self.tile_shape) <= numbers.spare_bits else 0
         mean, worst = _amplifications(self.tile_shape)
+        if tile.arithmetic is Arithmetic.BFLOAT16:
+            return (
+                self.words if _BFLOAT16_ROUNDING * mean * numbers.sensitivity <= _MOST_BFLOAT16_ERROR else 0
+            )
         most_error = min(_MOST_MEAN_ERROR / (mean * numbers.sensitivity), _MOST_WORST_ERROR / worst)
+        most_error *= _RELAXED if numbers.mixes and self._problem.target.precision != "float32" else 1
         steps = self.words // tile.fold
         for count in range(1, min(max(steps // _SHORTEST_BLOCK, 1), isqrt(steps)) + 1):
             block = ceil_div(steps, count) * tile.fold
@@ -119,7 +132,9 @@ class Pass:
         problem, target, points = self._problem, self._problem.target, self.points
         spreading, collecting = _transform_operations(self.tile_shape)
         spills = max(points - target.isa.registers, 0)
-        vectors = target.vectors(tile.arithmetic.words(problem.depth))
+        vectors = target.vectors(
+            tile.arithmetic.words(problem.depth) if tile.arithmetic.integer else problem.depth
+        )
         spread = vectors * (spreading / 2.5 + 2.1 * points + spills + 4)
         stores = prod(self.tile_shape.outputs) * (2 + epilogue_operations / 2)
         collect = target.vectors(problem.columns) * (collecting / 2.5 + 1.5 * points + stores + 4)
@@ -147,10 +162,13 @@ class Pass:
         by_tap = taps.transpose(2, 3, 0, 1, 4, 5).reshape(
             *self.tile_shape.taps, len(taps), -1, taps.shape[-1]
         )
-        if not tile.arithmetic.integer:
+        if tile.arithmetic is Arithmetic.FLOATS:
             return _transform_floats(down.kernel, across.kernel, tile.pack(by_tap)), records
-        whole = plane_transform(self.tile_shape, whole=True).kernel.astype(np.int16)
-        points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
+        if tile.arithmetic.integer:
+            whole = plane_transform(self.tile_shape, whole=True).kernel.astype(np.int16)
+            points = np.einsum("pt,t...->p...", whole, by_tap.reshape(-1, *by_tap.shape[2:]))
+        else:
+            points = _transform_floats(down.kernel, across.kernel, by_tap)
         return tile.pack(tile.arithmetic.as_words(points)), records
 
 
