@@ -55,6 +55,8 @@ tuned_sets = for_sets([isa for isa in ALL_SETS if isa.name != "portable"])
 
 def product(isa, arithmetic):
     """The instruction that should multiply."""
+    if arithmetic is Arithmetic.BFLOAT16:
+        return "bfdot|bfmmla|vdpbf16ps"
     if isa.architecture == "aarch64":
         return {Arithmetic.FLOATS: "fmla", Arithmetic.PAIRS: "smlal"}.get(
             arithmetic, "s(u?dot|mmla)|us(dot|mmla)"
