@@ -1,28 +1,43 @@
 """Attention in blocks of keys, with a running softmax.
 
 Lanes hold queries. So the softmax never works across lanes, and keys and values are the dot tile's rows,
-which it reads where they lie. Only the queries and the result are transposed.
+which it reads where they lie. Only the queries and the result are transposed. In bfloat16, keys and values
+are first copied, a block at a time.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple, TypeVar
 
 from upfold.backends.axes import AXES, X
 from upfold.backends.cpu.codegen.builder import Builder
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.formulas import bind
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
-from upfold.backends.cpu.kernels.panels import Side, pack_panel, panel_bytes
+from upfold.backends.cpu.kernels.panels import Side, pack_panel, pair_steps, panel_bytes
 from upfold.backends.cpu.kernels.shuffles import transpose
+from upfold.backends.cpu.kernels.storage import round_to_bfloat16
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.ir.composites.statistics import LARGEST_FLOAT32
 
 # In a block. Their weights then stay in the first cache, and rescaling the sums costs a few percent.
 KEYS = 96
+_SHARING_BLOCKS = 8  # of queries, for one rounded copy of the keys and values, which then costs a few percent
+
+N = TypeVar("N", int, Int)
+
+
+class _Matrix(NamedTuple):
+    """The rows of a product."""
+
+    start: Pointer
+    rows: Side
+    words: Side
 
 
 @dataclass(frozen=True)
@@ -36,27 +51,90 @@ class Attend(Kernel):
     power: Formula  # of a score and the largest so far
     quotient: Formula
 
+    @property
+    def rounds(self) -> bool:
+        return self.tile.arithmetic is Arithmetic.BFLOAT16
+
+    @property
+    def group(self) -> int:
+        """How many queries go through the keys together."""
+        return self.tile.columns * (_SHARING_BLOCKS if self.rounds else 1)
+
     def workspace(self, depth: int, width: int) -> int:
-        blocks = (depth, width + self.tile.rows, *[KEYS] * len(self.score.kinds))
-        return sum(panel_bytes(steps, self.tile.step_bytes, self.tile.lanes) for steps in blocks)
+        lanes = self.tile.lanes
+        copies = panel_bytes(KEYS, _row_bytes(depth, lanes) + _row_bytes(width, lanes), lanes) * self.rounds
+        return self.scores_bytes + self.group * _own_steps(depth, width, self.tile) * FLOAT + copies
+
+    @property
+    def scores_bytes(self) -> int:
+        return len(self.score.kinds) * panel_bytes(KEYS, self.tile.step_bytes, self.tile.lanes)
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        output, axis, wide = arguments.output, self.axis, self.tile
+        output, axis, length = arguments.output, self.axis, arguments.inputs[1].hi[self.axis]
         with (
             output.positions([other for other in AXES if other not in (axis, X)]) as batch,
-            k.repeat(output.lo[axis], output.hi[axis], wide.columns) as first,
+            k.repeat(output.lo[axis], output.hi[axis], self.group) as query,
         ):
-            count = (output.hi[axis] - first).at_most(wide.columns)
+            for block in self._blocks(k, arguments, batch, query):
+                block.start()
+            with k.loop(0, length, KEYS) as first:
+                count = (length - first).at_most(KEYS)
+                keys, values = self._operands(k, arguments, batch | {axis: first}, count)
+                for block in self._blocks(k, arguments, batch, query):
+                    block.attend(first, count, keys, values)
+            for block in self._blocks(k, arguments, batch, query):
+                block.finish()
+
+    def _blocks(
+        self, k: Builder, arguments: Arguments, batch: dict[int, Int], query: Int
+    ) -> Iterator["_Block"]:
+        """Loops over a group of queries. It yields twice: for wide blocks, and for narrow ones at the end."""
+        wide, narrow = self.tile, replace(self.tile, columns=k.lanes)
+        size = (arguments.output.hi[self.axis] - query).at_most(self.group)
+        with k.repeat(0, size, wide.columns) as first:
+            count = (size - first).at_most(wide.columns)
             fills = count > wide.columns - k.lanes
             with k.when(fills):
-                _Block(self, wide, arguments, batch, first, count).emit()
-            with k.when(~fills), k.repeat(0, count, k.lanes) as at:
-                narrow = replace(wide, columns=k.lanes)
-                _Block(self, narrow, arguments, batch, first + at, (count - at).at_most(k.lanes)).emit()
+                yield _Block(self, wide, arguments, batch, (query, first), count)
+            with k.when(~fills), k.repeat(first, size, k.lanes) as at:
+                yield _Block(self, narrow, arguments, batch, (query, at), (size - at).at_most(k.lanes))
+
+    def _operands(
+        self, k: Builder, arguments: Arguments, first: dict[int, Int], count: Int
+    ) -> tuple[_Matrix, _Matrix]:
+        """A block of keys, and its values transposed."""
+        (queries, keys, values, *_), axis = arguments.inputs, self.axis
+        depth, width = Side(queries.hi[X], keys.stride[X]), Side(arguments.output.hi[X], values.stride[X])
+        by_key = _Matrix(keys.address_at(first), Side(count, keys.stride[axis]), depth)
+        by_column = _Matrix(values.address_at(first), width, Side(count, values.stride[axis]))
+        if not self.rounds:
+            return by_key, by_column
+        own_bytes = _own_steps(depth.length, width.length, self.tile) * (self.group * FLOAT)
+        key_copy, word = arguments.workspace + self.scores_bytes + own_bytes, k.integer(FLOAT)
+        key_pitch, value_pitch = _row_bytes(depth.length, k.lanes), _row_bytes(width.length, k.lanes)
+        value_copy = key_copy + key_pitch * (KEYS + 1)
+        pack_panel(keys, by_key.start, by_key.rows, depth, key_copy, key_pitch)
+        with k.repeat(0, count * key_pitch, k.lanes * FLOAT) as at:
+            k.store(key_copy + (at >> 1), round_to_bfloat16(k, k.load(key_copy + at)))
+        pack_panel(values, by_column.start, by_column.words, width, value_copy, value_pitch)
+        pair_steps(k, value_copy, count, value_pitch)
+        return (
+            _Matrix(key_copy, Side(count, key_pitch >> 1), Side(depth.length >> 1, word)),
+            _Matrix(value_copy, Side(width.length, word), Side(count + 1 >> 1, value_pitch)),
+        )
+
+
+def _row_bytes(floats: N, lanes: int) -> N:
+    return (floats + (lanes - 1) & -lanes) * FLOAT
+
+
+def _own_steps(depth: N, width: N, tile: DotTile) -> N:
+    """The floats that each query keeps: its largest score, its total weight, itself and its sums."""
+    return (depth + (tile.lanes - 1) & -tile.lanes) + width + (3 + tile.lanes)
 
 
 class _Block:
-    """`count` queries from `first` on, against all keys."""
+    """`count` queries. `place` is their group's first, and theirs within the group."""
 
     def __init__(
         self,
@@ -64,52 +142,69 @@ class _Block:
         tile: DotTile,
         arguments: Arguments,
         batch: dict[int, Int],
-        first: Int,
+        place: tuple[Int, Int],
         count: Int,
     ) -> None:
         self._kernel, self._tile, self._arguments = kernel, tile, arguments
         self._k = k = arguments.output.k
-        self._batch, self._queries, self._count = batch, batch | {kernel.axis: first}, count
+        self._batch, self._queries, self._count = batch, batch | {kernel.axis: place[0] + place[1]}, count
         self._depth, self._width = arguments.source.hi[X], arguments.output.hi[X]
         formulas = (kernel.score, kernel.power, kernel.quotient)
         self._score, self._power, self._quotient = bind(formulas, arguments.scalars + FLOAT)
         block = panel_bytes(KEYS, tile.step_bytes, k.lanes)
         self._scores = [arguments.workspace + i * block for i in range(len(kernel.score.kinds))]
-        self._panel = self._scores[-1] + block
+        own = arguments.workspace + kernel.scores_bytes
+        own += place[1] * _own_steps(self._depth, self._width, tile) * FLOAT
+        self._tops, self._totals, self._panel = (own + i * tile.step_bytes for i in range(3))
         self._sums = self._panel + (self._depth.ceil_div(k.lanes) * k.lanes + 1) * tile.step_bytes
 
-    def emit(self) -> None:
-        k, length, vectors = self._k, self._arguments.inputs[1].hi[self._kernel.axis], self._tile.vectors
-        self._start()
-        # A score of minus infinity then has no weight, even if all are.
-        tops = [k.constant(-LARGEST_FLOAT32)] * vectors
-        # The sum over no keys is zero, not zero by zero.
-        state = tops + [k.select(length > 0, k.constant(0), k.constant(1))] * vectors
-        with k.loop(0, length, KEYS, state) as first:
-            count = (length - first).at_most(KEYS)
-            self._multiply_keys(first, count)
-            tops = self._find_tops(first, count, state[:vectors])
-            totals, fades = self._weigh(first, count, tops), list(map(self._power.loaded(k), state, tops))
-            self._add_values(first, count, fades)
-            state[:] = tops + list(map(Float.plus_product, totals, state[vectors:], fades))
-        self._finish(state[vectors:])
-
-    def _start(self) -> None:
-        k, queries, pitch = self._k, self._arguments.source, self._tile.step_bytes
+    def start(self) -> None:
+        k, (queries, keys, *_), pitch = self._k, self._arguments.inputs, self._tile.step_bytes
         sides = Side(self._depth, queries.stride[X]), Side(self._count, queries.stride[self._kernel.axis])
         pack_panel(queries, queries.address_at(self._queries), *sides, self._panel, pitch)
         with k.loop(0, self._depth * pitch, k.lanes * FLOAT) as at:
             k.store(self._panel + at, k.load(self._panel + at) * k.broadcast(self._arguments.scalars))
+        if self._kernel.rounds:
+            pair_steps(k, self._panel, self._depth, pitch)
         with k.repeat(0, self._width * pitch, k.lanes * FLOAT) as at:
             k.store(self._sums + at, k.constant(0))
+        # A score of minus infinity then has no weight, even if all are.
+        self._keep(self._tops, [k.constant(-LARGEST_FLOAT32)] * self._tile.vectors)
+        # The sum over no keys is zero, not zero by zero.
+        total = k.select(keys.hi[self._kernel.axis] > 0, k.constant(0), k.constant(1))
+        self._keep(self._totals, [total] * self._tile.vectors)
 
-    def _multiply_keys(self, first: Int, count: Int) -> None:
-        keys, axis = self._arguments.inputs[1], self._kernel.axis
-        start = keys.address_at(self._batch | {axis: first})
-        rows, depth = Side(count, keys.stride[axis]), Side(self._depth, keys.stride[X])
-        with self._products(start, rows, depth, self._panel) as (row, sums):
+    def attend(self, first: Int, count: Int, keys: _Matrix, values: _Matrix) -> None:
+        k, tile = self._k, self._tile
+        with self._products(keys, self._panel) as (row, sums):
             for index, vector in enumerate(sums):
-                self._k.store(self._vector(self._scores[0], row, index), vector)
+                k.store(self._vector(self._scores[0], row, index), vector)
+        earlier = tile.load_step(k, self._tops)
+        tops = self._find_tops(first, count, earlier)
+        totals, fades = self._weigh(first, count, tops), list(map(self._power.loaded(k), earlier, tops))
+        self._keep(self._tops, tops)
+        self._keep(
+            self._totals, list(map(Float.plus_product, totals, tile.load_step(k, self._totals), fades))
+        )
+        if self._kernel.rounds:
+            pair_steps(k, self._scores[0], count, tile.step_bytes, small=True)
+        with self._products(values, self._scores[0]) as (row, sums):
+            for index, vector in enumerate(sums):
+                address = self._vector(self._sums, row, index)
+                k.store(address, vector.plus_product(k.load(address), fades[index % len(fades)]))
+
+    def finish(self) -> None:
+        k, output, lanes = self._k, self._arguments.output, self._k.lanes
+        start, pitch = output.address_at(self._queries), output.stride[self._kernel.axis]
+        with k.repeat(0, self._count, lanes) as query, k.repeat(0, self._width, lanes) as column:
+            total, square = k.load(self._totals + query * FLOAT), self._sums + query * FLOAT
+            sums = [k.load(self._vector(square, column + i, 0)) for i in range(lanes)]
+            results = list(map(self._quotient.loaded(k), sums, [total] * lanes))
+            for i, vector in enumerate(transpose(results)):
+                with k.when(query + i < self._count):
+                    output.store(
+                        start + ((query + i) * pitch + column * output.item), vector, self._width - column
+                    )
 
     def _find_tops(self, first: Int, count: Int, earlier: list[Float]) -> list[Float]:
         """Turns the products into scores. One that is NaN may be missed here, but then its weight is NaN."""
@@ -134,7 +229,7 @@ class _Block:
         (_, keys, values, *_), axis = self._arguments.inputs, self._kernel.axis
         wanted = [
             (view.address_at(self._batch | {axis: first + ahead}), view.stride[axis])
-            for view, ahead in ((values, 0), (keys, KEYS))
+            for view, ahead in ((values, KEYS * self._kernel.rounds), (keys, KEYS))
         ]
         with k.repeat(0, count, 1, totals) as key:
             # Heads lie side by side, so their rows are too far apart for the hardware to follow.
@@ -147,39 +242,19 @@ class _Block:
                 totals[v] += weight
         return totals
 
-    def _add_values(self, first: Int, count: Int, fades: list[Float]) -> None:
-        k, values, axis = self._k, self._arguments.inputs[2], self._kernel.axis
-        start = values.address_at(self._batch | {axis: first})
-        rows, depth = Side(self._width, values.stride[X]), Side(count, values.stride[axis])
-        with self._products(start, rows, depth, self._scores[0]) as (row, sums):
-            for index, vector in enumerate(sums):
-                address = self._vector(self._sums, row, index)
-                k.store(address, vector.plus_product(k.load(address), fades[index % len(fades)]))
-
-    def _finish(self, totals: list[Float]) -> None:
-        k, output, lanes = self._k, self._arguments.output, self._k.lanes
-        start, pitch = output.address_at(self._queries), output.stride[self._kernel.axis]
-        for v, total in enumerate(totals):
-            k.store(self._vector(self._scores[0], 0, v), total)
-        with k.repeat(0, self._count, lanes) as query, k.repeat(0, self._width, lanes) as column:
-            total, square = k.load(self._scores[0] + query * FLOAT), self._sums + query * FLOAT
-            sums = [k.load(self._vector(square, column + i, 0)) for i in range(lanes)]
-            results = list(map(self._quotient.loaded(k), sums, [total] * lanes))
-            for i, vector in enumerate(transpose(results)):
-                with k.when(query + i < self._count):
-                    k.store(start + ((query + i) * pitch + column * FLOAT), vector, self._width - column)
-
     @contextmanager
-    def _products(
-        self, start: Pointer, rows: Side, depth: Side, panel: Pointer
-    ) -> Iterator[tuple[Int, list[Float]]]:
+    def _products(self, matrix: _Matrix, panel: Pointer) -> Iterator[tuple[Int, list[Float]]]:
         """Loops over tiles of a matrix times a panel. The last tile repeats the last row."""
-        k, tile = self._k, self._tile
+        k, tile, (start, rows, words) = self._k, self._tile, matrix
         with k.repeat(0, rows.length, tile.rows) as row:
             sources = [start + (row + i).at_most(rows.length - 1) * rows.stride for i in range(tile.rows)]
             sums = [k.constant(0)] * tile.sum_count
-            tile.accumulate_strided(k, sums, sources, *depth, panel)
+            tile.accumulate_strided(k, sums, sources, *words, panel)
             yield row, sums
+
+    def _keep(self, step: Pointer, vectors: list[Float]) -> None:
+        for v, vector in enumerate(vectors):
+            self._k.store(self._vector(step, 0, v), vector)
 
     def _vector(self, block: Pointer, row: Int | int, index: int) -> Pointer:
         return block + row * self._tile.step_bytes + index * self._k.lanes * FLOAT
