@@ -134,7 +134,8 @@ def _system() -> _System | None:
     except OSError:
         return None
     # A child's descriptors would still speak of its parent's memory.
-    os.register_at_fork(after_in_child=lambda: (system.close(), _system.cache_clear()))
+    os.register_at_fork(after_in_child=system.close)
+    os.register_at_fork(after_in_child=_system.cache_clear)
     return system
 
 

@@ -4,7 +4,7 @@ That turns a rare operator or spelling into ATen operators that have converters.
 only where needed, because with free sizes it is slow.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from upfold.frontends.torch import traced
 from upfold.frontends.torch.fused import FUSED
@@ -54,7 +54,7 @@ def decompose(node: Node, fits: Fits, target: Node | None) -> Decomposition:
 def is_pure(node: Node, target: Node | None = None) -> bool:
     """Whether it only works its result out from its arguments, of which it may overwrite the `target`."""
     try:
-        _run(node, _Watcher(_read_only(node, target)))
+        _run(node, _Watcher(node, target))
     except Unsupported:
         return False
     return True
@@ -73,29 +73,47 @@ def _run(node: Node, mode: TorchDispatchMode) -> Any:
         raise Unsupported(f"no decomposition: {error}") from None
 
 
-class _Watcher(TorchDispatchMode):
-    """Refuses operators whose result does not follow from their arguments, and writes to the node's."""
+class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Sees the operators that a node calls. They may write to its `target`, but to no other argument."""
 
-    def __init__(self, read_only: set[int]) -> None:
-        super().__init__()
-        self._read_only = read_only
+    def __init__(self, node: Node, target: Node | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        given = _tensors([example(source) for source in node.all_input_nodes])
+        self._read_only = set(map(traced.storage, given)) - set(
+            map(traced.storage, _tensors(example(target)))
+        )
+
+    def written(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[int]:
+        """The storages that a call writes to."""
+        parameters = function._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
+        # The normalizations' schemas do not say that they update their statistics.
+        names = [
+            p.name for p in parameters if (p.alias_info and p.alias_info.is_write) or p.name == "running_mean"
+        ]
+        storages = set(map(traced.storage, _tensors(list(map(given.get, names)))))
+        if storages & self._read_only:
+            raise Unsupported("a write to an argument")
+        return storages
+
+
+class _Watcher(_Mode):  # type: ignore[no-untyped-call]
+    """Refuses operators whose result does not follow from their arguments."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & {*function.tags}:
             raise Unsupported(f"{function}, which is random or reads a number")
-        if not self._read_only.isdisjoint(map(traced.storage, _written(function, args, kwargs))):
-            raise Unsupported("a write to an argument")
+        self.written(function, args, kwargs)
         return function(*args, **kwargs)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(_Mode):  # type: ignore[no-untyped-call]
     def __init__(self, node: Node, fits: Fits, target: Node | None) -> None:
-        super().__init__()
+        super().__init__(node, target)
         self._graph, self._fits, self._steps = Graph(), fits, list[Node]()
         self._arguments: dict[Node, Node] = {}
         self._nodes: dict[torch.Tensor, Node] = {}
         self._numbers: dict[Any, Node] = {}  # by formula
-        self._read_only = _read_only(node, target)
         for source in node.all_input_nodes:
             value = example(source)
             self._arguments[argument := self._placeholder(source.name, value)] = source
@@ -116,8 +134,8 @@ class _Recorder(TorchDispatchMode):
             if torch.Tag.inplace_view in function.tags:
                 raise Unsupported(f"{function}, which changes a shape in place")
             arguments, keywords = map_aggregate((args[:1], keywords), self._node)
-            for tensor in _written(function, args, kwargs):
-                self._overwrite(traced.storage(tensor))
+            if stale := self.written(function, args, kwargs):
+                self._nodes = {x: n for x, n in self._nodes.items() if traced.storage(x) not in stale}
             return self._add(name.removesuffix("_"), arguments, keywords, function(*args, **kwargs))
         with self:
             if function in FUSED:
@@ -129,11 +147,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def finish(self, results: Any) -> Decomposition:
-        outputs = (
-            [x if x is None else self._node(x) for x in results]
-            if isinstance(results, tuple | list)
-            else self._node(results)
-        )
+        outputs = tree_map(self._node, [*results] if isinstance(results, tuple | list) else results)
         needed = set(tree_leaves(outputs))
         for step in reversed(self._steps):
             needed.update(step.all_input_nodes if step in needed else ())
@@ -151,11 +165,6 @@ class _Recorder(TorchDispatchMode):
         node.meta["example_value"] = value
         return node
 
-    def _overwrite(self, storage: int) -> None:
-        if storage in self._read_only:
-            raise Unsupported("a write to an argument")
-        self._nodes = {x: node for x, node in self._nodes.items() if traced.storage(x) != storage}
-
     def _add(self, name: str, arguments: Any, keywords: Any, result: Any) -> Any:
         """As a method, so that it has a name and nothing else."""
         node = self._graph.call_method(name, tuple(arguments), dict(keywords))
@@ -169,11 +178,6 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def _read_only(node: Node, target: Node | None) -> set[int]:
-    given = _tensors([example(source) for source in node.all_input_nodes])
-    return set(map(traced.storage, given)) - set(map(traced.storage, _tensors(example(target))))
-
-
 def _keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All but the first argument by name, because a function of the same name may order them otherwise."""
     names = [argument.name for argument in function._schema.arguments]
@@ -182,15 +186,6 @@ def _keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         renamed.get(name, name): value
         for name, value in [*zip(names[1:], args[1:], strict=False), *kwargs.items()]
     }
-
-
-def _written(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[torch.Tensor]:
-    parameters = function._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
-    for parameter in parameters:
-        # The normalizations' schemas do not say that they update their statistics.
-        if (parameter.alias_info and parameter.alias_info.is_write) or parameter.name == "running_mean":
-            yield from _tensors(given.get(parameter.name))
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:

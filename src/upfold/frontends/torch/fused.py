@@ -33,7 +33,7 @@ def _multi_head_attention(
         projected = functional.linear(query, in_weight, in_bias).chunk(3, -1)
     else:
         projected = tuple(map(functional.linear, (query, key, value), in_weight.chunk(3), in_bias.chunk(3)))
-    q, k, v = (x.unflatten(-1, (heads, width // heads)).transpose(1, 2) for x in projected)
+    q, k, v = (torch.unflatten(x, -1, (heads, width // heads)).transpose(1, 2) for x in projected)
     scores = q @ k.transpose(-1, -2) * (width // heads) ** -0.5
     if mask is not None:
         hidden = mask[:, None, None] if mask_type == _KEY_PADDING else mask

@@ -10,11 +10,13 @@ from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing, positions, sampling, shaping
 from upfold.ir.dims import Dims, Size, less, maximum, minimum
 from upfold.ir.expr.core import where
+from upfold.ir.ops.indexing import Reduction
+from upfold.ir.ops.sample import Interpolation, Padding
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
-_INTERPOLATIONS: tuple[sampling.Interpolation, ...] = ("linear", "nearest", "cubic")
-_PADDINGS: tuple[sampling.Padding, ...] = ("zeros", "border", "reflection")
+_INTERPOLATIONS: tuple[Interpolation, ...] = ("linear", "nearest", "cubic")
+_PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
 
 
 def get_item(b: Builder, input: Value, key: Index, *, result: Dims) -> Value:
@@ -91,9 +93,7 @@ def gather(b: Builder, input: Value, dim: int, index: Value, *, sparse_grad: Any
     return indexing.take_along(b, input, index, positive_axis(dim, input.rank), from_end=False)
 
 
-def scatter(
-    reduction: indexing.Reduction, b: Builder, input: Value, dim: int, index: Value, src: Promoted
-) -> Value:
+def scatter(reduction: Reduction, b: Builder, input: Value, dim: int, index: Value, src: Promoted) -> Value:
     axis = positive_axis(dim, input.rank)
     for other, size in enumerate(index.shape):
         src = b.slice(src, other, 0, size) if src.rank else src

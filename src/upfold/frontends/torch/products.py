@@ -21,7 +21,7 @@ _GRU_GATES = (1, 0, 2)  # PyTorch's reset gate comes first
 def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -> Value:
     matrix = products.transpose_matrices(b, weight) if weight.rank > 1 else weight
     if bias is None or (bias.is_constant and weight.rank == 2 and bias.shape == weight.shape[:1]):
-        return products.matmul(b, input, matrix, bias and bias.array)
+        return products.matmul(b, input, matrix, bias.array if bias else None)
     return b.map(operator.add, products.matmul(b, input, matrix), bias)
 
 
@@ -81,7 +81,9 @@ def recurrent_layers(
     x, finals = b.transpose(input, (1, 0, 2)) if batch_first else input, []
     for first in range(0, num_layers * len(backwards), len(backwards)):
         own = params[first * each : (first + len(backwards)) * each]
-        layer = recurrent.Layer(*(np.stack(own[i::each]) for i in range(each)), backwards=backwards)  # type: ignore[misc]
+        stacked = [np.stack(own[i::each]) for i in range(each)]
+        biases = (stacked[2], stacked[3]) if has_biases else (None, None)
+        layer = recurrent.Layer(stacked[0], stacked[1], *biases, backwards)
         states = [b.slice(state, 0, first, len(backwards)) for state in hx]
         y, *final = _layer(kind, b, x, layer, states)
         x = b.reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3]))

@@ -96,7 +96,7 @@ class _Watched:
         # The seal comes first, so that it notices whatever the hash misses.
         seal = _Seal(tensors, pool) if place.calls_to_wait < 0 else None
         digest = self._fingerprint(addresses, pool)
-        place.sealed = seal and (seal, digest)
+        place.sealed = (seal, digest) if seal else None
         return digest
 
     def _add(self, addresses: tuple[int, ...], tensors: Sequence[torch.Tensor]) -> _Place:

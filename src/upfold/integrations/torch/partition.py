@@ -125,7 +125,7 @@ def _is_number(node: Node) -> bool:
     if not name or not all(isinstance(value, (int, float, *SYMBOLS)) for value in values):
         return False
     tensors = list(filter(is_tensor, node.all_input_nodes))
-    return not tensors or name in ("size", "numel", "sym_size") or is_setting(node)
+    return not tensors or name in ("size", "numel") or is_setting(node)
 
 
 def _trial(node: Node, weights: set[Node], effects: Effects) -> Translation | None:
