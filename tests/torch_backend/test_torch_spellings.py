@@ -136,7 +136,7 @@ CASES = {
         y.flip(2, 3),
     ),
     "views": lambda y: (
-        y[1, -2] + 1,
+        y[1, -2][None] + 1,
         y.movedim(1, -1) + 1,
         y.select(2, -1) + 1,
         y[:, None, ::3, 1] + 1,

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from inspect import BoundArguments, signature
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, get_args
 
 import torch
 from torch.fx import Node
@@ -46,8 +47,9 @@ def call_converter(converter: Converter, translation: Translation, node: Node) -
     parameters, call = signature_of(converter).parameters, bind(converter, node.args, node.kwargs)
     for name, value in call.arguments.items():
         value = call.arguments[name] = _EXTRAS[name](node) if name in _EXTRAS else value
-        if value is not None and (read := _READERS.get(parameters[name].annotation)):
-            call.arguments[name] = read(translation, value, node)
+        wanted = parameters[name].annotation
+        if wanted in _READERS and not (value is None and NoneType in get_args(wanted)):
+            call.arguments[name] = _READERS[wanted](translation, value, node)
     return converter(translation.builder, *call.args[1:], **call.kwargs)
 
 
