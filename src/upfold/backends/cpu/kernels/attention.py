@@ -130,7 +130,7 @@ def _row_bytes(floats: N, lanes: int) -> N:
 
 def _own_steps(depth: N, width: N, tile: DotTile) -> N:
     """The floats that each query keeps: its largest score, its total weight, itself and its sums."""
-    return (depth + (tile.lanes - 1) & -tile.lanes) + width + (3 + tile.lanes)
+    return (depth + (tile.lanes - 1) & -tile.lanes) + width + (3 + max(tile.rows, tile.lanes))
 
 
 class _Block:
