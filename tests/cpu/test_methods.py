@@ -8,6 +8,7 @@ from forcing import forcing_boxes, forcing_method
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from instruction_sets import INSTRUCTION_SETS, using
+from matrix_unit_emulation import using_a_matrix_unit
 from problems import CHANNELS, LAYERS, Problem, problems, with_dtype
 from uneven_data import INPUTS, WEIGHTS, assert_accurate_everywhere
 
@@ -33,6 +34,10 @@ def deep(draw):
     return Problem("conv", (1, depth, draw(st.integers(1, 60))), (columns, depth, 1), {})
 
 
+def able_to(name, isa):
+    return using_a_matrix_unit() if name.endswith("matrix unit") else using(isa)
+
+
 def widened(problem):
     """Channels-first, with rows that fill a vector."""
     geometry = {key: value for key, value in problem.geometry.items() if key != "output_size"}
@@ -42,15 +47,18 @@ def widened(problem):
 
 DTYPES = ["float32", "float32", "float16", "uint8", "int8"]
 CONVOLUTIONS = ["conv", "conv_transpose", "depthwise_conv"]
+FLOATS_ONLY = ("planar", "skipping direct", "inner product", "split matrix unit")
 METHODS = {
     "direct": problems(CONVOLUTIONS),
     "skipping direct": problems(["conv", "conv_transpose"]),
     "inner product": problems(["conv", "conv_transpose"]) | deep(),
+    "split matrix unit": problems(["conv", "conv_transpose"]) | deep(),
     "planar": problems(CONVOLUTIONS).map(widened),
     "depthwise": problems(["depthwise_conv", "conv_transpose"]),
     "winograd": problems(["conv", "conv_transpose"]) | stackable([2, 3]),
     "cook-toom": problems(["conv", "conv_transpose"]),
     "stacked direct": problems(["conv_transpose"]),
+    "stacked split matrix unit": problems(["conv_transpose"]) | stackable([1, 2]),
     "stacked winograd": stackable([2, 2, 3]),
     "stacked cook-toom": stackable([1, 2]),
 }
@@ -60,11 +68,9 @@ METHODS = {
 @settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(data=st.data(), seed=st.integers(0, 1000), isa=st.sampled_from(INSTRUCTION_SETS))
 def test_forced_method(name, data, seed, isa):
-    dtype = data.draw(
-        st.sampled_from(DTYPES[:3] if name in ("planar", "skipping direct", "inner product") else DTYPES)
-    )
+    dtype = data.draw(st.sampled_from(DTYPES[:3] if name.endswith(FLOATS_ONLY) else DTYPES))
     problem = with_dtype(data.draw(METHODS[name]), dtype, seed)
-    with using(isa), forcing_method(name, seed) as used:
+    with able_to(name, isa), forcing_method(name, seed) as used:
         layer, cut_layer = problem.layer(), problem.layer()
         layer.explain(problem.x.shape, dtype)
         assume(used)
@@ -87,7 +93,7 @@ def test_forced_method_is_accurate_at_each_position(name, data, seed, isa):
     problem = replace(with_dtype(data.draw(METHODS[name]), dtype, seed), activation=None)
     random, (weight, bias) = np.random.default_rng(seed), problem.weights
     weight = WEIGHTS[data.draw(st.sampled_from(list(WEIGHTS)))](weight, random).astype(weight.dtype)
-    with using(isa), forcing_method(name, seed) as used:
+    with able_to(name, isa), forcing_method(name, seed) as used:
         layer, cut_layer = (LAYERS[problem.operator](weight, bias, **problem.options) for _ in range(2))
         layer.explain(problem.x.shape, dtype)
         assume(used)

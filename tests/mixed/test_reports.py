@@ -106,7 +106,7 @@ def test_amx_is_named_only_for_steps_that_use_it():
         "upfold.backends.cpu.program.select_isa", return_value=next(i for i in ALL_SETS if i.matrix_unit)
     ):
         s = Sketch()
-        floats = upfold.load(s.model(block(s, s.input(1, WIDTH, 40, 48))))
+        floats = upfold.load(s.model(block(s, s.input(1, WIDTH, 40, 48))), method="direct")
         s = Sketch()
         s.initializers.append(onnx.numpy_helper.from_array(np.ones((256, 256, 1, 1), np.int8), "w"))
         integers = upfold.load(

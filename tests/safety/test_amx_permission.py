@@ -13,8 +13,9 @@ LAYERS = """
 import ctypes, sys, numpy as np, upfold
 from method_sample import with_weights
 from problems import Problem
-floats = Problem("conv", (1, 256, 32, 32), (256, 256, 1, 1), layout="channels_last")
-integers = with_weights(floats, "uint8", byte_weights=True)
+depthwise = Problem("depthwise_conv", (1, 64, 32, 32), (64, 1, 3, 3), layout="channels_last")
+deep = Problem("conv", (1, 256, 32, 32), (256, 256, 1, 1), layout="channels_last")
+integers = with_weights(deep, "uint8", byte_weights=True)
 def takes_matrix_unit(problem):
     return "matrix unit" in problem.layer().explain(problem.x.shape, problem.dtype)
 """
@@ -26,14 +27,14 @@ system = mock.Mock(return_value=int(sys.argv[1]))
 features.ctypes = mock.Mock(**{"CDLL.return_value.syscall": system})
 available_sets.cache_clear()
 upfold.devices()
-print(takes_matrix_unit(floats), system.call_count, takes_matrix_unit(integers), system.call_count)
+print(takes_matrix_unit(depthwise), system.call_count, takes_matrix_unit(integers), system.call_count)
 """
 ON_THE_PROCESSOR = """
 def has_leave():
     states = ctypes.c_uint64()
     ctypes.CDLL(None).syscall(158, 0x1022, ctypes.byref(states))
     return bool(states.value >> 18 & 1)
-for problem in (floats, integers):
+for problem in (depthwise, integers):
     problem.check(problem.layer()(problem.x))
     print(has_leave(), takes_matrix_unit(problem))
 """

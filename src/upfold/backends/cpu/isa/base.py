@@ -35,7 +35,7 @@ class Isa:
     block_dots: bool = False  # whether there is `dot_blocks` for them too
     bfloat16_dots: bool = False  # whether there is a `dot_bfloat16` that is faster than float32 products
     bfloat16_blocks: bool = False  # whether there is `dot_bfloat16_blocks` too
-    matrix_unit: bool = False  # whether there is `multiply_matrices`
+    matrix_unit: bool = False  # whether there are eight registers of `lanes` vectors, and their products
     byte_table: int = 0  # how many entries `permute_bytes` takes, if there is one
 
     def permutation(self, indices: Int) -> Int:
@@ -115,17 +115,21 @@ class Isa:
         return (k.select(x.is_nan(), bits | 0x400000, rounded) >> 16).resized("i16")
 
     def using_matrices(self, k: Emitter) -> AbstractContextManager[None]:
-        """Must surround `multiply_matrices`."""
+        """Must surround all use of the matrix registers."""
         raise NotImplementedError
 
-    def multiply_matrices(
-        self, k: Emitter, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
-    ) -> None:
-        """Writes `vectors` vectors of sums for each of `2 * lanes` rows of uint8.
+    def clear_matrix(self, k: Emitter, register: int) -> None:
+        raise NotImplementedError
 
-        `rows` is the first row and the bytes to the next, which are a vector more than each holds. `panel` is
-        a `DotTile`'s: biases, then int8 weights.
-        """
+    def load_matrix(self, k: Emitter, register: int, start: Pointer, pitch: Int, passing: bool) -> None:
+        """Rows that are only `passing` push nothing else out of the first cache."""
+        raise NotImplementedError
+
+    def store_matrix(self, k: Emitter, register: int, start: Pointer, pitch: Int) -> None:
+        raise NotImplementedError
+
+    def add_matrix_product(self, k: Emitter, sums: int, a: int, b: int, integer: bool) -> None:
+        """A product of words: of two bfloat16 each, or if `integer` of four uint8 in `a` and int8 in `b`."""
         raise NotImplementedError
 
     def from_half(self, k: Emitter, bits: Int) -> Float:

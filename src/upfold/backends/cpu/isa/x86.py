@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, ClassVar
 
 from upfold.backends.cpu.isa.base import Isa, NativeFloats
 from upfold.backends.cpu.llvm.emitter import Emitter
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.backends.cpu.llvm.values import Float, Int, Pointer, Value
 
 # MXCSR: flush-to-zero and denormals-are-zero, rounding to nearest, all exceptions masked.
 _KERNEL_MODE = 0x9FC0
@@ -93,8 +92,6 @@ class AvxBfloat16(Vnni):
 
 @dataclass(frozen=True)
 class Amx(AvxBfloat16):
-    """Of its eight registers of 16 x 64 bytes, 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights."""
-
     matrix_unit: bool = True
 
     @contextmanager
@@ -111,32 +108,21 @@ class Amx(AvxBfloat16):
         # The system would otherwise save 8 KiB more at every switch of threads.
         k.code.intrinsic("llvm.x86.tilerelease", "void")
 
-    def multiply_matrices(
-        self, k: Emitter, sums: Pointer, rows: tuple[Pointer, Int], panel: Pointer, vectors: int
-    ) -> None:
-        def run(instruction: str, *registers: int, memory: tuple[Pointer, Int | int] | None = None) -> None:
-            where = (memory[0], k.integer(memory[1])) if memory else ()
-            k.code.intrinsic(
-                f"llvm.x86.{instruction}", "void", *(k.integer(r, "i8") for r in registers), *where
-            )
+    def clear_matrix(self, k: Emitter, register: int) -> None:
+        _on_tiles(k, "tilezero", [register])
 
-        (inputs, pitch), step, parts = rows, 64 * vectors, list(product(range(2), range(vectors)))
-        for half, v in parts:
-            run("tileloadd64", 2 * half + v, memory=(panel + 64 * v, 0))
-        with k.repeat(0, pitch - 64, 64) as offset:
-            for half, v in parts:
-                if v == 0:
-                    run("tileloadd64", 4 + half, memory=(inputs + (offset + pitch * (16 * half)), pitch))
-                if half == 0:
-                    # With this hint, passing weights leave the inputs in the first cache.
-                    run(
-                        "tileloaddt164",
-                        6 + v,
-                        memory=(panel + (offset * (16 * vectors) + step + 64 * v), step),
-                    )
-                run("tdpbusd", 2 * half + v, 4 + half, 6 + v)
-        for half, v in parts:
-            run("tilestored64", 2 * half + v, memory=(sums + (16 * half * step + 64 * v), step))
+    def load_matrix(self, k: Emitter, register: int, start: Pointer, pitch: Int, passing: bool) -> None:
+        _on_tiles(k, "tileloaddt164" if passing else "tileloadd64", [register], start, pitch)
+
+    def store_matrix(self, k: Emitter, register: int, start: Pointer, pitch: Int) -> None:
+        _on_tiles(k, "tilestored64", [register], start, pitch)
+
+    def add_matrix_product(self, k: Emitter, sums: int, a: int, b: int, integer: bool) -> None:
+        _on_tiles(k, "tdpbusd" if integer else "tdpbf16ps", [sums, a, b])
+
+
+def _on_tiles(k: Emitter, instruction: str, registers: list[int], *memory: Value) -> None:
+    k.code.intrinsic(f"llvm.x86.{instruction}", "void", *(k.integer(r, "i8") for r in registers), *memory)
 
 
 _LEVEL_3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -149,8 +135,8 @@ SETS = (
     Amx(
         "amx",
         "x86-64-v4",
-        (*_LEVEL_4, "avx512vnni", "avx512vbmi", "avx512bf16", "amx-tile", "amx-int8"),
-        "+avx512vnni,+fast-dpwssd,+avx512vbmi,+avx512bf16,+amx-tile,+amx-int8",
+        (*_LEVEL_4, "avx512vnni", "avx512vbmi", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"),
+        "+avx512vnni,+fast-dpwssd,+avx512vbmi,+avx512bf16,+amx-tile,+amx-int8,+amx-bf16",
         byte_table=128,
         **_WIDE,
     ),

@@ -18,7 +18,7 @@ from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel, View
 from upfold.backends.cpu.kernels.long_sums import LongSums
-from upfold.backends.cpu.llvm.emitter import FLOAT, WORD
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 
 # Address lists are written a vector at a time and read a tile at a time; both may pass the end.
@@ -49,6 +49,17 @@ def _pixel_count(output: View, grid: _Grid) -> Int:
     for lo, hi in grid.values():
         count *= hi - lo
     return count
+
+
+def listed(k: Builder, lists: list[Pointer], offset: Int) -> Callable[[Int | int], list[Pointer]]:
+    """For an epilogue: finds the pixels that are listed from byte `offset` on."""
+    return lambda row: [k.load_pointer(addresses + offset + row * WORD) for addresses in lists[1:]]
+
+
+def after_lists(lists: list[Pointer], count: Int) -> Pointer:
+    """The first free line of the workspace."""
+    free = lists[-1] + (count + _LIST_SLACK) * WORD
+    return free + (-free.to_int() & CACHE_LINE - 1)
 
 
 def _any_nan(values: list[Float]) -> Int:
@@ -125,28 +136,31 @@ class Direct(Kernel):
         terms: tuple[Pointer, Int],
     ) -> None:
         tile = self.tile
-        first_panel = record.weights + columns[0] // tile.columns * record.panel_bytes
         with k.repeat(0, count, record.batch) as batch_start:
-            batch_stop, panel = (batch_start + record.batch).at_most(count), [first_panel]
-            with k.repeat(*columns, tile.columns, panel) as column:
-                channel = record.out_channel + column.at_most(record.columns - tile.columns)
-                with k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel:
-                    rows = [k.load_pointer(lists[0] + pixel + row * WORD) for row in range(tile.rows)]
-                    ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
-                    fast = partial(tile.accumulate, ahead=ahead if self.prefetches else None)
-                    sums = self._sums(k, record, fast, rows, panel[0], terms)
-                    if self.has_absent:
-                        with k.when(_any_nan(sums), sums):
-                            sums[:] = self._sums(k, record, tile.accumulate_present, rows, panel[0], terms)
-                    epilogue.store(
-                        tile.finish(sums),
-                        tile.columns,
-                        channel,
-                        lambda row: [
-                            k.load_pointer(addresses + pixel + row * WORD) for addresses in lists[1:]
-                        ],
-                    )
-                panel[0] += record.panel_bytes
+            batch_stop = (batch_start + record.batch).at_most(count)
+            with (
+                self._panels(k, record, columns) as (panel, channel),
+                k.repeat(batch_start * WORD, batch_stop * WORD, tile.rows * WORD) as pixel,
+            ):
+                rows = [k.load_pointer(lists[0] + pixel + row * WORD) for row in range(tile.rows)]
+                ahead = tile.share_ahead(pixel // (tile.rows * WORD), record.panel_bytes)
+                fast = partial(tile.accumulate, ahead=ahead if self.prefetches else None)
+                sums = self._sums(k, record, fast, rows, panel, terms)
+                if self.has_absent:
+                    with k.when(_any_nan(sums), sums):
+                        sums[:] = self._sums(k, record, tile.accumulate_present, rows, panel, terms)
+                epilogue.store(tile.finish(sums), tile.columns, channel, listed(k, lists, pixel))
+
+    @contextmanager
+    def _panels(
+        self, k: Builder, record: DirectRecord, columns: tuple[Int, Int]
+    ) -> Iterator[tuple[Pointer, Int]]:
+        """Loops over the panels of some columns, each with its first output channel."""
+        width = self.tile.columns
+        panel = [record.weights + columns[0] // width * record.panel_bytes]
+        with k.repeat(*columns, width, panel) as column:
+            yield panel[0], record.out_channel + column.at_most(record.columns - width)
+            panel[0] += record.panel_bytes
 
     def _sums(
         self,

@@ -12,7 +12,7 @@ from itertools import product
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number
-from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term
+from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term, after_lists, listed
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Count
@@ -62,39 +62,31 @@ class PairedDirect(Direct):
         terms: tuple[Pointer, Int],
     ) -> None:
         tile, record = self.tile, PairedRecord(k, record.address)
-        first_panel = record.weights + columns[0] // tile.columns * record.panel_bytes
         # Batches of equal size, because each passes through all the weights.
         tiles = count.ceil_div(tile.rows)
         batch = tiles.ceil_div((tiles * tile.rows).ceil_div(record.batch)) * tile.rows
-        rows = _Rows(self, k, record, lists[-1] + (count + tile.rows) * WORD, batch)
+        rows = _Rows(self, k, record, after_lists(lists, count), batch)
         with k.repeat(0, count, batch) as first:
-            height, panel = (count - first).at_most(batch), [first_panel]
+            height = (count - first).at_most(batch)
             with k.repeat(0, height, tile.rows) as row:
                 rows.pack(row, lists[0] + (first + row) * WORD, terms)
             # While one block of weights is in use, its tiles fetch the next.
             pace = (
                 k.integer(3 * tile.step_bytes // 2).ceil_div(height.ceil_div(tile.rows)).at_most(CACHE_LINE)
             )
-            with k.repeat(*columns, tile.columns, panel) as column:
-                channel = record.out_channel + column.at_most(record.columns - tile.columns)
-                with k.repeat(0, record.triples, record.block) as start:
-                    span = start, (start + record.block).at_most(record.triples)
-                    ahead = [panel[0] + (span[1] * 3 + HEAD) * tile.step_bytes]
-                    with k.repeat(0, height, tile.rows, ahead) as row:
-                        sums = rows.multiply(row, span, panel[0], ahead, pace)
-                        with k.when(span[1] < record.triples):
-                            rows.set_aside(row, sums)
-                        with k.when(span[1] >= record.triples):
-                            entry = (first + row) * WORD
-                            epilogue.store(
-                                tile.finish(rows.finished(row, sums, panel[0])),
-                                tile.columns,
-                                channel,
-                                lambda i: [
-                                    k.load_pointer(addresses + entry + i * WORD) for addresses in lists[1:]
-                                ],
-                            )
-                panel[0] += record.panel_bytes
+            with (
+                self._panels(k, record, columns) as (panel, channel),
+                k.repeat(0, record.triples, record.block) as start,
+            ):
+                span = start, (start + record.block).at_most(record.triples)
+                ahead = [panel + (span[1] * 3 + HEAD) * tile.step_bytes]
+                with k.repeat(0, height, tile.rows, ahead) as row:
+                    sums = rows.multiply(row, span, panel, ahead, pace)
+                    with k.when(span[1] < record.triples):
+                        rows.set_aside(row, sums)
+                    with k.when(span[1] >= record.triples):
+                        results = tile.finish(rows.finished(row, sums, panel))
+                        epilogue.store(results, tile.columns, channel, listed(k, lists, (first + row) * WORD))
 
 
 class _Rows:
@@ -107,7 +99,7 @@ class _Rows:
         self._vector = k.lanes * FLOAT
         self._block = 3 * kernel.tile.rows * self._vector
         self._row_bytes = record.triples.ceil_div(k.lanes) * (3 * self._vector)
-        self._gathered = free + (-free.to_int() & CACHE_LINE - 1)
+        self._gathered = free
         self._packed = self._gathered + (self._row_bytes + self._vector) * kernel.tile.rows
         self._sums = self._packed + batch * self._row_bytes
         self._scales = self._sums + batch * kernel.tile.step_bytes

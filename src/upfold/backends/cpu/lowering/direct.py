@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from upfold.algorithms.phases import Chunks, Taps, chunk_taps, chunk_weights, taps_present
+from upfold.algorithms.phases import Taps, chunk_taps, chunk_weights, taps_present
 from upfold.backends.axes import NHWC, Box, C, N, X, Z, pixels
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.codegen.records import Packed
@@ -15,7 +15,6 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord
 from upfold.backends.cpu.kernels.dot import ABSENT, DotTile
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
-from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.lowering.basic import Finish, Source, shift_stage
 from upfold.backends.cpu.lowering.problem import Method, Problem, Weights, phase_note
@@ -36,7 +35,6 @@ from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _CALL_CYCLES = 150  # roughly, to list a box's addresses and enter the loops
-_MATRIX_STEP_CYCLES = 22  # for 16 x 16 sums, with loading the weights from the second cache
 _MOST_INSIDE = 0.8  # of the taps; with more outside the padding, skipping cannot pay for its regions
 _SHALLOW_WORDS = 24
 _FEW_OUTPUTS = 4  # pixels, as from a kernel about as large as its input
@@ -77,7 +75,7 @@ class DirectMethod(Method):
             # Adding zero takes the sign from a weight of zero.
             weight = np.where(present.repeat(problem.columns // len(present), axis=0), weight + 0, ABSENT)
         for phase in problem.phases:
-            chunks = _chunks(problem, tile.arithmetic, phase)
+            chunks = list(map(chunk_taps, phase, (1, 1, self._run_taps(phase[2]))))
             taps = np.moveaxis(chunk_weights(weight, chunks), 4, 0)
             run = taps.shape[4] * problem.depth
             words = tile.arithmetic.as_words(
@@ -102,7 +100,7 @@ class DirectMethod(Method):
 
     def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
         """For one phase of one group."""
-        panels = self.tile.pack(self._whole_steps(words), biases)
+        panels = self.tile.pack(words, biases)
         all_fit = panels.nbytes <= rates.L1_BYTES * 3 // 4
         # Short sums wait for their stores, which are fastest along the output's rows.
         all_fit |= len(words) <= _SHALLOW_WORDS and panels.nbytes <= self.problem.target.l2_bytes * 3 // 4
@@ -141,8 +139,8 @@ class DirectMethod(Method):
         long = not problem.numbers.integer and problem.longest_sum > LONGEST_PLAIN_SUM * self.tile.fold
         return Direct(self.tile, finish.formula, self.has_absent, prefetches, self.inside < 1, long), 0
 
-    def _whole_steps(self, words: Array) -> Array:
-        return words
+    def _run_taps(self, taps: Taps) -> int:
+        return _run_taps(self.problem, self.tile.arithmetic, taps)
 
     def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
         """For a tile of rows: with each panel, and once."""
@@ -160,9 +158,7 @@ class DirectMethod(Method):
         problem, tile, target = self.problem, self.tile, self.problem.target
         phases, taps, channels = len(problem.phases), problem.tap_count, problem.columns // self.pixels_in_row
         words = tile.arithmetic.words(round(taps * self.inside) * problem.depth // phases)
-        per_tile, gathering = self._tile_cycles(
-            words, taps / phases / _run_taps(problem, tile.arithmetic, problem.phases[0][2])
-        )
+        per_tile, gathering = self._tile_cycles(words, taps / phases / self._run_taps(problem.phases[0][2]))
         per_tile += tile.rows * target.vectors(tile.columns) * finish.formula.operations / 2
         per_channel = ceil_div(problem.columns, tile.columns) * per_tile / channels
         stride, row_stride = prod(problem.out_steps), prod(problem.out_steps[:2])
@@ -180,34 +176,10 @@ class DirectMethod(Method):
         return cycles
 
 
-@dataclass(frozen=True)
-class MatrixMethod(DirectMethod):
-    """Its tile is half of the rows that the matrix unit takes at once."""
-
-    @property
-    def name(self) -> str:
-        return "matrix unit"
-
-    def _kernel(self, finish: Finish, prefetches: bool) -> tuple[Direct, int]:
-        kernel = MatrixDirect(self.tile, finish.formula)
-        return kernel, kernel.rows_bytes(
-            self.problem.tap_count * self.tile.arithmetic.words(self.problem.depth)
-        )
-
-    def _whole_steps(self, words: Array) -> Array:
-        lanes, depth = self.tile.lanes, len(words)
-        return np.pad(words, [(0, -depth % lanes if depth else lanes), (0, 0)])
-
-    def _tile_cycles(self, words: int, runs: float) -> tuple[float, float]:
-        tile, steps = self.tile, self.problem.target.vectors(words)
-        multiplying = steps * (_MATRIX_STEP_CYCLES * tile.vectors + 8) + 60 + 2 * tile.sum_count
-        return multiplying, tile.rows * (1.5 * steps + 4 * runs + 2)
-
-
 def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
     problem = replace(problem, few_outputs=pixels(size) <= _FEW_OUTPUTS)
     rows = min(ceil_div(pixels(size), prod(problem.out_steps)), MANY_ROWS)
-    for arithmetic in problem.arithmetics(_arithmetic(problem)):
+    for arithmetic in problem.arithmetics(usual_arithmetic(problem)):
         run = gcd(
             *(arithmetic.words(_run_taps(problem, arithmetic, t) * problem.depth) for t in problem.axes[2])
         )
@@ -217,11 +189,6 @@ def propose_direct(problem: Problem, size: Box) -> Iterator[DirectMethod]:
         )
         if method.tile.stack == 1 or not method.has_absent:
             yield method
-    isa = problem.target.isa
-    if isa.matrix_unit and _arithmetic(problem) is Arithmetic.QUADS:
-        yield MatrixMethod(
-            problem, DotTile(isa.lanes, min(problem.columns, 2 * isa.lanes), 1, isa, Arithmetic.QUADS)
-        )
 
 
 def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
@@ -240,7 +207,7 @@ def propose_skipping(problem: Problem, size: Box) -> Iterator[DirectMethod]:
             yield replace(method, inside=round(inside, 2) or 0.01, region_pixels=round(region_pixels))
 
 
-def _arithmetic(problem: Problem) -> Arithmetic:
+def usual_arithmetic(problem: Problem) -> Arithmetic:
     numbers, isa = problem.numbers, problem.target.isa
     if not (numbers.byte_weights and Arithmetic.QUADS.is_supported(isa)):
         return numbers.widened
@@ -263,7 +230,7 @@ def _is_staged(problem: Problem, arithmetic: Arithmetic) -> bool:
 
 def _staging(problem: Problem) -> tuple[int, int]:
     """The copy's padding, and what it adds to each input."""
-    zero, arithmetic = int(problem.numbers.zero), _arithmetic(problem)
+    zero, arithmetic = int(problem.numbers.zero), usual_arithmetic(problem)
     to_unsigned = problem.numbers.dtype == "int8" and arithmetic is Arithmetic.QUADS
     addend = 128 * to_unsigned if arithmetic.on_bytes else -zero
     return zero + addend, addend
@@ -274,8 +241,3 @@ def _run_taps(problem: Problem, arithmetic: Arithmetic, taps: Taps) -> int:
     return (
         max(taps.count, 1) if _is_staged(problem, arithmetic) and problem.groups == 1 and taps.gap == 1 else 1
     )
-
-
-def _chunks(problem: Problem, arithmetic: Arithmetic, phase: tuple[Taps, ...]) -> list[Chunks]:
-    lengths = (1, 1, _run_taps(problem, arithmetic, phase[2]))
-    return [chunk_taps(taps, length) for taps, length in zip(phase, lengths, strict=True)]

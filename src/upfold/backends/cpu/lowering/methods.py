@@ -12,6 +12,7 @@ from upfold.backends.cpu.isa.features import matrix_unit_is_refused
 from upfold.backends.cpu.lowering.basic import Finish, relayout_stage
 from upfold.backends.cpu.lowering.depthwise import propose_depthwise
 from upfold.backends.cpu.lowering.direct import propose_direct, propose_skipping
+from upfold.backends.cpu.lowering.matrix import propose_matrix
 from upfold.backends.cpu.lowering.paired import propose_paired
 from upfold.backends.cpu.lowering.planar import propose_planar
 from upfold.backends.cpu.lowering.problem import Method, Numbers, Problem
@@ -25,7 +26,14 @@ from upfold.ir.values import Value
 from upfold.support.integers import ceil_div
 
 # Each yields its best few settings for a problem and an output size, or nothing if it does not apply.
-_PROPOSERS = (propose_direct, propose_skipping, propose_paired, propose_depthwise, propose_winograd)
+_PROPOSERS = (
+    propose_direct,
+    propose_skipping,
+    propose_paired,
+    propose_matrix,
+    propose_depthwise,
+    propose_winograd,
+)
 
 # Results must not depend on the thread count, so a method is priced for both few and all of the cores.
 _FEW_THREADS, _MANY_THREADS = 2, 16
@@ -120,7 +128,11 @@ def _all_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[Me
     )
     spatial = zip(size[Z:C], crop, strides, strict=True)
     grid = (size[N], *(ceil_div(n + ahead, stride) for n, ahead, stride in spatial), inner.columns)
-    for method in (*propose_direct(inner, grid), *propose_winograd(inner, grid)):
+    for method in (
+        *propose_direct(inner, grid),
+        *propose_matrix(inner, grid),
+        *propose_winograd(inner, grid),
+    ):
         yield StackedMethod(problem, method, strides, crop)
 
 
@@ -136,5 +148,6 @@ def _rows_stacked(geometry: Geometry, problem: Problem, size: Box) -> Iterator[M
     if geometry.planar:
         yield from propose_planar(rows, size, None if whole_rows else before % stride)
     if whole_rows and not padded and geometry.groups == 1:
-        for direct in propose_direct(replace(rows, columns=problem.columns * stride), size):
+        wide = replace(rows, columns=problem.columns * stride)
+        for direct in (*propose_direct(wide, size), *propose_matrix(wide, size)):
             yield StackedMethod(problem, replace(direct, pixels_in_row=stride), (stride,), None)

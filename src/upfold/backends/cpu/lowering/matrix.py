@@ -1,0 +1,211 @@
+"""The convolution methods of a matrix unit: the layout of their weights, and their cost."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from math import frexp, prod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from upfold.algorithms.phases import Taps
+from upfold.backends.axes import SPATIAL, Box, C, N, Z, pixels
+from upfold.backends.cpu.codegen.records import Packed, Single, aligned_empty
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
+from upfold.backends.cpu.kernels.dot import DotTile
+from upfold.backends.cpu.kernels.matrix_direct import MatrixDirect, MatrixRecord
+from upfold.backends.cpu.kernels.split import WEIGHT_EXPONENT, SplitDirect, SplitRecord
+from upfold.backends.cpu.llvm.emitter import FLOAT
+from upfold.backends.cpu.lowering.basic import Finish, Source
+from upfold.backends.cpu.lowering.direct import DirectMethod, usual_arithmetic
+from upfold.backends.cpu.lowering.problem import Problem
+from upfold.backends.cpu.stage import Stage, WeightPacking
+from upfold.support.integers import ceil_div
+from upfold.support.lazy import cached_property
+from upfold.support.types import Array
+
+# The parts may err by 3e-5, and each of a step's three additions by 6e-8 of the sum. upfold promises 1e-4.
+_MOST_SPLIT_STEPS = 384
+# A step of 32 x 32 sums takes three times this. On Emerald Rapids it was 25 to 35 on an idle core, but 120
+# beside a busy sibling thread, which slowed vector code far less. So a transform wins a near tie.
+_PRODUCT_CYCLES = 48
+
+
+@dataclass(frozen=True)
+class MatrixMethod(DirectMethod):
+    kernel_type: ClassVar[type[MatrixDirect]] = MatrixDirect
+
+    in_place: bool = False  # see `MatrixDirect`
+
+    @property
+    def name(self) -> str:
+        return "matrix unit"
+
+    @property
+    def _step_words(self) -> int:
+        return self.kernel_type.parts * self.tile.lanes
+
+    def _run_words(self, taps: int) -> int:
+        return self.tile.arithmetic.words(taps * self.problem.depth)
+
+    def _run_taps(self, taps: Taps) -> int:
+        """In place, longer runs move each pixel several times. That pays only if it saves many steps."""
+        joined = super()._run_taps(taps)
+        together, apart = (ceil_div(self._run_words(count), self._step_words) for count in (joined, 1))
+        return joined if together < 0.8 * joined * apart or not self.in_place else 1
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, int]]:
+        """For each phase: how many runs of inputs a window has, and how many steps each takes."""
+        return [
+            (
+                prod(taps.count for taps in phase) // length,
+                ceil_div(self._run_words(length), self._step_words),
+            )
+            for phase in self.problem.phases
+            for length in [self._run_taps(phase[2])]
+        ]
+
+    @cached_property
+    def most_steps(self) -> int:
+        return max(map(prod, self._runs))
+
+    @cached_property
+    def _batch(self) -> int:
+        row, height = self.most_steps * self._step_words * FLOAT, 2 * self.tile.lanes
+        if row * self.problem.columns <= self.problem.target.l2_bytes // 8:
+            return height
+        # Enough blocks to hide the way of the weights from the last cache, if the second holds their image.
+        return min(max(self.problem.target.l2_bytes * 5 // 8 // (row * height), 2), 8) * height
+
+    def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
+        return MatrixRecord.pack(**self._packed(words, biases, fields, np.copyto))
+
+    def _packed(
+        self, words: Array, biases: Array, fields: dict[str, Any], put: Callable[[Array, Array], None]
+    ) -> dict[str, Any]:
+        """All fields of a `MatrixRecord`. `put` makes a panel's matrices from its words."""
+        tile, lanes, run = self.tile, self.tile.lanes, fields["depth"]
+        runs, starts = words.reshape(-1, run, words.shape[1]), tile.block_starts(words.shape[1])
+        padded = np.zeros((len(runs), run + -run % self._step_words, tile.vectors * lanes), words.dtype)
+        # As (step of a run, run, part, vector, word, column).
+        ordered = padded.reshape(len(runs), -1, self.kernel_type.parts, lanes, tile.vectors, lanes)
+        ordered = ordered.transpose(1, 0, 2, 4, 3, 5)
+        size = tile.vectors * lanes + padded.size
+        panels = aligned_empty(len(starts) * size, words.dtype).reshape(len(starts), size)
+        for panel, start in zip(panels, starts, strict=True):
+            chosen, (head, matrices) = (
+                slice(start, start + tile.columns),
+                np.split(panel, [tile.vectors * lanes]),
+            )
+            head[: tile.columns], head[tile.columns :] = biases[chosen].view(words.dtype), 0
+            padded[:, :run, : tile.columns] = runs[..., chosen]
+            put(matrices.reshape(ordered.shape), ordered)
+        return fields | {
+            "weights": panels,
+            "panel_bytes": size * FLOAT,
+            "batch": self._batch,
+            "pixel_bytes": self.problem.depth * FLOAT // tile.arithmetic.per_word,
+        }
+
+    def _kernel(self, finish: Finish, prefetches: bool) -> tuple[MatrixDirect, int]:
+        ragged = any(
+            self._run_words(self._run_taps(taps)) % self._step_words for taps in self.problem.axes[2]
+        )
+        kernel = self.kernel_type(
+            self.tile,
+            finish.formula,
+            self.has_absent,
+            prefetches,
+            in_place=self.in_place,
+            ragged=ragged,
+        )
+        return kernel, 0
+
+    def stage(self, source: Source, finish: Finish, packing: WeightPacking) -> Stage:
+        stage, kernel = super().stage(source, finish, packing), self._kernel(finish, False)[0]
+        reach, steps, longest = stage.inputs[0].reach, self.most_steps, max(steps for _, steps in self._runs)
+        assert reach
+
+        def workspace(box: Box, aligned: bool) -> int:
+            planes, rows = steps, min(pixels(box), self._batch)
+            if self.in_place:
+                planes, rows = longest, box[N] * prod(reach[a].size(box[a], aligned) for a in SPATIAL)
+            return stage.workspace(box, aligned) + kernel.image_bytes(steps, planes, rows)
+
+        return replace(
+            stage, description=stage.description + " in place" * self.in_place, workspace=workspace
+        )
+
+    def _cycles(self, finish: Finish, regions: int) -> Callable[[Box], float]:
+        problem, tile, parts, height = self.problem, self.tile, self.kernel_type.parts, 2 * self.tile.lanes
+        phases, channels = len(self._runs), problem.columns // self.pixels_in_row
+        steps = sum(map(prod, self._runs)) / phases
+        moves = sum(steps for _, steps in self._runs) / phases if self.in_place else steps
+        multiplying = steps * (2 * parts - 1) * (1 + tile.vectors) * _PRODUCT_CYCLES
+        storing = height * tile.vectors * (2 + parts / 2 + finish.formula.operations / 2)
+        per_block = max(multiplying, storing) + 0.3 * min(multiplying, storing) + 100
+        per_channel = ceil_div(problem.columns, tile.columns) * per_block / channels
+        per_row = moves * (10 if parts > 1 else 2.5) + 3
+        halos = [max((taps.count - 1) * taps.gap for taps in axis) * self.in_place for axis in problem.axes]
+
+        def cycles(box: Box) -> float:
+            z, y, x = (ceil_div(n, step) for n, step in zip(box[Z:C], problem.out_steps, strict=True))
+            # A block skips a halo that is longer than it.
+            rows = box[N] * z * (y * (x + min(halos[2], tile.rows)) + min(halos[1] * x, tile.rows))
+            moving = box[N] * (z + halos[0]) * (y + halos[1]) * (x + halos[2]) * per_row
+            blocks = max(ceil_div(rows, tile.rows) / 2, 0.75)
+            return phases * (blocks * per_channel * box[C] + (moving + 800) * ceil_div(box[C], channels))
+
+        return cycles
+
+
+@dataclass(frozen=True)
+class SplitMethod(MatrixMethod):
+    kernel_type: ClassVar[type[MatrixDirect]] = SplitDirect
+
+    @property
+    def name(self) -> str:
+        return "split matrix unit"
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
+        words = words.astype(np.float32, copy=False)
+        largest = max(float(words.max()), -float(words.min()))
+        scale = 2.0 ** min(WEIGHT_EXPONENT - frexp(largest * len(words))[1], 126)
+
+        def split(matrices: Array, weights: Array) -> None:
+            """As `split_pair` does."""
+            rest = np.multiply(weights, np.float32(scale), order="C")
+            for part in range(2):
+                bits = rest.view(np.uint32) + 0x8000 & 0xFFFF0000
+                np.bitwise_or(bits[:, :, 0] >> 16, bits[:, :, 1], out=matrices.view(np.uint32)[:, :, part])
+                rest -= bits.view(np.float32)
+
+        return SplitRecord.pack(**self._packed(words, biases, fields, split), scale=Single.word(1 / scale))
+
+
+def propose_matrix(problem: Problem, size: Box) -> Iterator[MatrixMethod]:
+    numbers = problem.numbers
+    if not problem.target.isa.matrix_unit or any(taps.count == 0 for axis in problem.axes for taps in axis):
+        return
+    if usual_arithmetic(problem) is Arithmetic.QUADS:
+        yield from _both_ways(MatrixMethod, problem, Arithmetic.QUADS)
+    if problem.may_round:
+        yield from (m for m in _both_ways(MatrixMethod, problem, Arithmetic.BFLOAT16) if not m.has_absent)
+    # The parts err by 4.5e-6 on average, which leaves no room for an activation that magnifies it.
+    if numbers.mixes and numbers.sensitivity == 1:
+        methods = _both_ways(SplitMethod, problem, Arithmetic.FLOATS)
+        yield from (method for method in methods if method.most_steps <= _MOST_SPLIT_STEPS)
+
+
+def _both_ways(kind: type[MatrixMethod], problem: Problem, arithmetic: Arithmetic) -> Iterator[MatrixMethod]:
+    isa = problem.target.isa
+    tile = DotTile(isa.lanes, min(problem.columns, 2 * isa.lanes), 1, isa, arithmetic)
+    yield kind(problem, tile)
+    shares_inputs = problem.longest_sum > problem.depth and all(axis[0].in_step == 1 for axis in problem.axes)
+    if shares_inputs and problem.groups == 1:
+        # As if it were padded, its source is then a dense copy.
+        yield kind(replace(problem, bordered=True), tile, in_place=True)
