@@ -190,6 +190,7 @@ def test_nearest_picks_the_pixels_that_pytorch_picks(size, wanted, regions):
 
 def test_what_would_gain_nothing_stays_in_pytorch():
     check(nn.Linear(7, 8), torch.randn(9, 7), regions=0)
+    torch.compiler.reset()
     check(nn.Upsample(scale_factor=2), torch.randn(2, 8, 9, 7), regions=0)
 
 

@@ -109,7 +109,7 @@ CASES = {
         y.min(),
         y.argmin(),
         y.topk(3, 1).values,
-        *y.relu().sort(2, True),
+        *y.relu().sort(dim=2, descending=True, stable=True),
         y.cumsum(3),
     ),
     "norms": lambda y: (

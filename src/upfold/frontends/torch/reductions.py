@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch.fx import Node
-
 from upfold.frontends.axes import positive_axes, positive_axis
 from upfold.frontends.torch.arguments import Ints, Promoted
 from upfold.ir.builder import Builder
@@ -72,18 +70,20 @@ def arg_extreme(
 
 
 def top_k(
-    b: Builder, input: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True, *, node: Node
-) -> list[Value]:
-    if not sorted or any(user.users for user in node.users if user.args[1:] != (0,)):
-        raise Unsupported("positions, which for equal values come in an order of PyTorch's own")
-    return list(ranking.top_k(b, input, positive_axis(dim, input.rank), k, largest))
+    b: Builder, input: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Value | None]:
+    """Without the positions, which for equal values come in an order of PyTorch's own."""
+    if not sorted:
+        raise Unsupported("sorted=False")
+    return [ranking.top_k(b, input, positive_axis(dim, input.rank), k, largest)[0], None]
 
 
 def sort(
-    b: Builder, input: Value, dim: int = -1, descending: bool = False, *, stable: Any = False
-) -> list[Value]:
+    b: Builder, input: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = False
+) -> list[Value | None]:
     axis = positive_axis(dim, input.rank)
-    return list(ranking.top_k(b, input, axis, input.shape[axis], descending))
+    values, positions = ranking.top_k(b, input, axis, input.shape[axis], descending)
+    return [values, positions if stable else None]
 
 
 def variance(

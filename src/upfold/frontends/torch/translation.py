@@ -71,7 +71,7 @@ class Translation:
         """For a node that picks one of several results."""
         source, index = node.args
         if (value := self._tuples[source][index]) is None:  # type: ignore[index]
-            raise Unsupported("a result that upfold does not work out")
+            raise Unsupported("positions of equal values, whose order is PyTorch's own")
         return value
 
     def tensor(self, node: Any, as_input: bool = False) -> Value:

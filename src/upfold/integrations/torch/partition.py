@@ -137,7 +137,8 @@ def _trial(node: Node, weights: set[Node], effects: Effects) -> Translation | No
         return None
     translation = Translation(node.graph, weights)
     try:
-        convert(translation, node)
+        for step in (node, *filter(is_item, node.users)):
+            convert(translation, step)
     except Unsupported as reason:
         log_refusal(node, reason)
         return None

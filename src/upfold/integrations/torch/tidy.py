@@ -11,6 +11,7 @@ from upfold.frontends.torch.operators import overwritten
 from upfold.frontends.torch.traced import (
     example,
     is_given,
+    is_item,
     is_tensor,
     operator_name,
     setitem_,
@@ -37,7 +38,8 @@ def tidy(graph: Graph) -> None:
             like = example(node.args[1])
             node.op, node.target, node.args = "call_method", "to", (node.args[0], like.device, like.dtype)
             continue
-        elif node.target is not torch._C._log_api_usage_once:  # left by slicing a list of modules
+        # Slicing a list of modules leaves a call that logs it.
+        elif node.target is not torch._C._log_api_usage_once and not is_item(node):
             continue
         if not node.users:
             graph.erase_node(node)
