@@ -31,6 +31,8 @@ def dot_stage(node: Node, sizes: Sizes, in_rows: bool, target: Target) -> Stage:
     kind = IntegerProduct if a.dtype == "int16" else MatrixProduct
     depth = kind.arithmetic.words(depth)
     rows = min(max(sizes[y.shape[-2]], 1), MANY_ROWS) if isinstance(y.shape[-2], int) else MANY_ROWS
+    if rows <= target.isa.registers and not isinstance(b.shape[-1], int):
+        columns = MANY_ROWS  # at every size, since the blocks of the sums may follow from it
     tile = best_tile(1, PANEL_WORDS, target.vectors(columns) * target.lanes, rows, kind.arithmetic, target)
     words, size = (
         min(depth, PANEL_WORDS) if isinstance(b.shape[-2], int) else PANEL_WORDS,
