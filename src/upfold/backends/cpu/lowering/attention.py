@@ -8,7 +8,7 @@ from upfold.backends.cpu.kernels.attention import Attend
 from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.formula import compile_formula
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
-from upfold.backends.cpu.stage import Call, Input, Stage
+from upfold.backends.cpu.stage import Call, Input, Stage, along
 from upfold.backends.cpu.target import FMAS_PER_CYCLE, Target
 from upfold.backends.guards import Specializer
 from upfold.ir.expr import functions
@@ -58,4 +58,5 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
         (op.scale, *(number for some in numbers for number in some)),
         workspace=lambda box, aligned: kernel.workspace(depth, width),
         unit=tuple({X: max(width, 1), axis: tile.columns}.get(other, 1) for other in AXES),
+        multiple=along(X, max(width, 1)),  # it makes whole rows, also for a reader that wants less
     )
