@@ -44,6 +44,9 @@ class TensorProduct(Kernel):
     def pack(self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer) -> None:
         raise NotImplementedError
 
+    def prepare_rows(self, a: View, start: Pointer, terms: Int, height: Int, spare: Pointer) -> None:
+        """Once for a tile's rows, before the `sums` with each panel."""
+
     def sums(
         self, a: View, rows: Sequence[Pointer], terms: Int, height: Int, panel: Pointer, spare: Pointer
     ) -> list[Float]:
@@ -74,6 +77,7 @@ class TensorProduct(Kernel):
             with k.repeat(output.lo[rows], output.hi[rows], tile.rows) as row:
                 height, corner = (output.hi[rows] - row).at_most(tile.rows), batch | {rows: row}
                 start, target = a.address_at(corner | {X: first}), output.address_at(corner)
+                self.prepare_rows(a, start, terms, height, spare)
                 with k.repeat(left, right, tile.columns, panel := [arguments.workspace]) as column:
                     sources = [start + (height - 1).at_most(i) * a.stride[rows] for i in range(tile.rows)]
                     sums = self.sums(a, sources, terms, height, panel[0], spare)

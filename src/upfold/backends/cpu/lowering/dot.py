@@ -9,6 +9,7 @@ from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.integer_dot import IntegerProduct
 from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.panels import Side, pack_panel
+from upfold.backends.cpu.kernels.rounded_dot import RoundedProduct
 from upfold.backends.cpu.kernels.tensor_product import PANEL_WORDS, SPARE_PITCH, BlockRecord, TensorProduct
 from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
@@ -16,19 +17,32 @@ from upfold.backends.cpu.lowering.basic import shift_stage
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
 from upfold.backends.cpu.stage import SAME_BOX, Call, Input, Stage
 from upfold.backends.cpu.target import Target
-from upfold.ir.dims import Sizes
+from upfold.backends.guards import Specializer
+from upfold.ir.dims import less
 from upfold.ir.graph import Node
 from upfold.support.integers import ceil_div
 
 _ROW_CYCLES = 20  # to start on a row of the second input, so that boxes stay wide
 _FEW_WORDS = 8  # rows that the prefetcher follows at once
+# Along any side. It also keeps float32 for coordinates and angles, which are products of little depth.
+_FEW_TO_ROUND = 47
 
 
-def dot_stage(node: Node, sizes: Sizes, in_rows: bool, target: Target) -> Stage:
+def _rounds(node: Node, specializer: Specializer, target: Target) -> bool:
+    """Whether bfloat16 is permitted, and pays for its copies. A constant may be an exact filter."""
+    a, b = node.inputs
+    permitted = target.precision == "bfloat16" and target.isa.bfloat16_dots
+    if not permitted or a.is_known or b.is_known or a.is_integer:
+        return False
+    return all(specializer.assume(less(_FEW_TO_ROUND, size)) for size in (a.shape[-2], *b.shape[-2:]))
+
+
+def dot_stage(node: Node, specializer: Specializer, in_rows: bool, target: Target) -> Stage:
     """`in_rows` says that the second input's columns are neighbours in memory."""
-    (a, b), y = node.inputs, node.output
+    (a, b), y, sizes = node.inputs, node.output, specializer.sizes
+    rounds = _rounds(node, specializer, target)
     depth, columns = (max(size, 1) for size in sizes.shape(b.shape[-2:]))
-    kind = IntegerProduct if a.dtype == "int16" else MatrixProduct
+    kind = IntegerProduct if a.dtype == "int16" else RoundedProduct if rounds else MatrixProduct
     depth = kind.arithmetic.words(depth)
     rows = min(max(sizes[y.shape[-2]], 1), MANY_ROWS) if isinstance(y.shape[-2], int) else MANY_ROWS
     if rows <= target.isa.registers and not isinstance(b.shape[-1], int):

@@ -47,6 +47,7 @@ class ErrorBounds:
     chunks: Sequence[Chunks]
     problem: Problem
     terms: int  # each of the pass's sums errs as much as a plain one of so many
+    slack: int  # by how much errors may pass what float32 promises
 
     @property
     def watched(self) -> Watched:
@@ -93,7 +94,10 @@ class ErrorBounds:
 
         # An input counts with the largest of its errors.
         error = 0.71 * sqrt(depth * chunks * prod(self.tile_shape.taps)) * (1 + 1.5 * noise) * _margin(noise)
-        errors = [gain * error * self._rounding / _TOLERANCE for gain in _even_gains(self.tile_shape)[::ROWS]]
+        errors = [
+            gain * error * self._rounding / (_TOLERANCE * self.slack)
+            for gain in _even_gains(self.tile_shape)[::ROWS]
+        ]
         vouched = least(depth * chunks, prod(spans) * phases)
         tests = sum(max(error / least(depth, phases), 1) for error in errors if error > vouched)
         probing = len(self._probes(spans)) * (chunks * vectors + 1)
@@ -121,7 +125,7 @@ class ErrorBounds:
             _in_vectors(np.maximum(energies / largest * share, _FLOAT32.tiny) * (energies > 0), lanes)
             for share in (1, light)
         ]
-        scale = self._rounding * sqrt(largest) * gains.max() * length / _TOLERANCE
+        scale = self._rounding * sqrt(largest) * gains.max() * length / (_TOLERANCE * self.slack)
         order = np.argsort(-gains, axis=None, kind="stable")
         rows, columns = np.unravel_index(np.pad(order, (0, ROWS)), gains.shape)
 

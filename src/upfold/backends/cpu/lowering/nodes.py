@@ -130,7 +130,7 @@ class Lowering:
                 return look_up.look_up_stage(x, node.inputs[1], order, target)
             case Dot():
                 return dot.dot_stage(
-                    node, specializer.sizes, layouts.place(node.inputs[1]).strides[-1] == 1, target
+                    node, specializer, layouts.place(node.inputs[1]).strides[-1] == 1, target
                 )
             case Attention():
                 return attention.attention_stage(op, node, specializer, target)

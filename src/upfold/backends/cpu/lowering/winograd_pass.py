@@ -92,9 +92,10 @@ class Pass:
         """None if it rounds no more than the direct method."""
         if self._problem.numbers.integer or self.points == 1:
             return None
-        return ErrorBounds(
-            self.tile_shape, self.taps, self.chunks, self._problem, self._roundings(tile, self.block(tile))
-        )
+        # bfloat16 errs far more than these bounds suppose, so its tiles get no slack.
+        slack = self._slack if tile.arithmetic is Arithmetic.FLOATS else 1
+        terms = self._roundings(tile, self.block(tile))
+        return ErrorBounds(self.tile_shape, self.taps, self.chunks, self._problem, terms, slack)
 
     def block(self, tile: DotTile) -> int:
         """The most words that may be summed at a time for the result to be accurate, or else 0."""
@@ -109,13 +110,17 @@ class Pass:
                 self.words if _BFLOAT16_ROUNDING * mean * numbers.sensitivity <= _MOST_BFLOAT16_ERROR else 0
             )
         most_error = min(_MOST_MEAN_ERROR / (mean * numbers.sensitivity), _MOST_WORST_ERROR / worst)
-        most_error *= _RELAXED if numbers.mixes and self._problem.target.precision != "float32" else 1
+        most_error *= self._slack
         steps = self.words // tile.fold
         for count in range(1, min(max(steps // _SHORTEST_BLOCK, 1), isqrt(steps)) + 1):
             block = ceil_div(steps, count) * tile.fold
             if _ROUNDING * sqrt(self._roundings(tile, block) + _TRANSFORM_TERMS) <= most_error:
                 return block
         return 0
+
+    @property
+    def _slack(self) -> int:
+        return _RELAXED if self._problem.numbers.mixes and self._problem.target.precision != "float32" else 1
 
     def _roundings(self, tile: DotTile, block: int) -> int:
         """The length of a plain sum that errs as much."""
