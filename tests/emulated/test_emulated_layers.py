@@ -14,7 +14,7 @@ import upfold
 SETS_OF = {
     "cortex-a72": ["neon", "portable"],
     "neoverse-n1": ["neondot", "neon", "portable"],
-    "max": ["neoni8mm", "neondot", "neon", "portable"],
+    "max": ["neonbf16", "neoni8mm", "neondot", "neon", "portable"],
 }
 
 

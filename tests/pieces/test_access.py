@@ -18,6 +18,7 @@ from upfold.ir.values import Type
 from upfold.pieces.network import Network
 from upfold.pieces.splitter import Splitter
 from upfold.runtime.signature import Imported, TensorInfo
+from upfold.support.types import Numerics
 
 X = np.random.default_rng(0).standard_normal((2, 4, 61), np.float32)
 CUTS = [1, 2, 2, 9, 30, 31]
@@ -133,7 +134,7 @@ def test_a_new_primitive(monkeypatch):
     y = b.add(Crossfade(), x, b.map(lambda x: x * x, x))
     graph = b.graph([b.add(Crossfade(), y, y)])
     infos = [TensorInfo("x", (2, 4, None), X.dtype)]
-    splitter = Splitter(Network(Imported(graph, infos, infos), "auto", "cpu"))
+    splitter = Splitter(Network(Imported(graph, infos, infos), Numerics(), "cpu"))
     (whole,) = interpret(graph, [X])
     assert_same(streamed(splitter.stream(None, None, ()), X, CUTS), whole)
     assert_same(splitter.map_tiles([X], 12, None, False), whole)

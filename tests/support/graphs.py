@@ -7,6 +7,7 @@ from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.window import Window
 from upfold.ir.passes import optimize
 from upfold.runtime.devices import make_program
+from upfold.support.types import Numerics
 
 
 def built(function, *shapes, dtype="float32"):
@@ -16,8 +17,8 @@ def built(function, *shapes, dtype="float32"):
     return b.graph(results if isinstance(results, list) else [results])
 
 
-def program(graph):
-    return make_program(optimize(graph), "auto", "cpu")
+def program(graph, precision="float32"):
+    return make_program(optimize(graph), Numerics(precision=precision), "cpu")
 
 
 def normal(*shape, seed=0):

@@ -16,6 +16,7 @@ from upfold import reference
 
 CASES = Path(__file__).parents[2] / "cases"
 TOLERANCE = 1e-5
+TOLERANCES = {"float32": TOLERANCE, "tfloat32": 1e-3, "bfloat16": 1e-2}
 FLOAT16_TOLERANCE = 1e-3
 BYTES = ["uint8", "int8"]
 NARROW_DTYPES = [*BYTES, "float16"]
@@ -118,7 +119,7 @@ class Problem:
     def expected(self, x=None):
         return getattr(reference, self.operator)(self.x if x is None else x, *self.weights, **self.options)
 
-    def check(self, y, x=None):
+    def check(self, y, x=None, precision="float32"):
         """Asserts the promise for this type, and that `y` is finite exactly where the reference is."""
         exact = self.expected(x)
         assert (y.dtype, y.shape) == (self.dtype, exact.shape)
@@ -133,7 +134,7 @@ class Problem:
         # Among so few sums, all may cancel or be cut off by the activation.
         if np.unique(exact[finite].round(2)).size < 16:
             divisor = max(divisor, np.linalg.norm(self._on_absolute_values(x)[finite]))
-        tolerance = FLOAT16_TOLERANCE if self.dtype == "float16" else TOLERANCE
+        tolerance = max(FLOAT16_TOLERANCE * (self.dtype == "float16"), TOLERANCES[precision])
         assert error <= tolerance * divisor, f"error {error:.2e} in a norm of {divisor:.2e} for {self}"
 
     def _on_absolute_values(self, x):

@@ -139,20 +139,20 @@ def test_training_mode_updates_statistics_and_draws_the_same_numbers():
     assert_same(model.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 def test_other_types_stay_in_pytorch(dtype):
     check(conv().to(dtype), picture().to(dtype), regions=0)
 
 
-def test_autocast_stays_in_pytorch():
+def test_autocast_to_float16_stays_in_pytorch():
     def function(net, x):
-        with torch.autocast("cpu"):
+        with torch.autocast("cpu", torch.float16):
             low = net.a(x)
         return low, net.a(x)
 
     model = Net(function, a=conv())
     check(model, picture())
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", torch.float16):
         check(model, picture(), regions=0)
 
 
@@ -175,7 +175,7 @@ def test_strided_inputs_and_non_finite_values():
 def test_options():
     model = conv()
     check(model, picture(), compiled=compile_with_upfold(model, options={"method": "direct"}))
-    with pytest.raises(Exception, match="the only option of the upfold back end is 'method'"):
+    with pytest.raises(Exception, match="the options of the upfold back end are 'method' and"):
         compile_with_upfold(model, options={"speed": 11})(picture())
 
 

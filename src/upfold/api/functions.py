@@ -8,7 +8,7 @@ from upfold.api.layers import Conv, ConvTranspose, DepthwiseConv, Upsample
 from upfold.ir.expr.activations import Activation
 from upfold.ir.quantization import Quantization
 from upfold.runtime.arguments import Integers, PaddingArgument, Scales
-from upfold.support.types import Array, Layout, Method
+from upfold.support.types import Array, Layout, Method, Precision
 
 _cache = LayerCache()
 
@@ -28,6 +28,7 @@ def conv(
     output_quant: Quantization | None = None,
     layout: Layout = "channels_first",
     method: Method = "auto",
+    precision: Precision = "float32",
     device: str = "cpu",
     out: Array | None = None,
 ) -> Array:
@@ -43,6 +44,7 @@ def conv(
         "output_quant": output_quant,
         "layout": layout,
         "method": method,
+        "precision": precision,
         "device": device,
     }
     return _cache.layer_with_weights(Conv, weight, bias, options)(x, out)
@@ -65,6 +67,7 @@ def conv_transpose(
     output_quant: Quantization | None = None,
     layout: Layout = "channels_first",
     method: Method = "auto",
+    precision: Precision = "float32",
     device: str = "cpu",
     out: Array | None = None,
 ) -> Array:
@@ -82,6 +85,7 @@ def conv_transpose(
         "output_quant": output_quant,
         "layout": layout,
         "method": method,
+        "precision": precision,
         "device": device,
     }
     return _cache.layer_with_weights(ConvTranspose, weight, bias, options)(x, out)
@@ -102,6 +106,7 @@ def depthwise_conv(
     output_quant: Quantization | None = None,
     layout: Layout = "channels_first",
     method: Method = "auto",
+    precision: Precision = "float32",
     device: str = "cpu",
     out: Array | None = None,
 ) -> Array:
@@ -117,6 +122,7 @@ def depthwise_conv(
         "output_quant": output_quant,
         "layout": layout,
         "method": method,
+        "precision": precision,
         "device": device,
     }
     return _cache.layer_with_weights(DepthwiseConv, weight, bias, options)(x, out)
@@ -134,6 +140,7 @@ def upsample(
     output_quant: Quantization | None = None,
     layout: Layout = "channels_first",
     method: Method = "auto",
+    precision: Precision = "float32",
     device: str = "cpu",
     out: Array | None = None,
 ) -> Array:
@@ -148,6 +155,7 @@ def upsample(
         "output_quant": output_quant,
         "layout": layout,
         "method": method,
+        "precision": precision,
         "device": device,
     }
     return _cache.layer(Upsample, options)(x, out)

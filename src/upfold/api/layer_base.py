@@ -28,7 +28,7 @@ from upfold.runtime.devices import make_program
 from upfold.runtime.explain import describe_steps
 from upfold.support.errors import Error
 from upfold.support.lazy import cached_property
-from upfold.support.types import Array, DType, Layout, Method, Shape
+from upfold.support.types import Array, DType, Layout, Numerics, Shape
 
 _Known = tuple[np.dtype[np.generic], Runnable]
 
@@ -45,14 +45,14 @@ class Layer:
         self,
         activation: Activation,
         layout: Layout,
-        method: Method,
+        numerics: Numerics,
         device: str,
         quantization: LayerQuantization | None,
     ) -> None:
-        check_target(layout, method, device)
+        check_target(layout, numerics, device)
         self._activation = activation
         self._layout = layout
-        self._method = method
+        self._numerics = numerics
         self._device = device
         self._quantization = quantization
         self._dtypes = BYTES if quantization else self._dtypes_without_quantization
@@ -159,7 +159,7 @@ class Layer:
         program = self._programs.get((op, dtype))
         if program is None:
             program = self._programs[op, dtype] = make_program(
-                self._graph(op, dtype), self._method, self._device
+                self._graph(op, dtype), self._numerics, self._device
             )
         return program
 

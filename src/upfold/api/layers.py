@@ -19,7 +19,7 @@ from upfold.runtime import arguments
 from upfold.runtime.arguments import Integers, PaddingArgument, Scales
 from upfold.runtime.arrays import as_weights
 from upfold.support.errors import Error
-from upfold.support.types import Array, Layout, Method, Shape
+from upfold.support.types import Array, Layout, Method, Numerics, Precision, Shape
 
 
 class Conv(Layer):
@@ -40,12 +40,13 @@ class Conv(Layer):
         output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
+        precision: Precision = "float32",
         device: str = "cpu",
     ) -> None:
         quantization = LayerQuantization.from_keywords(
             input_quant=input_quant, weight_quant=weight_quant, output_quant=output_quant
         )
-        super().__init__(activation, layout, method, device, quantization)
+        super().__init__(activation, layout, Numerics(method, precision), device, quantization)
         weight, bias = _read_weights(weight, bias, quantization)
         windows = _windows(weight, stride, padding, dilation)
         self._add(weight.ndim, _convolution(weight, bias, windows, groups, quantization))
@@ -71,12 +72,13 @@ class ConvTranspose(Layer):
         output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
+        precision: Precision = "float32",
         device: str = "cpu",
     ) -> None:
         quantization = LayerQuantization.from_keywords(
             input_quant=input_quant, weight_quant=weight_quant, output_quant=output_quant
         )
-        super().__init__(activation, layout, method, device, quantization)
+        super().__init__(activation, layout, Numerics(method, precision), device, quantization)
         weight, bias = _read_weights(weight, bias, quantization)
         windows = _transposed(_windows(weight, stride, padding, dilation), output_padding, output_size)
         self._add(weight.ndim, _convolution(weight, bias, windows, groups, quantization))
@@ -103,12 +105,13 @@ class DepthwiseConv(Layer):
         output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
+        precision: Precision = "float32",
         device: str = "cpu",
     ) -> None:
         quantization = LayerQuantization.from_keywords(
             input_quant=input_quant, weight_quant=weight_quant, output_quant=output_quant
         )
-        super().__init__(activation, layout, method, device, quantization)
+        super().__init__(activation, layout, Numerics(method, precision), device, quantization)
         weight, bias = _read_weights(weight, bias, quantization)
         if weight.shape[1] != 1:
             raise Error(f"weight must have shape (channels * multiplier, 1, *kernel), got {weight.shape}")
@@ -156,12 +159,13 @@ class Upsample(Layer):
         output_quant: Quantization | None = None,
         layout: Layout = "channels_first",
         method: Method = "auto",
+        precision: Precision = "float32",
         device: str = "cpu",
     ) -> None:
         quantization = LayerQuantization.from_keywords(
             input_quant=input_quant, output_quant=input_quant if output_quant is None else output_quant
         )
-        super().__init__(activation, layout, method, device, quantization)
+        super().__init__(activation, layout, Numerics(method, precision), device, quantization)
         if align_corners not in (None, False, True):
             raise Error(f"align_corners must be True or False, got {align_corners!r}")
         name, value = ("scale", scale) if size is None else ("size", size)

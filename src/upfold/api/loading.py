@@ -19,7 +19,7 @@ from upfold.runtime.staged.segments import Staged
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.lazy import importing
 from upfold.support.limits import OverLimit
-from upfold.support.types import Array, Method
+from upfold.support.types import DEFAULT_NUMERICS, Array, Method, Numerics, Precision
 
 if TYPE_CHECKING:
     from upfold.api.mixed_model import MixedModel
@@ -34,6 +34,7 @@ def load(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
     method: Method = "auto",
+    precision: Precision = "float32",
     device: str = "cpu",
     fallback: bool = True,
 ) -> Model:
@@ -42,16 +43,20 @@ def load(
     `inputs` and `outputs` name tensors at which to cut the graph. ONNX Runtime, if it is installed, runs the
     ONNX nodes that upfold cannot. With `fallback=False` such a model is refused, with all of them listed.
     `signature` takes one of a TFLite file's, and the inputs and outputs then have its names.
+    `precision` is the least accuracy that products may have.
     """
-    check_target("channels_first", method, device)
+    numerics = Numerics(method, precision)
+    check_target("channels_first", numerics, device)
     try:
-        read, file_and_cut = _read(source, inputs, outputs, signature, method, device, fallback)
+        read, file_and_cut = _read(source, inputs, outputs, signature, numerics, device, fallback)
         if isinstance(read, Model):
             return read
         if fallback and device == "cpu" and file_and_cut and find_spec("onnxruntime"):
-            return (_Limited if isinstance(read, Imported) else _LimitedStaged)(read, method, *file_and_cut)
+            return (_Limited if isinstance(read, Imported) else _LimitedStaged)(read, numerics, *file_and_cut)
         return (
-            Model(read, method, device) if isinstance(read, Imported) else StagedModel(read, method, device)
+            Model(read, numerics, device)
+            if isinstance(read, Imported)
+            else StagedModel(read, numerics, device)
         )
     except OutOfMemory:
         raise
@@ -61,8 +66,8 @@ def load(
 
 def imported_graphs(source: Source, device: str, signature: str | None = None) -> dict[str, Graph]:
     """What `load` gives to the passes, by title: the model's graph, or its segments, or upfold's regions."""
-    check_target("channels_first", "auto", device)
-    read, _ = _read(source, None, None, signature, "auto", device, True)
+    check_target("channels_first", DEFAULT_NUMERICS, device)
+    read, _ = _read(source, None, None, signature, DEFAULT_NUMERICS, device, True)
     if isinstance(read, Imported):
         return {"The graph": read.graph}
     if isinstance(read, Staged):
@@ -77,7 +82,7 @@ def _read(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
     signature: str | None,
-    method: Method,
+    numerics: Numerics,
     device: str,
     fallback: bool,
 ) -> "tuple[Imported | Staged | MixedModel, tuple[ModelFile, Cut] | None]":
@@ -109,7 +114,7 @@ def _read(
         refusal = str(error)
     if not find_spec("onnxruntime"):
         raise Error(f"{refusal}. With upfold's onnxruntime extra, ONNX Runtime runs what upfold cannot")
-    return _mixed(file, cut, method, device, refusal), None
+    return _mixed(file, cut, numerics, device, refusal), None
 
 
 def _allowed(device: str, fallback: bool) -> Allowed:
@@ -119,19 +124,19 @@ def _allowed(device: str, fallback: bool) -> Allowed:
     return Allowed.SIZES if device == "cpu" else Allowed.SETTINGS
 
 
-def _mixed(file: "ModelFile", cut: "Cut", method: Method, device: str, refusal: str) -> "MixedModel":
+def _mixed(file: "ModelFile", cut: "Cut", numerics: Numerics, device: str, refusal: str) -> "MixedModel":
     with importing("onnxruntime"):
         from upfold.api.mixed_model import MixedModel
 
-    return MixedModel(file, cut, method, device, refusal)
+    return MixedModel(file, cut, numerics, device, refusal)
 
 
 class _Limited(Model):
     """upfold runs it alone, but for calls at a `Limit`. Those go to a mixed model."""
 
-    def __init__(self, imported: Any, method: Method, file: "ModelFile", cut: "Cut") -> None:
-        super().__init__(imported, method)
-        self._make_mixed = partial(_mixed, file, cut, method, "cpu")
+    def __init__(self, imported: Any, numerics: Numerics, file: "ModelFile", cut: "Cut") -> None:
+        super().__init__(imported, numerics)
+        self._make_mixed = partial(_mixed, file, cut, numerics, "cpu")
         self._mixed: MixedModel | None = None
 
     def explain(self, shapes: Mapping[str, Any]) -> str:

@@ -23,18 +23,20 @@ from upfold.runtime.handover.region import Declined, Region
 from upfold.runtime.handover.reports import explain_parts, profile_parts, trace
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
-from upfold.support.types import Array, Method
+from upfold.support.types import Array, Numerics
 
 
 class MixedModel(Model):
     """`refusal` says why upfold cannot run it alone."""
 
-    def __init__(self, file: ModelFile, cut: Cut, method: Method, device: str, refusal: str) -> None:
+    def __init__(self, file: ModelFile, cut: Cut, numerics: Numerics, device: str, refusal: str) -> None:
         self._layout, self._device, self._refusal = "channels_first", device, refusal
         self._file, self._cut = file, cut
         check_settings()
         try:
-            self._mixed = mixed_program(file, cut, Settings(HostSettings(get_num_threads()), method, device))
+            self._mixed = mixed_program(
+                file, cut, Settings(HostSettings(get_num_threads()), numerics, device)
+            )
             if not self._mixed.steps and device != "cpu":
                 raise Error(f"No part of it is worth running on {device}: use device='cpu'")
             if not self._mixed.steps:
@@ -48,7 +50,7 @@ class MixedModel(Model):
         self._outputs = tuple(describe_value(name, types.get(name)) for name in cut.outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MixedModel, (self._file, self._cut, self._mixed.settings.method, self._device, self._refusal)
+        return MixedModel, (self._file, self._cut, self._mixed.settings.numerics, self._device, self._refusal)
 
     def explain(self, shapes: Mapping[str, Any]) -> str:
         """What runs where, and its share of the products.

@@ -20,19 +20,21 @@ from upfold.runtime.devices import make_program, tune_program
 from upfold.runtime.explain import describe_steps
 from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error, OutOfMemory
-from upfold.support.types import Array, Layout, Method, Shape
+from upfold.support.types import DEFAULT_NUMERICS, Array, Layout, Numerics, Shape
 
 
 class Model:
     """A network, ready for inputs of any size that its file allows. `upfold.load` makes one."""
 
-    def __init__(self, imported: Imported, method: Method = "auto", device: str = "cpu") -> None:
+    def __init__(
+        self, imported: Imported, numerics: Numerics = DEFAULT_NUMERICS, device: str = "cpu"
+    ) -> None:
         self._inputs = tuple(imported.inputs)
         self._outputs = tuple(imported.outputs)
         self._layout, self._device = imported.layout, device
         imported = replace(imported, graph=optimize(imported.graph))
-        self._splitter = Splitter(Network(imported, method, device))
-        self._program = make_program(imported.graph, method, device)
+        self._splitter = Splitter(Network(imported, numerics, device))
+        self._program = make_program(imported.graph, numerics, device)
 
     @property
     def inputs(self) -> list[TensorInfo]:

@@ -11,14 +11,14 @@ from upfold.runtime.explain import describe_steps, printable
 from upfold.runtime.staged.program import Launch, StagedProgram
 from upfold.runtime.staged.segments import Staged
 from upfold.support.errors import Error
-from upfold.support.types import Array, Method
+from upfold.support.types import DEFAULT_NUMERICS, Array, Numerics
 
 
 class StagedModel(Model):
-    def __init__(self, staged: Staged, method: Method = "auto", device: str = "cpu") -> None:
+    def __init__(self, staged: Staged, numerics: Numerics = DEFAULT_NUMERICS, device: str = "cpu") -> None:
         self._inputs, self._outputs = tuple(staged.inputs), tuple(staged.outputs)
         self._layout, self._device, self._cause = staged.layout, device, printable(staged.cause)
-        self._staged = StagedProgram(staged, method, device)
+        self._staged = StagedProgram(staged, numerics, device)
 
     def explain(self, shapes: Mapping[str, Any]) -> str:
         """The steps depend on the data, so the model is run once: on ones, or on arrays given for shapes."""

@@ -26,7 +26,7 @@ from upfold.runtime.arguments import in_order
 from upfold.runtime.explain import describe_methods, describe_shape, printable
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
-from upfold.support.types import Array, Shape
+from upfold.support.types import Array, Precision, Shape
 
 _SIZES = r"[0-9]{1,9}([x,][0-9]{1,9})*"
 
@@ -42,6 +42,7 @@ SignatureName = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="How many threads to use. [default: one for each core]")]
 Device = Annotated[str, typer.Option(help="cpu, opencl or opencl:N, as `upfold devices` lists them.")]
+LeastPrecision = Annotated[Precision, typer.Option(help="The least accuracy that products may have.")]
 
 
 def run(
@@ -52,6 +53,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("outputs.npz"),
     threads: Threads = None,
     device: Device = "cpu",
+    precision: LeastPrecision = "float32",
     signature: SignatureName = None,
     tile: Annotated[
         str | None,
@@ -62,7 +64,7 @@ def run(
     use_threads(threads)
     if output.suffix.lower() not in (".npz", ".npy"):
         raise Error(f"the output must be an .npz file, or an .npy file for a lone array, got {output}")
-    model = load(model_file, signature=signature, device=device)
+    model = load(model_file, signature=signature, precision=precision, device=device)
     if output.suffix.lower() == ".npy" and len(model.outputs) > 1:
         raise Error(f"the model has {len(model.outputs)} outputs, so the output must be an .npz file")
     files = [(name, Path(file)) for name, file in (split_name(source, model.inputs) for source in sources)]
@@ -84,6 +86,7 @@ def explain(
     model_file: ModelFile,
     shapes: Shapes = None,
     device: Device = "cpu",
+    precision: LeastPrecision = "float32",
     signature: SignatureName = None,
     graph: Annotated[
         bool, typer.Option("--graph", help="Print the graph before and after the passes, for all sizes.")
@@ -93,7 +96,7 @@ def explain(
     if graph:
         _print_graphs(model_file, signature, device)
         return
-    model = load(model_file, signature=signature, device=device)
+    model = load(model_file, signature=signature, precision=precision, device=device)
     steps = model.explain(_input_shapes(shapes or [], model.inputs))
     for role, tensors in (("input", model.inputs), ("output", model.outputs)):
         for info in tensors:
@@ -107,12 +110,13 @@ def bench(
     repeats: Annotated[int, typer.Option(help="How many runs to time.")] = 20,
     threads: Threads = None,
     device: Device = "cpu",
+    precision: LeastPrecision = "float32",
     signature: SignatureName = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds.")] = False,
 ) -> None:
     """Time a model and each of its steps, on random inputs."""
     use_threads(threads)
-    model = load(model_file, signature=signature, device=device)
+    model = load(model_file, signature=signature, precision=precision, device=device)
     sizes = _input_shapes(shapes or [], model.inputs)
     inputs = {info.name: _random_input(info, sizes[info.name]) for info in model.inputs}
     steps = [

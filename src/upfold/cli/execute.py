@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from upfold.cli.commands import LeastPrecision
 from upfold.support.errors import Error
 
 
@@ -18,13 +19,14 @@ def execute(
     program: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own arguments.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    precision: LeastPrecision = "float32",
 ) -> Callable[[], None]:
     """Run a Python program with upfold in place of onnxruntime.InferenceSession."""
     if not find_spec("onnxruntime"):
         raise Error("exec needs ONNX Runtime: install upfold's onnxruntime extra")
     from upfold.integrations.onnxruntime import patch_onnxruntime
 
-    patch_onnxruntime()
+    patch_onnxruntime(precision)
     source = None if module else Path(program).read_bytes()
     if not sys.flags.safe_path:
         sys.path[0] = str(Path.cwd() if module else Path(program).resolve().parent)

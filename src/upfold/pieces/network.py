@@ -10,7 +10,7 @@ from upfold.pieces.axis import follow
 from upfold.runtime.devices import make_program
 from upfold.runtime.signature import Imported
 from upfold.support.errors import Error
-from upfold.support.types import Method
+from upfold.support.types import Numerics
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +18,11 @@ class Network:
     """The graph of `imported` is already optimized."""
 
     imported: Imported
-    method: Method
+    numerics: Numerics
     device: str
 
     def program(self, graph: Graph, tuned_for: Sizes) -> Runnable:
-        return make_program(graph, self.method, self.device, tuned_for=tuned_for)
+        return make_program(graph, self.numerics, self.device, tuned_for=tuned_for)
 
     def spatial_axes(self, index: int) -> range:
         """Of an input: all but its batch and its channels. Two axes are a batch of waveforms."""

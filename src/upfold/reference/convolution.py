@@ -27,6 +27,7 @@ def conv(
     output_quant: Any = None,
     layout: str = "channels_first",
     method: str = "auto",
+    precision: str = "float32",
     device: str = "cpu",
 ) -> Numbers:
     """Surrounds the input with zeros, then sums the weighted inputs under each window."""
@@ -84,6 +85,7 @@ def conv_transpose(
     output_quant: Any = None,
     layout: str = "channels_first",
     method: str = "auto",
+    precision: str = "float32",
     device: str = "cpu",
 ) -> Numbers:
     """Scatters each input, times the kernel, onto a canvas, then cuts the output from the canvas."""

@@ -25,6 +25,7 @@ def upsample(
     output_quant: Any = None,
     layout: str = "channels_first",
     method: str = "auto",
+    precision: str = "float32",
     device: str = "cpu",
 ) -> Numbers:
     """PyTorch's `interpolate`, with positions worked out as exact fractions."""

@@ -13,7 +13,7 @@ from upfold.runtime.devices import check_device
 from upfold.runtime.explain import describe_shape
 from upfold.runtime.signature import TensorInfo
 from upfold.support.errors import Error
-from upfold.support.types import DType, Layout, Method, Shape
+from upfold.support.types import DType, Layout, Method, Numerics, Precision, Shape
 
 Integers = int | Sequence[int]
 Scales = float | Sequence[float]
@@ -30,9 +30,10 @@ def choice(name: str, value: T, choices: Sequence[str]) -> T:
     return value
 
 
-def check_target(layout: Layout, method: Method, device: str) -> None:
+def check_target(layout: Layout, numerics: Numerics, device: str) -> None:
     choice("layout", layout, get_args(Layout))
-    choice("method", method, get_args(Method))
+    choice("method", numerics.method, get_args(Method))
+    choice("precision", numerics.precision, get_args(Precision))
     check_device(device)
 
 

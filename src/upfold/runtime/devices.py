@@ -11,7 +11,7 @@ from upfold.ir.graph import Graph
 from upfold.support.errors import Error
 from upfold.support.lazy import importing
 from upfold.support.memory_limit import reserve_for_numpy
-from upfold.support.types import Array, Method
+from upfold.support.types import Array, Numerics
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ def check_device(device: str) -> None:
 
 
 def make_program(
-    graph: Graph, method: Method, device: str, threads: int | None = None, tuned_for: Sizes | None = None
+    graph: Graph, numerics: Numerics, device: str, threads: int | None = None, tuned_for: Sizes | None = None
 ) -> Runnable:
     """`threads` overrules the process's setting, and `tuned_for` says which sizes to prepare for."""
     if (index := _opencl_index(device)) is None:
-        return cpu.Program(graph, method, threads, tuned_for)
+        return cpu.Program(graph, numerics, threads, tuned_for)
     with importing("pyopencl"):
         from upfold.backends.gpu.drivers.opencl.program import Program
 
-    return Program(graph, method, index)
+    return Program(graph, numerics.method, index)
 
 
 def tune_program(

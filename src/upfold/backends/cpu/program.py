@@ -30,8 +30,7 @@ from upfold.ir.graph import Graph
 from upfold.support.errors import Error, OutOfMemory
 from upfold.support.native_threads import awaited_by_forks
 from upfold.support.recent import Recent
-from upfold.support.types import Array, DType, Shape
-from upfold.support.types import Method as MethodName
+from upfold.support.types import DEFAULT_NUMERICS, Array, DType, Numerics, Shape
 
 # A plan is a few tables, and takes a fraction of a run to make. Only resizes of long signals fill the bytes.
 _MOST_PLANS, _MOST_PLAN_BYTES = 64, 16 << 20
@@ -72,22 +71,22 @@ class Program:
     def __init__(
         self,
         graph: Graph,
-        method: MethodName = "auto",
+        numerics: Numerics = DEFAULT_NUMERICS,
         threads: int | None = None,
         tuned_for: Sizes | None = None,
         choose: Callable[[Geometry, Box, Target, bool], Method] = best_method,
         pool: Pool | None = None,
         outputs: Callable[[DType], Outputs] = Outputs,
     ) -> None:
-        self._arguments = (graph, method, threads, tuned_for, choose)
+        self._arguments = (graph, numerics, threads, tuned_for, choose)
         self._threads, self._tuned_for = threads, tuned_for
         self._graph = graph = prepare_graph(graph)
-        target = host_target(select_isa()).running(graph)
+        target = host_target(select_isa()).running(graph, numerics.precision)
         self._lowering = Lowering(
             graph,
             target,
             lambda geometry, size: choose(
-                geometry, size, target, method == "direct" or not geometry.numbers.finite
+                geometry, size, target, numerics.method == "direct" or not geometry.numbers.finite
             ),
             tuned=tuned_for is not None,
         )

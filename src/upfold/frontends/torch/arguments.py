@@ -103,7 +103,8 @@ def _compared(translation: Translation, value: Any, node: Node) -> Value:
     dtype = torch.result_type(*(example(x) if is_tensor(x) else traced_value(x) for x in operands))
     if dtype not in DTYPES:
         raise Unsupported(f"a comparison in {dtype}")
-    return _as_tensor(translation, value, DTYPES[dtype])
+    operand = _as_tensor(translation, value, DTYPES[dtype])
+    return translation.rounded(operand) if dtype == torch.bfloat16 else operand
 
 
 def _numbers(translation: Translation, value: Any, node: Node) -> Sequence[Value]:

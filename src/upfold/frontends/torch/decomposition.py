@@ -66,8 +66,10 @@ def _run(node: Node, mode: TorchDispatchMode) -> Any:
         raise Unsupported("a function that is not PyTorch's")
     if not (results := traced.results(node)) or not all(map(traced.is_ordinary, results)):
         raise Unsupported("a result that is not a dense tensor on the CPU")
+    # The trace may have turned autocast on, and then the node's arguments need not have one type.
+    autocast = torch.autocast("cpu", torch.bfloat16, traced.is_bfloat16(node), cache_enabled=False)
     try:
-        with results[0].fake_mode, enable_python_dispatcher(), mode:
+        with results[0].fake_mode, enable_python_dispatcher(), autocast, mode:
             return traced.call(node, *map_arg((node.args, node.kwargs), example))
     except (RuntimeError, TypeError, ValueError, AssertionError) as error:  # PyTorch's own refusals
         raise Unsupported(f"no decomposition: {error}") from None

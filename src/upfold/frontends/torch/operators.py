@@ -22,7 +22,9 @@ from upfold.frontends.torch import (
 from upfold.frontends.torch.arguments import Converter, Mismatch, bind, call_converter, signature_of
 from upfold.frontends.torch.decomposition import decompose
 from upfold.frontends.torch.traced import (
+    DTYPES,
     first_input,
+    is_bfloat16,
     is_item,
     is_runnable,
     is_tensor,
@@ -34,6 +36,7 @@ from upfold.frontends.torch.translation import Results, Translation
 from upfold.ir.composites import norms
 from upfold.ir.expr import arithmetic, core, functions, trigonometry
 from upfold.ir.expr.core import Expr
+from upfold.ir.values import Value
 from upfold.support.errors import Error, OutOfMemory, Unsupported
 
 _RANKS = (1, 2, 3)
@@ -45,7 +48,20 @@ DROPOUTS = {"dropout", "alpha_dropout", *(f"dropout{rank}d" for rank in _RANKS)}
 RESHAPES = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
 }
-CASTS = {"to", "type", "type_as", "float", "long", "int", "byte", "bool", "contiguous", "detach", "alias"}
+CASTS = {
+    "to",
+    "type",
+    "type_as",
+    "float",
+    "bfloat16",
+    "long",
+    "int",
+    "byte",
+    "bool",
+    "contiguous",
+    "detach",
+    "alias",
+}
 
 _FLOAT_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     **{
@@ -229,11 +245,22 @@ def convert(translation: Translation, node: Node) -> None:
         raise Unsupported("a result that is written elsewhere")
     translation.builder.labels = (node.name,)
     try:
-        translation.define(node, _converted(translation, node))
+        converted = _converted(translation, node)
+        if isinstance(converted, Value) and _rounds(node):
+            converted = translation.rounded(converted)
+        translation.define(node, converted)
     except OutOfMemory:
         raise
     except Error as error:  # an operator's own check of its arguments and shapes
         raise Unsupported(str(error)) from None
+
+
+def _rounds(node: Node) -> bool:
+    """Whether it is a cast to bfloat16."""
+    source = first_input(node)
+    return (
+        operator_name(node) in CASTS and source is not None and is_bfloat16(node) and not is_bfloat16(source)
+    )
 
 
 def _converted(translation: Translation, node: Node) -> Results:
@@ -263,7 +290,7 @@ def _directly(translation: Translation, node: Node) -> Results:
         raise Mismatch("no converter")
     if name in _FLOAT_CONVERTERS and not (is_tensor(node) or name in RECURRENT):
         raise Unsupported("several results")
-    if name in _FLOAT_CONVERTERS and results(node)[0].dtype != torch.float32:
+    if name in _FLOAT_CONVERTERS and DTYPES[results(node)[0].dtype] != "float32":
         raise Unsupported("a result that is not float32")
     return call_converter(CONVERTERS[name], translation, node)
 

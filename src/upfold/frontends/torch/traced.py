@@ -14,14 +14,18 @@ from upfold.support.types import MOST_AXES, DType, Shape
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+# How a graph holds each type. bfloat16 is rounded only where it shows: in casts, comparisons and results.
 # Other floats stay in PyTorch, which rounds them after each operator.
 DTYPES: dict[torch.dtype, DType] = {
     torch.float32: "float32",
+    torch.bfloat16: "float32",
     torch.int64: "int64",
     torch.int32: "int32",
     torch.uint8: "uint8",
     torch.bool: "bool",
 }
+
+BFLOAT16_BITS: DType = "int16"
 
 _KNOWN_MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
@@ -75,6 +79,24 @@ def example(value: Any) -> Any:
 
 def is_tensor(value: Any) -> TypeGuard[Node]:
     return isinstance(value, Node) and isinstance(example(value), torch.Tensor)
+
+
+def is_bfloat16(node: Node) -> bool:
+    """Of its first result."""
+    traced = getattr(next(iter(results(node)), None), "dtype", None)
+    return bool(node.meta.get("eager_dtype", traced) == torch.bfloat16)
+
+
+def correct_type(node: Node, dtype: torch.dtype) -> None:
+    """Under autocast, a trace errs about the type of a fused operator's result, and of what follows."""
+    if DTYPES.get(dtype) != DTYPES[example(node).dtype]:
+        raise Unsupported(f"a tensor of {dtype}, for which the trace has another type")
+    node.meta["eager_dtype"] = dtype
+
+
+def stored_type(node: Node) -> DType:
+    """That of the array which shares its memory. NumPy knows bfloat16 only as bits."""
+    return BFLOAT16_BITS if is_bfloat16(node) else DTYPES[example(node).dtype]
 
 
 def is_given(node: Node) -> bool:

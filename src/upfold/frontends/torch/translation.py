@@ -13,6 +13,8 @@ from upfold.frontends.torch import traced
 from upfold.frontends.torch.traced import DTYPES, example, is_tensor, traced_shape, traced_value
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Dim, Formula, Size, Sizes, size_formula, symbol
+from upfold.ir.expr import casts
+from upfold.ir.expr.core import Expr
 from upfold.ir.graph import Graph
 from upfold.ir.ops.base import Permutation, inverse, permute
 from upfold.ir.values import Value, constant
@@ -40,6 +42,7 @@ class Translation:
         self.parameters: list[Node] = []  # free sizes that no input shows
         self.built_in: dict[Node, None] = {}  # those whose values the graph holds
         self._values: dict[Node, Value] = {}
+        self._stored: dict[Node, Value] = {}
         self._constants: dict[Node, Value] = {}
         self._tuples: dict[Node, Sequence[Value | None]] = {}
         self._outer: dict[Node, Node] = {}  # what the arguments of a decomposition stand for
@@ -51,8 +54,15 @@ class Translation:
 
     def graph(self, outputs: Sequence[Node], orders: Sequence[Permutation]) -> Graph:
         """Its inputs and outputs have their axes in the order of their memory."""
-        values = map(self._values.__getitem__, outputs)
+        values = [self._values[node] for node in outputs]
+        values = [
+            self._encoded(x) if traced.is_bfloat16(n) else x for n, x in zip(outputs, values, strict=True)
+        ]
         return self.builder.graph(list(map(self.builder.transpose, values, orders)))
+
+    def rounded(self, value: Value) -> Value:
+        """To the nearest bfloat16."""
+        return self.builder.map(lambda x: _decoded(casts.encoded(x, "bfloat16")), value, dtype="float32")
 
     def enter(self, arguments: Mapping[Node, Node]) -> None:
         """Lets each node of a decomposition's arguments stand for one of the trace."""
@@ -75,7 +85,10 @@ class Translation:
         return value
 
     def tensor(self, node: Any, as_input: bool = False) -> Value:
-        """One that no earlier node has defined becomes a constant if it is a weight, and else an input."""
+        """One that no earlier node has defined becomes a constant if it is a weight, and else an input.
+
+        `as_input`, it is never a constant, and bfloat16 comes as bits, which `define` takes too.
+        """
         node = self._outer.get(node, node) if isinstance(node, Node) else node
         if not is_tensor(node) or not traced.is_runnable(example(node)):
             raise Unsupported("an input that is empty, not on the CPU, or of another type")
@@ -87,9 +100,10 @@ class Translation:
             self._traced |= {
                 d: n for d, n in zip(shape, traced_shape(node), strict=True) if isinstance(d, Dim)
             }
-            stored = self._input(node, DTYPES[example(node).dtype], permute(shape, order))
-            self.define(node, self.builder.transpose(stored, inverse(order)))
-        return self._values[node]
+            stored = self._input(node, traced.stored_type(node), permute(shape, order))
+            self._stored[node] = self.builder.transpose(stored, inverse(order))
+            self.define(node, self._stored[node])
+        return self._stored.get(node, self._values[node]) if as_input else self._values[node]
 
     def weight(self, node: Any) -> Array:
         if not (value := self.tensor(node)).is_constant:
@@ -141,6 +155,8 @@ class Translation:
         pairs = list(zip(traced.sizes(like), value.shape, strict=False))
         if value.rank != like.ndim or any(type(a) is type(b) and a != b for a, b in pairs):
             raise Unsupported("a result of another shape")
+        if value.dtype == traced.BFLOAT16_BITS:
+            value = self.builder.map(_decoded, value, dtype="float32")
         if value.dtype != DTYPES[like.dtype]:
             raise Unsupported("a result of another type")
         for size, dim in pairs:
@@ -149,6 +165,9 @@ class Translation:
                 self._dims.setdefault(rest, dim - int(offset))
         shape = tuple([size if isinstance(size, int) else dim for size, dim in pairs])
         return value if shape == value.shape else self.builder.reshape(value, shape)
+
+    def _encoded(self, value: Value) -> Value:
+        return self.builder.map(lambda x: casts.encoded(x, "bfloat16"), value, dtype=traced.BFLOAT16_BITS)
 
     def _constant(self, node: Node) -> Value:
         if node not in self._constants:
@@ -183,6 +202,10 @@ class Translation:
     def _input(self, node: Node, dtype: DType, shape: Sequence[Size]) -> Value:
         self.inputs.append(node)
         return self.builder.input(node.name, dtype, shape)
+
+
+def _decoded(bits: Expr) -> Expr:
+    return casts.decoded(bits, "bfloat16")
 
 
 def _substituted(kind: type, formula: Any, *values: tuple[Any, int]) -> Any:

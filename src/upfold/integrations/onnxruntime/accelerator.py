@@ -31,6 +31,7 @@ from upfold.runtime.handover.program import MixedProgram, Settings
 from upfold.runtime.handover.region import Declined
 from upfold.support.errors import Error
 from upfold.support.limits import OverLimit
+from upfold.support.types import Numerics
 
 # Azure's only runs operators of its own, and is among the defaults.
 _PROCESSOR_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
@@ -39,7 +40,7 @@ _PROCESSOR_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 class Accelerator:
     """Raises `Declined` for what the whole session is to run. It keeps no reference to `session`."""
 
-    def __init__(self, session: Any, disabled_optimizers: Any) -> None:
+    def __init__(self, session: Any, disabled_optimizers: Any, numerics: Numerics) -> None:
         core, options = session._sess, Original.get_session_options(session)
         if others := set(Original.get_providers(session)) - _PROCESSOR_PROVIDERS:
             raise Declined(f"the session has the provider {min(others)}")
@@ -57,7 +58,7 @@ class Accelerator:
         # The core makes a new copy of its options each time.
         host = HostSettings(threads or get_num_threads(), lambda: core.session_options, disabled_optimizers)
         repeatable, keeps_memory = options.use_deterministic_compute, options.enable_cpu_mem_arena
-        self.program = _program(file, cut, Settings(host, "auto", "cpu", threads, repeatable, keeps_memory))
+        self.program = _program(file, cut, Settings(host, numerics, "cpu", threads, repeatable, keeps_memory))
         # Its shapes have the free dimensions' overrides.
         shapes = {value.name: tuple(value.shape) for value in Original.get_inputs(session)}
         infos = [describe_value(*item) for item in declared_types(file.model.graph, cut.inputs).items()]

@@ -1,18 +1,24 @@
 """ONNX Runtime's session, with upfold running the convolutions."""
 
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
 from upfold.backends.cpu import check_settings
 from upfold.integrations.onnxruntime.accelerator import Accelerator
+from upfold.runtime.arguments import choice
 from upfold.runtime.explain import printable
 from upfold.runtime.handover.program import log
 from upfold.runtime.handover.region import Declined
 from upfold.runtime.handover.reports import explain_parts
 from upfold.support.errors import FallbackWarning
+from upfold.support.types import Numerics, Precision
+
+
+class _Patch:
+    precision: Precision = "float32"  # of sessions that name none
 
 
 class _StandIn(type):
@@ -30,8 +36,12 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
     __accelerator: Accelerator | None = None
     __refusal = ""
 
-    def __init__(self, path_or_bytes: Any, *arguments: Any, **keywords: Any) -> None:
+    def __init__(
+        self, path_or_bytes: Any, *arguments: Any, precision: Precision | None = None, **keywords: Any
+    ) -> None:
         check_settings()
+        chosen = _Patch.precision if precision is None else precision
+        self.__numerics = Numerics(precision=choice("precision", chosen, get_args(Precision)))
         super().__init__(path_or_bytes, *arguments, **keywords)
         self.__accelerate(keywords.get("disabled_optimizers"))
 
@@ -73,7 +83,7 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
     def __accelerate(self, disabled_optimizers: Any) -> None:
         self.__accelerator = None
         try:
-            self.__accelerator = Accelerator(self, disabled_optimizers)
+            self.__accelerator = Accelerator(self, disabled_optimizers, self.__numerics)
         except Declined as refusal:
             self.__refusal = printable(str(refusal))
             log.info("ONNX Runtime runs the whole model, because %s", self.__refusal)
@@ -85,6 +95,15 @@ class InferenceSession(Original, metaclass=_StandIn):  # type: ignore[misc]
         self.__accelerator, self.__refusal = None, f"upfold failed with {cause}"
         message = f"ONNX Runtime runs this session from now on, because {self.__refusal}"
         warnings.warn(message, FallbackWarning, stacklevel)
+
+
+def patch_onnxruntime(precision: Precision = "float32") -> None:
+    """Makes `onnxruntime.InferenceSession` upfold's. Call it before modules import that name.
+
+    Sessions that name no `precision` get this one.
+    """
+    _Patch.precision = choice("precision", precision, get_args(Precision))
+    onnxruntime.InferenceSession = InferenceSession
 
 
 def _cause(error: Exception) -> str:

@@ -22,7 +22,7 @@ from upfold.integrations.torch.weights import find_weights
 from upfold.runtime.arguments import check_target
 from upfold.support import write_watch
 from upfold.support.errors import Error, Unsupported
-from upfold.support.types import Method
+from upfold.support.types import Numerics
 
 _MAY_GAIN = re.compile("conv|linear|matmul|mm|einsum|attention|transformer|lstm|gru|rnn|interpolate")
 
@@ -34,8 +34,8 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`options` may hold `method`. A `mode` tunes only PyTorch's own compiler."""
-    method = _method(options or {})
+    """`options` may hold `method` and `precision`. A `mode` tunes only PyTorch's own compiler."""
+    numerics = _numerics(options or {})
     traced = Graph()
     traced.output(traced.graph_copy(module.graph, {}))
     tidy(traced)
@@ -47,7 +47,7 @@ def backend(
         if isinstance(part, Node):
             host.keep(part)
         elif trial := _if_it_gains(part, weights):
-            host.call(part, Region(part, trial, weights, method))
+            host.call(part, Region(part, trial, weights, numerics))
         else:
             host.keep(*part.nodes)
             for node in part.converted:
@@ -133,12 +133,12 @@ def _if_it_gains(stretch: Stretch, weights: set[Node]) -> Translation | None:
     )
 
 
-def _method(options: Mapping[str, Any]) -> Method:
-    if unknown := options.keys() - {"method"}:
-        raise Error(f"the only option of the upfold back end is 'method', got {sorted(unknown)}")
-    method: Method = options.get("method", "auto")
-    check_target("channels_first", method, "cpu")
-    return method
+def _numerics(options: Mapping[str, Any]) -> Numerics:
+    if unknown := options.keys() - set(Numerics._fields):
+        raise Error(f"the options of the upfold back end are 'method' and 'precision', got {sorted(unknown)}")
+    numerics = Numerics(**options)
+    check_target("channels_first", numerics, "cpu")
+    return numerics
 
 
 def _why_untouched(graph: Graph, inputs: Sequence[Any]) -> str | None:

@@ -112,12 +112,16 @@ def _is_worth_watching(node: Node) -> bool:
 
 def _lies_in_place(node: Node) -> bool:
     """Only a tensor that is given has its strides guarded, and they may be free even if its sizes are not."""
-    return is_given(node) and is_dense(node) and example(node).itemsize >= _WORD
+    return is_given(node) and is_dense(node) and _fills_words(node)
+
+
+def _fills_words(node: Node) -> bool:
+    return prod(traced_shape(node)) * example(node).itemsize % _WORD == 0
 
 
 def _gathered(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous() if tensor.itemsize >= _WORD else tensor.contiguous().float()
+    return tensor.contiguous() if tensor.nbytes % _WORD == 0 else tensor.contiguous().float()
 
 
 def _bytes(node: Node) -> int:
-    return prod(traced_shape(node)) * max(example(node).itemsize, _WORD)
+    return prod(traced_shape(node)) * (example(node).itemsize if _fills_words(node) else _WORD)

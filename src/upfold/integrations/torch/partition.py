@@ -13,11 +13,21 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from upfold.frontends.torch.operators import convert
-from upfold.frontends.torch.traced import SYMBOLS, example, is_given, is_item, is_tensor, spelling
+from upfold.frontends.torch.traced import (
+    SYMBOLS,
+    example,
+    is_bfloat16,
+    is_given,
+    is_item,
+    is_tensor,
+    spelling,
+)
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.effects import Effects
 from upfold.integrations.torch.tensors import is_dense
 from upfold.integrations.torch.weights import is_setting
+from upfold.ir.ops.conv import Conv
+from upfold.ir.ops.dot import Dot
 from upfold.support.errors import Unsupported
 
 log = logging.getLogger("upfold.torch")
@@ -29,6 +39,7 @@ class Stretch:
     converted: dict[Node, None] = field(default_factory=dict)
     # Views and sizes of converted tensors. Where others read them, PyTorch makes them again afterwards.
     followers: set[Node] = field(default_factory=set)
+    in_bfloat16: bool | None = None  # whether its products are; None until it has one
 
     def holds(self, node: Node) -> bool:
         """False also for the weights, numbers and views among `nodes` that can be made beforehand."""
@@ -103,10 +114,15 @@ def _split(
         elif not follows and (node in weights or (_is_dense_view(node, effects) and trial_of(node))):
             pass
         elif trial := trial_of(node):
-            if any(stretch.holds(read) and not is_tensor(read) for read in (*trial.inputs, *trial.built_in)):
+            reads = (*trial.inputs, *trial.built_in)
+            # A program has one precision.
+            multiplies = any(isinstance(step.op, Conv | Dot) for step in trial.builder.nodes())
+            differs = multiplies and stretch.in_bfloat16 not in (None, is_bfloat16(node))
+            if differs or any(stretch.holds(read) and not is_tensor(read) for read in reads):
                 yield stretch
                 stretch = Stretch()
             stretch.add(node, effects.is_view(node))
+            stretch.in_bfloat16 = is_bfloat16(node) if multiplies else stretch.in_bfloat16
         else:
             yield from (stretch, node)
             stretch = Stretch()

@@ -11,7 +11,16 @@ from torch.fx.node import map_arg
 
 from upfold.backends.cpu import Program
 from upfold.frontends.torch.operators import RECURRENT, is_decomposed
-from upfold.frontends.torch.traced import call, example, is_given, is_tensor, operator_name, stride_order
+from upfold.frontends.torch.traced import (
+    call,
+    correct_type,
+    example,
+    is_bfloat16,
+    is_given,
+    is_tensor,
+    operator_name,
+    stride_order,
+)
 from upfold.frontends.torch.translation import Translation
 from upfold.integrations.torch.contents import Contents
 from upfold.integrations.torch.partition import Stretch, log
@@ -24,7 +33,7 @@ from upfold.ir.passes import optimize
 from upfold.runtime.arrays import tensor_to_numpy
 from upfold.support.errors import Error, Unsupported
 from upfold.support.lazy import cached_property
-from upfold.support.types import Method
+from upfold.support.types import Numerics
 
 # Their kernels lay results out in their own ways.
 _CHOOSE_STRIDES = {*RECURRENT, "scaled_dot_product_attention", "einsum", "roll", "flip"}
@@ -33,8 +42,9 @@ _CHOOSE_STRIDES = {*RECURRENT, "scaled_dot_product_attention", "einsum", "roll",
 class Region:
     """Takes the values of `arguments`, and returns those of `outputs`."""
 
-    def __init__(self, stretch: Stretch, trial: Translation, weights: set[Node], method: Method) -> None:
-        self._stretch, self.outputs, self._weights, self._method = stretch, stretch.outputs(), weights, method
+    def __init__(self, stretch: Stretch, trial: Translation, weights: set[Node], numerics: Numerics) -> None:
+        self._stretch, self.outputs, self._weights = stretch, stretch.outputs(), weights
+        self._numerics = numerics._replace(precision="bfloat16") if stretch.in_bfloat16 else numerics
         # Weights that the stretch derives are worked out only when what they come from has changed.
         derived = weights.intersection(stretch.nodes)
         sources = _sources(trial.built_in, derived)
@@ -56,7 +66,8 @@ class Region:
         self._owners = [self.arguments.index(node) for node in owners]
         needed = derived.intersection(_with_sources(read, derived))
         self._derivation = [node for node in stretch.nodes if node in needed]
-        self._inputs = list(map(Input, trial.inputs))
+        self._read = trial.inputs
+        self._inputs: list[Input] = []
         self._results: list[Output] = []
         self._prepared = PreparedPrograms([is_module_state(node) for node in owners])
 
@@ -78,6 +89,14 @@ class Region:
                 return self._refuse(str(misfit), values)
             raise
         return [to_tensor(array) for to_tensor, array in zip(self._results, results, strict=True)]
+
+    def _learn_types(self, values: Sequence[Any]) -> None:
+        results = self._eager_results(values)
+        for node, value in [*zip(self._read, values, strict=False), *zip(self.outputs, results, strict=True)]:
+            if is_tensor(node):
+                correct_type(node, value.dtype)
+        self._inputs = list(map(Input, self._read))
+        self._results = list(map(Output, self.outputs, results))
 
     def _eager_results(self, values: Sequence[Any]) -> Sequence[torch.Tensor]:
         """Tensors with eager mode's strides. A trace predicts them reliably only for the default format."""
@@ -116,16 +135,18 @@ class Region:
                 known[node] = call(node, *map_arg((node.args, node.kwargs), known.__getitem__))
 
         def copy_of(node: Node) -> Any:
-            return np.array(tensor_to_numpy(known[node]), order="C") if is_tensor(node) else known[node]
+            value = known[node].float() if is_bfloat16(node) else known[node]
+            return np.array(tensor_to_numpy(value), order="C") if is_tensor(node) else value
 
         try:
+            if not self._results:
+                self._learn_types(values)
             translation = self._stretch.translated(self._weights, copy_of)
         except Unsupported as reason:
             log.debug("these weights stay in PyTorch: %s", reason)
             return None
-        self._results = self._results or list(map(Output, self.outputs, self._eager_results(values)))
         graph = optimize(translation.graph(self.outputs, [result.order for result in self._results]))
-        program = Program(graph, self._method, team.threads, pool=team.pool, outputs=StorageOutputs)
+        program = Program(graph, self._numerics, team.threads, pool=team.pool, outputs=StorageOutputs)
         return Prepared(graph.signature, program)
 
     @cached_property

@@ -11,13 +11,13 @@ import torch
 from torch.fx import Node
 
 from upfold.frontends.torch.traced import (
-    DTYPES,
     example,
     formula,
     is_tensor,
     memory_order,
     number_type,
     sizes,
+    stored_type,
     stride_order,
     traced_value,
 )
@@ -33,7 +33,7 @@ class Input:
 
     def __init__(self, node: Node) -> None:
         self._order = memory_order(node, example(node)) if is_tensor(node) else ()
-        self._dtype = np.dtype(DTYPES[example(node).dtype] if is_tensor(node) else number_type(node))
+        self._dtype = np.dtype(stored_type(node) if is_tensor(node) else number_type(node))
         self._geometry = lru_cache(_MOST_SHAPES)(self._work_out_geometry)
 
     def __call__(self, value: torch.Tensor | float) -> Array:
@@ -43,7 +43,8 @@ class Input:
         if geometry and address and not address % self._dtype.itemsize and not value.is_neg():
             shape, buffer_type = geometry  # DLPack would take a tenth of a tiny model's call
             return np.ndarray(shape, self._dtype, buffer_type.from_address(address))
-        return value.detach().permute(self._order).clone(memory_format=torch.contiguous_format).numpy()
+        copy = value.detach().permute(self._order).clone(memory_format=torch.contiguous_format)
+        return (copy.view(torch.int16) if copy.dtype == torch.bfloat16 else copy).numpy()
 
     def _work_out_geometry(self, shape: Shape, strides: Shape) -> tuple[Shape, Any] | None:
         """The array's shape and the type of its buffer, if such a tensor can be read where it lies."""

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from upfold.frontends.torch.operators import overwritten
 from upfold.frontends.torch.traced import (
+    correct_type,
     example,
     is_given,
     is_item,
@@ -27,6 +28,7 @@ _AUGMENTED: dict[Any, Any] = {
 
 def tidy(graph: Graph) -> None:
     _drop_idle_autocast(graph)
+    _mark_autocast_layers(graph)
     _defer_assignments_to_data(graph)
     for node in list(graph.nodes):
         if spelling(node) in ("expand", "expand_as") and is_tensor(node):
@@ -103,6 +105,15 @@ def _defer_assignments_to_data(graph: Graph) -> None:
             for node in (assignment, *assignment.users):
                 graph.output_node().prepend(node)
             assignment.meta["is_deferred"] = True
+
+
+def _mark_autocast_layers(graph: Graph) -> None:
+    """The trace does not show that autocast reaches into the fast path of a transformer's layer."""
+    is_on = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    if is_on and not graph.find_nodes(op="call_function", target=autocast_mode._enter_autocast):
+        for node in graph.nodes:
+            if spelling(node) == "_transformer_encoder_layer_fwd" and example(node).dtype == torch.float32:
+                correct_type(node, torch.bfloat16)
 
 
 def _drop_idle_autocast(graph: Graph) -> None:

@@ -13,7 +13,7 @@ from upfold.runtime.explain import printable
 from upfold.runtime.handover.host import HostError, HostPart, HostSettings
 from upfold.runtime.handover.region import Declined, Region, as_expected
 from upfold.support.lazy import cached_property
-from upfold.support.types import Method
+from upfold.support.types import DEFAULT_NUMERICS, Numerics
 
 log = logging.getLogger("upfold.onnxruntime")
 
@@ -21,7 +21,7 @@ log = logging.getLogger("upfold.onnxruntime")
 @dataclass(frozen=True)
 class Settings:
     host: HostSettings
-    method: Method = "auto"
+    numerics: Numerics = DEFAULT_NUMERICS
     device: str = "cpu"
     threads: int | None = None  # upfold's; None follows `set_num_threads`
     repeatable: bool = False  # whether earlier calls must have no say in where a call runs

@@ -22,7 +22,7 @@ from upfold.runtime.devices import make_program
 from upfold.runtime.staged.segments import Draw, Element, Refused, Segment, Segmented, Staged
 from upfold.support.errors import OutOfMemory
 from upfold.support.recent import Recent
-from upfold.support.types import Array, Method, Shape
+from upfold.support.types import Array, Numerics, Shape
 
 # Questions count too, and one node may ask eight. Each variant has weights of its own, which fill the bytes.
 _MOST_VARIANTS, _MOST_VARIANT_BYTES = 64, 1 << 29
@@ -38,9 +38,9 @@ class Launch(NamedTuple):
 
 
 class StagedProgram:
-    def __init__(self, staged: Staged, method: Method, device: str) -> None:
-        self._specialize, self._target = staged.specialize, (method, device)
-        self._first = staged.first and _Chain(staged.first, False, method, device)
+    def __init__(self, staged: Staged, numerics: Numerics, device: str) -> None:
+        self._specialize, self._target = staged.specialize, (numerics, device)
+        self._first = staged.first and _Chain(staged.first, False, numerics, device)
         self._variants: Recent[_Chain | str] = Recent(_MOST_VARIANTS, _MOST_VARIANT_BYTES)
         self._calls = _Counter()
 
@@ -145,11 +145,11 @@ class _Call:
 class _Link:
     """A segment, ready to run. It does not keep the weights that the passes have replaced."""
 
-    def __init__(self, segment: Segment, runs: bool, method: Method, device: str) -> None:
+    def __init__(self, segment: Segment, runs: bool, numerics: Numerics, device: str) -> None:
         graph = segment.graph
         self.inputs, self.outputs, self.parameters = graph.inputs, graph.outputs, graph.signature.parameters
         self.measures: dict[Dim, Element] = segment.measures
-        self.program = make_program(optimize(graph), method, device) if runs else None
+        self.program = make_program(optimize(graph), numerics, device) if runs else None
         self._conditions: Sequence[Condition] = segment.conditions
         self._sizes: Recent[Sizes] = Recent(_MOST_SIZES)
 
@@ -164,12 +164,12 @@ class _Link:
 class _Chain:
     """A network's segments. The last copies even an input, because the caller is owed new arrays."""
 
-    def __init__(self, network: Segmented, is_question: bool, method: Method, device: str) -> None:
+    def __init__(self, network: Segmented, is_question: bool, numerics: Numerics, device: str) -> None:
         self._inputs, self._drawn, self._outputs = network.inputs, network.drawn, network.outputs
         self.is_question = is_question
         final = None if is_question else network.segments[-1]
         self._links = [
-            _Link(segment, bool(segment.graph.nodes) or segment is final, method, device)
+            _Link(segment, bool(segment.graph.nodes) or segment is final, numerics, device)
             for segment in network.segments
         ]
         known = [x for segment in network.segments for x in known_values(segment.graph)]

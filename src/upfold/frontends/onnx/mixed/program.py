@@ -80,7 +80,7 @@ def _divide(
                 raise
             return _divide(file, cut, settings, refused | more)
         graph = optimize(graph)
-        program = make_program(graph, settings.method, settings.device, settings.threads)
+        program = make_program(graph, settings.numerics, settings.device, settings.threads)
         doubtful = [node for node in graph.nodes if file.like_onnxruntime and departs_at_some_sizes(node.op)]
         elements = sum(prod(survey.usual_sizes.shape(survey.values[name].shape)) for name in part.cut.inputs)
         saving, check = part.saving / max(elements, 1), partial(_check_departures, doubtful)
