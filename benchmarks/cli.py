@@ -15,7 +15,7 @@ from benchmarks.layer import Layer, read_layers
 from benchmarks.libraries import ONNX_READERS, TFLITE_READERS, UPFOLD, Settings, installed_peers
 from benchmarks.models import first_input_shape, model_problem
 from benchmarks.overhead import report_overhead
-from benchmarks.problems import LayerProblem
+from benchmarks.problems import LayerProblem, Precision
 from benchmarks.production import report_production
 from benchmarks.report import print_run, print_thread_gains
 from benchmarks.results import Run, read_runs, write_runs
@@ -131,6 +131,7 @@ def networks(
     folder: Annotated[Path, Argument(help="Where the ONNX files are kept. Missing ones are exported.")],
     only: Annotated[str, Option(help="Keep the networks whose name has one of these.")] = "",
     int8: Annotated[bool, Option("--int8", help="Time four of them, quantized by ONNX Runtime.")] = False,
+    precision: Annotated[Precision, Option(help="What upfold is permitted.")] = "float32",
     threads: Threads = "2",
     peers: Peers = "onnxruntime,openvino",
     duration: Duration = 0.3,
@@ -139,7 +140,7 @@ def networks(
     from benchmarks.networks import NETWORKS, QUANTIZED, network_problem, print_networks
 
     names = [name for name in (QUANTIZED if int8 else NETWORKS) if _matches(name, only)]
-    problems, runs = [(name, network_problem(name, folder, int8)) for name in names], []
+    problems, runs = [(name, network_problem(name, folder, int8, precision)) for name in names], []
     for count in _integers(threads):
         runs.append(run_contest(problems, _choose_libraries(peers, True), Settings(count), duration))
         print_networks(runs[-1])

@@ -151,7 +151,8 @@ def _fault(timing: Timing, problem: Problem) -> str:
 
 def _tolerance(timing: Timing, problem: Problem) -> float:
     if not isinstance(problem, LayerProblem):
-        return _BFLOAT16_TOLERANCE if timing.stand_in else problem.tolerance
+        rounds = timing.stand_in or (timing.library == UPFOLD and problem.precision == "bfloat16")
+        return _BFLOAT16_TOLERANCE if rounds else problem.tolerance
     if problem.x.dtype == "float16" and not timing.stand_in:
         return _FLOAT16_TOLERANCE
     return _UPFOLD_LAYER_TOLERANCE if timing.library == UPFOLD else _PEER_LAYER_TOLERANCE

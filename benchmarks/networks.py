@@ -12,7 +12,7 @@ from onnxruntime import quantization
 from benchmarks.catalog import NETWORKS
 from benchmarks.libraries import FREE_SIZES, UPFOLD
 from benchmarks.onnxruntime_session import open_session
-from benchmarks.problems import Array, ModelProblem, relative_error
+from benchmarks.problems import Array, ModelProblem, Precision, relative_error
 from benchmarks.report import print_caveats, print_setting
 from benchmarks.results import Result, Run, Timing, fastest, speedup
 from benchmarks.tables import cell, print_table
@@ -22,7 +22,7 @@ QUANTIZED = ("resnet50", "mobilenetv3", "yolov8n", "vit_small")
 _KERNEL_SET_DIFFERENCES = 3
 
 
-def network_problem(name: str, folder: Path, int8: bool) -> ModelProblem:
+def network_problem(name: str, folder: Path, int8: bool, precision: Precision = "float32") -> ModelProblem:
     """Writes those of its files that `folder` lacks."""
     path, free = (_exported(name, folder, free) for free in (False, True))
     inputs = {"x": np.load(folder / f"{name}.npy")}
@@ -31,13 +31,14 @@ def network_problem(name: str, folder: Path, int8: bool) -> ModelProblem:
     session = open_session(str(path), threads=1)
     outputs = tuple(output.name for output in session.get_outputs())
     if not int8:
-        return ModelProblem(path, inputs, outputs, with_free_sizes=free)
+        return ModelProblem(path, inputs, outputs, with_free_sizes=free, precision=precision)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     in_floats = onnxruntime.InferenceSession(path, options).run(None, inputs)
     difference = max(map(relative_error, in_floats, session.run(None, inputs)))
-    return ModelProblem(path, inputs, outputs, tolerance=max(2e-3, _KERNEL_SET_DIFFERENCES * difference))
+    tolerance = max(2e-3, _KERNEL_SET_DIFFERENCES * difference)
+    return ModelProblem(path, inputs, outputs, tolerance=tolerance, precision=precision)
 
 
 def _exported(name: str, folder: Path, free: bool) -> Path:
@@ -83,15 +84,17 @@ def print_networks(run: Run) -> None:
             result.name,
             *(cell(timing and timing.seconds, ".2f", 1e3) for timing in _timings(result, [UPFOLD, *peers])),
             *map(cell, own),
-            cell((ours := _timings(result, [UPFOLD])[0]) and ours.error, ".0e"),
+            *(cell(it and it.error, ".1e") for it in (*_timings(result, [UPFOLD]), _in_bfloat16(result))),
         ]
         for result, own in zip(run.results, ratios, strict=True)
     ]
     columns = [list(filter(None, column)) for column in zip(*ratios, strict=True)]
     means = (cell(geometric_mean(column) if column else None) for column in columns)
-    rows.append(["geometric mean", *[""] * (1 + len(peers)), *means, ""])
+    rows.append(["geometric mean", *[""] * (1 + len(peers)), *means, "", ""])
     times = (f"{name}, ms" for name in (UPFOLD, *peers))
-    print_table(["Network", *times, "Ratio", "To bfloat16", "Free over fixed", "Difference"], rows)
+    print_table(
+        ["Network", *times, "Ratio", "To bfloat16", "Free over fixed", "Difference", "bfloat16's"], rows
+    )
     print_caveats(run)
 
 
@@ -100,8 +103,12 @@ def _timings(result: Result, libraries: list[str]) -> list[Timing | None]:
     return [fastest(it for it in usual if it.library == library) for library in libraries]
 
 
+def _in_bfloat16(result: Result) -> Timing | None:
+    """OpenVINO's default."""
+    return fastest(it for it in result.timings if it.stand_in)
+
+
 def _ratios(result: Result) -> list[float | None]:
     (ours,) = _timings(result, [UPFOLD])
-    narrower = fastest(it for it in result.timings if it.stand_in)
     free = fastest(it for it in result.timings if it.way == FREE_SIZES)
-    return [speedup(ours, other) for other in (result.fastest_peer_in_type(), narrower, free)]
+    return [speedup(ours, other) for other in (result.fastest_peer_in_type(), _in_bfloat16(result), free)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod, sqrt
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -99,6 +99,9 @@ class LayerProblem:
         return _saturated(y / self.scales.y + self.with_sign(dtype).y_zero, dtype)
 
 
+Precision = Literal["float32", "tfloat32", "bfloat16"]
+
+
 @dataclass(frozen=True)
 class ModelProblem:
     path: Path
@@ -107,6 +110,7 @@ class ModelProblem:
     tflite: bool = False
     tolerance: float = 2e-3  # Of `relative_error`.
     with_free_sizes: Path | None = None  # The same model, which upfold then runs too.
+    precision: Precision = "float32"  # What upfold is permitted.
 
 
 Problem = LayerProblem | ModelProblem

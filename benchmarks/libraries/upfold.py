@@ -10,7 +10,14 @@ import numpy as np
 import upfold
 from benchmarks.libraries import FREE_SIZES, Prepared, Settings, Way
 from benchmarks.onnx_layer import layer_model
-from benchmarks.problems import Array, LayerProblem, ModelProblem, to_channels_last, view_channels_first
+from benchmarks.problems import (
+    Array,
+    LayerProblem,
+    ModelProblem,
+    Precision,
+    to_channels_last,
+    view_channels_first,
+)
 
 VERSION = version("upfold")
 POOL_PER_WAY = False
@@ -40,10 +47,14 @@ quantized_ways = layer_ways
 
 def model_ways(problem: ModelProblem, settings: Settings) -> Iterator[Way]:
     upfold.set_num_threads(settings.threads)
-    prepare = partial(_prepare_model, str(problem.path), problem.inputs, problem.output_names)
+    prepare = partial(
+        _prepare_model, str(problem.path), problem.inputs, problem.output_names, problem.precision
+    )
     yield Way(f"model/channels_{'last' if problem.tflite else 'first'}", not problem.tflite, prepare)
     if free := problem.with_free_sizes:
-        yield Way(FREE_SIZES, True, partial(_prepare_model, str(free), problem.inputs, None))
+        yield Way(
+            FREE_SIZES, True, partial(_prepare_model, str(free), problem.inputs, None, problem.precision)
+        )
 
 
 def build_layer(problem: LayerProblem, method: str, layout: str, device: str = "cpu") -> Any:
@@ -84,7 +95,10 @@ def _arguments(problem: LayerProblem, method: str) -> tuple[tuple[Array, ...], d
 
 
 def _prepare_model(
-    source: str | bytes, inputs: dict[str, Array], output_names: tuple[str, ...] | None
+    source: str | bytes,
+    inputs: dict[str, Array],
+    output_names: tuple[str, ...] | None,
+    precision: Precision = "float32",
 ) -> Prepared:
-    run = partial(upfold.load(source, fallback=False).run, inputs)
+    run = partial(upfold.load(source, precision=precision, fallback=False).run, inputs)
     return Prepared(run, lambda: list(map((results := run()).get, output_names or results)))
