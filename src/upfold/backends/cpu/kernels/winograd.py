@@ -190,7 +190,7 @@ class Products(Kernel):
         sources = [corners[0] + space.input_row * row for row in rows]
         weights = [panel]
         with k.repeat(0, size, block, weights) as start:
-            sums = [k.constant(0)] * (len(rows) * tile.vectors)
+            sums = [k.constant(0)] * (len(rows) // tile.stack * tile.vectors)
             tile.accumulate(k, sums, sources, (start, (start + block).at_most(size)), weights[0], ahead)
             weights[0] += block * (tile.step_bytes // (tile.fold * FLOAT))
             totals = [vector for vectors in tile.finish(sums) for vector in vectors]
