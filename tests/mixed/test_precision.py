@@ -4,6 +4,7 @@ import json
 import pickle
 import sys
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -100,6 +101,15 @@ def test_sessions():
     ):
         with pytest.raises(upfold.Error, match="precision must be"):
             refuse(precision="half")
+
+
+def test_sessions_take_pointwise_layers_only_where_bfloat16_gains():
+    s = Sketch()
+    model = s.model(s.conv(s.input(1, 256, 40, 40), 256, 256))
+    for able, precision in product((False, True), ("float32", "bfloat16")):
+        with mock.patch("upfold.backends.cpu.multiplies_bfloat16", return_value=able):
+            session = upfold.InferenceSession(model, precision=precision)
+        assert session.is_accelerated == (able and precision == "bfloat16")
 
 
 def test_commands(tmp_path, monkeypatch, capsys):

@@ -4,7 +4,7 @@ The rates are for one core, and only have to tell clear gains from none.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from upfold.ir.dims import Sizes
@@ -30,10 +30,12 @@ class Host:
     conv_call: float = 0  # to start a convolution, other than a linear layer
     matrix_share: float = 0  # what upfold saves of a convolution that is a plain matrix product
     watching: float = 0  # for each weight of such a product, if upfold must read it once more at every call
+    rounding_share: float = 0  # what upfold saves of any layer but a depthwise one, by bfloat16
 
 
 # Its hand-over stops one pool of threads and wakes another, twice, with the caches and the Python in between.
 ONNX_RUNTIME = Host(hand_over=300e-6, element=0.1e-9, conversion=0.2e-9, matrix_share=0.03)
+ONNX_RUNTIME_BESIDE_BFLOAT16 = replace(ONNX_RUNTIME, rounding_share=0.5)
 
 
 def seconds_saved(
@@ -46,7 +48,8 @@ def seconds_saved(
         if isinstance(op := node.op, Conv):
             weights, is_matrix = Filter(op, *node.inputs[1:]), op.is_pointwise and op.groups == 1
             calls[node.labels] = host.call if is_matrix and len(op.windows) == 1 else host.conv_call
-            work += node.terms(sizes) * _PRODUCT_SECONDS * _share_saved(host, weights)
+            share = max(_share_saved(host, weights), host.rounding_share * (weights.weight.shape[1] > 1))
+            work += node.terms(sizes) * _PRODUCT_SECONDS * share
             work -= host.watching * weights.weight.size * is_matrix
         elif isinstance(op, Recurrence):
             # Its products wait for their weights, so the share that is saved is about their peak time.

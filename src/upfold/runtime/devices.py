@@ -53,6 +53,11 @@ def make_program(
     return Program(graph, numerics.method, index)
 
 
+def rounds_products(numerics: Numerics, device: str) -> bool:
+    """Whether programs may multiply in bfloat16."""
+    return numerics.precision == "bfloat16" and device == "cpu" and cpu.multiplies_bfloat16()
+
+
 def tune_program(
     program: Runnable, device: str, arrays: tuple[Array, ...], tries: int, parameters: tuple[int, ...] = ()
 ) -> Tuned:

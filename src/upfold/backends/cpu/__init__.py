@@ -11,6 +11,7 @@ __all__ = [
     "clear_objects",
     "describe_device",
     "get_num_threads",
+    "multiplies_bfloat16",
     "rest_workers",
     "set_num_threads",
 ]
@@ -20,6 +21,11 @@ def check_settings() -> None:
     """Refuses a wrong instruction set or thread count in the environment."""
     select_isa()
     get_num_threads()
+
+
+def multiplies_bfloat16() -> bool:
+    isa = select_isa()
+    return isa.bfloat16_dots or isa.matrix_unit
 
 
 def describe_device() -> str:

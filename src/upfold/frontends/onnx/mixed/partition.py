@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from upfold.frontends.gain import ONNX_RUNTIME, seconds_saved
+from upfold.frontends.gain import Host, seconds_saved
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.mixed.survey import Survey
 from upfold.frontends.onnx.source_node import SourceNode
@@ -21,9 +21,9 @@ class Part(NamedTuple):
     saving: float = 0  # in seconds, at the usual sizes
 
 
-def partition(cut: Cut, survey: Survey, threads: int) -> list[Part]:
+def partition(cut: Cut, survey: Survey, host: Host, threads: int) -> list[Part]:
     """In running order."""
-    network = _Network(cut, survey, threads)
+    network = _Network(cut, survey, host, threads)
     ours = network.candidates()
     # Giving a region up can join two others, or leave one without its other half.
     while True:
@@ -39,8 +39,8 @@ def partition(cut: Cut, survey: Survey, threads: int) -> list[Part]:
 class _Network:
     """The nodes that take time, connected through those that do not."""
 
-    def __init__(self, cut: Cut, survey: Survey, threads: int) -> None:
-        self._threads, self._survey = threads, survey
+    def __init__(self, cut: Cut, survey: Survey, host: Host, threads: int) -> None:
+        self._host, self._threads, self._survey = host, threads, survey
         self._producers = {name: node for node in cut.nodes for name in node.outputs if name}
         self._stored = {tensor.name: tensor for tensor in cut.initializers}
         self._places = {node: place for place, node in enumerate(cut.nodes)}
@@ -98,13 +98,13 @@ class _Network:
 
     def worth(self, region: list[SourceNode]) -> float:
         saving = self._saving(region, [*self._entering(region), *self._leaving(region)])
-        return max(saving - ONNX_RUNTIME.hand_over, 0)
+        return max(saving - self._host.hand_over, 0)
 
     def _saving(self, nodes: list[SourceNode], ends: Iterable[str]) -> float:
         survey = self._survey
         made = [inner for node in nodes for inner in survey.supported[node]]
         values = [survey.values[name] for name in ends]
-        return seconds_saved(ONNX_RUNTIME, made, values, survey.usual_sizes, self._threads)
+        return seconds_saved(self._host, made, values, survey.usual_sizes, self._threads)
 
     def parts(self, ours: Collection[SourceNode]) -> list[Part]:
         by_turn: defaultdict[int, list[SourceNode]] = defaultdict(list)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from upfold.frontends.gain import ONNX_RUNTIME
+from upfold.frontends.gain import ONNX_RUNTIME, ONNX_RUNTIME_BESIDE_BFLOAT16
 from upfold.frontends.onnx.cut import Cut
 from upfold.frontends.onnx.departures import MAY_DEPART, departs_at, departs_at_some_sizes
 from upfold.frontends.onnx.file import ModelFile
@@ -22,7 +22,7 @@ from upfold.frontends.onnx.source_node import SourceNode
 from upfold.ir.dims import Sizes
 from upfold.ir.graph import Node
 from upfold.ir.passes import optimize
-from upfold.runtime.devices import make_program
+from upfold.runtime.devices import make_program, rounds_products
 from upfold.runtime.handover.host import Entry, HostModel, HostPart
 from upfold.runtime.handover.program import MixedProgram, Settings
 from upfold.runtime.handover.region import Declined, Region
@@ -68,7 +68,10 @@ def _divide(
     file: ModelFile, cut: Cut, settings: Settings, refused: dict[SourceNode, str]
 ) -> tuple[Survey, list[Part], list[Region]]:
     survey, regions = Survey(file, cut, refused), []
-    parts = partition(cut, survey, settings.host.threads)
+    rounds = rounds_products(settings.numerics, settings.device)
+    parts = partition(
+        cut, survey, ONNX_RUNTIME_BESIDE_BFLOAT16 if rounds else ONNX_RUNTIME, settings.host.threads
+    )
     for part in (part for part in parts if part.is_upfolds):
         inputs = [survey.describe(name) for name in part.cut.inputs]
         try:
