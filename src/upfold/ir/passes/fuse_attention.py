@@ -21,6 +21,7 @@ from upfold.ir.expr.core import (
 )
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.attention import Attention
+from upfold.ir.ops.base import with_item
 from upfold.ir.ops.dot import Dot
 from upfold.ir.ops.map import Map
 from upfold.ir.ops.reduce import Reduce
@@ -58,7 +59,7 @@ def _fused(b: Rewriter, node: Node) -> Value | None:
     first = b.producer(scores)
     if first and isinstance(first.op, Map):
         products = [x for x in first.inputs if (feeder := b.feeder(x)) and isinstance(feeder.op, Dot)]
-        if not products or products[0].shape[-2:] != scores.shape[-2:]:
+        if not products:
             return None
         operands = list(dict.fromkeys([products[0], *first.inputs]))
         score = substitute(first.op.expr, [Operand(operands.index(x)) for x in first.inputs])
@@ -71,6 +72,9 @@ def _fused(b: Rewriter, node: Node) -> Value | None:
     for part in reversed((first, *parts)):
         b.merge_labels(part.labels)
     (queries, one), (keys, other) = map(partial(_unscaled, b), first.inputs)
+    # A mask's free sizes have symbols of their own, so a lone query or key may be repeated to match them.
+    queries = b.broadcast(queries, with_item(queries.shape, queries.rank - 2, scores.shape[-2]))
+    keys = b.broadcast(keys, (*keys.shape[:-1], scores.shape[-1]))
     op = Attention(values.rank - 2, one * other, score, quotient)
     return b.add(op, queries, transpose_matrices(b, keys), values, *operands)
 
