@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 import pytest
+from forcing import forcing_boxes
 from graphs import built, conv, normal, program
 
 import upfold
@@ -82,6 +83,23 @@ def test_masks_may_hide_whole_blocks_and_rows(softmax, shape, dtype):
     assert len(check(graph_of(attention(score, softmax), arrays), *arrays)) == 1
 
 
+def test_a_mask_of_free_sizes_joins_the_attention():
+    graph = built(attention(operator.add), *[(None, 2, None, 8)] * 3, (None, 1, None, None))
+    for queries, keys, mask in [(20, 30, (20, 30)), (20, 30, (1, 30)), (1, 1, (20, 30))]:
+        arrays = normal(3, 2, queries, 8), normal(3, 2, keys, 8), normal(3, 2, 30, 8, seed=1)
+        assert len(check(graph, *arrays, normal(3, 1, *mask))) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_attention_inside_a_reader_of_partial_rows(seed):
+    def network(b, *inputs):
+        return b.add(Pad(((0, 0), (0, 0), (0, 0), (20, 3))), attention()(b, *inputs))
+
+    arrays = normal(2, 3, 20, 8), normal(2, 3, 30, 8), normal(2, 3, 30, 64)
+    with forcing_boxes(seed):
+        assert len(check(graph_of(network, arrays), *arrays)) == 1
+
+
 def test_attention_keeps_non_finite_values_to_their_rows():
     arrays = [normal(2, 40, 8), normal(2, 130, 8), normal(2, 130, 8, seed=1)]
     arrays[0][0, 3, 1], arrays[0][0, 20], arrays[2][1, 100, 5] = np.nan, 1e4, np.inf
@@ -146,6 +164,22 @@ def test_rows_of_channels_between_convolutions(name):
         return conv(b, b.add(Pad(((0, 0), (3, 2), (1, 1), (0, 0))), rows), 24, 3)
 
     assert "along rows" in " ".join(check(built(network, (2, 3, None, None)), normal(2, 3, 31, 45)))
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda b, x: norms.softmax(b, x, [1]),
+        lambda b, x: products.matmul(b, constant(normal(1, 100)), x),
+    ],
+    ids=["softmax", "row by matrix"],
+)
+def test_earlier_sizes_do_not_change_a_result(network):
+    graph = built(lambda b, x: b.map(functions.relu, network(b, x)), (100, None))
+    for length in (40, 90, 200, 400, 900, 1500):
+        x, used = normal(100, length), program(graph)
+        used.run((normal(100, 3 * length),))
+        np.testing.assert_array_equal(used.run((x,)), program(graph).run((x,)))
 
 
 def test_a_constant_row_is_normalized_to_its_offset():

@@ -29,7 +29,8 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
     if size != length:
         longest = 4 << length.bit_length()
         specializer.assume(less(longest, size))
-    passes, scalars = _passes(op, node.inputs, longest > MOST_PLAIN_TERMS * target.lanes)
+    is_long = specializer.assume(less(MOST_PLAIN_TERMS * target.lanes, size))
+    passes, scalars = _passes(op, node.inputs, bool(is_long))
     long = [
         axis for axis, size in zip(tensor_axes(spanning.rank), node.output.shape, strict=True) if size != 1
     ]
