@@ -11,6 +11,7 @@ from upfold.ir.dims import Dims
 from upfold.ir.ops.base import Op, Permutation
 from upfold.ir.ops.indexing import require_arithmetic
 from upfold.ir.values import Type, Value
+from upfold.support.errors import Unsupported
 from upfold.support.types import Array
 
 
@@ -41,6 +42,8 @@ class Scan(Op):
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         require_arithmetic(inputs[0])
+        if inputs[0].dtype == "bool":
+            raise Unsupported("running totals of type bool")
         return [Type(inputs[0].dtype, inputs[0].shape)]
 
     def access(self, *shapes: Dims) -> list[Access]:
