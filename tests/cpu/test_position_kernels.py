@@ -1,9 +1,8 @@
 """The kernels that make or follow positions, on every instruction set."""
 
-from unittest import mock
-
 import pytest
 from forcing import forcing_boxes
+from generated import kernels_of_graph
 from instruction_sets import INSTRUCTION_SETS, LINUX, using
 from object_files import undefined_symbols
 from position_samples import check_sample, sample
@@ -37,10 +36,5 @@ def test_any_boxes(seed):
     ids=lambda isa: isa.name,
 )
 def test_arm_kernels_call_no_library(isa, dtype):
-    graph, arrays = sample(dtype)
-    with mock.patch.object(program, "select_isa", lambda: isa):
-        executable = (
-            program.Program(graph)._compiled(graph.signature.bind([x.shape for x in arrays], [21])).executable
-        )
-    for kernel in {call.kernel for step in executable.steps for call in step.calls}:
+    for kernel in kernels_of_graph(sample(dtype)[0], isa, (21,)):
         assert not undefined_symbols(compile_object(isa, kernel, LINUX)), kernel

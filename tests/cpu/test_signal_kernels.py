@@ -1,10 +1,8 @@
 """Recurrences, filters and reflected padding: their code, their boxes and their interruption."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
-from generated import kernels_of
+from generated import kernels_of_graph
 from graphs import built, conv, normal, program
 from instruction_sets import LINUX
 from object_files import undefined_symbols
@@ -33,8 +31,7 @@ def test_they_call_no_library(isa):
         (1, 2, 9, 9),
         dtype="float16",
     )
-    arrays = tuple(np.zeros(x.shape, np.float16) for x in graph.inputs)
-    kernels = kernels_of(SimpleNamespace(layer=lambda: program(graph).run, x=arrays), isa)
+    kernels = kernels_of_graph(graph, isa)
     own = [typed for typed in kernels if type(typed.kernel).__name__ in ("TimeSteps", "ApplyBands")]
     assert len(own) == 3
     assert not any(undefined_symbols(compile_object(isa, typed, LINUX)) for typed in own)

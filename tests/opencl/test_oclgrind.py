@@ -24,7 +24,9 @@ def run(name, log):
     return log.read_text()
 
 
-@pytest.mark.parametrize("name", ["layers", "graph", "views", "signals", "positions", "tensor_cores"])
+@pytest.mark.parametrize(
+    "name", ["layers", "graph", "views", "signals", "positions", "random_graphs", "integers", "tensor_cores"]
+)
 def test_no_fault(name, tmp_path):
     assert run(name, tmp_path / "log") == ""
 

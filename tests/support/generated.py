@@ -1,7 +1,9 @@
-"""The kernels that a layer would run on any instruction set, found without compiling or running them."""
+"""The kernels that a layer or a graph would run on any instruction set, found without compiling them."""
 
 from unittest import mock
 
+import graphs
+import numpy as np
 import pytest
 
 from upfold.backends.cpu import linking, program
@@ -12,6 +14,16 @@ class _Asked(Exception):
 
 
 def kernels_of(problem, isa):
+    return _asked_for(isa, lambda: problem.layer()(problem.x))
+
+
+def kernels_of_graph(graph, isa, parameters=()):
+    """Its inputs must have fixed sizes."""
+    arrays = tuple(np.zeros(x.shape, x.dtype) for x in graph.inputs)
+    return _asked_for(isa, lambda: graphs.program(graph).run(arrays, None, parameters))
+
+
+def _asked_for(isa, run):
     def refuse(_, kernels):
         raise _Asked(*dict.fromkeys(kernels))
 
@@ -20,5 +32,5 @@ def kernels_of(problem, isa):
         mock.patch.object(linking, "load_functions", refuse),
         pytest.raises(_Asked) as asked,
     ):
-        problem.layer()(problem.x)
+        run()
     return asked.value.args

@@ -13,6 +13,7 @@ from opencl_forcing import LARGE_GPU, SMALL_GPU, posing_as
 from opencl_samples import attention, channel_slices
 from position_samples import check_sample
 from problems import LAYOUTS, Problem, with_dtype
+from random_graphs import RandomGraph, assert_close
 from tensor_core_emulation import emulated_tensor_cores
 
 import upfold
@@ -23,7 +24,11 @@ from upfold.backends.gpu.drivers.opencl.program import Program
 from upfold.ir.composites import shaping, statistics
 from upfold.ir.composites.recurrent import Layer, gru
 from upfold.ir.interpreter import interpret
+from upfold.ir.ops.dot import Dot
+from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.resize import Resize, ResizeAxis
+from upfold.ir.passes import optimize
+from upfold.ir.values import constant
 
 DOUBLING = Problem("conv_transpose", (1, 16, 3, 5), (16, 3, 3, 3), {"stride": 2, "padding": [(0, 1), (1, 1)]})
 GROUPED = Problem("conv", (2, 10, 4, 5), (6, 5, 2, 3), {"padding": 1, "groups": 2, "stride": (2, 1)})
@@ -102,6 +107,26 @@ def signals():
 
 def positions():
     check_sample(Program)
+
+
+def random_graphs():
+    for seed in range(4):
+        drawn = RandomGraph(seed, ["shuffle", "reduce", "pool"], sizes=(1, 2, 3, 4, 6))
+        for arrays in drawn.calls(2):
+            assert_close(
+                drawn.graph, Program(optimize(drawn.graph)).run(arrays), interpret(drawn.graph, arrays)
+            )
+
+
+def integers():
+    table = normal(256).view(np.int8)[:256]
+
+    def network(b, x):
+        terms = b.cast(y := b.add(LookUp(), x, constant(table)), "int16")
+        return [y, b.add(Dot(), terms, b.transpose(terms, (0, 2, 1))), statistics.reduce(b, "min", y, [2])]
+
+    graph, x = built(network, [2, None, None], dtype="int8"), table[:210].reshape(2, 3, 35)
+    assert_close(graph, Program(graph).run((x,)), interpret(graph, [x]))
 
 
 def tensor_cores():
