@@ -21,8 +21,9 @@ from upfold.runtime.staged import program
 on_both_devices = pytest.mark.also_on_opencl(every=1)
 
 
-def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> g {text}').SerializeToString()
+def parsed(text, opset=19):
+    header = f'<ir_version: 9, opset_import: ["": {opset}]>'
+    return onnx.parser.parse_model(f"{header} g {text}").SerializeToString()
 
 
 def normal(*shape):
@@ -332,3 +333,34 @@ def test_a_branch_sees_the_numbers_that_chose_it():
                           else_branch = b () => (float[1] t) { t = Identity(x) }> }""")
     )
     assert min(model()[0] for _ in range(40)) >= 0
+
+
+@on_both_devices
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("float", "float32"), ("float16", "float16"), ("int32", "int32")]
+)
+def test_the_mean_of_an_empty_selection_is_zero(kind, dtype):
+    model = upfold.load(
+        parsed(f"""({kind}[4] x, bool[4] wanted) => ({kind}[1] y)
+        {{ some = Compress(x, wanted)  y = ReduceMean(some) }}"""),
+        fallback=False,
+    )
+    x = np.array([40000, 40000, -7, 3], dtype)
+    for wanted, mean in (([1, 1, 0, 0], 40000), ([0, 0, 0, 0], 0), ([0, 0, 1, 1], -2)):
+        np.testing.assert_array_equal(model(x, np.array(wanted, bool)), np.array([mean], dtype), strict=True)
+
+
+def test_attention_with_heads_of_a_free_size():
+    source = parsed("(float[1, 2, n, d] x) => (float[1, 2, n, d] y) { y = Attention(x, x, x) }", opset=23)
+    model = upfold.load(source, fallback=False)
+    for shape in ((1, 2, 3, 4), (1, 2, 5, 16), (1, 2, 2, 4)):
+        check(model, source, normal(*shape))
+
+
+@pytest.mark.parametrize("step", [2**31, 2**63 - 1, -(2**63 - 1)])
+def test_a_step_longer_than_any_axis(step):
+    source = parsed("""(float[n, 3] x, int64[1] start, int64[1] end, int64[1] step) => (float[?, 3] y)
+    { y = Slice(x, start, end, "", step) }""")
+    x, end = normal(5, 3), 9 if step > 0 else -9
+    y = upfold.load(source, fallback=False)(x, *np.array([[2], [end], [step]]))
+    np.testing.assert_array_equal(y, x[2:3])

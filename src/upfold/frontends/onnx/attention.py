@@ -31,6 +31,8 @@ def attention(b: Builder, node: Call) -> list[Value]:
         _by_head(b, node, node.real(index), name)
         for index, name in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads"))
     )
+    if scale is None:
+        scale = composites.usual_scale(node.decided(query.shape[3], "the size of a head"))
     past: Size = 0
     if node.has_input(4):
         key, value = (_after(b, node.real(index), new) for index, new in ((4, key), (5, value)))

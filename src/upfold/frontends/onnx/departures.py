@@ -192,7 +192,10 @@ LIKE_ONNXRUNTIME: dict[str, Converter] = {
         ),
     ),
     "AffineGrid": _unless(lambda node: node.flag("align_corners"), "align_corners and a size that may be 1"),
-    "Attention": _unless(lambda node: node.wants(3), "its scores as an output"),
+    "Attention": _unless(
+        lambda node: node.wants(3) or (node.has_input(3) and node.value(3).dtype != "bool"),
+        "its scores as an output, or a mask that may be the lowest float for all keys",
+    ),
     "Cast": _unless(lambda node: numpy_type(node.integer("to")).name.startswith("float8"), "8-bit floats"),
     "LpPool": _unless(may_depart, "this padding"),
     "MeanVarianceNormalization": _unless(lambda node: True, "a variance that may be 0"),

@@ -8,21 +8,26 @@ from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
+from upfold.frontends.staging import Allowed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import products
 from upfold.ir.composites.einsum import einsum as sum_of_products
+from upfold.ir.dims import product
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
+# In elements, where ONNX Runtime may stand in on the CPU. Its tiled kernels are several times faster.
+_LARGEST_FLOAT64_FACTOR = 1 << 12
+
 
 def matmul(b: Regions, node: Call) -> Value:
-    x, y = _factors(node, 2)
+    x, y = _factors(b, node, 2)
     return integer_layers.matmul(b, x, y) or products.matmul(b, x, y)
 
 
 def gemm(b: Regions, node: Call) -> Value:
     alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0)
-    x, y, *biases = _factors(node, 3 if node.has_input(2) and beta else 2)
+    x, y, *biases = _factors(b, node, 3 if node.has_input(2) and beta else 2)
     if y.rank != 2 or not x.rank or (x.rank != 2 and node.file.opset < 29):
         raise Malformed(f"it multiplies matrices, got shapes {x.shape} and {y.shape}")
     if node.flag("transA") and x.rank > 1:
@@ -43,13 +48,20 @@ def gemm(b: Regions, node: Call) -> Value:
 
 
 def einsum(b: Builder, node: Call) -> Value:
-    return sum_of_products(b, node.text("equation"), _factors(node, len(node.inputs)))
+    return sum_of_products(b, node.text("equation"), _factors(b, node, len(node.inputs)))
 
 
-def _factors(node: Call, count: int) -> list[Value]:
+def _factors(b: Builder, node: Call, count: int) -> list[Value]:
     """Constants may have any type."""
     values = node.alike(count)
-    if values[0].dtype in products.WIDE_TYPES or all(x.is_constant for x in values):
+    if all(x.is_constant for x in values):
+        return values
+    if values[0].dtype == "float64" and node.staging.allowed == Allowed.SIZES:
+        for x in values:
+            b.require.limit(
+                _LARGEST_FLOAT64_FACTOR, product(x.shape), "ONNX Runtime is faster at products of float64"
+            )
+    if values[0].dtype in products.WIDE_TYPES:
         return values
     return list(map(node.real, range(len(values))))
 

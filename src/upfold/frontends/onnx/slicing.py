@@ -10,7 +10,6 @@ from upfold.ir.builder import Builder
 from upfold.ir.composites import shaping
 from upfold.ir.dims import Size, is_natural, maximum, minimum
 from upfold.ir.values import Value
-from upfold.support.errors import Unsupported
 from upfold.support.integers import ceil_div
 
 # Exporters write "to the end" as the largest integer of either width.
@@ -22,6 +21,11 @@ def slice_(b: Builder, node: Call) -> Value:
     for axis, start, end, step in slice_bounds(node):
         if step < 0 and not is_natural(start):
             start = maximum(start, -x.shape[axis])  # unlike Python's, it stops at the first element
+        if abs(step) > ENDLESS:  # it takes at most one element, and its stride would overflow
+            b.require.limit(
+                ENDLESS, x.shape[axis], "axis {} of shape {} is too long for its step", axis, x.shape
+            )
+            step = ENDLESS if step > 0 else -ENDLESS
         endless = isinstance(end, int) and (end if step > 0 else -end) >= ENDLESS
         x = shaping.index_range(b, x, axis, start, None if endless else end, step)
     return x
@@ -34,8 +38,6 @@ def slice_bounds(node: Call) -> list[tuple[int, Size, Size, int]]:
     steps = node.indices(4, "steps") or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise Malformed(f"starts, ends, axes and steps must be equally long, got {starts, ends, axes, steps}")
-    if any(abs(step) > ENDLESS for step in steps):
-        raise Unsupported("a step of more than 31 bits")
     return list(zip(axes, starts, ends, steps, strict=True))
 
 

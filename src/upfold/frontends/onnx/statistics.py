@@ -9,13 +9,14 @@ from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import norms, shaping, statistics
-from upfold.ir.dims import Dims, Size
-from upfold.ir.expr import functions
+from upfold.ir.dims import Dims, Size, maximum, product
+from upfold.ir.expr import arithmetic, functions
 from upfold.ir.ops.reduce import Statistic
 from upfold.ir.ops.view import Reshape
-from upfold.ir.values import Value
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
 
+_REDUCTION = ("axes", "keepdims", "noop_with_empty_axes")
 _EPSILON = 1e-5  # the specification's default
 _Reduction = Callable[[Builder, Value, Sequence[int]], Value]
 
@@ -33,6 +34,19 @@ def reduction(function: _Reduction, b: Builder, node: Call) -> Value:
     return y if keep_axes else shaping.squeeze(b, y, axes)
 
 
+def reduce_mean(b: Builder, node: Call) -> Value:
+    """A selection may well be empty. Its mean is then zero, as in ONNX Runtime."""
+    count = product(node.value().shape[axis] for axis in reduced_axes(node))
+
+    def mean_or_zero(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+        total = statistics.total(b, x, axes)
+        return b.map(arithmetic.quotient, total, constant(maximum(count, 1), "int64"), dtype=x.dtype)
+
+    return reduction(
+        mean_or_zero if count == 0 or node.staging.is_measured(count) else _plain("mean"), b, node
+    )
+
+
 def _plain(statistic: Statistic) -> _Reduction:
     return lambda b, x, axes: statistics.reduce(b, statistic, x, axes)
 
@@ -42,7 +56,7 @@ def _in_floats(function: _Reduction) -> _Reduction:
 
 
 def _log_sum(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    return b.map(functions.log, statistics.reduce(b, "sum", x, axes, dtype=statistics.statistics_type(x)))
+    return b.map(functions.log, statistics.total(b, x, axes))
 
 
 def _sum_of_squares(b: Builder, x: Value, axes: Sequence[int]) -> Value:
@@ -194,7 +208,7 @@ def _by_channel(b: Builder, vector: Value, count: Size, x: Value) -> Value:
 
 
 def _reduces(function: _Reduction) -> Operator:
-    return Operator(partial(reduction, function), ("axes", "keepdims", "noop_with_empty_axes"), 2)
+    return Operator(partial(reduction, function), _REDUCTION, 2)
 
 
 _ROW_NORM = ("axis", "epsilon", "stash_type")
@@ -218,7 +232,7 @@ OPERATORS = {
     "ReduceLogSum": _reduces(_in_floats(_log_sum)),
     "ReduceLogSumExp": _reduces(_in_floats(statistics.log_sum_exp)),
     "ReduceMax": _reduces(_plain("max")),
-    "ReduceMean": _reduces(_plain("mean")),
+    "ReduceMean": Operator(reduce_mean, _REDUCTION, 2),
     "ReduceMin": _reduces(_plain("min")),
     "ReduceProd": _reduces(_plain("prod")),
     "ReduceSum": _reduces(_plain("sum")),

@@ -49,8 +49,8 @@ def attention(
         raise Error(f"attention needs matrices, got shapes {query.shape}, {key.shape} and {value.shape}")
     if scale is None:
         if not isinstance(depth := query.shape[-1], int):
-            raise Unsupported("attention with heads of a free size, and no scale")
-        scale = 1 / math.sqrt(max(depth, 1))
+            raise Unsupported("heads of a free size, and no scale")
+        scale = usual_scale(depth)
     if min(query.rank, key.rank) > 2 and key.shape[-3] != 1 and query.shape[-3] not in (1, key.shape[-3]):
         heads, groups = query.shape[-3], key.shape[-3]
         b.require.at_least(groups, 1, "{} heads cannot share {}", heads, groups)
@@ -70,6 +70,10 @@ def attention(
     hides = not all(mask.is_constant and "float" in mask.dtype and mask.is_finite for mask in masks)
     weights = (norms.masked_softmax if hides else norms.softmax)(b, masked, [masked.rank - 1])
     return Attended(matmul(b, weights, value), scores, capped, masked, weights)
+
+
+def usual_scale(depth: int) -> float:
+    return 1 / math.sqrt(max(depth, 1))
 
 
 def band_mask(

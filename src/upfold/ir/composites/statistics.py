@@ -36,8 +36,7 @@ def reduce(
     elif statistic == "mean" and "int" in dtype:
         count = product(x.shape[axis] for axis in axes)
         b.require.at_least(count, 1, "cannot take the mean over an empty axis of shape {}", x.shape)
-        total = reduce(b, "sum", x, axes, dtype="uint64" if dtype[0] == "u" else "int64")
-        y = b.map(quotient, total, constant(count), dtype=dtype)
+        y = b.map(quotient, total(b, x, axes), constant(count), dtype=dtype)
     elif x.is_known and not x.is_constant and statistic in _ON_SIZES and 0 not in x.shape:
         y = b.cast(x, dtype)
         for axis in axes:  # term by term, so that sizes stay sizes
@@ -49,6 +48,12 @@ def reduce(
     else:
         y = b.cast(x, dtype)
     return y if keep_axes else squeeze(b, y, axes)
+
+
+def total(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The sum, in a type that leaves it room."""
+    integers: DType = "uint64" if x.dtype[0] == "u" else "int64"
+    return reduce(b, "sum", x, axes, dtype=statistics_type(x) if "float" in x.dtype else integers)
 
 
 def sum_of(b: Builder, function: Callable[[Expr], Expr], x: Value, axes: Sequence[int]) -> Value:
@@ -69,8 +74,8 @@ def vector_norm(b: Builder, x: Value, axes: Sequence[int], p: float) -> Value:
         return reduce(b, "max", b.map(functions.absolute, x), axes)
     if p == 1:
         return sum_of(b, functions.absolute, x, axes)
-    total = sum_of(b, lambda x: absolute_power(x, p), x, axes)
-    return b.map(lambda total: absolute_power(total, 1 / p), total)
+    powers = sum_of(b, lambda x: absolute_power(x, p), x, axes)
+    return b.map(lambda powers: absolute_power(powers, 1 / p), powers)
 
 
 def log_sum_exp(b: Builder, x: Value, axes: Sequence[int]) -> Value:
