@@ -4,7 +4,8 @@ from typing import Any
 
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Size
+from upfold.ir.dims import Dims, Size
+from upfold.ir.values import Value
 from upfold.support.errors import Error
 
 
@@ -25,3 +26,11 @@ def check_size(b: Builder, size: Size, wanted: Size, message: str, *details: Any
         b.require.equal(size, wanted, message, *details)
     except Error as error:
         raise Malformed(str(error)) from None
+
+
+def check_broadcasts(b: Builder, term: Value, to: Dims) -> None:
+    """Where the specification lets only one of two operands grow."""
+    complaint = ("cannot broadcast {} to {}", term.shape, to)
+    b.require.at_least(len(to), term.rank, *complaint)
+    for size, wanted in zip(term.shape[::-1], to[::-1], strict=False):
+        b.require.broadcasts(size, wanted, *complaint)

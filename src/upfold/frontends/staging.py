@@ -8,7 +8,8 @@ from typing import cast
 import numpy as np
 
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Dim, Dims, depends_on, is_symbolic, measured_symbol
+from upfold.ir.dims import Dim, Dims, is_symbolic, measured_symbol
+from upfold.ir.free_sizes import depends_on
 from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.conv import Conv
 from upfold.ir.ops.dot import Dot

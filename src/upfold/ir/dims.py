@@ -41,11 +41,15 @@ class Formula:
         if (self := cls._all.get((function, arguments))) is None:
             self = super().__new__(cls)
             self.function, self.arguments, self.natural = function, arguments, natural
-            self.inner = tuple(_formulas(arguments))
+            self.inner = tuple(formulas_in(arguments))
             self.unbound = tuple([i for i, argument in enumerate(arguments) if is_symbolic(argument)])
             self.serial = next(cls._serials)
             cls._all[function, arguments] = self
         return self
+
+    @property
+    def is_free(self) -> bool:
+        return self.function is _unbound
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Formula, (self.function, self.arguments, self.natural)
@@ -142,7 +146,7 @@ def measured_symbol(number: int, natural: bool) -> Dim:
 
 def size_formula(function: Callable[..., Any], *arguments: Any, natural: bool = False) -> Size:
     """`function(*arguments)`, which is a whole number: now if they are known, and else as an atom."""
-    if not any(_formulas(arguments)):
+    if not any(formulas_in(arguments)):
         return int(function(*arguments))
     return Dim({(Formula(function, arguments, natural),): 1})
 
@@ -280,35 +284,10 @@ class Sizes:
 
 def is_symbolic(thing: object) -> bool:
     """Whether it is a `Dim` or a formula, or a tuple or dataclass that holds one."""
-    return bool(_formulas((thing,)))
+    return bool(formulas_in((thing,)))
 
 
-def depends_on(thing: object, free: Iterable[Size]) -> bool:
-    """Whether any of the `free` sizes is in it."""
-    return not (find := SymbolFinder())(thing).isdisjoint(find(*free))
-
-
-class SymbolFinder:
-    """Finds the free sizes in things. It looks into each formula once."""
-
-    def __init__(self) -> None:
-        self._found: dict[Formula, frozenset[Dim]] = {}
-
-    def __call__(self, *things: object) -> frozenset[Dim]:
-        found, outer = self._found, set(_formulas(things))
-        pending = list(outer)  # a deep network's formulas nest too deeply for recursion
-        while pending:
-            if (formula := pending[-1]) in found:
-                pending.pop()
-            elif missing := [inner for inner in formula.inner if inner not in found]:
-                pending += missing
-            else:
-                own = [Dim({(formula,): 1})] if formula.function is _unbound else []
-                found[formula] = frozenset(own).union(*map(found.__getitem__, formula.inner))
-        return frozenset[Dim]().union(*map(found.__getitem__, outer))
-
-
-def _formulas(things: Iterable[object]) -> list[Formula]:
+def formulas_in(things: Iterable[object]) -> list[Formula]:
     found, pending = [], list(things)
     for thing in pending:
         if isinstance(thing, tuple):
@@ -400,7 +379,7 @@ def _printed(thing: object, room: int) -> str:
             for factors, n in sorted(thing.terms.items(), key=lambda term: -len(term[0]))
         ]
         return "+".join(terms).replace("+-", "-").replace("-1*", "-")
-    if not isinstance(thing, Formula) or thing.function is _unbound:
+    if not isinstance(thing, Formula) or thing.is_free:
         return str(thing.arguments[0] if isinstance(thing, Formula) else thing)
     if room < 2:
         return "..."

@@ -14,7 +14,8 @@ from typing import NamedTuple, cast
 
 from upfold.ir.access import LONGEST_PERIOD, Access, Follows, Reach, Whole
 from upfold.ir.conditions import Condition, Requirements
-from upfold.ir.dims import Dim, Size, Sizes, depends_on, is_symbolic, symbol
+from upfold.ir.dims import Dim, Size, Sizes, is_symbolic, symbol
+from upfold.ir.free_sizes import depends_on
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import Op, T, with_item
 from upfold.ir.values import Value

@@ -2,9 +2,8 @@
 
 import math
 
-from upfold.frontends.axes import check_size
+from upfold.frontends.axes import check_broadcasts, check_size
 from upfold.frontends.onnx.call import Call
-from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder

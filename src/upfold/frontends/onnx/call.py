@@ -93,6 +93,12 @@ class Call(SourceNode):
             raise Unsupported(f"type {value.dtype}")
         return value
 
+    def floating(self, index: int = 0) -> Value:
+        """An input of maps and reductions, which take floats of any width."""
+        if "float" not in (value := self.value(index)).dtype:
+            raise Unsupported(f"type {value.dtype}")
+        return value
+
     def alike(self, count: int = 0) -> list[Value]:
         """The first `count` inputs, or else all, which must have one type."""
         values = [self.value(index) for index in range(count or len(self.inputs) or 1)]

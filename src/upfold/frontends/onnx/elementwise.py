@@ -7,7 +7,6 @@ from functools import partial, reduce
 
 import numpy as np
 
-from upfold.frontends.onnx import casts
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
@@ -153,7 +152,6 @@ def _comparison(function: Function, exact: str, kinds: Kinds = _NUMBERS) -> Oper
 
 
 OPERATORS = {
-    **casts.OPERATORS,
     "Add": _pairwise(operator.add, "add"),
     "Sub": _pairwise(operator.sub, "subtract"),
     "Mul": _pairwise(operator.mul, "multiply"),

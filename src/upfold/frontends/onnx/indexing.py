@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from upfold.frontends.axes import check_size, positive_axes, positive_axis
-from upfold.frontends.onnx import positions
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
@@ -149,5 +148,4 @@ OPERATORS = {
     "ScatterElements": Operator(scatter_elements, ("axis", "reduction"), 3),
     "ScatterND": Operator(scatter_nd, ("reduction",), 3),
     "TensorScatter": Operator(tensor_scatter, ("axis", "mode"), 3),
-    **positions.OPERATORS,
 }

@@ -2,10 +2,10 @@
 
 import operator
 
+from upfold.frontends.axes import check_broadcasts
 from upfold.frontends.onnx import integer_layers
 from upfold.frontends.onnx.call import FLOATS, Call
 from upfold.frontends.onnx.regions import Regions
-from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.frontends.staging import Allowed

@@ -2,11 +2,10 @@
 
 import operator
 
-from upfold.frontends.axes import check_size
+from upfold.frontends.axes import check_broadcasts, check_size
 from upfold.frontends.onnx.call import BYTES, Call
 from upfold.frontends.onnx.quantization import byte_input, held_bytes, single, zero_point_of
 from upfold.frontends.onnx.regions import Regions
-from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir import quantized

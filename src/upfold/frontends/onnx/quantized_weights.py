@@ -4,11 +4,11 @@ import operator
 
 import numpy as np
 
+from upfold.frontends.axes import check_broadcasts
 from upfold.frontends.onnx import recurrent
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.quantization import byte_input, dequantize, zero_point_of
 from upfold.frontends.onnx.regions import Regions
-from upfold.frontends.onnx.statistics import check_broadcasts
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.composites import products

@@ -5,7 +5,7 @@ from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
-from upfold.ir.composites.shaping import squeeze, unsqueeze
+from upfold.ir.composites.shaping import flip, squeeze, stack
 from upfold.ir.ops.base import with_item
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
@@ -35,7 +35,7 @@ def scan(b: Builder, node: Call) -> list[Value]:
         if len({(y.dtype, y.rank) for y in items}) > 1:
             raise Malformed("its body's outputs must keep their types and ranks")
         axis = positive_axis(axis, items[0].rank + 1)
-        whole = b.concat([unsqueeze(b, y, [axis]) for y in (items[::-1] if backwards else items)], axis)
+        whole = stack(b, items[::-1] if backwards else items, axis)
         states.append(b.slice(whole, axis, 0, length))
     return states
 
@@ -52,7 +52,7 @@ def _by_step(b: Builder, node: Call, inputs: list[Value], most: int) -> tuple[li
         if not length:
             x = b.broadcast(constant(0, x.dtype), with_item(x.shape, axis, 1))
         elif backwards:
-            x = b.slice(x, axis, length - 1, length, -1)
+            x = flip(b, x, [axis])
         sequences.append((x, axis))
     return sequences, length
 

@@ -1,7 +1,5 @@
 """Converters for Slice and Split."""
 
-from itertools import accumulate
-
 from upfold.frontends.axes import check_size, positive_axes, positive_axis
 from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.table import Operator
@@ -55,7 +53,7 @@ def split(b: Builder, node: Call) -> list[Value]:
     message = "the lengths {} do not split an axis of size {} into {} outputs"
     for got, wanted in ((len(lengths), count), (sum(lengths), size), *((minimum(n, 0), 0) for n in lengths)):
         check_size(b, got, wanted, message, tuple(lengths), size, count)
-    return [b.slice(x, axis, end - n, n) for n, end in zip(lengths, accumulate(lengths), strict=True)]
+    return shaping.split(b, x, axis, lengths)
 
 
 OPERATORS = {

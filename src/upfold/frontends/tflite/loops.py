@@ -8,7 +8,8 @@ from upfold.frontends.tflite.operation import Operation, Subgraph
 from upfold.frontends.tflite.scope import Scope
 from upfold.frontends.tflite.trace import NotACell, Trace
 from upfold.ir.builder import Builder
-from upfold.ir.dims import Dim, Size, depends_on, minimum
+from upfold.ir.dims import Dim, Size, minimum
+from upfold.ir.free_sizes import depends_on
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
 

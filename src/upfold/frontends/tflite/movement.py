@@ -96,9 +96,7 @@ def transpose(b: Builder, op: Operation) -> Value:
 
 def reverse(b: Builder, op: Operation) -> Value:
     x = op.operand(0)
-    for axis in positive_axes(op.integers(1, "axes"), x.rank):
-        x = b.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-    return x
+    return shaping.flip(b, x, positive_axes(op.integers(1, "axes"), x.rank))
 
 
 def tile(b: Builder, op: Operation) -> Value:
@@ -140,7 +138,7 @@ def pack(b: Builder, op: Operation) -> Value:
     axis = positive_axis(op.options.integer(1), _common_rank(parts) + 1)
     op.check_count_option(len(parts))
     check_same_scale(op, *range(len(parts)))
-    return b.concat([shaping.unsqueeze(b, x, [axis]) for x in parts], axis)
+    return shaping.stack(b, parts, axis)
 
 
 def pad(b: Builder, op: Operation) -> Value:

@@ -1,13 +1,12 @@
 """Converters for operators that take parts of a tensor, or replace one."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from upfold.frontends.axes import positive_axis
 from upfold.frontends.tflite.operation import Operation
 from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing, positions, shaping
-from upfold.ir.dims import Size, less, maximum, minimum
+from upfold.ir.dims import Size, maximum, minimum
 from upfold.ir.expr import functions
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
@@ -64,12 +63,10 @@ def strided_slice(b: Builder, op: Operation) -> Value:
         elif new_axes >> entry & 1:
             x, axis = shaping.unsqueeze(b, x, [axis]), axis + 1
         elif not dropped >> entry & 1:
-            x, axis = (
-                shaping.index_range(b, x, axis, start, None if to_end >> entry & 1 else stop, step),
-                axis + 1,
-            )
+            x = shaping.index_range(b, x, axis, start, None if to_end >> entry & 1 else stop, step)
+            axis += 1
         elif step > 0:
-            index = (start or 0) + x.shape[axis] * less(start or 0, 0)
+            index = shaping.from_start(start or 0, x.shape[axis])
             x = shaping.squeeze(b, b.slice(x, axis, index, 1), [axis])
         else:
             raise Error(f"an axis that it drops must have a positive stride, got {step}")
@@ -105,10 +102,10 @@ def _updated(b: Builder, op: Operation, x: Value, update: Value) -> Value:
 
 def _parts(b: Builder, op: Operation, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
     op.check_count_option(op.output_count)
-    *starts, total = accumulate(sizes, initial=0)
+    total = sum(sizes)
     message = "axis {} of shape {} cannot be split into {} parts that add up to {}"
     b.require.equal(total, x.shape[axis], message, axis, x.shape, len(sizes), total)
-    return [b.slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=True)]
+    return shaping.split(b, x, axis, sizes)
 
 
 def _start(b: Builder, op: Operation, index: int, axis: int) -> Value:

@@ -6,7 +6,7 @@ from upfold.frontends.tflite.calls import callee
 from upfold.frontends.tflite.operation import Operation, Subgraph
 from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing
-from upfold.ir.composites.shaping import squeeze
+from upfold.ir.composites.shaping import unstack
 from upfold.ir.dims import product
 from upfold.ir.ops.base import inverse
 from upfold.ir.ops.indexing import Reduction
@@ -65,7 +65,7 @@ def scatter(b: Builder, op: Operation) -> Value:
         and window_axes == [*range(first), *range(first + last, updates.rank)]
     ):
         raise Unsupported("another layout of indices and updates than NumPy's")
-    coordinates = [squeeze(b, b.slice(indices, last, n, 1), [last]) for n in range(len(indexed))]
+    coordinates = unstack(b, indices, last, len(indexed))
     return indexing.put_at(b, x, coordinates, updates, first, _reduction(callee(op, 6)), from_end=False)
 
 

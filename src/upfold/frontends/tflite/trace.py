@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from upfold.ir.builder import Builder
 from upfold.ir.composites.products import matmul
-from upfold.ir.dims import Dim, Size, depends_on
+from upfold.ir.dims import Dim, Size
+from upfold.ir.free_sizes import depends_on
 from upfold.ir.graph import Node
 from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.conv import Conv, Filter

@@ -8,7 +8,7 @@ from upfold.frontends.axes import positive_axis
 from upfold.frontends.torch.arguments import Index, Promoted, Table
 from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing, positions, sampling, shaping
-from upfold.ir.dims import Dims, Size, less, maximum, minimum
+from upfold.ir.dims import Dims, Size, maximum, minimum
 from upfold.ir.expr.core import where
 from upfold.ir.ops.indexing import Reduction
 from upfold.ir.ops.sample import Interpolation, Padding
@@ -47,7 +47,7 @@ def slice_axis(
 
 
 def narrow(b: Builder, input: Value, dim: int, start: Size, length: Size) -> Value:
-    return b.slice(input, positive_axis(dim, input.rank), _from_start(start, input.shape[dim]), length)
+    return b.slice(input, positive_axis(dim, input.rank), shaping.from_start(start, input.shape[dim]), length)
 
 
 def select(b: Builder, input: Value, dim: int, index: Size, *, result: Dims) -> Value:
@@ -122,10 +122,6 @@ def _by_axis(key: Index, rank: int) -> list[Any]:
     return [item for item in _spelled_out(key, rank) if item is not None]
 
 
-def _from_start(position: Size, size: Size) -> Size:
-    return position + size * less(position, 0)
-
-
 def _sliced(b: Builder, x: Value, items: Index) -> Value:
     for axis, item in enumerate(items):
         if isinstance(item, slice):
@@ -141,7 +137,7 @@ def _replaced(b: Builder, x: Value, items: Index, part: Value, axis: int = 0) ->
         return part
     item, size = items[axis], x.shape[axis]
     count, step = part.shape[axis], item.step if isinstance(item, slice) else 1
-    start = _from_start((item.start or 0) if isinstance(item, slice) else item, size)
+    start = shaping.from_start((item.start or 0) if isinstance(item, slice) else item, size)
     start = minimum(maximum(start, 0), size)
     part = _replaced(b, b.slice(x, axis, start, count, step), items, part, axis + 1)
     if step != 1:

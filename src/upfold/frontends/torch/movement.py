@@ -10,7 +10,7 @@ from upfold.frontends.torch.arguments import Ints, Numbers, Promoted, Term
 from upfold.frontends.torch.traced import fixed
 from upfold.ir.builder import Builder
 from upfold.ir.composites import positions, shaping
-from upfold.ir.dims import Dims, Size
+from upfold.ir.dims import Dims
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.pad import Pad, PadMode
 from upfold.ir.values import Value, constant
@@ -98,16 +98,12 @@ def concatenate(b: Builder, tensors: Sequence[Value], dim: int = 0, *, result_ty
 
 def stack(b: Builder, tensors: Sequence[Value], dim: int = 0, *, result_type: DType) -> Value:
     axis = positive_axis(dim, tensors[0].rank + 1)
-    return concatenate(b, [shaping.unsqueeze(b, x, [axis]) for x in tensors], axis, result_type=result_type)
+    return shaping.stack(b, [b.cast(x, result_type) for x in tensors], axis)
 
 
 def split(b: Builder, input: Value, amounts: Any, dim: int = 0, *, parts: Sequence[Dims]) -> list[Value]:
-    axis, pieces = positive_axis(dim, input.rank), []
-    start: Size = 0
-    for shape in parts:
-        pieces.append(b.slice(input, axis, start, shape[axis]))
-        start += shape[axis]
-    return pieces
+    axis = positive_axis(dim, input.rank)
+    return shaping.split(b, input, axis, [shape[axis] for shape in parts])
 
 
 def chunk(b: Builder, input: Value, chunks: Any, dim: int = 0, *, parts: Sequence[Dims]) -> list[Value]:
@@ -121,8 +117,7 @@ def split_with_sizes(
 
 
 def unbind(b: Builder, input: Value, dim: int = 0, *, parts: Sequence[Dims]) -> list[Value]:
-    axis = positive_axis(dim, input.rank)
-    return [shaping.squeeze(b, b.slice(input, axis, i, 1), [axis]) for i in range(len(parts))]
+    return shaping.unstack(b, input, positive_axis(dim, input.rank), len(parts))
 
 
 def roll(b: Builder, input: Value, shifts: Dims, dims: Ints | None = None) -> Value:
@@ -142,9 +137,7 @@ def roll(b: Builder, input: Value, shifts: Dims, dims: Ints | None = None) -> Va
 
 
 def flip(b: Builder, input: Value, dims: Ints) -> Value:
-    for axis in positive_axes([*dims], input.rank):
-        input = b.slice(input, axis, input.shape[axis] - 1, input.shape[axis], -1)
-    return input
+    return shaping.flip(b, input, positive_axes([*dims], input.rank))
 
 
 def repeat(b: Builder, input: Value, repeats: Dims) -> Value:

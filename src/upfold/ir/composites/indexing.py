@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from upfold.ir.builder import Builder
-from upfold.ir.composites.shaping import squeeze
-from upfold.ir.dims import Dims, Size, less, product
+from upfold.ir.composites.shaping import from_start, unstack
+from upfold.ir.dims import Dims, Size, product
 from upfold.ir.ops.indexing import CheckIndex, Gather, Reduction, Scatter
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
@@ -155,7 +155,7 @@ def _as_slice(b: Builder, x: Value, indices: Value, axis: int, from_end: bool) -
             return None
     for end in ends:
         _require_inside(b, end, x.shape[axis], from_end)
-    return b.slice(x, axis, ends[0] + x.shape[axis] * less(ends[0], 0) * from_end, count, step)
+    return b.slice(x, axis, from_start(ends[0], x.shape[axis]) if from_end else ends[0], count, step)
 
 
 def _require_inside(b: Builder, index: Size, size: Size, from_end: bool) -> None:
@@ -181,7 +181,7 @@ def _coordinates(b: Builder, x: Value, indices: Value, batch_dims: int) -> list[
         raise Unsupported("a free count of coordinates")
     if not 0 < depth <= x.rank - batch_dims or not 0 <= batch_dims <= last:
         raise Error(f"indices of shape {indices.shape} do not suit a tensor of shape {x.shape}")
-    return [squeeze(b, b.slice(indices, last, i, 1), [last]) for i in range(depth)]
+    return unstack(b, indices, last, depth)
 
 
 def _require_rank(x: Value, indices: Value) -> None:

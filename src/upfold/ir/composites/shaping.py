@@ -1,6 +1,7 @@
 """Operators that only rearrange a tensor."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from upfold.ir.builder import Builder
 from upfold.ir.dims import Size, is_natural, less, maximum, minimum, product
@@ -20,6 +21,31 @@ def unsqueeze(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     """`axes` are the result's."""
     sizes = iter(x.shape)
     return b.reshape(x, [1 if axis in axes else next(sizes) for axis in range(x.rank + len(axes))])
+
+
+def stack(b: Builder, parts: Sequence[Value], axis: int) -> Value:
+    return b.concat([unsqueeze(b, x, [axis]) for x in parts], axis)
+
+
+def split(b: Builder, x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
+    starts = accumulate(lengths, initial=0)
+    return [b.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def unstack(b: Builder, x: Value, axis: int, count: int) -> list[Value]:
+    """The first `count` slices, without the axis."""
+    return [squeeze(b, part, [axis]) for part in split(b, x, axis, [1] * count)]
+
+
+def flip(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    for axis in axes:
+        x = b.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+def from_start(index: Size, size: Size) -> Size:
+    """A negative index counts from the end."""
+    return index + size * less(index, 0)
 
 
 def index_range(
@@ -45,7 +71,7 @@ def index_range(
     def position(index: Size | None, default: Size) -> Size:
         if index is None:
             return default
-        index += size * less(index, 0)
+        index = from_start(index, size)
         return minimum(index if is_natural(index) else maximum(index, low), high)
 
     first, end = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)

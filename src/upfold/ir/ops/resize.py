@@ -65,10 +65,6 @@ class ResizeAxis:
         if isinstance(self.size, int) and self.size < 1:
             raise Error(f"size must be at least 1, got {self.size}")
 
-    @property
-    def enlarges(self) -> bool:
-        return not isinstance(self.scale, Formula | None) and self.scale >= 1
-
 
 @dataclass(frozen=True)
 class Resize(Op):

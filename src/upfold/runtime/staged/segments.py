@@ -10,7 +10,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from upfold.ir.conditions import Condition, Limit
-from upfold.ir.dims import Dim, Sizes, SymbolFinder
+from upfold.ir.dims import Dim, Sizes
+from upfold.ir.free_sizes import SymbolFinder
 from upfold.ir.graph import Graph, Node, Signature
 from upfold.ir.values import Value
 from upfold.runtime.signature import TensorInfo
