@@ -1,26 +1,23 @@
 """Products and intermediate tensors in bfloat16: on the processor's instructions, and on emulated ones."""
 
 import operator
-import random
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
-from bfloat16_emulation import SETS, using_bfloat16
+from bfloat16_emulation import SETS, forcing_rounded, using_bfloat16
 from forcing import forcing_boxes
 from graphs import built, conv, normal, program
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from matrix_unit_emulation import using_a_matrix_unit
 from problems import Problem, problems, with_dtype
 
 import upfold
-from upfold.backends.cpu import Program, compiler
-from upfold.backends.cpu.kernels.arithmetic import Arithmetic
-from upfold.backends.cpu.lowering.methods import candidates
-from upfold.ir.composites import norms, products
+from upfold.backends.cpu import compiler
+from upfold.ir.composites import fourier, norms, products
 from upfold.ir.interpreter import interpret
 from upfold.ir.ops.pad import Pad
 
@@ -40,22 +37,6 @@ def rounded(x):
 def error(got, wanted):
     wanted = wanted.astype(np.float64)
     return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-
-
-def forcing_rounded(name, seed=0):
-    """Layers take a method called `name` in bfloat16, where there is one."""
-
-    def choose(geometry, size, target, exact):
-        methods = candidates(geometry, size, target)
-        tiles = [getattr(getattr(method, "inner", method), "tile", None) for method in methods]
-        named = [
-            method
-            for method, tile in zip(methods, tiles, strict=True)
-            if method.name == name and getattr(tile, "arithmetic", None) is Arithmetic.BFLOAT16
-        ]
-        return random.Random(seed).choice(named) if named else methods[0]
-
-    return mock.patch("upfold.backends.cpu.Program", partial(Program, choose=choose))
 
 
 @st.composite
@@ -132,6 +113,17 @@ def test_hand_made_filters_stay_exact(isa):
     )
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("length", [64, 100, 2048])
+def test_fourier_transforms_stay_in_float32(isa, parts, length):
+    def network(b, x):
+        spectra = fourier.stft(b, x, np.hanning(length).astype(np.float32), length // 4)
+        return [spectra, fourier.dft(b, spectra, 2, length, inverse=True, onesided=True)]
+
+    shape = (1, 40 * length, parts)
+    assert "of bf16" not in str(program(built(network, shape), "bfloat16").explain([shape]))
+
+
 def joined(b, x):
     parts = [conv(b, x, 32), b.map(lambda x: x * 3.0, conv(b, x, 16))]
     padded = b.add(Pad(((0, 0), (0, 0), (1, 0), (0, 2)), value=0.3), b.concat(parts, 1))
@@ -163,7 +155,8 @@ def attending(b, x):
 @pytest.mark.parametrize(
     ("network", "count"), [(joined, 5), (residual, 1), (returned, 0), (normalized, 1), (attending, 1)]
 )
-def test_tensors_are_narrowed_only_where_that_changes_no_result(isa, network, count):
+@pytest.mark.parametrize("name", [*SETS, "matrix unit"])
+def test_tensors_are_narrowed_only_where_that_changes_no_result(name, network, count):
     x, graph, narrowed = normal(1, 32, 11, 14), built(network, (1, 32, 11, 14)), []
     x[0, 3, 4, 5] = np.inf if network is joined else 1
 
@@ -173,7 +166,11 @@ def test_tensors_are_narrowed_only_where_that_changes_no_result(isa, network, co
 
     results = []
     for replacement in (narrow, lambda graph, _: graph):
-        with forcing_rounded("direct"), mock.patch.object(compiler, "narrow_tensors", replacement):
+        with (
+            using_bfloat16(name) if name in SETS else using_a_matrix_unit(),
+            forcing_rounded("direct" if name in SETS else name),
+            mock.patch.object(compiler, "narrow_tensors", replacement),
+        ):
             results.append(program(graph, "bfloat16").run((x,)))
     assert sum(node.output.dtype == "bf16" for node in narrowed[0].nodes) == count
     for got, from_wide, exact in zip(*results, interpret(graph, [x]), strict=True):

@@ -1,11 +1,15 @@
 """The bfloat16 products of x86 and of Arm in portable code, and the sets on which tests run those kernels."""
 
+import random
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
-from upfold.backends.cpu import program
+from upfold.backends.cpu import Program, program
 from upfold.backends.cpu.isa import available_sets
 from upfold.backends.cpu.isa.base import Isa
+from upfold.backends.cpu.kernels.arithmetic import Arithmetic
+from upfold.backends.cpu.lowering.methods import candidates
 
 HOST = next(iter(available_sets().values()))
 
@@ -50,3 +54,19 @@ SETS = {
 def using_bfloat16(name):
     """Layers and models that are made inside this block use that one of `SETS`."""
     return mock.patch.object(program, "select_isa", lambda: SETS[name])
+
+
+def forcing_rounded(name, seed=0):
+    """Layers take a method called `name` in bfloat16, where there is one."""
+
+    def choose(geometry, size, target, exact):
+        methods = candidates(geometry, size, target)
+        tiles = [getattr(getattr(method, "inner", method), "tile", None) for method in methods]
+        named = [
+            method
+            for method, tile in zip(methods, tiles, strict=True)
+            if method.name == name and getattr(tile, "arithmetic", None) is Arithmetic.BFLOAT16
+        ]
+        return random.Random(seed).choice(named) if named else methods[0]
+
+    return mock.patch("upfold.backends.cpu.Program", partial(Program, choose=choose))

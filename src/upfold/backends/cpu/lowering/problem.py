@@ -75,8 +75,12 @@ class Problem:
 
     @property
     def may_round(self) -> bool:
-        """Whether operands may be bfloat16. A word must not reach into the next pixel, which may be NaN."""
-        return self.target.precision == "bfloat16" and self.numbers.mixes and self.depth % 2 == 0
+        """Whether operands may be bfloat16. A word must not reach into the next pixel, which may be NaN.
+
+        Two channels are a raw signal, such as a complex one under a windowed Fourier matrix.
+        """
+        permitted = self.target.precision == "bfloat16" and self.numbers.mixes
+        return permitted and self.depth % 2 == 0 and self.depth > 2
 
     def arithmetics(self, plain: Arithmetic) -> list[Arithmetic]:
         """Those that the dot tile may use."""
