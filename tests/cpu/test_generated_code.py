@@ -1,12 +1,14 @@
 """What the compiler makes of the kernels, for each instruction set of both architectures."""
 
+import operator
 import re
 from itertools import cycle
 from math import prod
 
 import pytest
 from forcing import forcing_method
-from generated import kernels_of
+from generated import kernels_of, kernels_of_graph
+from graphs import built, conv
 from instruction_sets import LINUX, MACOS, WINDOWS
 from method_sample import SAMPLES
 from object_files import symbols, undefined_symbols
@@ -36,8 +38,11 @@ from upfold.backends.cpu.lowering.dot import MatrixProduct
 from upfold.backends.cpu.lowering.reduce import Reduction
 from upfold.backends.cpu.lowering.tiles import best_tile
 from upfold.backends.cpu.target import host_target
+from upfold.ir.composites import norms, products
 from upfold.ir.expr import functions
 from upfold.ir.expr.core import Operand, apply
+from upfold.ir.ops.pool import Pool
+from upfold.ir.ops.window import Window
 
 NEON = next(isa for isa in ALL_SETS if isa.name == "neon")
 RUNTIME = (Executor(), WorkerLoop(), TaskRunner(), TeamExecutor(), TeamMember(), Hasher())
@@ -216,6 +221,47 @@ def test_formulas_call_no_library(isa, dtype):
     expr = apply("round", functions.gelu(x) + functions.log(x) + functions.sigmoid(functions.sqrt(x)))
     kernel = TypedKernel(Map(NCHW, compile_formula(apply("floor", expr * x), ("full",))[0]), dtype, (dtype,))
     assert not undefined_symbols(compile_object(isa, kernel, LINUX))
+
+
+def between_convolutions(b, x, mask, picture):
+    scores = products.matmul(b, x, products.transpose_matrices(b, x))
+    weights = norms.softmax(b, b.map(operator.add, scores, mask), [2])
+    pools = (Pool(statistic, (Window(3, stride),) * 2) for statistic in ("max", "mean") for stride in (2, 9))
+    return [
+        b.map(functions.relu, products.matmul(b, weights, x)),
+        products.matmul(b, products.transpose_matrices(b, x), x),
+        norms.layer_norm(b, x, [2], 2.0, 0.5, 1e-5),
+        norms.softmax(b, x, [2]),
+        *(b.add(pool, picture) for pool in pools),
+    ]
+
+
+def network_kernels(isa, dtype):
+    graph = built(between_convolutions, (2, 100, 64), (1, 100, 100), (1, 1, 40, 400), dtype=dtype)
+    with forcing_method("inner product", seed=0):
+        layer = built(lambda b, x: b.to_channels_last(conv(b, x, 64)), (1, 96, 9, 9), dtype=dtype)
+        return *kernels_of_graph(graph, isa), *kernels_of_graph(layer, isa)
+
+
+@every_set
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_kernels_of_networks_call_no_library(isa, dtype):
+    kernels = network_kernels(isa, dtype)
+    names = {type(typed.kernel).__name__ for typed in kernels}
+    assert names >= {"MatrixProduct", "Rows", "PlanarPooling"} | ({"Attend"} if dtype == "float32" else set())
+    for kernel in kernels:
+        assert not undefined_symbols(compile_object(isa, kernel, LINUX)), kernel
+
+
+@tuned_sets
+def test_the_products_of_networks_stay_in_registers(isa):
+    kernels = {type(typed.kernel).__name__: typed for typed in network_kernels(isa, "float32")}
+    wanted = product(isa, Arithmetic.FLOATS)
+    # No Arm core takes the inner product.
+    for name in ("Attend", "MatrixProduct", *["PairedDirect"] * (isa.architecture != "aarch64")):
+        sums = kernels[name].kernel.tile.sum_count
+        loops = [loop for loop in loops_with(wanted, isa, kernels[name]) if count(wanted, loop) % sums == 0]
+        assert loops and not any(count(SPILL, loop) for loop in loops), name
 
 
 @every_set
