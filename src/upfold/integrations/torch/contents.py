@@ -116,7 +116,7 @@ def _lies_in_place(node: Node) -> bool:
 
 
 def _fills_words(node: Node) -> bool:
-    return prod(traced_shape(node)) * example(node).itemsize % _WORD == 0
+    return not prod(traced_shape(node)) * example(node).itemsize % _WORD
 
 
 def _gathered(tensor: torch.Tensor) -> torch.Tensor:
