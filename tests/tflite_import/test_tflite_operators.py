@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tflite_sketch import RELU, Sketch, schema
 
+import upfold
 from upfold.frontends.tflite.operators import OPERATORS
 from upfold.frontends.tflite.schema import TYPES
 
@@ -209,3 +210,13 @@ def test_gather_by_an_input(dtype, name, indices, shape):
     positions = s.random.integers(0, 2 if name == "GATHER" else SHAPE, indices).astype(np.int32)
     s.apply(name, [s.input(*SHAPE), s.input(values=positions)], shape)
     s.check(steps=0)
+
+
+@pytest.mark.also_on_opencl(every=1)
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64"])
+def test_a_cast_from_floats_saturates_at_the_types_own_limits(dtype):
+    s, limits = Sketch(), np.iinfo(dtype)
+    x = np.float32([2.9, -0.9, limits.max + 1, 1e30, np.inf, limits.min, -1e30, -np.inf])
+    s.apply("CAST", [s.input(values=x)], s.tensor(x.shape, dtype))
+    expected = np.array([2, 0, *[limits.max] * 3, *[limits.min] * 3], dtype)
+    np.testing.assert_array_equal(upfold.load(s.bytes())(x), expected, strict=True)

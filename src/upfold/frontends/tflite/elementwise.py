@@ -12,9 +12,9 @@ from upfold.ir import quantized
 from upfold.ir.builder import Builder
 from upfold.ir.composites.shaping import unsqueeze
 from upfold.ir.encoding import UNBOUNDED, Bounds, Quantized
-from upfold.ir.expr import arithmetic, functions
-from upfold.ir.expr.core import Expr, Operand, where
-from upfold.ir.values import Value
+from upfold.ir.expr import arithmetic, casts, functions
+from upfold.ir.expr.core import Expr, Operand, at_least, where
+from upfold.ir.values import Value, constant
 from upfold.support.errors import Error, Unsupported
 from upfold.support.types import DType
 
@@ -131,9 +131,13 @@ def cast(b: Builder, op: Operation) -> Value:
     if "float" not in x.dtype or "int" not in target or (x.is_known and not x.is_constant):
         return b.cast(x, target)
     limits = np.iinfo(target)
-    # In float32, a wide type's largest value would round up, and so out of its range.
-    most = min(float(limits.max), float(np.nextafter(np.float32(limits.max + 1), np.float32(0))))
-    return b.cast(b.map(functions.clamp, x, float(limits.min), most, dtype="float32"), target)
+
+    def saturated(x: Expr, largest: Expr) -> Expr:
+        """In float32, a wide type's largest value would round up, and so out of its range."""
+        cut = casts.cast(at_least(x, float(limits.min)), target)
+        return where(x >= float(limits.max + 1), largest, cut)
+
+    return b.map(saturated, x, constant(limits.max, target), dtype=target)
 
 
 def quantize(b: Builder, op: Operation) -> Value:

@@ -82,8 +82,8 @@ def recurrent_layers(
     for first in range(0, num_layers * len(backwards), len(backwards)):
         own = params[first * each : (first + len(backwards)) * each]
         stacked = [np.stack(own[i::each]) for i in range(each)]
-        biases = (stacked[2], stacked[3]) if has_biases else (None, None)
-        layer = recurrent.Layer(stacked[0], stacked[1], *biases, backwards)
+        input_bias, state_bias = stacked[2:] if has_biases else (None, None)
+        layer = recurrent.Layer(stacked[0], stacked[1], input_bias, state_bias, backwards)
         states = [b.slice(state, 0, first, len(backwards)) for state in hx]
         y, *final = _layer(kind, b, x, layer, states)
         x = b.reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3]))

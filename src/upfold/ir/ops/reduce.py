@@ -43,7 +43,7 @@ class Reduce(Op):
             case "mean":
                 return [np.asarray(x.mean(self.axes, np.float64, keepdims=True))]
         total = np.sum if self.statistic == "sum" else np.prod
-        return [total(x, self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)]
+        return [np.asarray(total(x, self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True))]
 
     def terms(self, *shapes: Dims) -> Size:
         return product(shapes[0][axis] for axis in self.axes)
