@@ -81,12 +81,12 @@ class Program:
         self._arguments = (graph, numerics, threads, tuned_for, choose)
         self._threads, self._tuned_for = threads, tuned_for
         self._graph = graph = prepare_graph(graph)
-        target = host_target(select_isa()).running(graph, numerics.precision)
+        target = host_target(select_isa()).running(graph, numerics)
         self._lowering = Lowering(
             graph,
             target,
             lambda geometry, size: choose(
-                geometry, size, target, numerics.method == "direct" or not geometry.numbers.finite
+                geometry, size, target, target.exact or not geometry.numbers.finite
             ),
             tuned=tuned_for is not None,
         )

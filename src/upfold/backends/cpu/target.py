@@ -16,7 +16,7 @@ from upfold.backends.cpu.llvm.emitter import FLOAT
 from upfold.ir.graph import Graph
 from upfold.ir.ops.conv import Conv
 from upfold.support.integers import ceil_div
-from upfold.support.types import Precision
+from upfold.support.types import Numerics, Precision
 
 # Usual for x86 cores since Skylake and Zen 2, and unchecked on Arm.
 FMAS_PER_CYCLE = 2
@@ -55,11 +55,15 @@ class Target:
     spare_adders: bool = False  # whether two adders work beside the two multipliers
     cold_weights: bool = False  # whether other layers push a layer's weights out of the caches between runs
     precision: Precision = "float32"
+    exact: bool = False  # whether the caller wants just the products of the definition
 
-    def running(self, graph: Graph, precision: Precision = "float32") -> "Target":
+    def running(self, graph: Graph, numerics: Numerics) -> "Target":
         sizes = [node.inputs[1].array.nbytes for node in graph.nodes if isinstance(node.op, Conv)]
         # Transforms make weights two to four times as large.
-        return replace(self, cold_weights=len(sizes) > 1 and 2 * sum(sizes) > L3_BYTES, precision=precision)
+        cold = len(sizes) > 1 and 2 * sum(sizes) > L3_BYTES
+        return replace(
+            self, cold_weights=cold, precision=numerics.precision, exact=numerics.method == "direct"
+        )
 
     @property
     def lanes(self) -> int:

@@ -27,12 +27,12 @@ from upfold.ir.composites.statistics import LARGEST_FLOAT32
 
 # In a block. Their weights then stay in the first cache, and rescaling the sums costs a few percent.
 KEYS = 96
-_SHARING_BLOCKS = 8  # of queries, for one rounded copy of the keys and values, which then costs a few percent
+_SHARING_QUERIES = 384  # for one copy of the keys and values, which then costs a few percent
 
 N = TypeVar("N", int, Int)
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     """The rows of a product."""
 
     start: Pointer
@@ -56,14 +56,26 @@ class Attend(Kernel):
         return self.tile.arithmetic is Arithmetic.BFLOAT16
 
     @property
+    def shares_copies(self) -> bool:
+        return self.rounds
+
+    @property
     def group(self) -> int:
         """How many queries go through the keys together."""
-        return self.tile.columns * (_SHARING_BLOCKS if self.rounds else 1)
+        return _SHARING_QUERIES if self.shares_copies else self.tile.columns
+
+    @property
+    def block_type(self) -> type["QueryBlock"]:
+        return QueryBlock
 
     def workspace(self, depth: int, width: int) -> int:
         lanes = self.tile.lanes
         copies = panel_bytes(KEYS, _row_bytes(depth, lanes) + _row_bytes(width, lanes), lanes) * self.rounds
-        return self.scores_bytes + self.group * _own_steps(depth, width, self.tile) * FLOAT + copies
+        return self.copies_at(depth, width) + copies
+
+    def copies_at(self, depth: N, width: N) -> N:
+        """In the workspace: after the scores, and what the queries keep."""
+        return _own_steps(depth, width, self.tile) * (self.group * FLOAT) + self.scores_bytes
 
     @property
     def scores_bytes(self) -> int:
@@ -87,7 +99,7 @@ class Attend(Kernel):
 
     def _blocks(
         self, k: Builder, arguments: Arguments, batch: dict[int, Int], query: Int
-    ) -> Iterator["_Block"]:
+    ) -> Iterator["QueryBlock"]:
         """Loops over a group of queries. It yields twice: for wide blocks, and for narrow ones at the end."""
         wide, narrow = self.tile, replace(self.tile, columns=k.lanes)
         size = (arguments.output.hi[self.axis] - query).at_most(self.group)
@@ -95,22 +107,23 @@ class Attend(Kernel):
             count = (size - first).at_most(wide.columns)
             fills = count > wide.columns - k.lanes
             with k.when(fills):
-                yield _Block(self, wide, arguments, batch, (query, first), count)
+                yield self.block_type(self, wide, arguments, batch, (query, first), count)
             with k.when(~fills), k.repeat(first, size, k.lanes) as at:
-                yield _Block(self, narrow, arguments, batch, (query, at), (size - at).at_most(k.lanes))
+                yield self.block_type(
+                    self, narrow, arguments, batch, (query, at), (size - at).at_most(k.lanes)
+                )
 
     def _operands(
         self, k: Builder, arguments: Arguments, first: dict[int, Int], count: Int
-    ) -> tuple[_Matrix, _Matrix]:
+    ) -> tuple[Matrix, Matrix]:
         """A block of keys, and its values transposed."""
         (queries, keys, values, *_), axis = arguments.inputs, self.axis
         depth, width = Side(queries.hi[X], keys.stride[X]), Side(arguments.output.hi[X], values.stride[X])
-        by_key = _Matrix(keys.address_at(first), Side(count, keys.stride[axis]), depth)
-        by_column = _Matrix(values.address_at(first), width, Side(count, values.stride[axis]))
+        by_key = Matrix(keys.address_at(first), Side(count, keys.stride[axis]), depth)
+        by_column = Matrix(values.address_at(first), width, Side(count, values.stride[axis]))
         if not self.rounds:
             return by_key, by_column
-        own_bytes = _own_steps(depth.length, width.length, self.tile) * (self.group * FLOAT)
-        key_copy, word = arguments.workspace + self.scores_bytes + own_bytes, k.integer(FLOAT)
+        key_copy, word = arguments.workspace + self.copies_at(depth.length, width.length), k.integer(FLOAT)
         key_pitch, value_pitch = _row_bytes(depth.length, k.lanes), _row_bytes(width.length, k.lanes)
         value_copy = key_copy + key_pitch * (KEYS + 1)
         pack_panel(keys, by_key.start, by_key.rows, depth, key_copy, key_pitch)
@@ -119,8 +132,8 @@ class Attend(Kernel):
         pack_panel(values, by_column.start, by_column.words, width, value_copy, value_pitch)
         pair_steps(k, value_copy, count, value_pitch)
         return (
-            _Matrix(key_copy, Side(count, key_pitch >> 1), Side(depth.length >> 1, word)),
-            _Matrix(value_copy, Side(width.length, word), Side(count + 1 >> 1, value_pitch)),
+            Matrix(key_copy, Side(count, key_pitch >> 1), Side(depth.length >> 1, word)),
+            Matrix(value_copy, Side(width.length, word), Side(count + 1 >> 1, value_pitch)),
         )
 
 
@@ -133,7 +146,7 @@ def _own_steps(depth: N, width: N, tile: DotTile) -> N:
     return (depth + (tile.lanes - 1) & -tile.lanes) + width + (3 + max(tile.rows, tile.lanes))
 
 
-class _Block:
+class QueryBlock:
     """`count` queries. `place` is their group's first, and theirs within the group."""
 
     def __init__(
@@ -174,11 +187,9 @@ class _Block:
         total = k.select(keys.hi[self._kernel.axis] > 0, k.constant(0), k.constant(1))
         self._keep(self._totals, [total] * self._tile.vectors)
 
-    def attend(self, first: Int, count: Int, keys: _Matrix, values: _Matrix) -> None:
+    def attend(self, first: Int, count: Int, keys: Matrix, values: Matrix) -> None:
         k, tile = self._k, self._tile
-        with self._products(keys, self._panel) as (row, sums):
-            for index, vector in enumerate(sums):
-                k.store(self._vector(self._scores[0], row, index), vector)
+        self._multiply_keys(keys)
         earlier = tile.load_step(k, self._tops)
         tops = self._find_tops(first, count, earlier)
         totals, fades = self._weigh(first, count, tops), list(map(self._power.loaded(k), earlier, tops))
@@ -186,12 +197,23 @@ class _Block:
         self._keep(
             self._totals, list(map(Float.plus_product, totals, tile.load_step(k, self._totals), fades))
         )
-        if self._kernel.rounds:
-            pair_steps(k, self._scores[0], count, tile.step_bytes, small=True)
-        with self._products(values, self._scores[0]) as (row, sums):
+        self._add_values(values, count, fades)
+
+    def _multiply_keys(self, keys: Matrix) -> None:
+        with self._products(keys, self._panel) as (row, sums):
             for index, vector in enumerate(sums):
-                address = self._vector(self._sums, row, index)
-                k.store(address, vector.plus_product(k.load(address), fades[index % len(fades)]))
+                self._k.store(self._vector(self._scores[0], row, index), vector)
+
+    def _add_values(self, values: Matrix, count: Int, fades: list[Float]) -> None:
+        if self._kernel.rounds:
+            pair_steps(self._k, self._scores[0], count, self._tile.step_bytes, small=True)
+        with self._products(values, self._scores[0]) as (row, sums):
+            self._add_to_sums(row, sums, fades)
+
+    def _add_to_sums(self, row: Int, sums: list[Float], fades: list[Float]) -> None:
+        for index, vector in enumerate(sums):
+            address = self._vector(self._sums, row, index)
+            self._k.store(address, vector.plus_product(self._k.load(address), fades[index % len(fades)]))
 
     def finish(self) -> None:
         k, output, lanes = self._k, self._arguments.output, self._k.lanes
@@ -229,7 +251,7 @@ class _Block:
         (_, keys, values, *_), axis = self._arguments.inputs, self._kernel.axis
         wanted = [
             (view.address_at(self._batch | {axis: first + ahead}), view.stride[axis])
-            for view, ahead in ((values, KEYS * self._kernel.rounds), (keys, KEYS))
+            for view, ahead in ((values, KEYS * self._kernel.shares_copies), (keys, KEYS))
         ]
         with k.repeat(0, count, 1, totals) as key:
             # Heads lie side by side, so their rows are too far apart for the hardware to follow.
@@ -243,7 +265,7 @@ class _Block:
         return totals
 
     @contextmanager
-    def _products(self, matrix: _Matrix, panel: Pointer) -> Iterator[tuple[Int, list[Float]]]:
+    def _products(self, matrix: Matrix, panel: Pointer) -> Iterator[tuple[Int, list[Float]]]:
         """Loops over tiles of a matrix times a panel. The last tile repeats the last row."""
         k, tile, (start, rows, words) = self._k, self._tile, matrix
         with k.repeat(0, rows.length, tile.rows) as row:

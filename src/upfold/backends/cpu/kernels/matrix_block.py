@@ -10,6 +10,8 @@ from upfold.backends.cpu.llvm.values import Int, Pointer
 
 # The first registers of each operand. Those before them hold sums.
 _ROWS, _COLUMNS = 4, 6
+# For each number of parts. Each product keeps one operand of the one before.
+_PRODUCTS = {1: [(0, 0)], 2: [(1, 0), (0, 0), (0, 1)], 3: [(2, 0), (1, 0), (1, 1), (0, 1), (0, 2), (0, 0)]}
 
 
 class Matrices(NamedTuple):
@@ -39,12 +41,13 @@ class MatrixBlock:
             )
 
     def add(self, rows: Sequence[Matrices], columns: Sequence[Matrices], integer: bool = False) -> None:
-        """Each operand is one part, or a high and a low one. Low by low is left out."""
+        """Each operand is a sum of ever smaller parts. Products too small to count are left out."""
         k, held = self._k, dict[int, Matrices]()
-        products = [*((low, columns[0]) for low in rows[1:]), *((rows[0], part) for part in columns)]
-        for a, b in products:
+        for i, j in _PRODUCTS[len(rows)]:
+            a, b = rows[i], columns[j]
             # These registers are not renamed, so each load should come long after its register's last use.
-            for half, v in sorted(self._places, key=lambda place: place[b is not columns[0]]):
+            keeps_rows = held.get(_ROWS) is a
+            for half, v in sorted(self._places, key=lambda place: place[keeps_rows]):
                 for register, operand in ((_ROWS + half, a), (_COLUMNS + v, b)):
                     if held.get(register) is not operand:
                         held[register] = operand

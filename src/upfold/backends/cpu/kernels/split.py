@@ -26,19 +26,24 @@ class SplitRecord(MatrixRecord):
     scale = Single()  # undoes that of the weights
 
 
-def split_pair(first: Float, second: Float) -> list[Float]:
-    """The high parts and the low ones, as words that hold a lane of both vectors.
+def split_pair(first: Float, second: Float, parts: int) -> list[Float]:
+    """Their parts, the highest first, as words that hold a lane of both vectors.
 
-    From 2^112 on, a high part is not finite.
+    From 2^112 on, the highest part is not finite.
     """
-    shift = first.like(2.0**16)
-    # Unlike rounding on the bits, this keeps every NaN.
-    highs = [x.plus_product(x, shift).plus_product(x, -shift) for x in (first, second)]
-    lows = [(x - high).bits() + 0x8000 for x, high in zip((first, second), highs, strict=True)]
-    return [(a >> 16 & 0xFFFF | b & _HIGH_HALF).as_float() for a, b in (map(Float.bits, highs), lows)]
+    rests, shift, words = [first, second], first.like(2.0**16), []
+    for part in range(parts):
+        if 0 < part == parts - 1:
+            a, b = (x.bits() + 0x8000 for x in rests)
+        else:
+            # Unlike rounding on the bits, this keeps every NaN.
+            highs = [x.plus_product(x, shift).plus_product(x, -shift) for x in rests]
+            (a, b), rests = map(Float.bits, highs), list(map(Float.__sub__, rests, highs))
+        words.append((a >> 16 & 0xFFFF | b & _HIGH_HALF).as_float())
+    return words
 
 
-def any_unusual(sums: list[Float]) -> Int:
+def _any_unusual(sums: list[Float]) -> Int:
     """Whether a size lies outside 2^-63 to 2^65: its exponent then starts with two equal bits."""
     usual = reduce(Int.__and__, (total.bits() + (1 << 29) for total in sums))
     return (usual & 1 << 30).equals(0).any()
@@ -49,13 +54,13 @@ class SplitDirect(MatrixDirect):
     parts: ClassVar[int] = 2
 
     def as_parts(self, words: list[Float]) -> list[Float]:
-        return split_pair(*words)
+        return split_pair(words[0], words[1], self.parts)
 
     def finish(self, sums: Sums, first: Int) -> list[Float]:
         k, tile, totals, scale = sums.k, self.tile, sums.rows(first), _scale(sums)
         biases = tile.load_step(k, sums.block.panel) * STORED_ROWS
         results = [bias.plus_product(total, scale) for bias, total in zip(biases, totals, strict=True)]
-        with k.when(any_unusual(totals), results):
+        with k.when(_any_unusual(totals), results):
             spilled = k.local(STORED_ROWS * tile.step_bytes)
             for index, vector in enumerate(results):
                 k.store(spilled + index * k.lanes * FLOAT, vector)

@@ -25,9 +25,9 @@ from upfold.support.types import Array
 
 # The parts may err by 3e-5, and each of a step's three additions by 6e-8 of the sum. upfold promises 1e-4.
 _MOST_SPLIT_STEPS = 384
-# A step of 32 x 32 sums takes three times this. On Emerald Rapids it was 25 to 35 on an idle core, but 120
-# beside a busy sibling thread, which slowed vector code far less. So a transform wins a near tie.
-_PRODUCT_CYCLES = 48
+# For one product of 32 x 32 sums. On Sapphire and Emerald Rapids it took 70 on an idle core, but up to 300 on
+# busy hosts, which slowed vector code far less. So a transform wins a near tie.
+BLOCK_PRODUCT_CYCLES = 144
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class MatrixMethod(DirectMethod):
         phases, channels = len(self._runs), problem.columns // self.pixels_in_row
         steps = sum(map(prod, self._runs)) / phases
         moves = sum(steps for _, steps in self._runs) / phases if self.in_place else steps
-        multiplying = steps * (2 * parts - 1) * (1 + tile.vectors) * _PRODUCT_CYCLES
+        multiplying = steps * (2 * parts - 1) * (1 + tile.vectors) / 3 * BLOCK_PRODUCT_CYCLES
         storing = height * tile.vectors * (2 + parts / 2 + finish.formula.operations / 2)
         per_block = max(multiplying, storing) + 0.3 * min(multiplying, storing) + 100
         per_channel = ceil_div(problem.columns, tile.columns) * per_block / channels
