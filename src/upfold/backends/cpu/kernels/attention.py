@@ -143,7 +143,7 @@ def _row_bytes(floats: N, lanes: int) -> N:
 
 def _own_steps(depth: N, width: N, tile: DotTile) -> N:
     """The floats that each query keeps: its largest score, its total weight, itself and its sums."""
-    return (depth + (tile.lanes - 1) & -tile.lanes) + width + (3 + max(tile.rows, tile.lanes))
+    return (depth + (2 * tile.lanes - 1) & -2 * tile.lanes) + width + (3 + max(tile.rows, tile.lanes))
 
 
 class QueryBlock:
@@ -161,6 +161,7 @@ class QueryBlock:
         self._kernel, self._tile, self._arguments = kernel, tile, arguments
         self._k = k = arguments.output.k
         self._batch, self._queries, self._count = batch, batch | {kernel.axis: place[0] + place[1]}, count
+        self._place = place[1]
         self._depth, self._width = arguments.source.hi[X], arguments.output.hi[X]
         formulas = (kernel.score, kernel.power, kernel.quotient)
         self._score, self._power, self._quotient = bind(formulas, arguments.scalars + FLOAT)
@@ -169,7 +170,7 @@ class QueryBlock:
         own = arguments.workspace + kernel.scores_bytes
         own += place[1] * _own_steps(self._depth, self._width, tile) * FLOAT
         self._tops, self._totals, self._panel = (own + i * tile.step_bytes for i in range(3))
-        self._sums = self._panel + (self._depth.ceil_div(k.lanes) * k.lanes + 1) * tile.step_bytes
+        self._sums = self._panel + (self._depth.ceil_div(2 * k.lanes) * (2 * k.lanes) + 1) * tile.step_bytes
 
     def start(self) -> None:
         k, (queries, keys, *_), pitch = self._k, self._arguments.inputs, self._tile.step_bytes
@@ -248,15 +249,27 @@ class QueryBlock:
     def _weigh(self, first: Int, count: Int, tops: list[Float]) -> list[Float]:
         """Turns the scores into weights, and returns their sums."""
         k, power, totals = self._k, self._power.loaded(self._k), [self._k.constant(0)] * len(tops)
-        (_, keys, values, *_), axis = self._arguments.inputs, self._kernel.axis
+        shares_copies, (_, keys, values, *_) = self._kernel.shares_copies, self._arguments.inputs
         wanted = [
-            (view.address_at(self._batch | {axis: first + ahead}), view.stride[axis])
-            for view, ahead in ((values, KEYS * self._kernel.shares_copies), (keys, KEYS))
+            (
+                view.address_at(self._batch | {self._kernel.axis: first + ahead}),
+                view.stride[self._kernel.axis],
+            )
+            for view, ahead in ((values, KEYS * shares_copies), (keys, KEYS))
         ]
-        with k.repeat(0, count, 1, totals) as key:
-            # Heads lie side by side, so their rows are too far apart for the hardware to follow.
+
+        def prefetch(key: Int) -> None:
+            """Heads lie side by side, so their rows are too far apart for the hardware to follow."""
             for (start, stride), line in product(wanted, range(self._kernel.lines)):
                 k.prefetch(start + key * stride + line * CACHE_LINE, level=2)
+
+        if shares_copies:
+            # The first blocks of a group take turns.
+            with k.loop(self._place >> 1, (self._place + self._tile.columns >> 1).at_most(KEYS)) as key:
+                prefetch(key)
+        with k.repeat(0, count, 1, totals) as key:
+            if not shares_copies:
+                prefetch(key)
             for v, top in enumerate(tops):
                 address = self._vector(self._scores[0], key, v)
                 weight = power(k.load(address), top)

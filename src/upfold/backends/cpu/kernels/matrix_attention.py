@@ -130,8 +130,11 @@ class _MatrixQueries(QueryBlock):
 
     def start(self) -> None:
         super().start()
-        largest = self._split_panel(self._panel, self._depth, self._query_parts, self._keys.parts)
-        self._k.store(self._largest, largest)
+        k, largest = self._k, [self._k.constant(0).bits()]
+        with k.repeat(0, self._depth, 1, largest) as term:
+            largest[0] = _largest(largest[0], self._tile.load_step(k, self._vector(self._panel, term, 0)))
+        k.store(self._largest, largest[0])
+        self._split_panel(self._panel, self._depth, self._query_parts, self._keys.parts)
 
     def _is_huge(self) -> Int:
         own, shared = (self._k.load(at).bits() for at in (self._largest, self._space + self._places.largest))
@@ -155,22 +158,18 @@ class _MatrixQueries(QueryBlock):
             with k.repeat(0, self._width) as row:
                 self._add_to_sums(row, self._tile.load_step(k, self._vector(products, row, 0)), fades)
 
-    def _split_panel(self, panel: Pointer, terms: Int, copy: Pointer, parts: int) -> Int:
-        """Makes a panel the columns of a product. Returns the bits of its largest sizes."""
-        k, largest = self._k, [self._k.constant(0).bits()]
-        with (
-            k.repeat(0, terms.ceil_div(2 * k.lanes), 1, largest) as step,
-            k.repeat(0, k.lanes, 1, largest) as word,
-        ):
+    def _split_panel(self, panel: Pointer, terms: Int, copy: Pointer, parts: int) -> None:
+        """Makes a panel the columns of a product."""
+        k, steps = self._k, terms.ceil_div(2 * self._k.lanes)
+        with k.loop(terms, steps * (2 * k.lanes)) as term:
+            self._keep(self._vector(panel, term, 0), [k.constant(0)] * self._tile.vectors)
+        with k.repeat(0, steps) as step, k.repeat(0, k.lanes) as word:
+            source = self._vector(panel, step * (2 * k.lanes) + word, 0)
+            target = self._vector(copy, step * (parts * k.lanes) + word, 0)
             for v in range(self._tile.vectors):
-                first, second = pair = [
-                    k.select(term < terms, k.load(self._vector(panel, term, v)), k.constant(0))
-                    for term in ((step * 2 + i) * k.lanes + word for i in range(2))
-                ]
-                largest[0] = _largest(largest[0], pair)
+                first, second = (k.load(self._vector(source, term, v)) for term in (0, k.lanes))
                 for part, words in enumerate(split_pair(first, second, parts)):
-                    k.store(self._vector(copy, (step * parts + part) * k.lanes + word, v), words)
-        return largest[0]
+                    k.store(self._vector(target, part * k.lanes, v), words)
 
     def _multiply(self, matrix: Matrix, copy: _Copy, columns: Pointer, results: Pointer) -> None:
         k, pitch, vector = self._k, self._tile.step_bytes, self._k.lanes * FLOAT

@@ -192,7 +192,7 @@ class Image:
     def gather(self, first: Int, stop: Int) -> Pointer:
         """Takes in a batch of windows. Returns where row 0 would be."""
         start = self.start + first * -self.pitch
-        with self.k.repeat(first, stop) as pixel:
+        with self.k.repeat(first, stop + (STORED_ROWS - 1) & -STORED_ROWS) as pixel:
             self._fill(self.window(pixel), start + pixel * self.pitch, 1)
         return start
 
@@ -251,8 +251,8 @@ class Sums:
             )
 
     def within(self, pixel: Int) -> Int:
-        """The block's last pixel stands for those after it."""
-        return pixel.at_most(self.block.stop - 1)
+        """The block's last pixel stands for those after it. Gathered rows repeat it themselves."""
+        return pixel.at_most(self.block.stop - 1) if self._kernel.in_place else pixel
 
     def row(self, pixel: Int) -> list[Float]:
         offset = (self.image.row(pixel) - self.block.row) * self._tile.step_bytes
