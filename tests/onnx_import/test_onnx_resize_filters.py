@@ -1,10 +1,11 @@
 """Cubic, antialiased and cropping resizes, against ONNX's reference."""
 
 import numpy as np
+import onnx
 import pytest
 from instruction_sets import INSTRUCTION_SETS, using
 from onnx.reference import ReferenceEvaluator
-from onnx_sketch import Sketch, assert_close, optimized
+from onnx_sketch import Sketch, assert_close, optimized, run_onnxruntime
 
 import upfold
 from upfold.ir.interpreter import interpret
@@ -92,3 +93,30 @@ def test_streams_and_tiles(attributes, scale):
     pieces = [stream.push(piece) for piece in np.split(x, [1, 2, 30, 31, 200], -1)]
     assert_close(np.concatenate([*pieces, stream.flush()], -1), model(x))
     assert_close(model.map_tiles(x, tile=40), model(x))
+
+
+def of_bytes(dtype, scale, attributes):
+    text = f"""<ir_version: 9, opset_import: ["": 19]> g ({dtype}[1, 5, h, w] x) => ({dtype}[1, 5, ?, ?] y)
+    <float[4] scales = {{1, 1, {scale}, {scale}}}> {{ y = Resize<{attributes}>(x, "", scales) }}"""
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+@pytest.mark.also_on_opencl(every=1)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_linear_resize_of_bytes_is_cut_toward_zero(dtype):
+    x = np.random.default_rng(0).integers(0, 256, (1, 5, 9, 12)).astype(dtype)
+    source = of_bytes(dtype, 2, 'mode = "linear"')
+    np.testing.assert_array_equal(upfold.load(source)(x), run_onnxruntime(source, x)[0], strict=True)
+    model = upfold.load(of_bytes(dtype, 7, 'mode = "linear"'))
+    for value in np.array([3, 101, 127, 129, 255]).astype(dtype):
+        assert (model(np.full_like(x, value)) == value).all()
+
+
+@pytest.mark.also_on_opencl(every=1)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_cubic_resize_of_bytes_rounds_and_saturates(dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).choice([limits.min, 7, limits.max], (1, 5, 9, 12))
+    (exact,) = run_onnxruntime(of_bytes("float", 2, 'mode = "cubic"'), x.astype(np.float32))
+    y = upfold.load(of_bytes(dtype, 2, 'mode = "cubic"'))(x.astype(dtype))
+    assert y.dtype == dtype and np.abs(y - exact.clip(limits.min, limits.max)).max() <= 0.501

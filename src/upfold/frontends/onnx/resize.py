@@ -11,26 +11,44 @@ import numpy as np
 from upfold.algorithms.resize_filters import ResizeFilter
 from upfold.algorithms.resize_taps import Mode, Rounding
 from upfold.frontends.axes import positive_axes
-from upfold.frontends.onnx.call import Call
+from upfold.frontends.onnx.call import BYTES, Call
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
+from upfold.frontends.unsigned import held_offset
 from upfold.ir.composites.positions import iota
+from upfold.ir.composites.shaping import flip
 from upfold.ir.dims import Dims, Formula, Size, equal, select
 from upfold.ir.expr.core import Expr, where
+from upfold.ir.expr.functions import ceil, clamp, floor, nearest
 from upfold.ir.ops.resize import AspectPolicy, Coordinates, Resize, ResizeAxis
 from upfold.ir.values import Value, constant
 from upfold.support.errors import Unsupported
 
 _CROP = "tf_crop_and_resize"
 _UNCROPPED = tuple(name for name in get_args(Coordinates) if name != _CROP)
+_SLACK = 2.0**-13  # a few roundings at 255, so that a flat region is not cut to one less
 _FINEST_ROI = 1 << 24  # as a denominator, it holds what float32 can tell apart near 1
 
 
 def resize(b: Regions, node: Call) -> Value:
     op = resize_op(node, get_args(Coordinates))
+    if node.value().dtype in BYTES and not op.picks and op.coordinates != _CROP:
+        return _blend_bytes(b, op, node.value())
     x = node.value() if op.picks else node.real()
     return _crop_and_resize(b, node, op, x) if op.coordinates == _CROP else b.add(op, x)
+
+
+def _blend_bytes(b: Regions, op: Resize, x: Value) -> Value:
+    """As in operator-oriented models. The specification names no rounding, so it is ONNX Runtime's."""
+    limits, offset = np.iinfo(x.dtype), held_offset(x.dtype)
+
+    def stored(held: Expr) -> Expr:
+        y = held - offset
+        whole = nearest(y) if op.filter else where(y < 0, ceil(y - _SLACK), floor(y + _SLACK))
+        return clamp(whole, limits.min, limits.max) + offset
+
+    return b.stored_as(x.dtype, b.map(stored, b.add(op, b.unsigned(x), dtype="float32"), dtype="uint8"))
 
 
 def resize_op(node: Call, supported: Collection[Coordinates] = _UNCROPPED) -> Resize:
@@ -91,7 +109,7 @@ def _crop_and_resize(b: Regions, node: Call, op: Resize, x: Value) -> Value:
                 b, y, axis, wanted.positions, x.shape[axis], int(fill) if x.is_integer else fill
             )
         if start > end:
-            y = b.slice(y, axis, shape[axis] - 1, shape[axis], -1)
+            y = flip(b, y, [axis])
     return y
 
 
