@@ -210,7 +210,11 @@ def random_operators(count: int, seed: int, folder: Path) -> Iterator[tuple[str,
 def _described(given: Any) -> str:
     if isinstance(given, tuple):
         return shape_text(given)
-    return str(given.tolist()) if given.size <= 10 and given.dtype == np.int64 or given.shape == (4,) else f"const {shape_text(given.shape)}"
+    return (
+        str(given.tolist())
+        if given.size <= 10 and given.dtype == np.int64 or given.shape == (4,)
+        else f"const {shape_text(given.shape)}"
+    )
 
 
 def print_worst(run: Run, count: int) -> None:
