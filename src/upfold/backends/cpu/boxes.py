@@ -9,7 +9,7 @@ from upfold.backends.axes import AXES, Box, C, Y
 from upfold.backends.cpu import target as rates
 from upfold.backends.cpu.execution.task import TASK_ORDER
 from upfold.backends.cpu.kernels.storage import item_bytes
-from upfold.backends.cpu.stage import SAME, Footprint, Stage, Tensor, dtype_of
+from upfold.backends.cpu.stage import SAME, Footprint, Stage, Tensor, along, dtype_of
 from upfold.backends.cpu.target import Target
 from upfold.ir.values import Value
 from upfold.support.integers import ceil_div
@@ -21,6 +21,7 @@ _RUN_CYCLES = 150  # for the prefetcher to pick up a new run of memory
 _CONTENDED_CYCLES_PER_BYTE = 0.12  # where two threads write neighbouring runs
 _MOST_CONTENDED_CYCLES = 1500  # in one run
 _EXPOSED = 0.8  # the share of the time for fetching weights that arithmetic does not hide
+_UNHIDDEN = 0.25  # of the shorter one, where a stage streams its weights beside its arithmetic
 _SAFE_SHARE = 0.5  # of the second-level cache, that data can fill without any being pushed out
 _LAG = 0.1  # by this share of a task, the last thread finishes late
 _MOST_SCRATCH = 6 << 20  # for each thread; above it, saving memory may cost time
@@ -121,6 +122,15 @@ def best_cut(stage: Stage, extent: Box, tensors: Mapping[Value, Tensor], target:
             best = current
         elif current.cycles > 1.1 * best.cycles and current.scratch < target.l2_bytes / 2:
             break
+    if stage.streams_weights:
+        # Halving never gets here if its first steps are cheaper along pixels.
+        by_channels = price(along(C, min(threads, units[C])))
+        if (
+            by_channels.cycles < best.cycles
+            and by_channels.scratch <= target.l2_bytes
+            and by_channels.task_cycles <= _MOST_TASK_CYCLES
+        ):
+            best = by_channels
     return replace(cut, boxes=best.boxes, cycles=best.cycles)
 
 
@@ -152,6 +162,7 @@ class _Estimate:
             tensors,
         )
         self._l2_bytes, self._far = target.l2_bytes, target.far
+        self._weight_rate = target.far.memory if target.cold_weights else target.far.l3
 
     def in_cache(self, box: Box) -> float:
         self._cycles = self._streamed = self._local = self._workspace = self._weights = 0.0
@@ -179,9 +190,15 @@ class _Estimate:
         return cycles, int(scratch)
 
     def _add(self, stage: Stage, box: Box) -> None:
-        self._cycles += stage.cycles(box) + _STAGE_CYCLES
+        cycles, weights = stage.cycles(box), stage.weight_bytes * box[C]
+        if stage.streams_weights:
+            fetching = weights / self._weight_rate
+            cycles = max(cycles, fetching) + _UNHIDDEN * min(cycles, fetching)
+            self._streamed += min(weights, _SAFE_SHARE * self._l2_bytes)
+        else:
+            self._weights += weights
+        self._cycles += cycles + _STAGE_CYCLES
         self._workspace = max(self._workspace, stage.workspace(box, True))
-        self._weights += stage.weight_bytes * box[C]
         for source, reach, in_place in stage.inputs:
             if reach is None:
                 continue

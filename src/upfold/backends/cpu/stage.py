@@ -101,6 +101,7 @@ class Stage:
     # Bytes for a box: if it is aligned to `unit`, or else at most.
     workspace: Callable[[Box, bool], int] = lambda box, aligned: 0
     weight_bytes: int = 0  # for each output channel
+    streams_weights: bool = False  # whether it fetches large ones while it computes, and keeps none for long
     # Boxes should start at multiples of `unit`, less `shift`; along channels they must.
     unit: Box = (1, 1, 1, 1, 1)
     shift: Box = (0, 0, 0, 0, 0)

@@ -56,7 +56,7 @@ class MatrixDirect(Direct):
     def image_bytes(self, steps: int, planes: int, rows: int) -> int:
         """The workspace beyond `workspace`, for an image of so many `planes` for each part."""
         lanes = self.tile.lanes
-        rows += 4 * lanes
+        rows += 1 + (2 * lanes if self.in_place else -rows % (2 * lanes))
         return steps * Step.size + rows * (planes * self.parts * lanes + 1) * FLOAT + 3 * CACHE_LINE
 
     @property

@@ -26,8 +26,8 @@ from upfold.support.types import Array
 # The parts may err by 3e-5, and each of a step's three additions by 6e-8 of the sum. upfold promises 1e-4.
 _MOST_SPLIT_STEPS = 384
 # For one product of 32 x 32 sums. On Sapphire and Emerald Rapids it took 70 on an idle core, but up to 300 on
-# busy hosts, which slowed vector code far less. So a transform wins a near tie.
-BLOCK_PRODUCT_CYCLES = 144
+# busy hosts, which slowed vector code far less. So where transforms compete, they get the benefit of a doubt.
+BLOCK_PRODUCT_CYCLES, _DOUBT = 110, 1.3
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,18 @@ class MatrixMethod(DirectMethod):
     def most_steps(self) -> int:
         return max(map(prod, self._runs))
 
+    @property
+    def _window_bytes(self) -> int:
+        return self.most_steps * self._step_words * FLOAT
+
+    @property
+    def _streams_weights(self) -> bool:
+        return self._window_bytes * self.problem.columns > self.problem.target.l2_bytes // 8
+
     @cached_property
     def _batch(self) -> int:
-        row, height = self.most_steps * self._step_words * FLOAT, 2 * self.tile.lanes
-        if row * self.problem.columns <= self.problem.target.l2_bytes // 8:
+        row, height = self._window_bytes, 2 * self.tile.lanes
+        if not self._streams_weights:
             return height
         # Enough blocks to hide the way of the weights from the last cache, if the second holds their image.
         return min(max(self.problem.target.l2_bytes * 5 // 8 // (row * height), 2), 8) * height
@@ -133,7 +141,10 @@ class MatrixMethod(DirectMethod):
             return stage.workspace(box, aligned) + kernel.image_bytes(steps, planes, rows)
 
         return replace(
-            stage, description=stage.description + " in place" * self.in_place, workspace=workspace
+            stage,
+            description=stage.description + " in place" * self.in_place,
+            workspace=workspace,
+            streams_weights=self._streams_weights,
         )
 
     def _cycles(self, finish: Finish, regions: int) -> Callable[[Box], float]:
@@ -142,6 +153,7 @@ class MatrixMethod(DirectMethod):
         steps = sum(map(prod, self._runs)) / phases
         moves = sum(steps for _, steps in self._runs) / phases if self.in_place else steps
         multiplying = steps * (2 * parts - 1) * (1 + tile.vectors) / 3 * BLOCK_PRODUCT_CYCLES
+        multiplying *= _DOUBT if parts > 1 and _shares_inputs(problem) else 1
         storing = height * tile.vectors * (2 + parts / 2 + finish.formula.operations / 2)
         per_block = max(multiplying, storing) + 0.3 * min(multiplying, storing) + 100
         per_channel = ceil_div(problem.columns, tile.columns) * per_block / channels
@@ -153,7 +165,8 @@ class MatrixMethod(DirectMethod):
             # A block skips a halo that is longer than it.
             rows = box[N] * z * (y * (x + min(halos[2], tile.rows)) + min(halos[1] * x, tile.rows))
             moving = box[N] * (z + halos[0]) * (y + halos[1]) * (x + halos[2]) * per_row
-            blocks = max(ceil_div(rows, tile.rows) / 2, 0.75)
+            whole, half = divmod(ceil_div(rows, tile.rows), 2)
+            blocks = whole + 0.7 * half
             return phases * (blocks * per_channel * box[C] + (moving + 800) * ceil_div(box[C], channels))
 
         return cycles
@@ -205,7 +218,11 @@ def _both_ways(kind: type[MatrixMethod], problem: Problem, arithmetic: Arithmeti
     isa = problem.target.isa
     tile = DotTile(isa.lanes, min(problem.columns, 2 * isa.lanes), 1, isa, arithmetic)
     yield kind(problem, tile)
-    shares_inputs = problem.longest_sum > problem.depth and all(axis[0].in_step == 1 for axis in problem.axes)
-    if shares_inputs and problem.groups == 1:
+    if _shares_inputs(problem) and problem.groups == 1:
         # As if it were padded, its source is then a dense copy.
         yield kind(replace(problem, bordered=True), tile, in_place=True)
+
+
+def _shares_inputs(problem: Problem) -> bool:
+    """Whether the windows of neighbouring outputs are one pixel apart, and overlap."""
+    return problem.longest_sum > problem.depth and all(axis[0].in_step == 1 for axis in problem.axes)

@@ -103,15 +103,23 @@ def best_method(geometry: Geometry, size: Box, target: Target, exact: bool) -> M
         )
 
     # Direct methods have the smallest weights and units, which may be what many threads need.
-    finalists = [method for index, method in enumerate(methods) if index < _FINALISTS or method.exact]
+    finalists = [
+        method
+        for index, method in enumerate(methods)
+        if index < _FINALISTS or method.exact or _uses_matrices(method)
+    ]
     best, least = finalists[0], price(finalists[0])
     for method in finalists[1:]:
         # Cutting into boxes only adds work, so most finalists cannot win, and need no search.
         if prod(uncut[method] / threads for threads in counts) < least and (cost := price(method)) < least:
             best, least = method, cost
-    if best.name.endswith("matrix unit") and matrix_unit_is_refused():
+    if _uses_matrices(best) and matrix_unit_is_refused():
         return best_method(geometry, size, replace(target, isa=replace(target.isa, matrix_unit=False)), exact)
     return best
+
+
+def _uses_matrices(method: Method) -> bool:
+    return method.name.endswith("matrix unit")
 
 
 def _reads_outside(window: Window, pads: tuple[int, int]) -> bool:
