@@ -68,7 +68,7 @@ def unique(b: Builder, x: Value, axis: int, size_of: SizeOf, sort: bool = True) 
     before = take(order, b.map(lambda i: functions.relu(i - 1), places))
 
     def differs(place: Expr, x: Expr, before: Expr) -> Expr:
-        same = equal(x, before) | ~(equal(x, x) | equal(before, before))
+        same = equal(x, before) | (functions.is_nan(x) & functions.is_nan(before))
         return convert(~same | equal(place, 0), "int64")
 
     opens = statistics.reduce(b, "max", b.map(differs, places, take(rows, order), take(rows, before)), [1])

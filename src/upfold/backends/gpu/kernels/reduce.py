@@ -57,7 +57,9 @@ class Totals:
             value = k.let(value.to(total.type))
             if self._statistic in ("max", "min"):
                 beats = total < value if self._statistic == "max" else value < total
-                k.set(total, select(beats | ~value.equals(value), value, total))
+                if self.kind.startswith("float"):
+                    beats |= call("isnan", "bool", value)
+                k.set(total, select(beats, value, total))
                 continue
             if not self.errors:
                 k.set(total, _combined(total, "*" if self._statistic == "prod" else "+", value))
