@@ -54,32 +54,25 @@ def _row_axis(node: Node, layouts: Layouts) -> int:
 
 def _may_join(node: Node, group: list[Node], layouts: Layouts) -> bool:
     last, axis = group[0], _row_axis(group[0], layouts)
-    if (
-        axis < 0
-        or node.output.dtype not in _FLOATS
-        or layouts.orders[node.output] != layouts.orders[last.output]
-    ):
-        return False
-    for member in (node, last):
-        if not (
-            isinstance(member.op, Map)
-            or (
-                isinstance(member.op, Reduce)
-                and member.op.axes == (axis,)
-                and member.inputs[0].shape[axis] != 1
-            )
-        ):
-            return False
-    lengths = {x.shape[axis] for member in (node, *group) for x in member.inputs}
     return (
-        with_item(node.output.shape, axis, 1) == with_item(last.output.shape, axis, 1)
-        and len(lengths - {1}) <= 1
-        and all(_is_float32(member) for member in (node, last))
+        axis >= 0
+        and layouts.orders[node.output] == layouts.orders[last.output]
+        and _works_on_rows(node, axis)
+        and _works_on_rows(last, axis)
+        and with_item(node.output.shape, axis, 1) == with_item(last.output.shape, axis, 1)
+        and len({x.shape[axis] for member in (node, *group) for x in member.inputs} - {1}) <= 1
     )
 
 
-def _is_float32(node: Node) -> bool:
-    return node.op.expr.type == "float32" if isinstance(node.op, Map) else node.inputs[0].dtype in _FLOATS
+def _works_on_rows(node: Node, axis: int) -> bool:
+    """And in float32, as the kernel does."""
+    x, makes_floats = node.inputs[0], node.output.dtype in _FLOATS
+    match node.op:
+        case Map(expr):
+            return makes_floats and expr.type == "float32"
+        case Reduce(_, axes):
+            return makes_floats and x.dtype in _FLOATS and axes == (axis,) and x.shape[axis] != 1
+    return False
 
 
 def _fused(nodes: list[Node], axis: int) -> Node:

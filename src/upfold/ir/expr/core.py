@@ -6,7 +6,7 @@ int32 if it fits, and a Python float as float32. Integers wrap around.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, TypeVar, get_args
@@ -251,6 +251,24 @@ def interpret(
             case Apply(_, arguments):
                 values[node] = primitive(node, [values[a] for a in arguments])
     return values[root]
+
+
+class Spellings:
+    """Gives equal numbers to expressions that are spelled alike. They themselves compare by identity."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def __call__(self, root: Expr) -> int:
+        return interpret(
+            root,
+            lambda x: self._number("operand", x.index, x.type),
+            lambda x: self._number("scalar", repr(x.value), x.type),  # which tells -0.0 from 0.0
+            lambda x, arguments: self._number(x.primitive, x.type, *arguments),
+        )
+
+    def _number(self, *key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
 
 
 def substitute(root: Expr, operands: Sequence[Expr]) -> Expr:

@@ -1,6 +1,5 @@
 """Find a product, a softmax and a product, however a file spelled them, so that no score reaches memory."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -13,8 +12,8 @@ from upfold.ir.expr.core import (
     Expr,
     Operand,
     Scalar,
+    Spellings,
     at_least,
-    interpret,
     substitute,
     where,
     where_less,
@@ -24,7 +23,7 @@ from upfold.ir.ops.attention import Attention
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.dot import Dot
 from upfold.ir.ops.map import Map
-from upfold.ir.ops.reduce import Reduce
+from upfold.ir.ops.reduce import Reduce, Statistic
 from upfold.ir.ops.view import Reshape, Transpose
 from upfold.ir.passes.base import Rewriter, graph_pass
 from upfold.ir.values import Value
@@ -91,38 +90,24 @@ def _softmax(b: Rewriter, weights: Value) -> tuple[Value, Expr, list[Node]] | No
             pass
         case _:
             return None
-    nodes = [middle, last]
-    for at, value, source, op in ((0, top, scores, "max"), (2, total, powers, "sum")):
-        match b.feeder(value):
-            case Node(Reduce(statistic, axes), (x,)) as node if (statistic, axes, x) == (
-                op,
-                (x.rank - 1,),
-                source,
-            ):
-                nodes.insert(at, node)
-            case _:
-                return None
+    largest, summed = _along_rows(b, top, "max", scores), _along_rows(b, total, "sum", powers)
+    if not (largest and summed):
+        return None
+    spelled = Spellings()
     for (exponent, last_step, quotient), exp in product(_FORMS, (functions.exp_of_negative, functions.exp)):
-        if _is_same(result, last_step) and _is_same(power, exp(exponent)):
-            return scores, quotient, nodes
+        if spelled(result) == spelled(last_step) and spelled(power) == spelled(exp(exponent)):
+            return scores, quotient, [largest, middle, summed, last]
     return None
 
 
-def _is_same(a: Expr, b: Expr) -> bool:
-    numbers: dict[Hashable, int] = {}
-
-    def number(*key: Hashable) -> int:
-        return numbers.setdefault(key, len(numbers))
-
-    def whole(expr: Expr) -> int:
-        return interpret(
-            expr,
-            lambda x: number("operand", x.index, x.type),
-            lambda x: number("scalar", x.value, x.type),
-            lambda x, arguments: number(x.primitive, x.type, *arguments),
-        )
-
-    return whole(a) == whole(b)
+def _along_rows(b: Rewriter, value: Value, statistic: Statistic, source: Value) -> Node | None:
+    """The node that makes `value`, if that is this statistic of `source`."""
+    node = b.feeder(value)
+    return (
+        node
+        if node and (node.op, node.inputs) == (Reduce(statistic, (source.rank - 1,)), (source,))
+        else None
+    )
 
 
 def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:

@@ -7,7 +7,7 @@ quick to run, but every step is planned for each new size.
 from collections.abc import Hashable
 from functools import partial
 
-from upfold.ir.expr.core import Apply, Expr, nodes
+from upfold.ir.expr.core import Spellings
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.map import Map
@@ -23,13 +23,13 @@ def share_indices(graph: Graph) -> Graph:
     if not any(node.output.dtype == "int64" for node in graph.nodes):
         return graph
     b = Rewriter(graph)
-    return Rewriter(b.run(partial(_stacked_part, b))).run(partial(_repeated, {}))
+    return Rewriter(b.run(partial(_stacked_part, b))).run(partial(_repeated, {}, Spellings()))
 
 
-def _repeated(first: dict[Hashable, Value], node: Node) -> Value | None:
+def _repeated(first: dict[Hashable, Value], spelled: Spellings, node: Node) -> Value | None:
     if node.output.dtype != "int64":
         return None
-    op = _spelled(node.op.expr) if isinstance(node.op, Map) else node.op
+    op = spelled(node.op.expr) if isinstance(node.op, Map) else node.op
     earlier = first.setdefault((op, *map(_identity, node.inputs)), node.output)
     return None if earlier is node.output else earlier
 
@@ -55,15 +55,3 @@ def _identity(x: Value) -> Hashable:
     if not x.is_known or x.array.size > _MOST_COMPARED:
         return x
     return x.dtype, x.shape, x.array.tobytes() if x.is_constant else tuple(x.array.flat)
-
-
-def _spelled(root: Expr) -> Hashable:
-    """Expressions themselves compare by identity."""
-    places = {part: place for place, part in enumerate(nodes(root))}
-
-    def word(part: Expr) -> Hashable:
-        if isinstance(part, Apply):
-            return part.primitive, part.type, *(places[argument] for argument in part.arguments)
-        return repr(part)
-
-    return tuple(map(word, places))

@@ -31,15 +31,10 @@ def rowwise_stage(op: Rowwise, node: Node, order: Order, specializer: Specialize
         specializer.assume(less(longest, size))
     is_long = specializer.assume(less(MOST_PLAIN_TERMS * target.lanes, size))
     passes, scalars = _passes(op, node.inputs, bool(is_long))
-    long = [
-        axis for axis, size in zip(tensor_axes(spanning.rank), node.output.shape, strict=True) if size != 1
-    ]
-    across = max(set(long) - {order[-1]}, key=order.index, default=order[-2])
-    kernel, pitch, inner = (
-        Rows(order, across, passes),
-        target.vectors(longest) * target.vector_bytes,
-        order[-1],
-    )
+    *outer, inner = order
+    long = {axis for axis, n in zip(tensor_axes(spanning.rank), node.output.shape, strict=True) if n != 1}
+    across = next((axis for axis in reversed(outer) if axis in long), outer[-1])
+    kernel, pitch = Rows(order, across, passes), target.vectors(longest) * target.vector_bytes
     # Rows that are read only once need not stay in the cache.
     block = target.lanes if len(passes) == 1 else min(max(L1_BYTES // (2 * length * FLOAT), 1), target.lanes)
     per_row = sum(
