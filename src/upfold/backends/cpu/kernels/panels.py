@@ -57,9 +57,9 @@ def pair_steps(k: Builder, panel: Pointer, steps: Int, pitch: Int | int, small: 
     with k.when((steps & 1) > 0), k.repeat(0, pitch, k.lanes * FLOAT) as at:
         k.store(panel + (steps * pitch + at), k.constant(0))
     with k.loop(0, (steps + 1 >> 1) * pitch, pitch) as start, _vectors(k, pitch) as offsets:
-        for at in offsets:
-            even, odd = (rounded(k, k.load(panel + (start * 2 + at) + step)) for step in (0, pitch))
-            k.write(panel + (start + at), even.shuffle(picks, odd))
+        for offset in offsets:
+            even, odd = (rounded(k, k.load(panel + (start * 2 + offset) + step)) for step in (0, pitch))
+            k.write(panel + (start + offset), even.shuffle(picks, odd))
 
 
 @contextmanager
