@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from graphs import conv, normal, program
+from graphs import built, conv, normal, program
 from guard_pages import guarded
 
 import upfold
@@ -15,6 +15,7 @@ from upfold.ir.ops.indexing import Gather, Scatter
 from upfold.ir.ops.scan import Scan
 from upfold.ir.ops.sort import ArgSort, Ranking
 from upfold.ir.values import constant
+from upfold.support.errors import Unsupported
 
 pytestmark = pytest.mark.also_on_opencl(every=3)
 TYPES = ["float32", "float16", "float64", "int64", "uint64", "int32", "uint32", "int8", "bool"]
@@ -291,3 +292,8 @@ def test_wild_coordinates_read_nothing_astray(interpolation, padding):
         np.testing.assert_allclose(got[..., 6:, 6:], interpret(graph, [x, grid])[0][..., 6:, 6:], atol=1e-6)
         if padding == "zeros":
             assert not got[..., 1:6, 6:].any()
+
+
+def test_booleans_have_no_running_totals():
+    with pytest.raises(Unsupported, match="type bool"):
+        built(lambda b, x: b.add(Scan(0), x), [4], dtype="bool")

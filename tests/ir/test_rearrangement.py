@@ -10,6 +10,7 @@ from graphs import built, conv, normal, program
 from upfold.ir.composites import norms
 from upfold.ir.expr import functions
 from upfold.ir.interpreter import interpret
+from upfold.ir.ops.concat import Concat
 from upfold.ir.ops.conv import Conv, Filter
 from upfold.ir.ops.resize import Resize
 from upfold.ir.ops.view import Reshape
@@ -103,3 +104,11 @@ def test_a_dense_block_copies_nothing():
         return conv(b, b.concat(parts, 1), 4)
 
     assert "copy" not in check(built(network, (1, 16, None, None)), normal(1, 16, 9, 11))
+
+
+def test_a_narrow_concatenation_does_not_round_a_longer_one():
+    def network(b, x):
+        return [b.add(Concat(0), x, x, dtype="float16"), b.concat([x, x, x], 0)]
+
+    x = normal(50)
+    np.testing.assert_array_equal(program(built(network, x.shape)).run((x,))[1], np.tile(x, 3))

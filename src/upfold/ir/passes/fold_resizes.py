@@ -75,7 +75,8 @@ def _share(conv: Filter, concat: Node, parts: Iterable[int], bias: Array | None)
 
 def _split_pointwise(b: Rewriter, conv: Filter, concat: Node, sizes: Sizes) -> Value | None:
     """As in a decoder that joins several scales."""
-    small, plain = [], []
+    small: list[tuple[Filter, Node]] = []
+    plain = []
     for index, (channels, resize) in enumerate(
         zip(_channels(concat), map(b.feeder, concat.inputs), strict=True)
     ):
