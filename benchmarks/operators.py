@@ -210,11 +210,8 @@ def random_operators(count: int, seed: int, folder: Path) -> Iterator[tuple[str,
 def _described(given: Any) -> str:
     if isinstance(given, tuple):
         return shape_text(given)
-    return (
-        str(given.tolist())
-        if given.size <= 10 and given.dtype == np.int64 or given.shape == (4,)
-        else f"const {shape_text(given.shape)}"
-    )
+    is_setting = given.size <= 10 and (given.dtype == np.int64 or given.shape == (4,))
+    return str(given.tolist()) if is_setting else f"const {shape_text(given.shape)}"
 
 
 def print_worst(run: Run, count: int) -> None:
@@ -231,8 +228,7 @@ def print_worst(run: Run, count: int) -> None:
         for ratio, result in timed[:count]
     ]
     print_table(["Operator", "ONNX Runtime, µs", "upfold, µs", "Ratio"], rows)
-    ratios = [ratio for ratio, _ in timed]
-    print(
-        f"Geometric mean {geometric_mean(ratios):.2f}; {sum(r < 0.9 for r in ratios)} of {len(ratios)} under 0.9."
-    )
+    if ratios := [ratio for ratio, _ in timed]:
+        slow = sum(ratio < 0.9 for ratio in ratios)
+        print(f"Geometric mean {geometric_mean(ratios):.2f}; {slow} of {len(ratios)} under 0.9.")
     print_caveats(run)
