@@ -30,7 +30,7 @@ class MatrixRecord(DirectRecord):
 class Step(Record):
     rows = Number()  # its offset in the image
     inputs = Number()  # and in a window
-    words = Number()  # from there to the end of the run
+    left = Number()  # words, from there to the end of the run
 
 
 class Block(Record):
@@ -160,7 +160,7 @@ class Image:
         with k.repeat(0, record.depth.ceil_div(words)) as turn, k.repeat(0, runs) as run:
             index, inputs = turn * runs + run, Term.at(k, terms[0], run).inputs
             step = self.step(index)
-            step.inputs, step.words = inputs + turn * words * FLOAT, record.depth - turn * words
+            step.inputs, step.left = inputs + turn * words * FLOAT, record.depth - turn * words
             step.rows = (
                 turn * kernel.parts * self.plane + self._in_pixels(inputs - corner) * self.pitch
                 if kernel.in_place
@@ -202,7 +202,7 @@ class Image:
             step = self.step(index)
             start, target = window + step.inputs, row + step.rows
             words = [
-                k.load(start + i * self.pitch, step.words - i * k.lanes if kernel.ragged else None)
+                k.load(start + i * self.pitch, step.left - i * k.lanes if kernel.ragged else None)
                 for i in range(kernel.parts)
             ]
             for i, part in enumerate(kernel.as_parts(words)):

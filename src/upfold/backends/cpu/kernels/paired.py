@@ -15,7 +15,7 @@ from upfold.backends.cpu.codegen.records import Address, Number
 from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term, after_lists, listed
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.shuffles import across_lanes
-from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Count
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Carry, Count
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.integers import ceil_div
 
@@ -126,8 +126,9 @@ class _Rows:
     def _gather(self, pixel: Pointer, terms: tuple[Pointer, Int], row: Pointer) -> Int:
         """Lays a pixel's runs end to end, times their factors. Returns the bits of its size."""
         k, record = self._k, self._record
-        size, state = record.depth * FLOAT, [k.constant(0), k.constant(0), k.integer(0)]
-        whole, factors = size & -self._vector, record.factors
+        size, factors = record.depth * FLOAT, record.factors
+        whole = size & -self._vector
+        state: Carry = [k.constant(0), k.constant(0), k.integer(0)]
 
         def take(source: Pointer, offset: Int, count: Count) -> None:
             value = k.load(source + offset, count) * k.load(factors + (state[2] + offset))
@@ -150,7 +151,7 @@ class _Rows:
     def _spread(self, row: Pointer, factor: Float, target: Pointer) -> Float:
         """Scales a gathered row into its places. Returns the sum of its pairs' products."""
         k, triples = self._k, self._record.triples
-        state = [k.constant(0), target]
+        state: Carry = [k.constant(0), target]
         with k.repeat(0, triples, k.lanes, state) as index:
             parts = [k.load(row + (index + triples * i) * FLOAT, triples - index) * factor for i in range(3)]
             for i, part in enumerate(parts):
@@ -163,7 +164,7 @@ class _Rows:
     ) -> list[Float]:
         """A tile's sums through the end of a span of triples. Each span is summed by itself, for accuracy."""
         k, tile = self._k, self._tile
-        state = [*[k.constant(0)] * tile.sum_count, *ahead]
+        state: Carry = [*[k.constant(0)] * tile.sum_count, *ahead]
         with k.repeat(*span, k.lanes, state) as index:
             start = self._packed + (first * self._row_bytes + index * (self._block // k.lanes))
             sources = [start + i * self._vector for i in range(3 * tile.rows)]

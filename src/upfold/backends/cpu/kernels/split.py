@@ -86,7 +86,7 @@ class SplitDirect(MatrixDirect):
         with k.repeat(0, image.step_count, 1, totals) as index:
             step, partial = image.step(index), [k.constant(0)] * vectors
             weights = sums.block.panel + (index * self.step_bytes + self.tile.step_bytes)
-            with k.repeat(0, step.words.at_most(2 * k.lanes), 1, partial) as term:
+            with k.repeat(0, step.left.at_most(2 * k.lanes), 1, partial) as term:
                 value = k.broadcast(image.window(pixel) + (step.inputs + term * FLOAT))
                 shift = k.select(term < k.lanes, k.integer(16, "i32"), k.integer(0, "i32"))
                 for v, total in enumerate(partial):

@@ -8,7 +8,7 @@ from upfold.backends.cpu.isa.features import matrix_unit_is_refused
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.attention import Attend
 from upfold.backends.cpu.kernels.dot import DotTile
-from upfold.backends.cpu.kernels.formula import compile_formula
+from upfold.backends.cpu.kernels.formula import OperandKind, compile_formula
 from upfold.backends.cpu.kernels.matrix_attention import MatrixAttend
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
 from upfold.backends.cpu.lowering.matrix import BLOCK_PRODUCT_CYCLES
@@ -32,12 +32,13 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
     (queries, keys, values, *operands), isa, lanes = node.inputs, target.isa, target.lanes
     depth, width = (specializer.assume(x.shape[-1]) for x in (keys, values))
     axis, length = tensor_axes(keys.rank)[op.axis], specializer.sizes[keys.shape[op.axis]]
-    (score, power, quotient), numbers = zip(
-        compile_formula(op.score, ("full",) * (1 + len(operands))),
+    kinds: tuple[OperandKind, ...] = ("full",) * (1 + len(operands))
+    formulas = [
+        compile_formula(op.score, kinds),
         compile_formula(functions.exp_of_negative(Operand(0) - Operand(1)), ("full", "full")),
         compile_formula(op.quotient, ("full", "full")),
-        strict=True,
-    )
+    ]
+    score, power, quotient = (formula for formula, _ in formulas)
     settings = axis, min(ceil_div(depth * FLOAT, CACHE_LINE), 4), score, power, quotient
     rounds = target.precision == "bfloat16"
     pairs = rounds and isa.bfloat16_dots and depth > 0 and depth % 2 == 0
@@ -71,7 +72,7 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
         lambda: [Call(kernel)],
         cycles,
         NCHW,
-        (op.scale, *(number for some in numbers for number in some)),
+        (op.scale, *(number for _, some in formulas for number in some)),
         workspace=lambda box, aligned: kernel.workspace(depth, width),
         unit=tuple({X: max(width, 1), axis: kernel.tile.columns}.get(other, 1) for other in AXES),
         multiple=along(X, max(width, 1)),  # it makes whole rows, also for a reader that wants less

@@ -82,7 +82,7 @@ def _balanced(weights: Array) -> tuple[Array, Array, Array]:
     squares = np.einsum("tc,tc->t", weights, weights, dtype=np.float64) / weights.shape[1]
     factors = np.ldexp(np.float32(squares > 0), np.frexp(np.sqrt(squares))[1].clip(-125) - 1)
     # Inputs after a ReLU all have one sign, and their pairs' products would add up.
-    factors *= np.random.default_rng(0).choice(np.float32([-1, 1]), len(weights))
+    factors *= np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(weights))
     balanced = np.multiply(weights, _reciprocals(factors)[:, None], order="C")
     sizes = np.abs(balanced)
     bits: Any = size_bits(sizes.max(axis=0).view(np.int32), sizes.sum(axis=0).view(np.int32))
