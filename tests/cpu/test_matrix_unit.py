@@ -1,7 +1,5 @@
 """Convolution on AMX, or where the processor lacks that, on its emulation."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from forcing import forcing_boxes, forcing_method
@@ -12,11 +10,10 @@ from instruction_sets import LINUX
 from matrix_unit_emulation import using_a_matrix_unit
 from method_sample import with_weights
 from object_files import undefined_symbols
-from problems import BYTES, LAYERS, Problem, problems
+from problems import BYTES, Problem, problems
 from uneven_data import assert_accurate_everywhere
 
 import upfold
-from upfold import reference
 from upfold.backends.cpu.codegen.jit import assembly, compile_object
 from upfold.backends.cpu.isa import ALL_SETS, available_sets
 
@@ -44,21 +41,17 @@ def test_sums_are_exact(name, data, seed):
 @given(data=st.data(), seed=st.integers(0, 1000))
 def test_bfloat16_layers(name, data, seed):
     operators = ["conv_transpose"] if "stacked" in name else ["conv", "conv_transpose"]
-    problem = replace(data.draw(problems(operators)), activation=None)
+    problem = data.draw(problems(operators))
     with using_a_matrix_unit(), forcing_method(name, seed) as used:
-        layer, cut_layer = (
-            LAYERS[problem.operator](*problem.weights, **problem.options, precision="bfloat16")
-            for _ in range(2)
-        )
+        layer, cut_layer = (problem.layer(precision="bfloat16") for _ in range(2))
         layer.explain(problem.x.shape)
         assume(used)
-        y, exact = (
-            layer(problem.x),
-            getattr(reference, problem.operator)(problem.x, *problem.weights, **problem.options),
-        )
-        assert np.linalg.norm(y - exact) <= 1e-2 * np.linalg.norm(exact)
+        problem.check(y := layer(problem.x), precision="bfloat16")
         with forcing_boxes(seed):
             np.testing.assert_array_equal(cut_layer(problem.x), y)
+        spoiled = problem.x.copy()
+        spoiled.flat[seed * 7919 % spoiled.size] = (np.nan, np.inf)[seed % 2]
+        problem.check(layer(spoiled), spoiled, "bfloat16")
 
 
 LARGEST = float(np.finfo(np.float32).max)

@@ -4,13 +4,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+from bfloat16_emulation import HOST, Emulated
+
 from upfold.backends.cpu import program
-from upfold.backends.cpu.isa import available_sets
-from upfold.backends.cpu.isa.base import Isa
 from upfold.backends.cpu.llvm.values import Int
 
 ROW, REGISTER = 64, 1024
-HOST = next(iter(available_sets().values()))
 
 
 def flushed(k, x):
@@ -18,12 +17,8 @@ def flushed(k, x):
 
 
 @dataclass(frozen=True)
-class InLoops(Isa):
-    def flush_subnormals(self, k):
-        return HOST.flush_subnormals(k)
-
-    def restore_mode(self, k, mode):
-        HOST.restore_mode(k, mode)
+class InLoops(Emulated):
+    bfloat16_dots: bool = False
 
     def dot_quads(self, total, a, b, signed):
         for shift in (0, 8, 16, 24):
