@@ -150,6 +150,7 @@ def test_planar_phases_stay_in_registers(isa, channels):
 def test_neon_multiplies_by_lane_or_in_blocks(isa):
     bytes_ = r"^(u?smmla)" if isa.block_dots else f"^sdot{LANE}"
     wanted = {Arithmetic.FLOATS: f"^fmla{LANE}", Arithmetic.PAIRS: f"^smlal{LANE}"}
+    wanted[Arithmetic.BFLOAT16] = f"^(bfmmla|bfdot{LANE})"
     for arithmetic in [a for a in Arithmetic if a.is_supported(isa)]:
         tile, pattern = (
             best_tile(64, 1, 64, 256, arithmetic, host_target(isa)),
@@ -188,7 +189,7 @@ def test_neon_clamps_and_narrows_four_vectors_to_one():
     problem = with_dtype(Problem("conv", (1, 16, 20, 20), (16, 16, 1, 1), layout="channels_last"), "int8")
     listing = assembly(NEON, kernel_named("Direct", problem, NEON), LINUX).splitlines()
     vectors = count(r"scvtf\sv", listing)
-    assert count(r"fmax\s", listing) == count(r"fmin\s", listing) == vectors > 0
+    assert count(r"smax\sv", listing) == count(r"smin\sv", listing) == vectors > 0
     assert 4 * count("uzp1|xtn", listing) == 3 * vectors
 
 
@@ -205,7 +206,7 @@ def test_statistics_products_and_copies_call_no_library(isa, dtype):
     mean, top = Totals("mean", in_float64=True), Totals("max", in_float64=False)
     kernels = [
         Pooling(mean, isa.lanes, 4, False),
-        *(Reduction(totals, NCHW, axis) for totals in (mean, top) for axis in (Y, X)),
+        *(Reduction(totals, NCHW, axis, 4) for totals in (mean, top) for axis in (Y, X)),
         StridedCopy(NCHW),
         MatrixProduct(DotTile(4, 2 * isa.lanes, 1, isa, Arithmetic.FLOATS), Y),
     ]

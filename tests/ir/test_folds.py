@@ -111,7 +111,7 @@ def test_scales_away_from_convolutions_stay_as_written(s, x):
 )
 def test_zero_padding_folds(s, x, pads, value, mode, folds):
     y = s.conv(s.node("Pad", x, pads, value, mode=mode), 4, 8, (3, 3), pads=[0, 1, 1, 0], strides=[2, 2])
-    check(s, [y], [CONV] if folds else ["Pad", CONV])
+    check(s, [y], [CONV] if folds else ["Pad", *["Slice"] * (min(pads) < 0), CONV])
 
 
 def test_a_crop_folds_into_a_transposed_convolution(s, x):

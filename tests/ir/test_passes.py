@@ -93,7 +93,7 @@ def test_maps_fuse_and_absorb_a_broadcast():
     check(fuse_maps, built(network, [2, "W"]), (2, 5), printed)
 
 
-def test_attention_copies_nothing_but_its_merged_heads():
+def test_attention_copies_nothing():
     def network(b, x):
         batch, length, width = x.shape
         heads = b.reshape(
@@ -106,9 +106,7 @@ def test_attention_copies_nothing_but_its_merged_heads():
         return products.matmul(b, merged, constant(normal(width, width)))
 
     steps = program(built(network, ["N", "T", 32])).explain([(2, 50, 32)])
-    assert [method for step in steps for method in step.methods if "copy" in method or "to N" in method] == [
-        "copy"
-    ]
+    assert not [method for step in steps for method in step.methods if "copy" in method or "to N" in method]
 
 
 def two_maps():

@@ -12,7 +12,7 @@ from text_detectors import DETECTORS, installed_file, scanned_page
 
 import upfold
 from upfold.frontends.source import read_source
-from upfold.frontends.tflite.file import read_model
+from upfold.frontends.tflite.file import read_entry
 
 FOLDER = os.environ.get("UPFOLD_TEST_MODELS")
 
@@ -44,7 +44,7 @@ def test_an_8_bit_model_gives_the_same_bits(name, request):
         on_gpu_or_asked(request)
     path = Path(FOLDER, f"{name}.tflite")
     # The first three blocks hold each kind of layer but the last few.
-    outputs = None if can_take_long(request) else read_model(read_source(path)).operators[11].outputs
+    outputs = None if can_take_long(request) else read_entry(read_source(path), None)[0].operators[11].outputs
     model, on_cpu = (upfold.load(path, outputs=outputs, device=each) for each in ("opencl", "cpu"))
     (info,) = model.inputs
     page = scanned_page(info.shape[2], info.shape[1])

@@ -59,6 +59,7 @@ class Lowering:
         activation = work[1].op.expr if work[1:] and isinstance(work[1].op, Map) else None
         # A lone layer is cheap to plan at each size, pays for its conversions, and has its own accuracy.
         alone = len(work) <= 1 or bool(activation and len(work) == 2 and work[1].inputs == work[0].outputs)
+        alone &= not any(isinstance(node.op, Attention) for node in work)  # which stands for a chain
         free = not alone and not tuned and any(is_symbolic(x.shape) for x in graph.inputs)
         self.varied = free and any(is_symbolic(x.shape[1:]) for x in graph.inputs)
         nominal = rough_size if self.varied else batch_class if free else close_size
