@@ -55,10 +55,8 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
             and all(specializer.assume(less(shortest - 1, x.shape[op.axis])) for x in (queries, keys))
             and not matrix_unit_is_refused()
         ):
-            kernel, multiplying = (
-                MatrixAttend(replace(tile, columns=2 * lanes), *settings, parts),
-                on_matrices,
-            )
+            kernel = MatrixAttend(replace(tile, columns=2 * lanes), *settings, parts)
+            multiplying = on_matrices
     per_vector = (length + 4 * lanes) * (multiplying + _SOFTMAX_CYCLES + score.operations)
     per_copy = kernel.shares_copies * length * target.vectors(depth + width) * _COPY_CYCLES
 

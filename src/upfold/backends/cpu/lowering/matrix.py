@@ -27,12 +27,13 @@ from upfold.support.types import Array
 _MOST_SPLIT_STEPS = 384
 # For one product of 32 x 32 sums. On Sapphire and Emerald Rapids it took 70 on an idle core, but up to 300 on
 # busy hosts, which slowed vector code far less. So where transforms compete, they get the benefit of a doubt.
-BLOCK_PRODUCT_CYCLES, _DOUBT = 110, 1.3
+BLOCK_PRODUCT_CYCLES, _DOUBT = 110, 1.45
 
 
 @dataclass(frozen=True)
 class MatrixMethod(DirectMethod):
     kernel_type: ClassVar[type[MatrixDirect]] = MatrixDirect
+    block_cycles: ClassVar[int] = 100  # to clear and store a block's sums
 
     in_place: bool = False  # see `MatrixDirect`
 
@@ -155,7 +156,7 @@ class MatrixMethod(DirectMethod):
         multiplying = steps * (2 * parts - 1) * (1 + tile.vectors) / 3 * BLOCK_PRODUCT_CYCLES
         multiplying *= _DOUBT if parts > 1 and _shares_inputs(problem) else 1
         storing = height * tile.vectors * (2 + parts / 2 + finish.formula.operations / 2)
-        per_block = max(multiplying, storing) + 0.3 * min(multiplying, storing) + 100
+        per_block = max(multiplying, storing) + 0.3 * min(multiplying, storing) + self.block_cycles
         per_channel = ceil_div(problem.columns, tile.columns) * per_block / channels
         per_row = moves * (10 if parts > 1 else 2.5) + 3
         halos = [max((taps.count - 1) * taps.gap for taps in axis) * self.in_place for axis in problem.axes]
@@ -175,6 +176,7 @@ class MatrixMethod(DirectMethod):
 @dataclass(frozen=True)
 class SplitMethod(MatrixMethod):
     kernel_type: ClassVar[type[MatrixDirect]] = SplitDirect
+    block_cycles: ClassVar[int] = 400  # with less, sums of 24 terms were split, and ran slower on busy hosts
 
     @property
     def name(self) -> str:
