@@ -157,7 +157,8 @@ class _Rows:
             for i, part in enumerate(parts):
                 k.store(state[1] + i * self._tile.rows * self._vector, part)
             state[:] = [state[0].plus_product(*parts[:2]), state[1] + self._block]
-        return across_lanes(state[0], Float.__add__)
+        pairs: Float = state[0]
+        return across_lanes(pairs, Float.__add__)
 
     def multiply(
         self, first: Int, span: tuple[Int, Int], panel: Pointer, ahead: list[Pointer], pace: Int

@@ -32,9 +32,9 @@ def attention_stage(op: Attention, node: Node, specializer: Specializer, target:
     (queries, keys, values, *operands), isa, lanes = node.inputs, target.isa, target.lanes
     depth, width = (specializer.assume(x.shape[-1]) for x in (keys, values))
     axis, length = tensor_axes(keys.rank)[op.axis], specializer.sizes[keys.shape[op.axis]]
-    kinds: tuple[OperandKind, ...] = ("full",) * (1 + len(operands))
+    kinds: list[OperandKind] = ["full"]
     formulas = [
-        compile_formula(op.score, kinds),
+        compile_formula(op.score, tuple(kinds * (1 + len(operands)))),
         compile_formula(functions.exp_of_negative(Operand(0) - Operand(1)), ("full", "full")),
         compile_formula(op.quotient, ("full", "full")),
     ]
