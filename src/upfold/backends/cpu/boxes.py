@@ -182,8 +182,10 @@ class _Estimate:
             max((scratch + self._weights + self._streamed / 2) / self._l2_bytes - _SAFE_SHARE, 0), 1
         )
         far = self._far.of(self._weights)
+        # A kernel streams through its own workspace between products, which hide about half of that time.
+        exposed = self._local + self._workspace / 2
         cycles = self._cycles + spilled * (
-            _EXPOSED * self._weights / far + scratch / self._far.l3 + scratch / self._far.l3_writes
+            _EXPOSED * self._weights / far + exposed / self._far.l3 + exposed / self._far.l3_writes
         )
         if scratch > rates.L1_BYTES:
             cycles += self._local / rates.L2_BYTES_PER_CYCLE
