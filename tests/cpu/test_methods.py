@@ -12,6 +12,8 @@ from matrix_unit_emulation import using_a_matrix_unit
 from problems import CHANNELS, LAYERS, Problem, problems, with_dtype
 from uneven_data import INPUTS, WEIGHTS, assert_accurate_everywhere
 
+import upfold
+
 
 @st.composite
 def stackable(draw, ranks):
@@ -114,3 +116,12 @@ def test_forced_method_is_accurate_at_each_position(name, data, seed, isa):
 def test_upsampling_in_random_boxes(problem, seed, isa):
     with using(isa), forcing_boxes(seed):
         problem.check(problem.layer()(problem.x))
+
+
+@pytest.mark.parametrize(("size", "paired"), [(1e-7, True), (0.3, False)])
+def test_only_a_live_channel_of_one_weight_keeps_a_layer_plain(size, paired):
+    weight = np.random.default_rng(0).standard_normal((48, 64, 1), np.float32)
+    weight[5] = np.eye(64, 1) * size
+    with forcing_method("inner product", 0) as used:
+        upfold.Conv(weight).explain((1, 64, 100))
+    assert bool(used) == paired

@@ -28,14 +28,17 @@ _MOST_REPEATS = 64
 _LOW_BITS = 2**20 - 1
 
 
-def may_be_exact(conv: Filter) -> bool:
-    """Whether some output channel is no mix of arbitrary weights: it has just one, or only simple ones."""
+def may_be_exact(conv: Filter, faint: float = 0.0) -> bool:
+    """Whether some output channel is no mix of arbitrary weights: it has just one, or only simple ones.
+
+    Channels up to this `faint` share of the largest weight do not count.
+    """
     weight = _by_output(conv, conv.weight.astype(np.float32, copy=False))
     bits = weight.view(np.uint32)
     if bits.shape[1] > 1 and (bits[:, :2] & _LOW_BITS).all():  # as in nearly every trained layer
         return False
     arbitrary = np.count_nonzero(bits & _LOW_BITS, axis=1)
-    return bool(weight[arbitrary < 2].any())
+    return bool((np.abs(weight[arbitrary < 2]) > (faint and faint * np.abs(weight).max())).any())
 
 
 def scale_outputs(conv: Filter, affine: Affine) -> Filter | None:

@@ -23,6 +23,8 @@ from upfold.ir.passes.reweight import may_be_exact
 from upfold.ir.values import Value
 from upfold.support.types import Array, DType, Shape
 
+# Training leaves dead channels with one weight or none, in PP-OCRv4 at 2^-19 of the largest and below.
+_FAINT = 2.0**-16
 # Given the geometry and the output's size.
 Chooser = Callable[[Geometry, Box], Method]
 
@@ -52,7 +54,10 @@ class PreparedConvolution:
         else:
             factor = sensitivity(activation, conv) if activation and conv.finite else 1
             self._numbers = Numbers(
-                dtype, finite=conv.finite, mixes=conv.finite and not may_be_exact(conv), sensitivity=factor
+                dtype,
+                finite=conv.finite,
+                mixes=conv.finite and not may_be_exact(conv, _FAINT),
+                sensitivity=factor,
             )
 
     def method(self, node: Node, specializer: Specializer) -> Method:

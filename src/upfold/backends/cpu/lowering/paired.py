@@ -22,6 +22,7 @@ from upfold.support.integers import ceil_div
 from upfold.support.types import Array
 
 _FEWEST_TERMS = 24
+_MOST_SENSITIVITY = 4  # its sums err by up to 1e-6, which an activation may magnify so much
 # Triples in a block. From 48 to 256 they ran alike on Zen 5; without blocks, long sums lost a fifth.
 _BLOCK = 96
 
@@ -98,7 +99,8 @@ def propose_paired(problem: Problem, size: Box) -> Iterator[PairedMethod]:
     target, numbers, lanes = problem.target, problem.numbers, problem.target.lanes
     shortest = problem.depth * prod(min(taps.count for taps in axis) for axis in problem.axes)
     lacks_taps = any(axis[0].lacking for axis in problem.axes)
-    if not (target.spare_adders and numbers.mixes and shortest >= _FEWEST_TERMS) or lacks_taps:
+    may_round = numbers.mixes and numbers.sensitivity <= _MOST_SENSITIVITY
+    if not (target.spare_adders and may_round and shortest >= _FEWEST_TERMS) or lacks_taps:
         return
     rows = min(ceil_div(pixels(size), prod(problem.out_steps)), MANY_ROWS)
     # Beside the sums: two steps of weights, a pair of inputs, and the two factors.
