@@ -46,11 +46,12 @@ class PairedMethod(DirectMethod):
     def _record(self, words: Array, biases: Array, **fields: Any) -> Packed:
         terms, triples, tile = len(words), ceil_div(len(words), 3), self.tile
         balanced, factors, scales = _balanced(words)
-        steps = np.zeros((HEAD - 1 + 3 * triples, words.shape[1]), np.float32)
-        parts = steps[HEAD - 1 :].reshape(triples, 3, -1).swapaxes(0, 1)
+        # In the weights' own order, so that only the packing transposes them.
+        steps = np.zeros_like(balanced, shape=(HEAD - 1 + 3 * triples, words.shape[1]))
+        parts = [steps[HEAD - 1 + index :: 3] for index in range(3)]
         for index, part in enumerate(parts):
             part[: terms - index * triples] = balanced[index * triples :][:triples]
-        steps[: HEAD - 1] = scales, np.einsum("tc,tc->c", parts[0], parts[1])
+        steps[: HEAD - 1] = scales, np.einsum("tc,tc->c", balanced[:triples], balanced[triples : 2 * triples])
         panels = tile.pack(steps, biases)
         return PairedRecord.pack(
             **fields,
@@ -84,7 +85,7 @@ def _balanced(weights: Array) -> tuple[Array, Array, Array]:
     factors = np.ldexp(np.float32(squares > 0), np.frexp(np.sqrt(squares))[1].clip(-125) - 1)
     # Inputs after a ReLU all have one sign, and their pairs' products would add up.
     factors *= np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(weights))
-    balanced = np.multiply(weights, _reciprocals(factors)[:, None], order="C")
+    balanced = weights * _reciprocals(factors)[:, None]
     sizes = np.abs(balanced)
     bits: Any = size_bits(sizes.max(axis=0).view(np.int32), sizes.sum(axis=0).view(np.int32))
     balanced *= _reciprocals(scales := bits.view(np.float32))
