@@ -308,3 +308,14 @@ def test_sizes_that_do_not_fit_get_an_error_of_pytorch():
     compiled(picture())
     with pytest.raises(RuntimeError, match=r"(?i)kernel size"):
         compiled(torch.randn(2, 8, 9, 3))
+
+
+def test_special_methods_may_be_called_by_name():
+    conv, x = nn.Conv2d(4, 8, 3), torch.randn(1, 4, 9, 9)
+
+    def network(x):
+        y = conv(x)
+        return y * y.__gt__(0).__eq__(y.__lt__(1))
+
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(network, backend=backend)(x), network(x))

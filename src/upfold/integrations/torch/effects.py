@@ -29,8 +29,9 @@ def changes_metadata(node: Node) -> bool:
     """After `x.unsqueeze_(0)`, the trace no longer shows the shape that `x` had before."""
     # Assigning to `x.data` is traced as a call of `Tensor.set_`, which has no module to be known by.
     name = spelling(node) or getattr(node.target, "__name__", "").partition(".")[0]
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
-    return packet is not None and any(
+    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    # A name such as `__eq__` finds a method of the namespace itself.
+    return hasattr(packet, "overloads") and any(
         torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
     )
 
