@@ -310,12 +310,19 @@ def test_sizes_that_do_not_fit_get_an_error_of_pytorch():
         compiled(torch.randn(2, 8, 9, 3))
 
 
-def test_special_methods_may_be_called_by_name():
-    conv, x = nn.Conv2d(4, 8, 3), torch.randn(1, 4, 9, 9)
-
-    def network(x):
-        y = conv(x)
-        return y * y.__gt__(0).__eq__(y.__lt__(1))
-
-    with torch.no_grad():
-        torch.testing.assert_close(torch.compile(network, backend=backend)(x), network(x))
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y.__gt__(0).__eq__(y.__lt__(1)),
+        lambda y: y.__neg__().__add__(1),
+        lambda y: y.__rsub__(2).__rtruediv__(y),
+        lambda y: y.__ge__(0).__invert__().__or__(y > 1),
+        lambda y: y.__getitem__((slice(None), slice(0, 1))),
+        lambda y: y.__iadd__(3).abs(),
+    ],
+)
+def test_special_methods_may_be_called_by_name(use):
+    check(
+        Net(lambda self, x: (y := self.conv(x)) * use(y) + y, conv=nn.Conv2d(4, 8, 3)),
+        torch.randn(1, 4, 9, 9),
+    )

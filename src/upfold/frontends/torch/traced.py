@@ -41,13 +41,16 @@ _KNOWN_MODULES = {
     ),
 }
 _SYNONYMS = {"and_": "and", "or_": "or", "_get_data_attr": "detach"}
+_PURE_SPECIAL = re.compile("__(invert|(?!i|set|del).+)__")
 _AUGMENTED = re.compile("i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)")
 
 
 def spelling(node: Node) -> str:
     """The name of the method or function, if it is PyTorch's or Python's own. Otherwise it is empty."""
     if node.op == "call_method":
-        return str(node.target)
+        # A last underscore says that a method overwrites its tensor. Few special methods do.
+        special = _PURE_SPECIAL.fullmatch(str(node.target))
+        return special[1] if special else str(node.target)
     known = node.op == "call_function" and getattr(node.target, "__module__", None) in _KNOWN_MODULES
     name: str = getattr(node.target, "__name__", "") if known else ""
     return _SYNONYMS.get(name, name)
