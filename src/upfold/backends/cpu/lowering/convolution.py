@@ -40,7 +40,7 @@ class PreparedConvolution:
         conv: Filter,
         dtype: DType,
         choose: Chooser,
-        nominal: Callable[[Shape, bool], Box],
+        nominal: Callable[[Shape, bool, tuple[bool, ...]], Box],
         serves_all: bool = False,
         planar: bool = False,
         activation: Expr | None = None,
@@ -63,13 +63,14 @@ class PreparedConvolution:
     def method(self, node: Node, specializer: Specializer) -> Method:
         x, y, conv = node.inputs[0], node.output, self._conv
         pointwise = all(window.kernel == 1 for window in conv.op.windows)
+        fixed = tuple([isinstance(size, int) for size in y.shape[2:]])
         if self._serves_all:
-            size = self._nominal(specializer.sizes.shape(y.shape), pointwise)
+            size = self._nominal(specializer.sizes.shape(y.shape), pointwise, fixed)
             # Stages take short cuts along an axis of one element.
             for dim in (dim for dim in x.shape + y.shape if specializer.sizes[dim] <= 1):
                 specializer.assume(less(1, dim))
         else:
-            size = specializer.fact(self._nominal, y.shape, pointwise)
+            size = specializer.fact(self._nominal, y.shape, pointwise, fixed)
         windows, pads = specializer.fact(_three_windows, conv.op.windows, x.shape[2:])
         groups = conv.op.groups
         channels = (conv.in_channels // groups, conv.out_channels // groups)
