@@ -7,8 +7,8 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
+from bfloat16_checks import check_bfloat16
 from bfloat16_emulation import SETS, forcing_rounded, using_bfloat16
-from forcing import forcing_boxes
 from graphs import built, conv, normal, program
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
@@ -79,12 +79,7 @@ def test_forced_method(name, data, seed, isa):
     with using_bfloat16(isa), forcing_rounded(name, seed):
         layer, cut_layer = (problem.layer(precision="bfloat16") for _ in range(2))
         assume("of bf16" in layer.explain(problem.x.shape, dtype))
-        problem.check(y := layer(problem.x), precision="bfloat16")
-        with forcing_boxes(seed):
-            np.testing.assert_array_equal(cut_layer(problem.x), y)
-        spoiled = problem.x.copy()
-        spoiled.flat[seed * 7919 % spoiled.size] = (np.nan, np.inf)[seed % 2]
-        problem.check(layer(spoiled), spoiled, "bfloat16")
+        check_bfloat16(problem, layer, cut_layer, seed)
 
 
 def test_operands_round_to_nearest_even_and_sums_are_float32(isa):

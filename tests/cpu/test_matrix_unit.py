@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from bfloat16_checks import check_bfloat16
 from forcing import forcing_boxes, forcing_method
 from generated import kernels_of
 from hypothesis import HealthCheck, assume, given, settings
@@ -46,12 +47,7 @@ def test_bfloat16_layers(name, data, seed):
         layer, cut_layer = (problem.layer(precision="bfloat16") for _ in range(2))
         layer.explain(problem.x.shape)
         assume(used)
-        problem.check(y := layer(problem.x), precision="bfloat16")
-        with forcing_boxes(seed):
-            np.testing.assert_array_equal(cut_layer(problem.x), y)
-        spoiled = problem.x.copy()
-        spoiled.flat[seed * 7919 % spoiled.size] = (np.nan, np.inf)[seed % 2]
-        problem.check(layer(spoiled), spoiled, "bfloat16")
+        check_bfloat16(problem, layer, cut_layer, seed)
 
 
 LARGEST = float(np.finfo(np.float32).max)

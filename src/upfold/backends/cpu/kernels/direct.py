@@ -62,6 +62,11 @@ def after_lists(lists: list[Pointer], count: Int) -> Pointer:
     return free + (-free.to_int() & CACHE_LINE - 1)
 
 
+def even_batch(count: Int, most: Int, rows: int) -> Int:
+    """Pixels in a batch, in whole tiles. Batches are equal, because each passes through all the weights."""
+    return count.ceil_div(count.ceil_div(most) * rows) * rows
+
+
 def _any_nan(values: list[Float]) -> Int:
     """Infinities of both signs raise a harmless alarm."""
     totals = values[:2]

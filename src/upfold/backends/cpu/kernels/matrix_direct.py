@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number, Record
-from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term, after_lists
+from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term, after_lists, even_batch
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.matrix_block import Matrices, MatrixBlock
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Carry
@@ -83,8 +83,7 @@ class MatrixDirect(Direct):
         terms: tuple[Pointer, Int],
     ) -> None:
         record, height = MatrixRecord(k, record.address), 2 * k.lanes
-        # Batches of equal size, because each passes through all the weights.
-        batch = count.ceil_div(count.ceil_div(record.batch) * height) * height
+        batch = even_batch(count, record.batch, height)
         image = Image(self, record, lists[0], count, batch, terms, after_lists(lists, count))
         sums = Sums(self, image, epilogue, lists[1:])
         with k.isa.using_matrices(k), k.repeat(0, count, batch) as first:

@@ -12,7 +12,7 @@ from itertools import product
 
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.codegen.records import Address, Number
-from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term, after_lists, listed
+from upfold.backends.cpu.kernels.direct import Direct, DirectRecord, Term, after_lists, even_batch, listed
 from upfold.backends.cpu.kernels.epilogue import Epilogue
 from upfold.backends.cpu.kernels.shuffles import across_lanes
 from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD, Carry, Count
@@ -62,9 +62,7 @@ class PairedDirect(Direct):
         terms: tuple[Pointer, Int],
     ) -> None:
         tile, record = self.tile, PairedRecord(k, record.address)
-        # Batches of equal size, because each passes through all the weights.
-        tiles = count.ceil_div(tile.rows)
-        batch = tiles.ceil_div((tiles * tile.rows).ceil_div(record.batch)) * tile.rows
+        batch = even_batch(count, record.batch, tile.rows)
         rows = _Rows(self, k, record, after_lists(lists, count), batch)
         with k.repeat(0, count, batch) as first:
             height = (count - first).at_most(batch)
