@@ -252,6 +252,15 @@ def test_a_lack_of_memory_is_an_error_that_the_layer_survives():
         problem.check(layer(problem.x))
 
 
+def test_weights_get_the_memory_that_the_callers_allocator_holds_idle(cuda, stream):
+    cupy, layer = sys.modules["cupy"], upfold.Conv(SWAP, device="cuda")
+    x = cupy.empty(X.shape, "float32")
+    cuda.memory = 1 << 20
+    idle = cuda.cuMemAlloc(cuda.memory - X.nbytes)
+    cupy.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: cuda.cuMemFree(idle))
+    assert layer(x).shape == X.shape and idle not in cuda.allocations
+
+
 @pytest.mark.parametrize(
     ("function", "outcome", "message"),
     [

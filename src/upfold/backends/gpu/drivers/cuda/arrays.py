@@ -1,6 +1,7 @@
 """Callers' arrays on a CUDA device, and what their libraries offer: a stream, memory, and copies."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -130,8 +131,15 @@ class Library:
         return CudaArray(memory, self, memory.address, shape, None, type_name)
 
 
-class _OrderedLibrary(Library):
+class _OrderedLibrary(Library, ABC):
     is_ordered = True
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        device.idle_releasers.append(lambda: None if is_capturing(self.stream()) else self._release_idle())
+
+    @abstractmethod
+    def _release_idle(self) -> None: ...
 
     def empty_result(self, shape: Shape, type_name: str) -> CudaArray:
         return self.empty(shape, type_name)
@@ -188,6 +196,9 @@ class PyTorch(_OrderedLibrary):
     def copy(self, source: CudaArray, target: CudaArray) -> None:
         target.owner.detach().copy_(source.owner.detach())
 
+    def _release_idle(self) -> None:
+        self.torch.cuda.empty_cache()
+
 
 class _CuPy(_OrderedLibrary):
     def __init__(self, device: Device) -> None:
@@ -208,6 +219,10 @@ class _CuPy(_OrderedLibrary):
     def copy(self, source: CudaArray, target: CudaArray) -> None:
         with self._cupy.cuda.Device(self.device.index):
             target.owner[...] = source.owner
+
+    def _release_idle(self) -> None:
+        with self._cupy.cuda.Device(self.device.index):
+            self._cupy.get_default_memory_pool().free_all_blocks()
 
 
 @cache

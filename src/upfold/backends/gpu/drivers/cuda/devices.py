@@ -48,6 +48,7 @@ class Device:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         limits = map(self._attribute, ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self.target = cuda_target(f"{self.name} CUDA", 10 * major + minor, *limits)
+        self.idle_releasers: list[Callable[[], None]] = []  # each empties the cache of a caller's allocator
 
     def describe(self) -> str:
         return (
@@ -89,6 +90,14 @@ class Device:
     def active(self) -> "_Activation":
         """Makes it this thread's device for a block, and permits allocating while the caller captures."""
         return _Activation(self.context)
+
+    def allocate(self, function: Callable[..., Any], *arguments: Any) -> int:
+        """The address that the driver's `function` gives. Callers' allocators may hold all memory idle."""
+        if (answer := function(*arguments))[0] == _RESULT.CUDA_ERROR_OUT_OF_MEMORY:
+            for release in self.idle_releasers:
+                release()
+            answer = function(*arguments)
+        return int(checked(answer))
 
     def free_with(self, owner: object, free: Callable[..., Any], *arguments: Any) -> None:
         """Calls the driver's `free` once `owner` is gone, but neither in a child nor at exit."""

@@ -16,7 +16,7 @@ class Allocation:
     """Any stream may use it. Freeing it waits for all of the device's work."""
 
     def __init__(self, device: Device, size: int) -> None:
-        self.size, self.address = size, int(checked(driver.cuMemAlloc(max(size, 1))))
+        self.size, self.address = size, device.allocate(driver.cuMemAlloc, max(size, 1))
         device.free_with(self, driver.cuMemFree, self.address)
 
 
@@ -31,7 +31,7 @@ class Pooled:
     """It comes and goes in the order of the device's own stream."""
 
     def __init__(self, device: Device, size: int) -> None:
-        self.address = int(checked(driver.cuMemAllocFromPoolAsync(max(size, 1), device.pool, device.stream)))
+        self.address = device.allocate(driver.cuMemAllocFromPoolAsync, max(size, 1), device.pool, device.stream)
         device.free_with(self, driver.cuMemFreeAsync, self.address, device.stream)
 
 
