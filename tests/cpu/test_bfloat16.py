@@ -200,6 +200,10 @@ def test_attention(isa, queries, keys, depth, width, transposed):
     return check_rounded(lambda b, *xs: attend(b, *(products.transpose_matrices(b, x) for x in xs)), *turned)
 
 
+def test_attention_to_values_whose_plain_sum_overflows(isa):
+    check_rounded(attend, normal(2, 50, 8), normal(2, 200, 8), (normal(2, 200, 6) + 3) * 1e37)
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(48, 48, 48), (67, 1029, 131), (90, 3, 90)])
 @pytest.mark.parametrize("turned", [(), (0,), (1,)])
 def test_products_of_two_tensors(isa, rows, depth, columns, turned):

@@ -106,6 +106,19 @@ def test_attention_keeps_non_finite_values_to_their_rows():
     check(graph_of(attention(), arrays), *arrays)
 
 
+@pytest.mark.parametrize("softmax", [norms.softmax, norms.masked_softmax, without_nan])
+def test_attention_to_values_whose_plain_sum_overflows(softmax):
+    queries, keys, values = arrays = normal(4, 61, 8), normal(4, 300, 8), normal(4, 300, 9) + 3
+    queries[:, ::3] *= 40  # these have only a few weights, and do not overflow
+    values[:3] *= np.float32([1e37, -4e37, 1e-33])[:, None, None]
+    # Here a later key makes the weights of the huge values zero.
+    queries[3, :, 0], keys[3, -1, 0], values[3, :200] = 60, 60, 3e38
+    graph = graph_of(attention(softmax=softmax), arrays)
+    assert len(check(graph, *arrays)) == 1
+    for got, wanted in zip(*program(graph).run(arrays), *interpret(graph, arrays), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5 * abs(wanted).max())
+
+
 def test_heads_are_read_and_written_where_they_lie():
     def network(b, x):
         heads = b.transpose(b.reshape(x, (2, x.shape[1], 3, 4, 8)), (2, 0, 3, 1, 4))

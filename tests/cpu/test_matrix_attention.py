@@ -47,7 +47,7 @@ def test_large_scores_and_numbers_of_any_size():
     queries, keys, values = arrays = [normal(8, 256, 32, seed=seed) for seed in range(3)]
     queries[0, 3, 1], values[1, 100, 5], keys[2, 7, 0] = np.nan, np.inf, -np.inf
     queries[2, :, 0] = abs(queries[2, :, 0])
-    values[3] = values[3] * 1e-30
+    values[3], values[7] = values[3] * 1e-30, (values[7] + 3) * 4e37
     values[4, 5] = np.finfo(np.float32).max
     for head, size in ((5, 1e30), (6, 1e-30)):
         queries[head] *= size

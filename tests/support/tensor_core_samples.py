@@ -90,6 +90,23 @@ def attention(program_class):
     check(program_class, attend, [(2, 5, 7), (1, 9, 7), (1, 9, 5), (1, 5, 9)], "bfloat16", "attention")
 
 
+def extreme_attention(program_class):
+    def attend(b, queries, keys, values, softmax=norms.softmax):
+        return products.matmul(b, softmax(b, products.matmul(b, queries, keys), [1]), values)
+
+    def run(function, *arrays):
+        graph = built(function, (5, 16), (16, "keys"), ("keys", 8))
+        program = program_class(optimize(graph), Numerics(precision="bfloat16"))
+        assert "attention" in str(program.explain([x.shape for x in arrays]))
+        np.testing.assert_allclose(*program.run(arrays), *interpret(graph, arrays), rtol=1e-2)
+
+    queries, keys, values = normal(5, 16) / 8, normal(16, 70), normal(70, 8) + 4
+    values *= np.float32([3e37, 1e-30] * 4)
+    run(attend, queries, keys, values)
+    run(partial(attend, softmax=norms.masked_softmax), queries, keys, values)
+    run(attend, queries, keys[:, :0], values[:0])
+
+
 def dots(program_class):
     def turned(b, x, y):
         x, y = (b.transpose(b.map(lambda x: x + 1, each), (0, 2, 1)) for each in (x, y))
@@ -134,4 +151,12 @@ def recurrences(program_class):
     )
 
 
-SAMPLES = [warpgroup_products, split_sums, attention, dots, statistics_of_rows_and_pictures, recurrences]
+SAMPLES = [
+    warpgroup_products,
+    split_sums,
+    attention,
+    extreme_attention,
+    dots,
+    statistics_of_rows_and_pictures,
+    recurrences,
+]

@@ -26,7 +26,7 @@ class Attention(Op):
     axis: int
     scale: float  # of the queries
     score: Expr  # of a query's product with a key, and then of the further inputs
-    quotient: Expr  # of the weighted sum of the values, and the sum of the weights
+    quotient: Expr  # of the weighted sum of the values, and the sum of the weights, at any common scale
 
     def infer(self, require: Requirements, *inputs: Value) -> list[Type]:
         queries, _, values, *_ = inputs

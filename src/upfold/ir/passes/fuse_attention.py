@@ -30,10 +30,11 @@ from upfold.support.types import LARGEST_FLOAT32
 
 _X, _Y = Operand(0), Operand(1)
 _RATIO = _X / _Y
+_TINY_TOTAL = 2.0**-100  # below any sum of weights but zero, however a kernel has scaled them
 # Each softmax as its exponent and its result, with the quotient that gives the same after the second product.
 _FORMS = (
     (_X - _Y, _RATIO, _RATIO),
-    (_X - at_least(_Y, -LARGEST_FLOAT32), _X / at_least(_Y, 1.0), _X / at_least(_Y, 1.0)),
+    (_X - at_least(_Y, -LARGEST_FLOAT32), _X / at_least(_Y, 1.0), _X / at_least(_Y, _TINY_TOTAL)),
     (_X - _Y, where(functions.is_nan(_RATIO), 0.0, _RATIO), where_less(0.0, _Y, _RATIO, 0.0)),
 )
 _EXACT_IN_FLOAT32 = ("float32", "float16", "bool", "uint8", "int8")

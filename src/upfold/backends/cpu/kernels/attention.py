@@ -3,11 +3,15 @@
 Lanes hold queries. So the softmax never works across lanes, and keys and values are the dot tile's rows,
 which it reads where they lie. Only the queries and the result are transposed. In bfloat16, keys and values
 are first copied, a block at a time.
+
+Sums are divided only at the end, so huge values may overflow them. Their queries are then done again, with
+weights that add up to less than 1.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
 from typing import TypeVar
 
@@ -18,10 +22,11 @@ from upfold.backends.cpu.kernels.dot import DotTile
 from upfold.backends.cpu.kernels.formula import Formula
 from upfold.backends.cpu.kernels.formulas import bind
 from upfold.backends.cpu.kernels.kernel import Arguments, Kernel
+from upfold.backends.cpu.kernels.matrix_parts import largest_bits
 from upfold.backends.cpu.kernels.panels import Matrix, Side, pack_panel, pair_steps, panel_bytes
 from upfold.backends.cpu.kernels.shuffles import transpose
 from upfold.backends.cpu.kernels.storage import round_to_bfloat16
-from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT
+from upfold.backends.cpu.llvm.emitter import CACHE_LINE, FLOAT, WORD
 from upfold.backends.cpu.llvm.values import Float, Int, Pointer
 from upfold.support.types import LARGEST_FLOAT32
 
@@ -78,6 +83,7 @@ class Attend(Kernel):
         with (
             output.positions([other for other in AXES if other not in (axis, X)]) as batch,
             k.repeat(output.lo[axis], output.hi[axis], self.group) as query,
+            k.until_done(is_redone := [k.integer(0, "i1")]) as again,
         ):
             for block in self._blocks(k, arguments, batch, query):
                 block.start()
@@ -85,9 +91,14 @@ class Attend(Kernel):
                 count = (length - first).at_most(KEYS)
                 keys, values = self._operands(k, arguments, batch | {axis: first}, count)
                 for block in self._blocks(k, arguments, batch, query):
-                    block.attend(first, count, keys, values)
+                    block.attend(first, count, keys, values, is_redone[0])
+            k.write(overflows := k.local(WORD), k.integer(0))
             for block in self._blocks(k, arguments, batch, query):
                 block.finish()
+                with k.when(block.find_overflows()):
+                    k.write(overflows, k.integer(1))
+            again.append((k.load_int(overflows) > 0) & ~is_redone[0])
+            is_redone[0] = k.integer(1, "i1")
 
     def _blocks(
         self, k: Builder, arguments: Arguments, batch: dict[int, Int], query: Int
@@ -134,8 +145,8 @@ def _row_bytes(floats: N, lanes: int) -> N:
 
 
 def _own_steps(depth: N, width: N, tile: DotTile) -> N:
-    """The floats that each query keeps: its largest score, its total weight, itself and its sums."""
-    return (depth + (2 * tile.lanes - 1) & -2 * tile.lanes) + width + (3 + max(tile.rows, tile.lanes))
+    """The floats that each query keeps: its top score, total weight, scale of weights, itself and sums."""
+    return (depth + (2 * tile.lanes - 1) & -2 * tile.lanes) + width + (4 + max(tile.rows, tile.lanes))
 
 
 class QueryBlock:
@@ -161,7 +172,7 @@ class QueryBlock:
         self._scores = [arguments.workspace + i * block for i in range(len(kernel.score.kinds))]
         own = arguments.workspace + kernel.scores_bytes
         own += place[1] * _own_steps(self._depth, self._width, tile) * FLOAT
-        self._tops, self._totals, self._panel = (own + i * tile.step_bytes for i in range(3))
+        self._tops, self._totals, self._scales, self._panel = (own + i * tile.step_bytes for i in range(4))
         self._sums = self._panel + (self._depth.ceil_div(2 * k.lanes) * (2 * k.lanes) + 1) * tile.step_bytes
 
     def start(self) -> None:
@@ -180,12 +191,18 @@ class QueryBlock:
         total = k.select(keys.hi[self._kernel.axis] > 0, k.constant(0), k.constant(1))
         self._keep(self._totals, [total] * self._tile.vectors)
 
-    def attend(self, first: Int, count: Int, keys: Matrix, values: Matrix) -> None:
+    def attend(self, first: Int, count: Int, keys: Matrix, values: Matrix, is_redone: Int) -> None:
         k, tile = self._k, self._tile
         self._multiply_keys(keys)
         earlier = tile.load_step(k, self._tops)
         tops = self._find_tops(first, count, earlier)
         totals, fades = self._weigh(first, count, tops), list(map(self._power.loaded(k), earlier, tops))
+        with k.when(is_redone, totals):
+            scales = tile.load_step(k, self._scales)
+            totals[:] = map(Float.__mul__, totals, scales)
+            with k.repeat(0, count) as key:
+                weights = self._vector(self._scores[0], key, 0)
+                self._keep(weights, list(map(Float.__mul__, tile.load_step(k, weights), scales)))
         self._keep(self._tops, tops)
         self._keep(
             self._totals, list(map(Float.plus_product, totals, tile.load_step(k, self._totals), fades))
@@ -220,6 +237,22 @@ class QueryBlock:
                     output.store(
                         start + ((query + i) * pitch + column * output.item), vector, self._width - column
                     )
+
+    def find_overflows(self) -> Int:
+        """Whether there are any. Other queries get a scale of 1, so that no result depends on its group."""
+        k, largest = self._k, [self._k.constant(0).bits()] * self._tile.vectors
+        with k.loop(0, self._width, 1, largest) as row:
+            sums = self._tile.load_step(k, self._vector(self._sums, row, 0))
+            largest[:] = [largest_bits(bits, [vector]) for bits, vector in zip(largest, sums, strict=True)]
+        lanes, count = k.integers(range(k.lanes), "i32"), self._count.resized("i32")
+        wrong = [
+            (bits > k.constant(LARGEST_FLOAT32).bits()) & (lanes < count - v * k.lanes)
+            for v, bits in enumerate(largest)
+        ]
+        length = self._arguments.inputs[1].hi[self._kernel.axis].to_float()
+        scale = (length.like(0.5) / length).splat(k.lanes)
+        self._keep(self._scales, [k.select(each, scale, k.constant(1)) for each in wrong])
+        return reduce(Int.__or__, wrong).any()
 
     def _find_tops(self, first: Int, count: Int, earlier: list[Float]) -> list[Float]:
         """Turns the products into scores. One that is NaN may be missed here, but then its weight is NaN."""

@@ -13,6 +13,7 @@ from upfold.backends.gpu.codegen.values import (
     as_value,
     at_most,
     call,
+    multiply_add,
     number,
     select,
     within,
@@ -48,7 +49,9 @@ def attention(op: Attention, finish: Finish, dtype: str, *tensors: Tensor) -> st
         heads, blocks, tensors[:3], thread
     )
     is_plain = isinstance(op.score, Operand)
-    softmax = _Softmax(k, blocks.slabs, math.log2(math.e) * (op.scale if is_plain else 1))
+    softmax = _Softmax(
+        k, blocks.slabs, math.log2(math.e) * (op.scale if is_plain else 1), dtype, keys.extent[axis]
+    )
 
     def start(key: Term) -> None:
         for each in (products.keys, products.values):
@@ -109,11 +112,14 @@ def _blocks(op: Attention, heads: Heads, output: Tensor, inputs: Sequence[Tensor
 class _Softmax:
     """Each lane has a part of two rows in each slab, and its three neighbours have the rest."""
 
-    def __init__(self, k: Builder, slabs: int, factor: float) -> None:
+    def __init__(self, k: Builder, slabs: int, factor: float, dtype: str, length: Term) -> None:
         self._k, self._factor = k, number(factor)
+        # Weights that add up to less than 1 keep sums of huge values finite. Float16 has no such values.
+        self._exponent = as_value(0 if dtype == "float16" else k.derived(_top_exponent, length)).to("float")
         rows = list(product(range(slabs), (0, 1)))
         self._tops = {row: k.variable(number(-LARGEST_FLOAT32)) for row in rows}
-        self._totals = {row: k.variable(number(0)) for row in rows}
+        # The sum over no keys is zero, not zero by zero.
+        self._totals = {row: k.variable(as_value(length).equals(0).to("float")) for row in rows}
 
     def weigh(self, scores: list[list[Value]], results: list[list[Value]]) -> None:
         """Turns scores into weights, and scales the results so far to suit them."""
@@ -123,10 +129,10 @@ class _Softmax:
             largest = k.variable(_paired(_larger, [*own, top]))
             for bits in (1, 2):
                 k.set(largest, _larger(largest, k.let(call("of_other_lane", "float", largest, bits))))
-            shrink = k.let(self._power(top - largest))
+            shrink = k.let(self._power(top - largest, number(0)))
             k.set(top, largest)
             for score in own:
-                k.set(score, self._power(score - largest))
+                k.set(score, self._power(score - largest, self._exponent))
             for total in sums:
                 k.set(total, total * shrink)
             total = self._totals[slab, half]
@@ -141,8 +147,13 @@ class _Softmax:
                 k.set(result, compute(k, quotient, [result, total], rough=True))
         return results
 
-    def _power(self, difference: Value) -> Value:
-        return call("rough_exp2", "float", difference * self._factor)
+    def _power(self, difference: Value, exponent: Value) -> Value:
+        return call("rough_exp2", "float", multiply_add(difference, self._factor, exponent))
+
+
+def _top_exponent(length: int) -> int:
+    """Of the largest weight."""
+    return -length.bit_length() - 1
 
 
 def _larger(a: Value, b: Value) -> Value:
