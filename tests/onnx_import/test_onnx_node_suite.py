@@ -53,10 +53,7 @@ def test_at_least_85_percent_are_native():
 
 @pytest.mark.parametrize("case", NATIVE, ids=lambda case: case.name)
 @pytest.mark.also_on_opencl(every=7)
-def test_node(case, request):
-    if case.name.startswith("test_geglu") and request.node.callspec.params["default_device"] != "cpu":
-        reason = "GELU at -4 cancels, so these need erf within 1e-7, and a GPU's errs by up to 3e-7"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_node(case):
     assert_runs_right(case)
 
 

@@ -4,15 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from upfold.backends.gpu.codegen.builder import Builder
-from upfold.backends.gpu.codegen.values import (
-    C_TYPES,
-    Value,
-    call,
-    literal,
-    multiply_add,
-    number,
-    select,
-)
+from upfold.backends.gpu.codegen.values import C_TYPES, Value, call, literal, number, select
 from upfold.ir.expr.core import Apply, Expr, Operand, interpret, nodes
 
 _MANTISSA_BITS = 23
@@ -84,12 +76,13 @@ def _mended_root(k: Builder, x: Value, root: Value) -> Value:
 def _operate(node: Apply, arguments: list[Value], products: dict[Value, Sequence[Value]]) -> Value:
     name, kind = node.primitive, C_TYPES[node.type]
     match name, arguments:
+        # The functions' errors count on one rounding, which `mad` does not promise.
         case "add" | "sub", [x, y] if x in products:
             a, b = products[x]
-            return multiply_add(a, b, y if name == "add" else -y)
+            return call("fma", kind, a, b, y if name == "add" else -y)
         case "add" | "sub", [x, y] if y in products:
             a, b = products[y]
-            return multiply_add(a if name == "add" else -a, b, x)
+            return call("fma", kind, a if name == "add" else -a, b, x)
         case "div", [x, y] if kind == "float":
             return call("divide", kind, x, y)
         case "where", [condition, then, otherwise]:
