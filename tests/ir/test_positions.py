@@ -215,9 +215,17 @@ def test_running_totals(shape, axis, dtype, exclusive, reverse):
         check(lambda b, x: b.add(scan, x), [x], wanted, allowed=1e-6 * ("float" in dtype))  # noqa: B023
 
 
-def test_a_long_running_sum_is_accurate():
-    x = np.full(3_000_000, 0.1, np.float32)
-    check(lambda b, x: b.add(Scan(0), x), [x], np.cumsum(x, dtype=float).astype(np.float32), allowed=3e-7)
+@pytest.mark.parametrize("shape", [(3_000_000, 2), (3_000_000,)])
+@pytest.mark.also_on_opencl(every=1)
+def test_a_long_running_sum_is_accurate(shape):
+    x = np.full(shape, 0.1, np.float32)
+    check(lambda b, x: b.add(Scan(0), x), [x], np.cumsum(x, 0, float).astype(np.float32), allowed=3e-7)
+
+
+def test_a_running_sum_keeps_small_terms_beside_a_large_one():
+    x = np.zeros((2, 1000), np.float32)
+    x[0, :3], x[1, [0, 1, 700]] = (1, 1e8, -1e8), (1e8, 1, -1e8)
+    check(lambda b, x: b.add(Scan(1), x), [x], np.cumsum(x, 1, float).astype(np.float32))
 
 
 def test_tensors_of_positions_at_free_sizes():
