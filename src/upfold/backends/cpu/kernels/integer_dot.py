@@ -1,13 +1,12 @@
 """An exact matrix product of two int16 tensors, on the dot tile: a word holds two neighbouring terms."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from upfold.backends.axes import X
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.kernel import View
-from upfold.backends.cpu.kernels.panels import Side
+from upfold.backends.cpu.kernels.panels import Matrix
 from upfold.backends.cpu.kernels.shuffles import transpose
 from upfold.backends.cpu.kernels.tensor_product import PANEL_WORDS, TensorProduct
 from upfold.backends.cpu.llvm.emitter import FLOAT
@@ -20,22 +19,18 @@ _TERM = 2  # bytes
 class IntegerProduct(TensorProduct):
     arithmetic = Arithmetic.PAIRS
 
-    def sums(
-        self, a: View, rows: Sequence[Pointer], terms: Int, height: Int, panel: Pointer, spare: Pointer
-    ) -> list[Float]:
-        k = a.k
-        sources = [_in_words(a, row, terms, spare + i * PANEL_WORDS * FLOAT) for i, row in enumerate(rows)]
+    def sums(self, a: View, rows: Matrix, panel: Pointer, spare: Pointer) -> list[Float]:
+        k, starts, terms = a.k, rows.row_starts(self.tile.rows), rows.words.length
+        sources = [_in_words(a, row, terms, spare + i * PANEL_WORDS * FLOAT) for i, row in enumerate(starts)]
         sums = [k.constant(0)] * self.tile.sum_count
         with k.when(terms > 0, sums):
             self.tile.accumulate(k, sums, sources, (k.integer(0), (terms + 1 >> 1) * FLOAT), panel)
         return sums
 
-    def pack(
-        self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, spare: Pointer
-    ) -> None:
+    def pack(self, b: View, columns: Matrix, panel: Pointer, spare: Pointer) -> None:
         """A last term that has no neighbour gets a zero."""
         k, step = b.k, self.tile.step_bytes
-        (terms, depth_stride), (width, column_stride) = steps, columns
+        start, (terms, depth_stride), (width, column_stride) = columns
 
         def store(word: Int, column: Int, words: Int) -> None:
             if self.arithmetic.widens(k.isa):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar
 
-from upfold.backends.axes import X
 from upfold.backends.cpu.codegen.builder import Builder
 from upfold.backends.cpu.kernels.arithmetic import Arithmetic
 from upfold.backends.cpu.kernels.kernel import Arguments, View
@@ -51,14 +50,11 @@ class MatrixUnitProduct(TensorProduct):
         with k.isa.using_matrices(k):
             super().emit(k, arguments)
 
-    def pack(
-        self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, spare: Pointer
-    ) -> None:
-        pack_panel(b, start, steps, columns, spare, self.tile.step_bytes)
-        split_panel(b.k, self.tile, spare, steps.length, panel, self.parts, _infinite_if_huge)
+    def pack(self, b: View, columns: Matrix, panel: Pointer, spare: Pointer) -> None:
+        pack_panel(b, *columns, spare, self.tile.step_bytes)
+        split_panel(b.k, self.tile, spare, columns.rows.length, panel, self.parts, _infinite_if_huge)
 
-    def prepare_rows(self, a: View, start: Pointer, terms: Int, height: Int, spare: Pointer) -> None:
-        rows = Matrix(start, Side(height, a.stride[self.rows]), Side(terms, a.stride[X]))
+    def prepare_rows(self, a: View, rows: Matrix, spare: Pointer) -> None:
         split_rows(a, rows, spare + self._block_bytes, self._copy(a.k, spare), _infinite_if_huge)
 
     def add_tile(

@@ -26,6 +26,10 @@ class Matrix(NamedTuple):
     rows: Side
     words: Side
 
+    def row_starts(self, count: int) -> list[Pointer]:
+        """For a tile of `count` rows. Those past the end repeat the last."""
+        return [self.start + (self.rows.length - 1).at_most(i) * self.rows.stride for i in range(count)]
+
 
 def pack_panel(
     view: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, pitch: Int | int

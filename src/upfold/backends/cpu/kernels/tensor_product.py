@@ -1,6 +1,5 @@
 """The loops of a matrix product of two tensors. Panels of the second are packed as they are needed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
@@ -46,18 +45,14 @@ class TensorProduct(Kernel):
             PANEL_WORDS, SPARE_PITCH, lanes
         )
 
-    def pack(
-        self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, spare: Pointer
-    ) -> None:
+    def pack(self, b: View, columns: Matrix, panel: Pointer, spare: Pointer) -> None:
         raise NotImplementedError
 
-    def prepare_rows(self, a: View, start: Pointer, terms: Int, height: Int, spare: Pointer) -> None:
+    def prepare_rows(self, a: View, rows: Matrix, spare: Pointer) -> None:
         """Once for a tile's rows, before the `sums` with each panel."""
 
-    def sums(
-        self, a: View, rows: Sequence[Pointer], terms: Int, height: Int, panel: Pointer, spare: Pointer
-    ) -> list[Float]:
-        """Of one tile, whose rows past `height` repeat the last. They may be copied to `spare`."""
+    def sums(self, a: View, rows: Matrix, panel: Pointer, spare: Pointer) -> list[Float]:
+        """Of one tile. Its rows may be copied to `spare`."""
         raise NotImplementedError
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
@@ -77,24 +72,21 @@ class TensorProduct(Kernel):
                 (a.hi[X] - first).at_most(depth),
                 output.hi[X].at_most(left + block.panels * tile.columns),
             )
-            with k.repeat(left, right, tile.columns, panel := [arguments.workspace]) as column:
+
+            def columns_from(column: Int) -> Matrix:
                 sides = Side(terms, b.stride[rows]), Side((right - column).at_most(tile.columns), b.stride[X])
-                self.pack(b, b.address_at(batch | {rows: first, X: column}), *sides, panel[0], spare)
+                return Matrix(b.address_at(batch | {rows: first, X: column}), *sides)
+
+            with k.repeat(left, right, tile.columns, panel := [arguments.workspace]) as column:
+                self.pack(b, columns_from(column), panel[0], spare)
                 panel[0] += pitch
             with k.repeat(output.lo[rows], output.hi[rows], tile.rows) as row:
                 height, corner = (output.hi[rows] - row).at_most(tile.rows), batch | {rows: row}
                 start, target = a.address_at(corner | {X: first}), output.address_at(corner)
-                self.prepare_rows(a, start, terms, height, spare)
+                own_rows = Matrix(start, Side(height, a.stride[rows]), Side(terms, a.stride[X]))
+                self.prepare_rows(a, own_rows, spare)
                 with k.repeat(left, right, tile.columns, panel := [arguments.workspace]) as column:
-                    columns = Side((right - column).at_most(tile.columns), b.stride[X])
-                    factors = (
-                        Matrix(start, Side(height, a.stride[rows]), Side(terms, a.stride[X])),
-                        Matrix(
-                            b.address_at(batch | {rows: first, X: column}),
-                            Side(terms, b.stride[rows]),
-                            columns,
-                        ),
-                    )
+                    factors = own_rows, columns_from(column)
                     self.add_tile(arguments, factors, panel[0], spare, target + column * FLOAT, first > 0)
                     panel[0] += pitch
 
@@ -108,9 +100,8 @@ class TensorProduct(Kernel):
         adds: Int,
     ) -> None:
         """Stores the product of some rows and a panel, or `adds` it to what is there."""
-        k, tile, ((start, rows, terms), (_, _, columns)) = arguments.output.k, self.tile, factors
-        sources = [start + (rows.length - 1).at_most(i) * rows.stride for i in range(tile.rows)]
-        sums = self.sums(arguments.source, sources, terms.length, rows.length, panel, spare)
+        k, tile, ((_, rows, _), (_, _, columns)) = arguments.output.k, self.tile, factors
+        sums = self.sums(arguments.source, factors[0], panel, spare)
         results = Side(rows.length, arguments.output.stride[self.rows])
         is_whole = rows.length.equals(tile.rows) & columns.length.equals(tile.columns)
         with k.when(is_whole):

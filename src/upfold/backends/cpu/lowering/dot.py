@@ -13,11 +13,11 @@ from upfold.backends.cpu.kernels.kernel import View
 from upfold.backends.cpu.kernels.long_sums import LONGEST_PLAIN_SUM
 from upfold.backends.cpu.kernels.matrix_dot import MatrixUnitProduct
 from upfold.backends.cpu.kernels.narrow_dot import COLUMNS, NarrowProduct
-from upfold.backends.cpu.kernels.panels import Side, pack_panel
+from upfold.backends.cpu.kernels.panels import Matrix, pack_panel
 from upfold.backends.cpu.kernels.rounded_dot import RoundedProduct
 from upfold.backends.cpu.kernels.tensor_product import PANEL_WORDS, SPARE_PITCH, BlockRecord, TensorProduct
 from upfold.backends.cpu.llvm.emitter import FLOAT
-from upfold.backends.cpu.llvm.values import Float, Int, Pointer
+from upfold.backends.cpu.llvm.values import Float, Pointer
 from upfold.backends.cpu.lowering.basic import shift_stage
 from upfold.backends.cpu.lowering.matrix import BLOCK_PRODUCT_CYCLES
 from upfold.backends.cpu.lowering.tiles import MANY_ROWS, best_tile, tile_cycles
@@ -159,18 +159,14 @@ def _stage(
 class MatrixProduct(TensorProduct):
     arithmetic = Arithmetic.FLOATS
 
-    def pack(
-        self, b: View, start: Pointer, steps: Side, columns: Side, panel: Pointer, spare: Pointer
-    ) -> None:
-        pack_panel(b, start, steps, columns, panel, self.tile.step_bytes)
+    def pack(self, b: View, columns: Matrix, panel: Pointer, spare: Pointer) -> None:
+        pack_panel(b, *columns, panel, self.tile.step_bytes)
 
-    def sums(
-        self, a: View, rows: Sequence[Pointer], terms: Int, height: Int, panel: Pointer, spare: Pointer
-    ) -> list[Float]:
-        k, stride = a.k, a.stride[X]
+    def sums(self, a: View, rows: Matrix, panel: Pointer, spare: Pointer) -> list[Float]:
+        k, starts, (terms, stride) = a.k, rows.row_starts(self.tile.rows), rows.words
         if a.dtype != "float32":
-            pack_panel(a, rows[0], Side(terms, stride), Side(height, a.stride[self.rows]), spare, SPARE_PITCH)
-            rows, stride = [spare + i * FLOAT for i in range(len(rows))], k.integer(SPARE_PITCH)
+            pack_panel(a, rows.start, rows.words, rows.rows, spare, SPARE_PITCH)
+            starts, stride = [spare + i * FLOAT for i in range(self.tile.rows)], k.integer(SPARE_PITCH)
         sums = [k.constant(0)] * self.tile.sum_count
-        self.tile.accumulate_strided(k, sums, rows, terms, stride, panel)
+        self.tile.accumulate_strided(k, sums, starts, terms, stride, panel)
         return sums
