@@ -200,6 +200,13 @@ def test_attention(isa, queries, keys, depth, width, transposed):
     return check_rounded(lambda b, *xs: attend(b, *(products.transpose_matrices(b, x) for x in xs)), *turned)
 
 
+@pytest.mark.parametrize(("mean", "stated"), [(0, 0.004), (30, 0.045)])
+def test_attention_errs_with_the_size_of_its_scores(isa, mean, stated):
+    arrays = normal(1, 128, 64), normal(1, 256, 64) + mean, normal(1, 256, 64, seed=1)
+    graph = built(attend, *(x.shape for x in arrays))
+    assert error(*program(graph, "bfloat16").run(arrays), *interpret(graph, arrays)) < stated
+
+
 def test_attention_to_values_whose_plain_sum_overflows(isa):
     check_rounded(attend, normal(2, 50, 8), normal(2, 200, 8), (normal(2, 200, 6) + 3) * 1e37)
 
