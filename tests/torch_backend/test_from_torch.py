@@ -1,10 +1,13 @@
 """A module as a model: its values, its free sizes, and what it is refused for."""
 
+import numbers
 import pickle
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 
+import dask.array
 import numpy as np
 import pytest
 import torch
@@ -76,6 +79,168 @@ def test_sizes_that_take_another_branch_are_refused():
     model = check(module, (2, 2, 20), (2, 2, 11))
     with pytest.raises(upfold.Error, match=r"another way at test_from_torch\.py"):
         model(np.ones((2, 2, 10), np.float32))
+
+
+def matched(n):
+    match n:
+        case int():
+            return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "is_plain",
+    [
+        lambda n: isinstance(n, int),
+        lambda n: isinstance(n // 2, tuple | numbers.Integral),
+        lambda n: isinstance(n / 2, float) and not isinstance(n / 2, int),
+        lambda n: isinstance(n > 2, bool),
+        matched,
+    ],
+)
+def test_a_free_size_is_a_plain_number_to_the_module(is_plain):
+    check(Net(lambda net, x: x * 2 if is_plain(x.shape[1]) else -x), (2, 5), (3, 8))
+    assert "__getattribute__" not in vars(torch.SymInt)
+
+
+MAY_COPY = {
+    "a transpose": lambda y: y.mT.contiguous(),
+    "a crop": lambda y: y[..., :4].contiguous(),
+    "a channel": lambda y: y[:, 0].contiguous(),
+    "a reshape": lambda y: y.mT.reshape(y.shape[0], -1),
+    "a reshaped crop": lambda y: y[:, :2].flatten(0, 1),
+    "a ravel": lambda y: y[..., 0].ravel(),
+    "two in a row": lambda y: y[:, :2].contiguous().mT.flatten(1),
+    "a view": lambda y: y.contiguous().flatten(1),
+    "channels last": lambda y: y[..., None].contiguous(memory_format=torch.channels_last),
+    "a conversion": lambda y: y[..., None].to(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("first", [(2, 3, 6), (1, 3, 4), (2, 3, 1)])
+@pytest.mark.parametrize("to_source", [False, True])
+@pytest.mark.parametrize("name", MAY_COPY)
+def test_a_write_to_what_is_copied_only_at_some_sizes(name, to_source, first):
+    def forward(net, x):
+        z = MAY_COPY[name](y := x * 2)
+        (y if to_source else z).add_(1)
+        return z * 1, y * 1
+
+    model = check(module := Net(forward), first)
+    for x in map(torch.randn, [(2, 3, 6), (1, 3, 6), (2, 3, 4), (2, 1, 5), (2, 2, 5), (3, 3, 1), (1, 1, 1)]):
+        with suppress(upfold.Error):
+            assert_close(model(x.numpy()), module(x))
+
+
+def test_only_sizes_at_which_a_copy_shows_are_refused():
+    def forward(net, x, rereads):
+        z = x.mT.contiguous().relu_()
+        return z + x.mT if rereads else z
+
+    check(Net(partial(forward, rereads=False)), (2, 3, 6), (2, 1, 6))
+    model = check(Net(partial(forward, rereads=True)), (2, 3, 6), (1, 2, 9))
+    with pytest.raises(upfold.Error, match=r"contiguous\(\) would share"):
+        model(np.ones((2, 1, 6), np.float32))
+
+
+def test_a_squeeze_counts_even_if_only_its_shape_is_read():
+    model = check(Net(lambda net, x: x * x.squeeze().ndim), (2, 3), (4, 2))
+    with pytest.raises(upfold.Error, match="would squeeze"):
+        model(np.ones((2, 1), np.float32))
+
+
+def pads_if_it_must(net, x):
+    height, width = x.shape[2:]
+    if height % 4 or width % 4:
+        x = F.pad(x, (0, -width % 4, 0, -height % 4), value=1.0)
+    return net.up(net.down(x))[..., : 2 * height, : 2 * width]
+
+
+def pads_by_numbers(net, x):
+    height, width = map(int, x.shape[2:])
+    return net.up(net.down(F.pad(x, (0, -width % 4, 0, -height % 4))))[..., : 2 * height, : 2 * width]
+
+
+def upscaler(function):
+    return Net(function, down=nn.Conv2d(3, 4, 6, 4, 1), up=nn.ConvTranspose2d(4, 3, 8, 8))
+
+
+@pytest.mark.parametrize("first", [(16, 24), (17, 22)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        pads_if_it_must,
+        pads_by_numbers,
+        lambda net, x: net.down(x if x.shape[2] > 20 else -x),
+        lambda net, x: net.down(x if x.shape[2] + 8 == x.shape[3] else -x),
+    ],
+)
+def test_tiles_go_the_way_that_the_module_goes(function, first):
+    module = upscaler(function)
+    model = upfold.from_torch(module, torch.randn(1, 3, *first))
+    pictures = [torch.randn(1, 3, *shape) for shape in ((40, 48), (41, 47), (40, 45), (18, 31))]
+    expected = list(map(module, pictures))
+    module.down.weight.zero_()
+    for x, y in zip(pictures, expected, strict=True):
+        assert_close(model.map_tiles(x.numpy(), tile=16), y)
+
+
+def test_tiles_trace_each_way_once_and_read_nothing_for_it(caplog):
+    model = upfold.from_torch(upscaler(pads_if_it_must), torch.randn(1, 3, 16, 16))
+    caplog.set_level("INFO", "upfold.torch")
+    huge = dask.array.zeros((1, 3, 400_001, 400_001), dtype=np.float32, chunks=100_000)
+    assert model.map_tiles(huge, tile=100_000).shape == (1, 3, 800_002, 800_002)
+    assert model.map_tiles(np.ones((1, 3, 19, 21), np.float32)).shape == (1, 3, 38, 42)
+    assert caplog.text.count("traced again") == 1
+
+
+def test_a_pickle_refuses_tiles_that_would_need_another_trace():
+    model, x = (
+        upfold.from_torch(upscaler(pads_if_it_must), torch.randn(1, 3, 16, 16)),
+        torch.ones(1, 3, 21, 21),
+    )
+    y = model.map_tiles(x.numpy())
+    copy = pickle.loads(pickle.dumps(model))
+    with pytest.raises(upfold.Error, match=r"another way at .* an example of these sizes\. With overlap="):
+        copy.map_tiles(x.numpy())
+    assert copy.map_tiles(x.numpy(), tile=16, overlap=4).shape == y.shape
+
+
+@pytest.mark.parametrize("asserts", [False, True])
+def test_tiles_pad_what_the_module_itself_refuses(asserts):
+    def forward(net, x):
+        assert not asserts or x.shape[2] % 4 == x.shape[3] % 4 == 0
+        return x + F.avg_pool2d(net.up(net.down(x)), 2)
+
+    module, x = upscaler(forward), torch.randn(1, 3, 21, 30)
+    model = upfold.from_torch(module, torch.randn(1, 3, 16, 24))
+    assert_close(model.map_tiles(x.numpy(), tile=8), module(F.pad(x, (0, 2, 0, 3), "reflect"))[..., :21, :30])
+
+
+def test_tiles_say_why_the_other_way_cannot_be_taken():
+    module = upscaler(lambda net, x: net.down(x.median(0, True)[0] if x.shape[2] % 4 else x))
+    with pytest.raises(upfold.Error, match=r"shape \(1, 3, 21, 24\), upfold cannot run .*median"):
+        upfold.from_torch(module, torch.randn(1, 3, 16, 24)).map_tiles(np.ones((1, 3, 21, 24), np.float32))
+
+
+def test_a_stream_refuses_what_would_go_another_way():
+    def forward(net, x):
+        return net.conv(F.pad(x, (0, -x.shape[2] % 4), value=1.0) if x.shape[2] % 4 or x.shape[0] > 2 else x)
+
+    module, x = Net(forward, conv=nn.Conv1d(2, 2, 4, 4)), torch.randn(1, 2, 24)
+    model = upfold.from_torch(module, torch.randn(1, 2, 16))
+    stream = model.stream()
+    assert_close(np.concatenate([stream.push(x.numpy()), stream.flush()], 2), module(x))
+    stream.push(x[..., :22].numpy())
+    with pytest.raises(upfold.Error, match="another way"):
+        stream.flush()
+    with pytest.raises(upfold.Error, match="another way"):
+        model.stream().push(np.ones((3, 2, 8), np.float32))
+
+
+def test_positions_that_are_outputs_are_not_dropped():
+    with pytest.raises(upfold.Error, match="adaptive_max_pool2d"):
+        upfold.from_torch(nn.AdaptiveMaxPool2d(2, return_indices=True), torch.randn(2, 3, 6, 6))
 
 
 def zeroed(x):
@@ -164,8 +329,8 @@ def test_amounts_that_are_kept_in_tensors():
         frames = torch.ceil((x.shape[-1] - net.kernel) / net.stride).to(torch.int64)
         return net.conv(F.pad(x, (0, max(frames * net.stride + net.kernel - x.shape[-1], net.least))))
 
-    numbers = {name: nn.Buffer(torch.tensor(n)) for name, n in (("kernel", 5), ("stride", 3), ("least", 0))}
-    check(Net(padded, conv=nn.Conv1d(2, 2, 5, 3), **numbers), (2, 2, 21), (1, 2, 10), (1, 2, 32))
+    amounts = {name: nn.Buffer(torch.tensor(n)) for name, n in (("kernel", 5), ("stride", 3), ("least", 0))}
+    check(Net(padded, conv=nn.Conv1d(2, 2, 5, 3), **amounts), (2, 2, 21), (1, 2, 10), (1, 2, 32))
 
 
 def test_a_module_in_half_precision_runs_in_float32():

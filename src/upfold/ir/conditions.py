@@ -15,6 +15,10 @@ class Limit(Error):
     """Sizes that the network itself takes, but that its graph does not."""
 
 
+class Branch(Error):
+    """Sizes for which the code that the graph was traced from goes another way."""
+
+
 class Condition(NamedTuple):
     """`message` is formatted with `details`, in which sizes and shapes are then numbers."""
 
@@ -34,6 +38,10 @@ class Condition(NamedTuple):
 
 def has_limits(conditions: Iterable[Condition]) -> bool:
     return any(condition.error is Limit for condition in conditions)
+
+
+def branches(conditions: Iterable[Condition]) -> list[Condition]:
+    return [condition for condition in conditions if condition.error is Branch]
 
 
 def check_conditions(conditions: Iterable[Condition], sizes: Sizes, shapes: Sequence[Shape]) -> None:
@@ -59,9 +67,9 @@ class Requirements:
     def conditions(self) -> tuple[Condition, ...]:
         return tuple(self._conditions.values())
 
-    def equal(self, a: Size, b: Size, message: str, *details: Any) -> None:
+    def equal(self, a: Size, b: Size, message: str, *details: Any, error: type[Error] = Error) -> None:
         if a != b:
-            self._add(a - b, True, message, details)
+            self._add(a - b, True, message, details, error)
 
     def at_least(
         self, size: Size, least: Size, message: str, *details: Any, error: type[Error] = Error

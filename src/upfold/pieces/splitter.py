@@ -49,7 +49,7 @@ class Splitter:
         lazy = any(map(_is_lazy, inputs))
         plan = self._tile_plans.get_or_make(
             (shapes, repr(tile), repr(overlap), lazy),
-            lambda: plan_tiles(self._network, shapes, tile, overlap, lazy, self._tile_programs),
+            lambda: self._plan(shapes, tile, overlap, lazy),
         )
         if lazy:
             if out is not None:
@@ -63,6 +63,9 @@ class Splitter:
         else:
             results = run_tiles(self._network, plan, inputs, self._new if out is None else out, progress)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _plan(self, shapes: tuple[Shape, ...], tile: Tile, overlap: Tile, lazy: bool) -> TilePlan:
+        return plan_tiles(self._network, shapes, tile, overlap, lazy, self._tile_programs)
 
     def _new(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """As for a whole run, memory is used again once the caller has dropped it."""

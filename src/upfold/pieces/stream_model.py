@@ -9,8 +9,10 @@ import numpy as np
 from upfold.ir.builder import Builder
 from upfold.ir.composites.indexing import checked
 from upfold.ir.composites.positions import iota
-from upfold.ir.dims import Dim, Size, is_natural, is_symbolic
+from upfold.ir.conditions import branches
+from upfold.ir.dims import Dim, Size, Sizes, is_natural, is_symbolic
 from upfold.ir.expr.core import where
+from upfold.ir.free_sizes import depends_on
 from upfold.ir.graph import Graph, Node
 from upfold.ir.ops.base import Op, with_item
 from upfold.ir.ops.concat import Concat
@@ -48,6 +50,10 @@ class StreamModel:
         guesses = [dim for dim, size in free.items() if guessed and not (dim in batches and size == 1)]
         tables = {_table_length(node.op, node.inputs[0]) for node in graph.nodes} - {0}
         self._sizes = LongSizes(free, lengths, guesses, tables, exact)
+        self._free, self._branches = free, branches(graph.signature.conditions)
+        for branch in () if guessed else self._branches:
+            if exact or not depends_on(branch.margin, lengths):
+                branch.check(Sizes(free))
         if lengths:
             graph = put_time_first(_Plain(self._sizes).rebuild(graph), self._sizes)
             graph = optimize(find_frames(graph, self._sizes))
@@ -63,6 +69,8 @@ class StreamModel:
                 f"the model treats a signal of length {lengths[0]} unlike longer ones, "
                 "so call it on the whole signal, or pass length= to stream()"
             )
+        for branch in self._branches:
+            branch.check(Sizes(self._free | given))
 
 
 class _Plain(Builder):

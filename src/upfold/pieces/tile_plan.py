@@ -44,9 +44,7 @@ def plan_tiles(
     """A `lazy` job's tiles can be computed in any order. Jobs keep what they prepare in `programs`."""
     picture, places = Picture(network.imported.graph, shapes), _spatial_axes(network)
     wanted = _sizes("tile", 1 if tile is None else tile, places, least=1)
-    rank = max(x.rank for x in picture.graph.inputs)
-    for info, shape in zip(network.imported.inputs, shapes, strict=True):
-        check_shape(info, shape, [p for p in places if len(info.shape) == rank and info.shape[p] != 1])
+    check_shapes(network, shapes)
     free = [place for place in places if not picture.fixed_length(place)]
     whole = {place: picture.length(place) for place in places}
     tiles = _default_tiles(picture, places) if tile is None else whole | wanted
@@ -63,7 +61,7 @@ def plan_tiles(
         overlaps = _sizes("overlap", overlap or 0, places, least=0)
         job, padded = _blended(network, padded, tiles, overlaps, along, programs)
     else:
-        with _naming_overlap():
+        with naming_overlap():
             job, padded = _exact(network, padded, tiles, along, lazy, programs)
     if lazy and not isinstance(job, Tiling):
         raise Error(
@@ -72,6 +70,13 @@ def plan_tiles(
         )
     added = {place: padded.length(place) - picture.length(place) for place in along}
     return TilePlan(job, padded.shapes, cropped_shapes(job.output_shapes, added, along))
+
+
+def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
+    """Along the spatial axes, they may differ from what the model fixes."""
+    places, rank = _spatial_axes(network), max(x.rank for x in network.imported.graph.inputs)
+    for info, shape in zip(network.imported.inputs, shapes, strict=True):
+        check_shape(info, shape, [p for p in places if len(info.shape) == rank and info.shape[p] != 1])
 
 
 def _exact(
@@ -169,7 +174,7 @@ def _blended(
 
 
 @contextmanager
-def _naming_overlap() -> Iterator[None]:
+def naming_overlap() -> Iterator[None]:
     try:
         yield
     except Error as refusal:

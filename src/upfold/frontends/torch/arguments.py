@@ -26,6 +26,8 @@ Table = Annotated[Value, "read where it lies, even if it is a weight"]
 Ints = Sequence[int]  # one for all axes, or one for each
 Index = Sequence[Any]  # sizes, slices of sizes, None and the ellipsis
 
+_OPERANDS = {"input", "other", "boundaries", "sorted_sequence"}  # of the converters that compare
+
 signature_of = cache(signature)
 
 
@@ -99,7 +101,7 @@ def _promoted(translation: Translation, value: Any, node: Node) -> Value:
 
 
 def _compared(translation: Translation, value: Any, node: Node) -> Value:
-    operands = [*node.args, *node.kwargs.values()][:2]
+    operands = [*node.args, *(x for name, x in node.kwargs.items() if name in _OPERANDS)][:2]
     dtype = torch.result_type(*(example(x) if is_tensor(x) else traced_value(x) for x in operands))
     if dtype not in DTYPES:
         raise Unsupported(f"a comparison in {dtype}")

@@ -1,5 +1,6 @@
 """Converters for arithmetic, comparisons and activations. Their parameters have PyTorch's names and order."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -11,6 +12,9 @@ from upfold.ir.expr.core import Expr, where, where_less
 from upfold.ir.values import Value
 from upfold.support.errors import Unsupported
 from upfold.support.types import DType
+
+_ROOTS: dict[Term, Callable[[Expr], Expr]] = {0.5: functions.sqrt, -0.5: lambda x: 1.0 / functions.sqrt(x)}
+_SHORT = 1 << 16  # a multiple of its reciprocal, times an exponent, is exact in float32
 
 
 def unary(function: Callable[[Expr], Expr], b: Builder, input: Promoted, inplace: bool = False) -> Value:
@@ -60,7 +64,27 @@ def rounded_division(function: Callable[..., Expr], b: Builder, input: Promoted,
 
 
 def power(b: Builder, input: Promoted, exponent: Term) -> Value:
+    if exponent in _ROOTS:  # which differ from powers at -0 and minus infinity
+        return b.map(_ROOTS[exponent], input)
     return b.map(powers.power, input, exponent, dtype=input.dtype)
+
+
+def logarithm(base: int, x: Expr) -> Expr:
+    """Exact at the powers of the base, because its floor often picks a level or counts digits."""
+    exponent, log_of_rest = functions.split_logarithm(x)
+    step = math.log(2, base)
+    high = round(step * _SHORT) / _SHORT
+    result = exponent * high + (exponent * (step - high) + log_of_rest * (1 / math.log(base)))
+    natural = functions.log(x)
+    return where_less(functions.absolute(natural), math.inf, result, natural)
+
+
+def hypot(x: Expr, y: Expr) -> Expr:
+    """Scaled so that the squares stay in range."""
+    size = functions.maximum(functions.absolute(x), functions.absolute(y))
+    scale = where_less(size, 2.0**-40, 2.0**80, where_less(size, 2.0**40, 1.0, 2.0**-80))
+    u, v = x * scale, y * scale
+    return where(functions.is_inf(x) | functions.is_inf(y), math.inf, functions.sqrt(u * u + v * v) / scale)
 
 
 def choose(b: Builder, condition: Value, input: Term, other: Term, *, result_type: DType) -> Value:

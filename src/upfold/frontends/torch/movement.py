@@ -89,7 +89,7 @@ def transpose(b: Builder, input: Value, dim0: int = 0, dim1: int = -1) -> Value:
 
 
 def dropout(b: Builder, input: Value, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Value:
-    if training:
+    if training and p != 0:
         raise Unsupported("training=True")
     return input
 

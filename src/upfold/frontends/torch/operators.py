@@ -1,6 +1,5 @@
 """The PyTorch operators that have a converter. Any other node is decomposed into them."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -65,17 +64,12 @@ CASTS = {
 }
 
 _FLOAT_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    **{
-        name: getattr(functions, name)
-        for name in ("ceil", "floor", "erf", "exp", "expm1", "log", "log1p", "sqrt")
-    },
+    **{name: getattr(functions, name) for name in ("erf", "exp", "expm1", "log", "log1p", "sqrt")},
     **{name: getattr(functions, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
     **{name: getattr(functions, name) for name in ("mish", "selu", "sigmoid", "silu")},
     **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
-    "log2": lambda x: functions.log(x) / math.log(2),
-    "log10": lambda x: functions.log(x) / math.log(10),
-    "round": functions.nearest,
-    "trunc": elementwise.truncate,
+    "log2": partial(elementwise.logarithm, 2),
+    "log10": partial(elementwise.logarithm, 10),
     "hardsigmoid": functions.hard_sigmoid,
     "hardswish": functions.hard_swish,
     "reciprocal": lambda x: 1.0 / x,
@@ -85,6 +79,10 @@ _FLOAT_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "abs": functions.absolute,
     "neg": operator.neg,
+    "ceil": functions.ceil,
+    "floor": functions.floor,
+    "round": functions.nearest,
+    "trunc": elementwise.truncate,
     "relu": functions.relu,
     "sign": lambda x: core.where(x > 0, 1, core.where(x < 0, -1, 0)),  # zero for NaN
     "square": lambda x: x * x,
@@ -107,6 +105,7 @@ _BINARY: dict[str, Callable[..., Expr]] = {
         for prefix in ("", "bitwise_", "logical_")
     },
     "atan2": trigonometry.atan2,
+    "hypot": elementwise.hypot,
     "maximum": functions.maximum,
     "minimum": functions.minimum,
 }
@@ -226,7 +225,7 @@ CONVERTERS: dict[str, Converter] = {
     **_each(indexing.scatter, {"scatter": "replace", "scatter_add": "add"}),
 }
 # These order their arguments otherwise than the function of the same name does.
-_OTHER_ORDERS = {torch.nn.functional.embedding, "where"}
+_OTHER_ORDERS = {torch.nn.functional.embedding, torch.nn.functional.unfold, "where"}
 
 
 def overwritten(node: Node) -> Node | None:

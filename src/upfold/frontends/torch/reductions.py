@@ -40,10 +40,11 @@ def any_or_all(
     keepdim: Any = False,
     *,
     result: Dims,
+    result_type: DType,
 ) -> Value:
     if dim is not None and not dim:
         raise Unsupported("an empty list of axes")
-    return reduce(statistic, b, input, dim, result=result, result_type="bool")
+    return b.cast(reduce(statistic, b, input, dim, result=result, result_type="bool"), result_type)
 
 
 def extreme(

@@ -11,6 +11,7 @@ from upfold.frontends.torch import traced
 from upfold.frontends.torch.formulas import plain_size
 from upfold.frontends.torch.traced import DTYPES, HALVES, example, is_tensor, traced_shape, traced_value
 from upfold.ir.builder import Builder
+from upfold.ir.conditions import Branch
 from upfold.ir.dims import Dim, Formula, Size, Sizes, size_formula, symbol
 from upfold.ir.expr import casts
 from upfold.ir.expr.core import Expr
@@ -112,7 +113,8 @@ class Translation:
             if free.is_Symbol:
                 self._dims.setdefault(free, (size - int(offset)) // int(factor))
             message = "axis {} of input {!r} cannot have size {}, where the module would take {}"
-            b.require.equal(size, expected := self._dim(formula), message, axis, name, size, expected)
+            expected = self._dim(formula)
+            b.require.equal(size, expected, message, axis, name, size, expected, error=Branch)
         return x
 
     def condition(self, formula: Any) -> Size:
@@ -144,7 +146,7 @@ class Translation:
         if not names:
             return np.asarray(traced_value(value)).astype(dtype).item()  # type: ignore[no-any-return]
         if all(name.is_integer and name.is_nonnegative for name in names):  # as sizes are
-            if getattr(formula, "is_integer", False):
+            if isinstance(traced_value(value), bool) or getattr(formula, "is_integer", False):
                 return self.builder.cast(constant(self._dim(formula)), dtype)
             number = Formula(_substituted, (float, formula, *[(n, self._dim(n)) for n in names]), False)
             return self.builder.cast(constant(number, "float64"), dtype)

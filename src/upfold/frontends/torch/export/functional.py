@@ -13,8 +13,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from upfold.frontends.torch.export.sharing import Sharing
 from upfold.frontends.torch.operators import CASTS, DROPOUTS, RESHAPES
-from upfold.frontends.torch.traced import example, setitem_, sizes, storage
+from upfold.frontends.torch.traced import SYMBOLS, example, setitem_, sizes, storage
 from upfold.ir.ops.base import inverse
 from upfold.support.errors import Unsupported
 
@@ -39,12 +40,13 @@ class Functional:
     def __init__(self) -> None:
         self.graph = Graph()
         self.changed: set[Node] = set()
+        self.sharing = Sharing()
         self._sources: dict[Node, Node] = {}  # of each view
         self._latest: dict[Node, Node] = {}  # what a tensor holds now
         self._taken_from: dict[Node, Node] = {}  # what its source held when that was worked out
 
     def run(self, module: GraphModule, inputs: Sequence[Node]) -> list[Node]:
-        """Gives the outputs, which stand for tensors that may yet change: see `latest`."""
+        """Gives the outputs, which stand for tensors that may yet change: see `read`."""
         copies: dict[Any, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if node.target is operator.getitem and isinstance(copies[node.args[0]], list):
@@ -58,6 +60,10 @@ class Functional:
                 copies[node] = self._add(node, copies)
         return list(map_arg(module.graph.output_node().args[0], copies.__getitem__))  # type: ignore[arg-type]
 
+    def read(self, node: Node) -> Node:
+        self.sharing.read(node)
+        return self.latest(node)
+
     def latest(self, node: Node) -> Node:
         if (source := self._sources.get(node)) and (now := self.latest(source)) is not self._taken_from[node]:
             self._latest[node] = self._like(node, node.target, (now, *node.args[1:]), node.kwargs)
@@ -66,7 +72,8 @@ class Functional:
 
     def _add(self, node: Node, copies: Mapping[Node, Node]) -> Node:
         node.meta["example_value"] = node.meta.get("val")
-        arguments = map_arg((node.args, node.kwargs), lambda x: self.latest(copies[x]))
+        take = self.latest if isinstance(example(node), SYMBOLS) else self.read
+        arguments = map_arg((node.args, node.kwargs), lambda x: take(copies[x]))
         copy = self._like(node, node.target, *arguments)
         first = copies.get(node.args[0]) if node.args and isinstance(node.args[0], Node) else None
         if writes(node):
@@ -77,9 +84,12 @@ class Functional:
                 return first
             if 0 not in sizes(first):
                 self._assign(first, copy)
+                self.sharing.write(first)
             return first
-        if first and _storages(first) & _storages(copy):
-            self._sources[copy], self._taken_from[copy] = first, self.latest(first)
+        if first:
+            if shares := bool(_storages(first) & _storages(copy)):
+                self._sources[copy], self._taken_from[copy] = first, self.latest(first)
+            self.sharing.add(copy, aten_name(node), first, shares)
         return copy
 
     def _assign(self, tensor: Node, value: Node) -> None:
@@ -96,7 +106,7 @@ class Functional:
             self._assign(
                 source, value if same else self._like(source, _aten.view_as.default, (value, source), {})
             )
-        elif name in ("transpose", "t"):
+        elif name in ("transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T"):  # their own inverses
             self._assign(source, self._like(source, tensor.target, (value, *arguments), {}))
         elif name == "permute":
             order = inverse(tuple([axis % example(value).ndim for axis in arguments[0]]))

@@ -2,8 +2,7 @@
 
 import inspect
 import logging
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from itertools import product
 from typing import Any
@@ -16,20 +15,18 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
 from upfold.frontends.torch import traced
-from upfold.frontends.torch.export import respelling
+from upfold.frontends.torch.export import ways
 from upfold.frontends.torch.export.functional import Functional, aten_name, writes
 from upfold.frontends.torch.export.tracing import export, named_tensors
 from upfold.frontends.torch.operators import convert, respell
 from upfold.frontends.torch.traced import DTYPES, HALVES, example, is_tensor
 from upfold.frontends.torch.translation import Translation
-from upfold.ir.dims import Dim
 from upfold.ir.values import Value
 from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error, Unsupported
 
 _log = logging.getLogger("upfold.torch")
 _TYPES = [dtype for dtype in DTYPES if dtype not in HALVES]
-_PYTORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def import_module(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Imported:
@@ -42,7 +39,7 @@ def import_module(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Import
         if x.dtype not in DTYPES:
             raise Error(f"{name!r} is of {x.dtype}, but upfold takes {', '.join(map(str, DTYPES))}")
     if any(x.dtype in HALVES or x.device.type != "cpu" for x in state):
-        module = deepcopy(module).to("cpu", torch.float32)
+        module = copy_of(module).to("cpu", torch.float32)
     given = list(inputs.values())
     # PyTorch would take a size of 1 for one that broadcasts, or that `squeeze` drops.
     pairs = [torch.cat([x, x]) if x.ndim > 1 and len(x) == 1 else x for x in given]
@@ -69,6 +66,12 @@ def import_module(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Import
         raise Error(f"upfold cannot run the module: {refusal}{hint}") from None
     _log.warning("the model takes only the sizes of the example. With free ones: %s", reason)
     return imported
+
+
+def copy_of(module: torch.nn.Module) -> torch.nn.Module:
+    """`deepcopy` alone refuses attributes that were computed from parameters, as `weight_norm` leaves them."""
+    attributes = [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
+    return deepcopy(module, {id(x): x.detach().clone() for x in attributes if not x.is_leaf})
 
 
 def _plain(value: Any) -> torch.Tensor:
@@ -108,8 +111,9 @@ def _convert(program: ExportedProgram, output_names: Sequence[str], input_names:
             start.meta["place"] = spec.target.removeprefix("module.")
         start.meta["example_value"] = node.meta["val"]
         starts.append(start)
-    outputs = list(map(functional.latest, functional.run(program.graph_module, starts)))
+    outputs = list(map(functional.read, functional.run(program.graph_module, starts)))
     nodes = _needed(list(functional.graph.nodes), outputs)
+    functional.graph.output(outputs)
     buffers = {
         starts[i] for i, spec in enumerate(program.graph_signature.input_specs) if spec.kind.name == "BUFFER"
     }
@@ -124,10 +128,13 @@ def _convert(program: ExportedProgram, output_names: Sequence[str], input_names:
 
     translation = Translation(functional.graph, known, weight)
     values = [translation.declare(node, name) for node, name in zip(inputs, input_names, strict=True)]
-    _require_guards(translation, inputs)
+    own, pytorchs = ways.guards(translation, example(inputs[0]).fake_mode.shape_env)
+    ways.require(translation, [*own, *ways.squeezes(translation, functional.graph)])
+    ways.require(translation, ways.copies(translation, functional.sharing))
     for node in nodes:
         if node.op != "placeholder" and node not in known:
             _add(translation, node, known)
+    ways.require(translation, pytorchs)  # last, so that what an operator refuses does not count as a branch
     if any(example(y).dtype not in _TYPES for y in outputs):
         raise Unsupported("its outputs must be in float32 or an integer type")
     graph = translation.builder.graph(list(map(translation.tensor, outputs)))
@@ -147,8 +154,6 @@ def _add(translation: Translation, node: Node, known: dict[Node, Any]) -> None:
             user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: known[x] if x is node else x)
         return
     place, target = node.meta["place"], node.target
-    if aten_name(node) == "squeeze":
-        _require_squeezed_alike(translation, node)
     respell(node)
     node.name = f"{place}/{node.name}" if place else node.name
     try:
@@ -174,36 +179,6 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
 
 def _is_size(node: Node) -> bool:
     return not (is_tensor(node) or isinstance(example(node), list | tuple) or aten_name(node) == "item")
-
-
-def _require_squeezed_alike(translation: Translation, node: Node) -> None:
-    """The trace keeps an axis of a free size, which PyTorch would drop where that is 1."""
-    shape = translation.tensor(node.args[0]).shape
-    axes: Any = node.args[1] if len(node.args) > 1 else range(len(shape))
-    for axis in [axes] if isinstance(axes, int) else axes:
-        if shape and isinstance(shape[axis], Dim):
-            translation.builder.require.at_least(
-                shape[axis], 2, "the module would squeeze an axis of size 1 out"
-            )
-
-
-def _require_guards(translation: Translation, inputs: Sequence[Node]) -> None:
-    for condition, where in _guards(example(inputs[0]).fake_mode.shape_env):
-        message = f"for these sizes the module goes another way at {where} than it did for the example"
-        translation.builder.require.equal(translation.condition(condition), 1, "{}", message)
-
-
-def _guards(environment: Any) -> Iterator[tuple[Any, str]]:
-    """What the module's own code asked of the sizes, and the equalities that PyTorch's formulas rely on.
-
-    PyTorch's other guards only choose among its kernels and strides, or repeat the operators' own checks.
-    """
-    for guard in environment.guards if environment else ():
-        where = guard.sloc.framework_loc
-        if guard.expr.is_Equality or not where.filename.startswith(_PYTORCH):
-            line = f"{os.path.basename(where.filename)}:{where.lineno}"
-            is_respelled = where.filename == respelling.__file__
-            yield environment.replace(guard.expr), "a slice or a test of sizes" if is_respelled else line
 
 
 def _info(name: str, value: Value) -> TensorInfo:

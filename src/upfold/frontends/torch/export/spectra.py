@@ -162,7 +162,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "view_as_real": lambda z: torch.stack([z.real, z.imag], -1),
     "real": lambda z: z.real,
     "imag": lambda z: z.imag,
-    "abs": lambda z: (z.real.square() + z.imag.square()).sqrt(),
+    "abs": lambda z: torch.hypot(z.real, z.imag),
     "angle": lambda z: torch.atan2(z.imag, z.real),
     "conj": lambda z: Complex(z.real, -z.imag),
     "exp": lambda z: _polar(z.real.exp(), z.imag),

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_map, tree_map_only, tree_unflatten
 
 from upfold.frontends.torch.export import spectra
+from upfold.frontends.torch.export.disguise import plain_sizes
 from upfold.frontends.torch.export.respelling import RESPELLINGS
 from upfold.frontends.torch.operators import RECURRENT
 from upfold.frontends.torch.traced import storage
@@ -129,7 +130,7 @@ class _Flat(torch.nn.Module):
         arguments = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
         numbers = {self.module.get_buffer(name): n for name, n in self._numbers.items()}
         buffers = dict(self.module.named_buffers())
-        with _FreeSizes(numbers), _AssignedData():
+        with _FreeSizes(numbers), _AssignedData(), plain_sizes():
             results = self.module(*arguments)
         for name, buffer in self.module.named_buffers():
             if storage(buffers.get(name, buffer)) != storage(buffer):
