@@ -143,6 +143,13 @@ def test_only_sizes_at_which_a_copy_shows_are_refused():
         model(np.ones((2, 1, 6), np.float32))
 
 
+def test_rounding_a_size_to_tens_fixes_it():
+    assert check(Net(lambda net, x: x * round(x.shape[1], -1)), (2, 26), (3, 26)).inputs[0].shape == (
+        None,
+        26,
+    )
+
+
 def test_a_squeeze_counts_even_if_only_its_shape_is_read():
     model = check(Net(lambda net, x: x * x.squeeze().ndim), (2, 3), (4, 2))
     with pytest.raises(upfold.Error, match="would squeeze"):
@@ -253,6 +260,11 @@ FROM_SIZES = {
     "crops": lambda x: x[..., x.shape[2] - 10 :][:, :, : x.shape[2] - 8],
     "a crop from the end": lambda x: x[..., : 9 - x.shape[2]],
     "a write to a crop": zeroed,
+    "a remainder of floats": lambda x: x * (x.shape[2] % 2.5),
+    "a truth as a number": lambda x: x + x * (x.shape[2] > 12),
+    "a pool of fixed windows": lambda x: (
+        F.max_pool1d(x, 3, 2, 1, ceil_mode=True)[..., :4] + nn.MaxPool1d(3)(x)[..., :4]
+    ),
     "a mean as a pool": lambda x: F.avg_pool1d(x, x.shape[2:]),
     "a maximum as a pool": lambda x: F.max_pool1d(x, x.size(2)),
 }

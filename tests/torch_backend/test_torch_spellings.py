@@ -59,7 +59,14 @@ def picks(y):
 
 CASES = {
     "trigonometry": lambda y: (y.sin(), torch.cos(y * 9), y.atan(), torch.atan2(y, y.flip(1))),
-    "powers": lambda y: (y**3, y.abs().pow(0.3), 2**y, torch.pow(y.abs(), y), y.abs().log10(), y.expm1()),
+    "powers": lambda y: (
+        y**3,
+        y.abs().pow(0.3),
+        2**y,
+        torch.pow(y.abs(), y),
+        (y.abs() + 0.1).log10(),
+        y.expm1(),
+    ),
     "rounding": lambda y: (y.round(), y.floor(), y.sign(), y % 0.7, y.div(0.3, rounding_mode="trunc")),
     "comparisons": lambda y: (
         y > 0,

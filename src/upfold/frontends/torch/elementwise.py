@@ -34,8 +34,21 @@ def binary(
     return b.map(lambda x, y, alpha: function(x, y * alpha), input, other, alpha, dtype=input.dtype)
 
 
-def compare(function: Callable[..., Expr], b: Builder, input: Compared, other: Compared) -> Value:
-    return b.map(function, input, other, dtype="bool")
+def compare(
+    function: Callable[..., Expr], b: Builder, input: Compared, other: Compared, *, result_type: DType
+) -> Value:
+    """In place, the result has the input's type."""
+    return b.cast(b.map(function, input, other, dtype="bool"), result_type)
+
+
+def logical(
+    function: Callable[..., Expr], b: Builder, input: Value, other: Value, *, result_type: DType
+) -> Value:
+    return compare(function, b, b.cast(input, "bool"), b.cast(other, "bool"), result_type=result_type)
+
+
+def logical_not(b: Builder, input: Value, *, result_type: DType) -> Value:
+    return b.cast(unary(operator.invert, b, b.cast(input, "bool")), result_type)
 
 
 def test(function: Callable[[Expr], Expr], b: Builder, input: Value) -> Value:

@@ -9,6 +9,7 @@ from upfold.frontends.torch.arguments import Compared, Index, Promoted, Table
 from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing, positions, sampling, shaping
 from upfold.ir.dims import Dims, Size, maximum, minimum
+from upfold.ir.expr import functions
 from upfold.ir.expr.core import where
 from upfold.ir.ops.indexing import Reduction
 from upfold.ir.ops.sample import Interpolation, Padding
@@ -138,6 +139,11 @@ def grid_sampler(
     b: Builder, input: Value, grid: Value, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Value:
     modes = _INTERPOLATIONS[interpolation_mode], _PADDINGS[padding_mode]
+    if modes[0] != "cubic" and modes[1] != "zeros":  # there PyTorch takes what has no place for -1
+        # An infinity has one at the border, but not in a reflection.
+        grid = b.map(
+            lambda at: where(functions.is_nan(at if modes[1] == "border" else at * 0.0), -1.0, at), grid
+        )
     return sampling.grid_sample(b, input, grid, *modes, align_corners)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from upfold.frontends.axes import positive_axes, positive_axis
-from upfold.frontends.torch.arguments import Ints, Promoted
+from upfold.frontends.axes import positive_axis
+from upfold.frontends.torch.arguments import Ints, Mismatch, Promoted
 from upfold.frontends.torch.elementwise import per_channel
+from upfold.frontends.torch.reductions import reduced_axes
 from upfold.ir.builder import Builder
 from upfold.ir.composites import norms
 from upfold.ir.dims import Dims, Size
@@ -94,7 +95,9 @@ def normalize(
 ) -> Value:
     if not p > 0:
         raise Unsupported("an order that is not positive")
-    return norms.lp_norm(b, input, positive_axes([*dim], input.rank), p, eps)
+    if eps <= 0:
+        raise Mismatch("no least norm, so that zeros give NaN")
+    return norms.lp_norm(b, input, reduced_axes(input, dim), p, eps)
 
 
 def softmax(

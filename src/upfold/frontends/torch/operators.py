@@ -86,7 +86,7 @@ _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": functions.relu,
     "sign": lambda x: core.where(x > 0, 1, core.where(x < 0, -1, 0)),  # zero for NaN
     "square": lambda x: x * x,
-    **dict.fromkeys(("invert", "bitwise_not", "logical_not"), operator.invert),
+    **dict.fromkeys(("invert", "bitwise_not"), operator.invert),
 }
 _TESTS: dict[str, Callable[[Expr], Expr]] = {
     "isnan": functions.is_nan,
@@ -97,13 +97,10 @@ _COMPARISONS: dict[str, Callable[..., Expr]] = {
     "eq": core.equal,
     "ne": lambda x, y: ~core.equal(x, y),
 }
+_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _BINARY: dict[str, Callable[..., Expr]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
-    **{
-        prefix + name: getattr(operator, f"__{name}__")
-        for name in ("and", "or", "xor")
-        for prefix in ("", "bitwise_", "logical_")
-    },
+    **{prefix + name: function for name, function in _BITWISE.items() for prefix in ("", "bitwise_")},
     "atan2": trigonometry.atan2,
     "hypot": elementwise.hypot,
     "maximum": functions.maximum,
@@ -166,6 +163,8 @@ CONVERTERS: dict[str, Converter] = {
     **_each(elementwise.test, _TESTS),
     **_each(elementwise.compare, _COMPARISONS),
     **_each(elementwise.binary, _BINARY),
+    **_each(elementwise.logical, {f"logical_{name}": function for name, function in _BITWISE.items()}),
+    "logical_not": elementwise.logical_not,
     **_each(elementwise.rounded_division, _DIVISIONS),
     **dict.fromkeys(("div", "truediv"), elementwise.divide),
     "pow": elementwise.power,
@@ -226,6 +225,9 @@ CONVERTERS: dict[str, Converter] = {
 }
 # These order their arguments otherwise than the function of the same name does.
 _OTHER_ORDERS = {torch.nn.functional.embedding, torch.nn.functional.unfold, "where"}
+_OTHER_ORDERS |= {torch._C._nn.elu, torch._C._nn.elu_}  # type: ignore[attr-defined]
+# In place, PyTorch computes these in the wider type of their operands, and only then wraps around.
+_WIDENING = {*_DIVISIONS, "div", "pow", "clamp", "clip", "clamp_min", "clamp_max"}
 
 
 def overwritten(node: Node) -> Node | None:
@@ -233,7 +235,8 @@ def overwritten(node: Node) -> Node | None:
     name = operator_name(node)
     if name in DROPOUTS or not is_tensor(node):
         return None
-    parameters = list(signature_of(CONVERTERS[name]).parameters)[1:] if name in CONVERTERS else []
+    is_alike = name in CONVERTERS and node.target not in _OTHER_ORDERS
+    parameters = list(signature_of(CONVERTERS[name]).parameters)[1:] if is_alike else []
     arguments = dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
     return first_input(node) if name != spelling(node) or arguments.get("inplace") else None
 
@@ -319,7 +322,16 @@ def _directly(translation: Translation, node: Node) -> Results:
         raise Unsupported("several results")
     if name in _FLOAT_CONVERTERS and DTYPES[results(node)[0].dtype] != "float32":
         raise Unsupported("a result that is not float32")
+    if name in _WIDENING and _has_wider_operand(node):
+        raise Unsupported("an operand of a wider type than the integers that it overwrites")
     return call_converter(CONVERTERS[name], translation, node)
+
+
+def _has_wider_operand(node: Node) -> bool:
+    result, operands = example(node), map(example, filter(is_tensor, node.all_input_nodes))
+    return not result.is_floating_point() and any(
+        torch.result_type(result, x) != result.dtype for x in operands
+    )
 
 
 def _fits(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:

@@ -29,7 +29,9 @@ def reduce(
     result: Dims,
     result_type: DType,
 ) -> Value:
-    return b.reshape(statistics.reduce(b, statistic, b.cast(input, result_type), _axes(input, dim)), result)
+    return b.reshape(
+        statistics.reduce(b, statistic, b.cast(input, result_type), reduced_axes(input, dim)), result
+    )
 
 
 def any_or_all(
@@ -102,7 +104,7 @@ def variance(
             mean_square *= count / functions.relu(count - (1 if correction is None else correction))
         return functions.sqrt(mean_square) if takes_root else mean_square
 
-    axes = _axes(input, dim)
+    axes = reduced_axes(input, dim)
     count = b.cast(constant(product(input.shape[axis] for axis in axes)), "float32")
     return b.reshape(b.map(corrected, statistics.variance(b, input, axes), count), result)
 
@@ -119,16 +121,17 @@ def vector_norm(
 ) -> Value:
     if not ord > 0:
         raise Unsupported("an order that is not positive")
-    return b.reshape(statistics.vector_norm(b, input, _axes(input, dim), ord), result)
+    return b.reshape(statistics.vector_norm(b, input, reduced_axes(input, dim), ord), result)
 
 
 def log_sum_exp(b: Builder, input: Promoted, dim: Ints, keepdim: Any = False, *, result: Dims) -> Value:
-    return b.reshape(statistics.log_sum_exp(b, input, _axes(input, dim)), result)
+    return b.reshape(statistics.log_sum_exp(b, input, reduced_axes(input, dim)), result)
 
 
 def scan(function: Any, b: Builder, input: Promoted, dim: int, *, dtype: Any = None) -> Value:
     return b.add(Scan(positive_axis(dim, input.rank), function), input)
 
 
-def _axes(x: Value, dim: Ints | None) -> list[int]:
+def reduced_axes(x: Value, dim: Ints | None) -> list[int]:
+    """An empty list stands for all."""
     return positive_axes([*dim], x.rank) if dim else list(range(x.rank))

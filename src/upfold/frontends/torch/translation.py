@@ -146,7 +146,7 @@ class Translation:
         if not names:
             return np.asarray(traced_value(value)).astype(dtype).item()  # type: ignore[no-any-return]
         if all(name.is_integer and name.is_nonnegative for name in names):  # as sizes are
-            if isinstance(traced_value(value), bool) or getattr(formula, "is_integer", False):
+            if isinstance(traced_value(value), int):  # a trace's formula takes any remainder for whole
                 return self.builder.cast(constant(self._dim(formula)), dtype)
             number = Formula(_substituted, (float, formula, *[(n, self._dim(n)) for n in names]), False)
             return self.builder.cast(constant(number, "float64"), dtype)

@@ -69,7 +69,7 @@ def import_module(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Import
 
 
 def copy_of(module: torch.nn.Module) -> torch.nn.Module:
-    """`deepcopy` alone refuses attributes that were computed from parameters, as `weight_norm` leaves them."""
+    """`deepcopy` alone refuses attributes computed from parameters, as `weight_norm` leaves them."""
     attributes = [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
     return deepcopy(module, {id(x): x.detach().clone() for x in attributes if not x.is_leaf})
 

@@ -38,6 +38,33 @@ for _kind in RECURRENT:
         return [input.new_empty((*input.shape[:2], width)), *(state.new_empty(state.shape) for state in hx)]
 
 
+# So does its `max_pool1d`.
+_library.define(  # type: ignore[no-untyped-call]
+    "max_pool1d(Tensor input, int[1] kernel_size, int[1] stride, int[1] padding, int[1] dilation, "
+    "bool ceil_mode) -> Tensor"
+)
+
+
+@torch.library.register_fake("upfold::max_pool1d", lib=_library)  # type: ignore[untyped-decorator]
+def _pool_shape(input: Tensor, *settings: Any) -> Tensor:
+    windows = ([*setting, other] for setting, other in zip(settings, (1, 1, 0, 1), strict=False))
+    return input.new_empty(torch.max_pool2d(input[..., None], *windows, settings[-1]).shape[:-1])  # type: ignore[call-arg]
+
+
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,  # with them, the function has another name
+) -> Any:
+    return torch.ops.upfold.max_pool1d(
+        input, kernel_size, stride or kernel_size, padding, dilation, ceil_mode
+    )
+
+
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
@@ -68,6 +95,8 @@ class _FreeSizes(TorchFunctionMode):
             return tuple(getattr(torch.ops.upfold, name)(args[0], states, *args[2:]))
         if spectra.is_complex_call(name, args):
             return spectra.call(function, args, kwargs)
+        if name == "max_pool1d" and not isinstance(args[0].shape[-1], int):
+            function = _max_pool1d
         if name in RESPELLINGS:
             function = partial(RESPELLINGS[name], function)
         if not self._numbers:
