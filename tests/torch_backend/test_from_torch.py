@@ -1,5 +1,6 @@
 """A module as a model: its values, its free sizes, and what it is refused for."""
 
+import math
 import numbers
 import pickle
 import subprocess
@@ -79,6 +80,15 @@ def test_sizes_that_take_another_branch_are_refused():
     model = check(module, (2, 2, 20), (2, 2, 11))
     with pytest.raises(upfold.Error, match=r"another way at test_from_torch\.py"):
         model(np.ones((2, 2, 10), np.float32))
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda n: max(n, 10, 3), lambda n: min(20 / n, 2), lambda n: math.pow(2, n - 10)]
+)
+def test_branches_inside_pythons_own_functions_count(factor):
+    model = check(Net(lambda net, x: x * factor(x.shape[1])), (2, 12), (3, 15))
+    with pytest.raises(upfold.Error, match="another way at a m"):
+        model(np.ones((2, 5), np.float32))
 
 
 def matched(n):

@@ -225,7 +225,7 @@ CONVERTERS: dict[str, Converter] = {
 }
 # These order their arguments otherwise than the function of the same name does.
 _OTHER_ORDERS = {torch.nn.functional.embedding, torch.nn.functional.unfold, "where"}
-_OTHER_ORDERS |= {torch._C._nn.elu, torch._C._nn.elu_}  # type: ignore[attr-defined]
+_OTHER_ORDERS |= {torch._C._nn.elu, torch._C._nn.elu_}
 # In place, PyTorch computes these in the wider type of their operands, and only then wraps around.
 _WIDENING = {*_DIVISIONS, "div", "pow", "clamp", "clip", "clamp_min", "clamp_max"}
 

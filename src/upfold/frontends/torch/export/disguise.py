@@ -23,9 +23,9 @@ def is_own_code(filename: str) -> bool:
 @contextmanager
 def plain_sizes() -> Iterator[None]:
     own_round = torch.SymInt.__round__  # which ignores the digits
-    torch.SymInt.__round__ = lambda n, digits=None: round(int(n), digits) if digits else n  # type: ignore[method-assign,assignment,misc]
+    torch.SymInt.__round__ = lambda n, digits=None: round(int(n), digits) if digits else n  # type: ignore[method-assign]
     for kind in _PLAIN_TYPES:
-        kind.__getattribute__ = _attribute  # type: ignore[method-assign,assignment]
+        kind.__getattribute__ = _attribute  # type: ignore[method-assign]
     try:
         yield
     finally:

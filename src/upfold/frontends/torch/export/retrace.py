@@ -18,6 +18,8 @@ from upfold.runtime.signature import Imported
 from upfold.support.errors import Error
 from upfold.support.types import Shape
 
+_ASSERTIONS = {"_assert", "_check_with"}  # in which `torch._assert` and `torch._check` raise
+
 
 def retracing(
     module: torch.nn.Module, arguments: tuple[Any, ...], imported: Imported
@@ -50,6 +52,6 @@ def _import_at(
         return import_module(module, tree_map_only(torch.Tensor, lambda _: next(tensors), slots))
     except Error as error:
         frames = traceback.extract_tb(error.__cause__.__traceback__) if error.__cause__ else []
-        if frames and (is_own_code(frames[-1].filename) or frames[-1].name == "_assert"):
+        if frames and (is_own_code(frames[-1].filename) or frames[-1].name in _ASSERTIONS):
             return None
         raise Error(f"for inputs of shape {' and '.join(map(str, shapes))}, {error}") from error

@@ -17,53 +17,12 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_map, tree_map_only, tree_unflatten
 
-from upfold.frontends.torch.export import spectra
+from upfold.frontends.torch.export import spectra, stand_ins
 from upfold.frontends.torch.export.disguise import plain_sizes
 from upfold.frontends.torch.export.respelling import RESPELLINGS
 from upfold.frontends.torch.operators import RECURRENT
 from upfold.frontends.torch.traced import storage
 from upfold.support.errors import Error
-
-# PyTorch works out a recurrent layer's shapes step by step, which fixes the length. This stands in for it.
-_library = torch.library.Library("upfold", "FRAGMENT")  # type: ignore[no-untyped-call]
-for _kind in RECURRENT:
-    _library.define(  # type: ignore[no-untyped-call]
-        f"{_kind}(Tensor input, Tensor[] hx, Tensor[] params, bool has_biases, int num_layers, "
-        "float dropout, bool train, bool bidirectional, bool batch_first) -> Tensor[]"
-    )
-
-    @torch.library.register_fake(f"upfold::{_kind}", lib=_library)  # type: ignore[untyped-decorator]
-    def _recurrent_shapes(input: Tensor, hx: Sequence[Tensor], *settings: Any) -> list[Tensor]:
-        width = hx[0].shape[-1] * (1 + settings[-2])
-        return [input.new_empty((*input.shape[:2], width)), *(state.new_empty(state.shape) for state in hx)]
-
-
-# So does its `max_pool1d`.
-_library.define(  # type: ignore[no-untyped-call]
-    "max_pool1d(Tensor input, int[1] kernel_size, int[1] stride, int[1] padding, int[1] dilation, "
-    "bool ceil_mode) -> Tensor"
-)
-
-
-@torch.library.register_fake("upfold::max_pool1d", lib=_library)  # type: ignore[untyped-decorator]
-def _pool_shape(input: Tensor, *settings: Any) -> Tensor:
-    windows = ([*setting, other] for setting, other in zip(settings, (1, 1, 0, 1), strict=False))
-    return input.new_empty(torch.max_pool2d(input[..., None], *windows, settings[-1]).shape[:-1])  # type: ignore[call-arg]
-
-
-def _max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,  # with them, the function has another name
-) -> Any:
-    return torch.ops.upfold.max_pool1d(
-        input, kernel_size, stride or kernel_size, padding, dilation, ceil_mode
-    )
-
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
@@ -91,12 +50,11 @@ class _FreeSizes(TorchFunctionMode):
         spelling, kwargs = getattr(function, "__name__", ""), kwargs or {}
         name = spelling.strip("_")
         if name in RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # a packed sequence has others
-            states = list(args[1]) if name == "lstm" else [args[1]]
-            return tuple(getattr(torch.ops.upfold, name)(args[0], states, *args[2:]))
+            return stand_ins.recurrent(name, *args)
         if spectra.is_complex_call(name, args):
             return spectra.call(function, args, kwargs)
-        if name == "max_pool1d" and not isinstance(args[0].shape[-1], int):
-            function = _max_pool1d
+        if name == "max_pool1d" and args and not isinstance(args[0].shape[-1], int):
+            function = stand_ins.max_pool1d
         if name in RESPELLINGS:
             function = partial(RESPELLINGS[name], function)
         if not self._numbers:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from traceback import FrameSummary
 from typing import Any
 
 from torch.fx import Graph
@@ -33,14 +34,23 @@ def guards(translation: Translation, environment: Any) -> tuple[list[Way], list[
     own, pytorchs = list[Way](), list[Way]()
     for guard in environment.guards if environment else ():
         where = guard.sloc.framework_loc
-        is_pytorchs = where.filename.startswith(PYTORCH)
+        helper = _helper(where)
+        is_pytorchs = where.filename.startswith(PYTORCH) and not helper
         if guard.expr.is_Equality or not is_pytorchs:
-            line = f"{os.path.basename(where.filename)}:{where.lineno}"
-            line = "a slice or a test of sizes" if where.filename == respelling.__file__ else line
+            line = helper or f"{os.path.basename(where.filename)}:{where.lineno}"
             is_kept = translation.condition(environment.replace(guard.expr))
             otherwise = f"goes another way at {line} than it did for the example"
             (pytorchs if is_pytorchs else own).append((is_kept, otherwise))
     return own, pytorchs
+
+
+def _helper(where: FrameSummary) -> str | None:
+    """What the module called, if the frame only stands in for that while tracing."""
+    if where.filename == respelling.__file__:
+        return "a slice or a test of sizes"
+    if where.name == "_tensor_min_max":
+        return "a max() or min()"
+    return "a math.pow()" if (where.line or "").startswith("math.pow =") else None
 
 
 def squeezes(translation: Translation, graph: Graph) -> Iterator[Way]:
