@@ -153,6 +153,56 @@ def test_only_sizes_at_which_a_copy_shows_are_refused():
         model(np.ones((2, 1, 6), np.float32))
 
 
+def written(function, to_source, rereads=True):
+    def forward(net, x):
+        z = function(y := x * 2)
+        (y if to_source else z).add_(1)
+        return (z * 1, y * 1) if rereads else z * y.shape[0]
+
+    return Net(forward)
+
+
+FOLLOWED = {
+    "one of several results": lambda y: y.max(1)[0],
+    "columns": lambda y: y.hsplit(2)[1],
+    "depths": lambda y: y.dsplit([1, 4])[1],
+    "a dropout": lambda y: nn.Dropout().eval()(y),
+    "a dropout of nothing": lambda y: torch.dropout(y[..., :4], 0.0, True),
+    "a dropout of channels": lambda y: nn.Dropout1d().eval()(y),
+    "a shuffle of one group": lambda y: F.channel_shuffle(y, 1),
+}
+OTHER_VIEWS = {
+    "einsum": lambda y: torch.einsum("bct->btc", y),
+    "narrow": lambda y: y.narrow(2, 1, 2).mT,
+    "movedim": lambda y: y.mT.movedim(0, 2),
+    "broadcast_tensors": lambda y: torch.broadcast_tensors(y[0] * 1, y[:])[1],
+}
+
+
+@pytest.mark.parametrize("to_source", [False, True])
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_write_shows_where_eager_mode_shares_memory(name, to_source):
+    check(written(FOLLOWED[name], to_source), (2, 4, 6), (3, 4, 6))
+
+
+@pytest.mark.parametrize("name", OTHER_VIEWS)
+def test_a_write_through_other_views_is_refused_only_if_their_source_is_read(name):
+    check(written(OTHER_VIEWS[name], to_source=True), (2, 4, 6), (3, 4, 6))
+    check(written(OTHER_VIEWS[name], to_source=False, rereads=False), (2, 4, 6), (3, 4, 6))
+    with pytest.raises(upfold.Error, match=f"a write through the result of aten.{name}"):
+        check(written(OTHER_VIEWS[name], to_source=False), (2, 4, 6))
+
+
+@pytest.mark.parametrize("view", [lambda y: y.unfold(2, 3, 1), lambda y: y[:1].expand(3, -1, -1)])
+def test_a_write_to_a_view_that_overlaps_itself_is_refused(view):
+    def forward(net, x):
+        (z := view(x * 2))[0, :, 0].zero_()
+        return z * 1
+
+    with pytest.raises(upfold.Error, match="a write through"):
+        check(Net(forward), (2, 4, 6))
+
+
 def test_rounding_a_size_to_tens_fixes_it():
     assert check(Net(lambda net, x: x * round(x.shape[1], -1)), (2, 26), (3, 26)).inputs[0].shape == (
         None,
@@ -271,6 +321,7 @@ FROM_SIZES = {
     "a crop from the end": lambda x: x[..., : 9 - x.shape[2]],
     "a write to a crop": zeroed,
     "a remainder of floats": lambda x: x * (x.shape[2] % 2.5),
+    "bits of a size": lambda x: x * (x.shape[2] & 7) + (x.shape[2] | 5),
     "a truth as a number": lambda x: x + x * (x.shape[2] > 12),
     "a pool of fixed windows": lambda x: (
         F.max_pool1d(x, 3, 2, 1, ceil_mode=True)[..., :4] + nn.MaxPool1d(3)(x)[..., :4]

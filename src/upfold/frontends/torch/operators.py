@@ -43,7 +43,8 @@ _RANKS = (1, 2, 3)
 
 CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in _RANKS}
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
-DROPOUTS = {"dropout", "alpha_dropout", *(f"dropout{rank}d" for rank in _RANKS)}
+DROPOUTS = {f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")}
+DROPOUTS |= {f"dropout{rank}d" for rank in _RANKS}
 # These return their input's own memory whenever they can.
 RESHAPES = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),

@@ -208,7 +208,9 @@ class Translation:
         if (size := plain_size(formula, self._dim)) is not None:
             return size
         free = {name: self._dim(name) for name in sorted(formula.free_symbols, key=str)}
-        return size_formula(_substituted, int if formula.is_integer else bool, formula, *free.items())
+        # Bitwise functions do not know that they are integers.
+        is_truth = formula.is_Boolean or formula.is_Relational
+        return size_formula(_substituted, bool if is_truth else int, formula, *free.items())
 
     def _parameter(self, name: Any) -> Size:
         for node in self._trace.find_nodes(op="placeholder"):

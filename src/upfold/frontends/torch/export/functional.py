@@ -21,6 +21,7 @@ from upfold.support.errors import Unsupported
 
 _aten = torch.ops.aten
 _KEEP_ORDER = RESHAPES | CASTS | DROPOUTS
+_SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk"}
 
 
 def aten_name(node: Node) -> str:
@@ -41,9 +42,9 @@ class Functional:
         self.graph = Graph()
         self.changed: set[Node] = set()
         self.sharing = Sharing()
-        self._sources: dict[Node, Node] = {}  # of each view
+        self._sources: dict[Node, dict[Node, Node]] = {}  # of each view, by the arguments that stand for them
         self._latest: dict[Node, Node] = {}  # what a tensor holds now
-        self._taken_from: dict[Node, Node] = {}  # what its source held when that was worked out
+        self._taken_from: dict[Node, dict[Node, Node]] = {}  # what its sources held when that was worked out
 
     def run(self, module: GraphModule, inputs: Sequence[Node]) -> list[Node]:
         """Gives the outputs, which stand for tensors that may yet change: see `read`."""
@@ -65,10 +66,16 @@ class Functional:
         return self.latest(node)
 
     def latest(self, node: Node) -> Node:
-        if (source := self._sources.get(node)) and (now := self.latest(source)) is not self._taken_from[node]:
-            self._latest[node] = self._like(node, node.target, (now, *node.args[1:]), node.kwargs)
-            self._taken_from[node] = now
+        if node in self._sources and (now := self._held(node)) != self._taken_from[node]:
+            arguments = map_arg((node.args, node.kwargs), lambda x: now.get(x, x))
+            self._latest[node], self._taken_from[node] = self._like(node, node.target, *arguments), now
         return self._latest.get(node, node)
+
+    def _held(self, view: Node) -> dict[Node, Node]:
+        return {argument: self.latest(source) for argument, source in self._sources[view].items()}
+
+    def _source(self, view: Node) -> Node | None:
+        return next(iter(self._sources.get(view, {}).values()), None)
 
     def _add(self, node: Node, copies: Mapping[Node, Node]) -> Node:
         node.meta["example_value"] = node.meta.get("val")
@@ -86,21 +93,28 @@ class Functional:
                 self._assign(first, copy)
                 self.sharing.write(first)
             return first
-        if first:
-            if shares := bool(_storages(first) & _storages(copy)):
-                self._sources[copy], self._taken_from[copy] = first, self.latest(first)
-            self.sharing.add(copy, aten_name(node), first, shares)
+        sources = [copies[x] for x in node.all_input_nodes if _storages(copies[x]) & _storages(copy)]
+        # One of several new tensors is no view, and `channel_shuffle` is one only in a trace.
+        if (node.target is operator.getitem and first not in self._sources) or (
+            aten_name(node) == "channel_shuffle"
+        ):
+            return copy
+        if sources:
+            self._sources[copy] = {self.latest(source): source for source in sources}
+            self._taken_from[copy] = self._held(copy)
+        if source := self._source(copy) or first:
+            self.sharing.add(copy, aten_name(node), source, bool(sources))
         return copy
 
     def _assign(self, tensor: Node, value: Node) -> None:
-        if not (source := self._sources.get(tensor)):
+        if not (source := self._source(tensor)):
             self._latest[tensor] = value
             self.changed.add(tensor)
             return
         name = aten_name(tensor)
         arguments: Any = tensor.args[1:]
         if tensor.target is operator.getitem:  # one of the parts of a split
-            self._assign_part(source, arguments[0], value)
+            self._assign_part(tensor, source, value)
         elif name in _KEEP_ORDER:
             same = example(value).shape == example(source).shape if name in CASTS else False
             self._assign(
@@ -117,15 +131,27 @@ class Functional:
             axis, start, stop, step = arguments + (0, None, None, 1)[len(arguments) :]
             self._assign_range(source, axis, slice(start, stop, step), value)
         else:
-            raise Unsupported(f"a write through the result of {tensor.target}")
+            self._assign_alone(tensor, tensor, value)
 
-    def _assign_part(self, split: Node, number: int, value: Node) -> None:
-        source, parts = self._sources[split], example(split)
-        if aten_name(split) == "unbind":
-            self._assign_range(source, (*split.args, 0)[1], number, value)
+    def _assign_alone(self, view: Node, call: Node, value: Node) -> None:
+        """The write is not put back into the sources of `call`, so the module is refused if it reads them."""
+        reason = f"a write through the result of {call.target}"
+        repeats = any(isinstance(stride, int) and not stride for stride in example(view).stride())
+        if repeats or aten_name(call) in ("unfold", "as_strided"):  # it may show elsewhere in the view too
+            raise Unsupported(reason)
+        for source in self._sources[call].values():
+            self._assign(source, self._like(source, _refuse, (reason,), {}))
+        self._latest[view], self._taken_from[view] = value, self._held(view)
+
+    def _assign_part(self, part: Node, split: Node, value: Node) -> None:
+        number: Any = part.args[1]
+        source, parts, axis = self._source(split), example(split), _split_axis(split)
+        if axis is None or source is None:
+            self._assign_alone(part, split, value)
+        elif aten_name(split) == "unbind":
+            self._assign_range(source, axis, number, value)
         else:
-            axis: Any = (*split.args, 0)[2]
-            start = sum(part.shape[axis] for part in parts[:number])
+            start = sum(earlier.shape[axis] for earlier in parts[:number])
             ends = (self._number(n) for n in (start, start + parts[number].shape[axis]))
             self._assign_range(source, axis, slice(*ends), value)
 
@@ -146,6 +172,19 @@ class Functional:
         new = self.graph.create_node(op, target, tuple(arguments), dict(keywords), node.name)
         new.meta["example_value"], new.meta["place"] = example(node), node.meta.get("place") or _place(node)
         return new
+
+
+def _refuse(reason: str) -> None:
+    """As a node, it has no inputs. So it is called while converting, if a result needs it."""
+    raise Unsupported(reason)
+
+
+def _split_axis(node: Node) -> Any:
+    """None unless its results are consecutive parts of its input."""
+    name = aten_name(node)
+    if name in _SPLITS or name == "unbind":
+        return node.kwargs.get("dim", (*node.args, 0)[1 if name == "unbind" else 2])
+    return {"vsplit": 0, "hsplit": int(example(node)[0].ndim > 1), "dsplit": 2}.get(name)
 
 
 def _place(node: Node) -> str:

@@ -1,4 +1,4 @@
-"""Calls whose trace would hold at some sizes only, spelled so that it holds at all."""
+"""Calls whose trace would differ from eager mode, if only at some sizes, spelled so that it does not."""
 
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +38,13 @@ def _pool(adaptive: Any, rank: int, call: Any, input: Tensor, *arguments: Any, *
     return adaptive(input, 1) if is_whole and is_plain else call(input, *arguments, **keywords)
 
 
+def _dropout(call: Any, input: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """A trace would copy the input, where eager mode gives it back and so shares later writes."""
+    given = dict(zip(("p", "train"), arguments, strict=False)) | keywords
+    drops = given["p"] and given.get("train", given.get("training"))
+    return call(input, *arguments, **keywords) if drops else input
+
+
 def _indexed(call: Any, input: Tensor, key: Any, *value: Any) -> Any:
     def signed(item: Any) -> Any:
         return slice(_signed(item.start), _signed(item.stop), item.step) if isinstance(item, slice) else item
@@ -55,6 +62,7 @@ def _signed(bound: Any) -> Any:
 # Each takes the function that was called, and then its arguments.
 RESPELLINGS: dict[str, Callable[..., Any]] = {
     "tensor_split": _tensor_split,
+    "dropout": _dropout,
     "is_same_size": lambda call, input, other: input.shape == other.shape,
     **dict.fromkeys(("getitem", "setitem"), _indexed),
     **{
