@@ -5,6 +5,7 @@ import numbers
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -261,6 +262,14 @@ def test_tiles_trace_each_way_once_and_read_nothing_for_it(caplog):
     assert caplog.text.count("traced again") == 1
 
 
+def test_threads_may_trace_at_once():
+    modules, x = [upscaler(pads_if_it_must) for _ in range(3)], torch.randn(1, 3, 21, 21)
+    models = [upfold.from_torch(module, torch.randn(1, 3, 16, 16)) for module in modules]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda model: model.map_tiles(x.numpy()), models))
+    assert_close(results, [module(x) for module in modules])
+
+
 def test_a_pickle_refuses_tiles_that_would_need_another_trace():
     model, x = (
         upfold.from_torch(upscaler(pads_if_it_must), torch.randn(1, 3, 16, 16)),
@@ -276,7 +285,8 @@ def test_a_pickle_refuses_tiles_that_would_need_another_trace():
 @pytest.mark.parametrize("asserts", [False, True])
 def test_tiles_pad_what_the_module_itself_refuses(asserts):
     def forward(net, x):
-        assert not asserts or x.shape[2] % 4 == x.shape[3] % 4 == 0
+        if asserts and not x.shape[2] % 4 == x.shape[3] % 4 == 0:
+            raise AssertionError  # pytest would give an `assert` a message
         return x + F.avg_pool2d(net.up(net.down(x)), 2)
 
     module, x = upscaler(forward), torch.randn(1, 3, 21, 30)

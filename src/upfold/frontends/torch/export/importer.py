@@ -24,13 +24,20 @@ from upfold.frontends.torch.translation import Translation
 from upfold.ir.values import Value
 from upfold.runtime.signature import Imported, TensorInfo
 from upfold.support.errors import Error, Unsupported
+from upfold.support.native_threads import awaited_by_forks
 
 _log = logging.getLogger("upfold.torch")
+_tracing = awaited_by_forks()  # a trace patches PyTorch's classes for the whole process
 _TYPES = [dtype for dtype in DTYPES if dtype not in HALVES]
 
 
 def import_module(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Imported:
     """Arguments that are not tensors or arrays become constants."""
+    with _tracing:
+        return _import(module, arguments)
+
+
+def _import(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Imported:
     if not isinstance(module, torch.nn.Module):
         raise Error(f"module must be a torch.nn.Module, got a {type(module).__name__}")
     arguments = tree_map_only((np.ndarray, torch.Tensor), _plain, arguments)
@@ -58,7 +65,8 @@ def import_module(module: torch.nn.Module, arguments: tuple[Any, ...]) -> Import
     except Error:
         raise
     except Exception as error:
-        raise Error(f"torch.export cannot trace the module: {str(error).strip().splitlines()[0]}") from error
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise Error(f"torch.export cannot trace the module: {cause}") from error
     try:
         imported = _convert(*exported, list(inputs))
     except Unsupported as refusal:
