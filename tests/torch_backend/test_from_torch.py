@@ -1,5 +1,6 @@
 """A module as a model: its values, its free sizes, and what it is refused for."""
 
+import logging
 import math
 import numbers
 import pickle
@@ -8,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from logging.handlers import BufferingHandler
+from unittest import mock
 
 import dask.array
 import numpy as np
@@ -292,6 +295,14 @@ def test_tiles_pad_what_the_module_itself_refuses(asserts):
     module, x = upscaler(forward), torch.randn(1, 3, 21, 30)
     model = upfold.from_torch(module, torch.randn(1, 3, 16, 24))
     assert_close(model.map_tiles(x.numpy(), tile=8), module(F.pad(x, (0, 2, 0, 3), "reflect"))[..., :21, :30])
+
+
+def test_a_trace_that_fails_on_the_way_logs_nothing():
+    module = upscaler(lambda net, x: x + F.avg_pool2d(net.up(net.down(x)), 2) / int(x.shape[2]))
+    model, log = upfold.from_torch(module, torch.randn(1, 3, 16, 24)), BufferingHandler(100)
+    with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [log]):
+        assert model.map_tiles(np.ones((1, 3, 21, 30), np.float32)).shape == (1, 3, 21, 30)
+    assert not log.buffer
 
 
 def test_tiles_say_why_the_other_way_cannot_be_taken():

@@ -1,11 +1,12 @@
 """Calls `torch.export`, and keeps it from fixing sizes that the module leaves free."""
 
 import io
+import logging
 import math
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import astuple
 from functools import partial
 from typing import Any
@@ -37,6 +38,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _READINGS: dict[str, Callable[[Any], Any]] = {"bool": bool, "int": int, "index": int, "item": lambda n: n}
 _TAKE_AMOUNTS = {"pad", "getitem", "narrow", "view", "reshape"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
 
 
 class _FreeSizes(TorchFunctionMode):
@@ -142,6 +144,25 @@ def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
     return found
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failure prints half a graph and logs its traceback, although the next try may succeed."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    with (
+        ExitStack() as stack,
+        # It warns of the attributes that recurrent layers and detectors set, which need not last.
+        warnings.catch_warnings(action="ignore"),
+        redirect_stderr(io.StringIO()),
+    ):
+        for log in map(logging.getLogger, _LOGGERS):
+            log.addFilter(drop)
+            stack.callback(log.removeFilter, drop)
+        yield
+
+
 def export(
     module: torch.nn.Module, arguments: tuple[Any, ...], tensors: Sequence[Tensor], free: slice
 ) -> tuple[ExportedProgram, list[str]]:
@@ -152,10 +173,7 @@ def export(
         torch.no_grad(),
         # Or it would take for granted that no free size is 1, and not note where the module asks.
         symbolic_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        # It warns of the attributes that recurrent layers and detectors set, which need not last.
-        warnings.catch_warnings(action="ignore"),
-        # A failure prints half a graph, although the next try may succeed.
-        redirect_stderr(io.StringIO()),
+        _quiet(),
     ):
         flat = _Flat(module, arguments, names)
         program = torch.export.export(flat, (list(tensors),), dynamic_shapes=shapes, strict=False)
