@@ -63,6 +63,7 @@ CASES = {
         PICTURE,
     ),
     "grids without a place": (sampled, PICTURE, GRID),
+    "a padding of minus zero": (lambda x: 1 / F.pad(x, (1, 1), value=-0.0), PICTURE),
     "patches by position": (lambda x: F.unfold(x, 3, 1, 1), PICTURE),
     "a dropout of nothing": (lambda x: F.dropout(x, 0.0) * 2, PICTURE),
 }

@@ -150,7 +150,8 @@ def pad(b: Builder, input: Value, pad: Dims, mode: str = "constant", value: floa
     for amount in pad if mode != "constant" else ():
         b.require.at_least(amount, 0, "cropping in mode {!r}", mode)
     pairs = [*zip(pad[::2], pad[1::2], strict=True)][::-1]
-    op = Pad((*[(0, 0)] * (input.rank - len(pairs)), *pairs), _PAD_MODES[mode], value or 0.0)
+    filling = 0.0 if value is None else value
+    op = Pad((*[(0, 0)] * (input.rank - len(pairs)), *pairs), _PAD_MODES[mode], filling)
     return b.add(op, input) if op.axes else input
 
 
