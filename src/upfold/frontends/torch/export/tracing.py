@@ -1,11 +1,12 @@
 """Calls `torch.export`, and keeps it from fixing sizes that the module leaves free."""
 
 import io
+import logging
 import math
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import astuple
 from functools import partial
 from typing import Any
@@ -17,25 +18,12 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_map, tree_map_only, tree_unflatten
 
-from upfold.frontends.torch.export import spectra
+from upfold.frontends.torch.export import spectra, stand_ins
+from upfold.frontends.torch.export.disguise import plain_sizes
 from upfold.frontends.torch.export.respelling import RESPELLINGS
 from upfold.frontends.torch.operators import RECURRENT
 from upfold.frontends.torch.traced import storage
 from upfold.support.errors import Error
-
-# PyTorch works out a recurrent layer's shapes step by step, which fixes the length. This stands in for it.
-_library = torch.library.Library("upfold", "FRAGMENT")  # type: ignore[no-untyped-call]
-for _kind in RECURRENT:
-    _library.define(  # type: ignore[no-untyped-call]
-        f"{_kind}(Tensor input, Tensor[] hx, Tensor[] params, bool has_biases, int num_layers, "
-        "float dropout, bool train, bool bidirectional, bool batch_first) -> Tensor[]"
-    )
-
-    @torch.library.register_fake(f"upfold::{_kind}", lib=_library)  # type: ignore[untyped-decorator]
-    def _recurrent_shapes(input: Tensor, hx: Sequence[Tensor], *settings: Any) -> list[Tensor]:
-        width = hx[0].shape[-1] * (1 + settings[-2])
-        return [input.new_empty((*input.shape[:2], width)), *(state.new_empty(state.shape) for state in hx)]
-
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
@@ -50,6 +38,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _READINGS: dict[str, Callable[[Any], Any]] = {"bool": bool, "int": int, "index": int, "item": lambda n: n}
 _TAKE_AMOUNTS = {"pad", "getitem", "narrow", "view", "reshape"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
 
 
 class _FreeSizes(TorchFunctionMode):
@@ -63,10 +52,11 @@ class _FreeSizes(TorchFunctionMode):
         spelling, kwargs = getattr(function, "__name__", ""), kwargs or {}
         name = spelling.strip("_")
         if name in RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # a packed sequence has others
-            states = list(args[1]) if name == "lstm" else [args[1]]
-            return tuple(getattr(torch.ops.upfold, name)(args[0], states, *args[2:]))
+            return stand_ins.recurrent(name, *args)
         if spectra.is_complex_call(name, args):
             return spectra.call(function, args, kwargs)
+        if name == "max_pool1d" and args and not isinstance(args[0].shape[-1], int):
+            function = stand_ins.max_pool1d
         if name in RESPELLINGS:
             function = partial(RESPELLINGS[name], function)
         if not self._numbers:
@@ -129,7 +119,7 @@ class _Flat(torch.nn.Module):
         arguments = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
         numbers = {self.module.get_buffer(name): n for name, n in self._numbers.items()}
         buffers = dict(self.module.named_buffers())
-        with _FreeSizes(numbers), _AssignedData():
+        with _FreeSizes(numbers), _AssignedData(), plain_sizes():
             results = self.module(*arguments)
         for name, buffer in self.module.named_buffers():
             if storage(buffers.get(name, buffer)) != storage(buffer):
@@ -154,6 +144,25 @@ def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
     return found
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failure prints half a graph and logs its traceback, although the next try may succeed."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    with (
+        ExitStack() as stack,
+        # It warns of the attributes that recurrent layers and detectors set, which need not last.
+        warnings.catch_warnings(action="ignore"),
+        redirect_stderr(io.StringIO()),
+    ):
+        for log in map(logging.getLogger, _LOGGERS):
+            log.addFilter(drop)
+            stack.callback(log.removeFilter, drop)
+        yield
+
+
 def export(
     module: torch.nn.Module, arguments: tuple[Any, ...], tensors: Sequence[Tensor], free: slice
 ) -> tuple[ExportedProgram, list[str]]:
@@ -164,10 +173,7 @@ def export(
         torch.no_grad(),
         # Or it would take for granted that no free size is 1, and not note where the module asks.
         symbolic_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        # It warns of the attributes that recurrent layers and detectors set, which need not last.
-        warnings.catch_warnings(action="ignore"),
-        # A failure prints half a graph, although the next try may succeed.
-        redirect_stderr(io.StringIO()),
+        _quiet(),
     ):
         flat = _Flat(module, arguments, names)
         program = torch.export.export(flat, (list(tensors),), dynamic_shapes=shapes, strict=False)
