@@ -69,6 +69,12 @@ def overwrites_part(net, x):
     return net.b(y)
 
 
+def overwrites_second_view(net, x):
+    y = net.a(x)
+    torch.broadcast_tensors(x * 2, y)[1].relu_()
+    return net.b(y)
+
+
 def keeps_copy(net, x):
     y = net.a(x)
     kept = y.clone()
@@ -88,6 +94,7 @@ def changes_shape(net, x):
         (reads_old_name, 1),
         (reads_alias, 2),
         (overwrites_part, 2),
+        (overwrites_second_view, 2),
         (keeps_copy, 1),
         (changes_shape, 0),
     ],

@@ -22,7 +22,7 @@ from upfold.frontends.torch.traced import (
 )
 
 # Whether these copy depends on strides, or is traced differently from how it runs.
-_MAYBE_VIEWS = RESHAPES | CASTS | DROPOUTS | {"feature_alpha_dropout", "feature_dropout"}
+_MAYBE_VIEWS = RESHAPES | CASTS | DROPOUTS
 
 
 def changes_metadata(node: Node) -> bool:
@@ -56,7 +56,8 @@ class Effects:
             group = self._sharing[source] if source else next(filter(None, map(by_storage.get, storages)), [])
             group.append(node)
             self._sharing[node] = group
-            by_storage.update(dict.fromkeys(storages, group))
+            # Several results may each be a view of another tensor, whose memory they must not claim.
+            by_storage.update({s: group for s in storages if is_tensor(node) or s not in by_storage})
 
     def is_view(self, node: Node) -> bool:
         if is_item(node):
