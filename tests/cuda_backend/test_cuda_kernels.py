@@ -24,6 +24,8 @@ from upfold.backends.gpu.kernels.movement import byte_copy
 from upfold.backends.gpu.lowering import nodes
 from upfold.backends.gpu.target import cuda_target
 from upfold.ir.composites.recurrent import Layer, gru
+from upfold.ir.expr.functions import floor
+from upfold.ir.expr.trigonometry import sin
 from upfold.ir.ops.look_up import LookUp
 from upfold.ir.ops.recurrence import Recurrence
 from upfold.ir.passes import optimize
@@ -59,7 +61,7 @@ def compiling(target):
         return executable
 
     with standing_in(target), mock.patch.object(shared, "compile_graph", compile_graph):
-        yield
+        yield kernels
     compile_all(kernels, target)
 
 
@@ -120,6 +122,21 @@ def test_64_bit_offsets_and_the_drivers_own_kernels(target):
         for problem in (DOUBLING, *OTHERS[1:3]):
             problem.layer(device="cuda").explain(problem.x.shape)
     compile_all([byte_copy(target), fingerprint._kernel(target)], target)
+
+
+@pytest.mark.parametrize(
+    ("precision", "then", "is_rough"),
+    [("float16", lambda x: x, True), ("float16", floor, False), ("float32", lambda x: x, False)],
+)
+def test_a_sine_between_layers_is_rough_only_where_that_cannot_show(precision, then, is_rough):
+    def snake(b, x):
+        y = conv(b, x, 8, 1)
+        square = b.map(lambda wave: wave * wave, b.map(sin, b.map(lambda y: y * 3, y)))
+        return conv(b, b.map(lambda y, square: then(y + square), y, square), 8, 1)
+
+    with compiling(HOPPER) as kernels:
+        explain(snake, (1, 8, 40), precision=precision)
+    assert any("= rough_sin(" in kernel.source for kernel in kernels) == is_rough
 
 
 def test_a_kernel_is_compiled_once_and_a_failure_tells_why():

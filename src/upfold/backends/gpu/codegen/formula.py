@@ -18,7 +18,8 @@ _FUNCTIONS = {"abs": "fabs", "round": "rint", "remainder": "fmod"} | {
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
 _DIVIDING = {"div": "/", "quotient": "/", "remainder": "%", "shift_right": ">>"}
 _ROUGH = {"div": "rough_divide", "sin": "rough_sin"}
-_CONTINUOUS = ("sin", "add", "sub", "mul", "div", "abs", "where_less")
+_CONTINUOUS = ("sin", "add", "sub", "mul", "div", "abs", "where_less", "settled")
+_LENGTHS, _ROUGH_LENGTH = {"settled": 0, "div": 12, "sqrt": 12, "sin": 90, "cos": 90, "remainder": 90}, 5
 _OPERATORS = _WRAPPING | _DIVIDING | {"less": "<", "equal": "==", "and": "&", "or": "|", "xor": "^"}
 
 
@@ -40,6 +41,13 @@ def compute(k: Builder, expr: Expr, operands: Sequence[Value], rough: bool = Fal
     return interpret(
         expr, lambda x: operands[x.index].to(C_TYPES[x.type]), lambda x: literal(x.value, x.type), primitive
     )
+
+
+def instruction_count(expr: Expr, rough: bool) -> int:
+    """About how long its code is."""
+    quick = _harmless(expr) if rough else ()
+    applied = (node for node in nodes(expr) if isinstance(node, Apply))
+    return sum(_ROUGH_LENGTH if node in quick else _LENGTHS.get(node.primitive, 1) for node in applied)
 
 
 @lru_cache(maxsize=16)
