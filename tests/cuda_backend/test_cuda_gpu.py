@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cuda_tensors import check_whole, counting_runs
+from cuda_tensors import cheap_hand_overs, check_whole, counting_runs  # noqa: F401
 from onnx import parser
 from torch import nn
 from torch_compiled import Net, compile_with_upfold, fresh_inference, randomized  # noqa: F401
@@ -19,6 +19,7 @@ from torch_compiled import Net, compile_with_upfold, fresh_inference, randomized
 import upfold
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+pytestmark = pytest.mark.usefixtures("cheap_hand_overs")
 
 ORDER = [1, 0, 3, 2]
 SWAP = np.eye(4, dtype=np.float32)[ORDER, :, None]

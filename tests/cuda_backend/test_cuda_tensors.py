@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cuda_tensors import check_whole, device  # noqa: F401
+from cuda_tensors import cheap_hand_overs, check_whole, device  # noqa: F401
 from torch import fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
@@ -19,7 +19,7 @@ from upfold.integrations.torch import cuda_region
 from upfold.integrations.torch.partition import Stretch, partition
 from upfold.integrations.torch.weights import find_weights
 
-pytestmark = pytest.mark.usefixtures("exact_products")
+pytestmark = pytest.mark.usefixtures("exact_products", "cheap_hand_overs")
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -41,6 +42,13 @@ def device(request):
     else:
         with _posing_as_cuda():
             yield "cpu"
+
+
+@pytest.fixture
+def cheap_hand_overs():
+    """So that tiny modules run in upfold."""
+    with mock.patch.object(CudaRegion, "host", return_value=replace(CudaRegion.host(), hand_over=20e-6)):
+        yield
 
 
 def counting_runs(function, *inputs):

@@ -36,7 +36,7 @@ class CudaRegion(Region):
     @staticmethod
     def host() -> Host:
         """Rough times on an H100, where a small network's are those of its launches."""
-        return Host(hand_over=20e-6, element=2e-12, call=6e-6, conv_call=15e-6, watching=1e-12, product=5e-15)
+        return Host(hand_over=60e-6, element=2e-12, call=6e-6, conv_call=15e-6, watching=1e-12, product=5e-15)
 
     def _watch(self, weights: list[Node]) -> list[Node]:
         self._library: PyTorch = library_on(PyTorch, self._device.index)
