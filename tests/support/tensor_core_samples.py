@@ -63,6 +63,18 @@ def warpgroup_products(program_class):
         check(program_class, network, [(2, 8, 5, 7)], precision, "on tensor cores", choose=choose)
 
 
+def stores_from_registers(program_class):
+    def network(b, x):
+        y = b.map(lambda y: y * 2 + 1, conv(b, x, 48, 3, padding="same"))
+        return b.map(lambda y, z: y + z, y, conv(b, y, 48, 1))
+
+    for precision, warpgroups, lanes in [("float16", True, 4), ("tfloat32", True, 2), ("bfloat16", False, 4)]:
+        choose = first_that(
+            lambda m, want=(warpgroups, lanes): (m.tiling.warpgroups, m.matrix.lane_run) == want
+        )
+        check(program_class, network, [(2, 8, 5, 7)], precision, "on tensor cores", choose=choose)
+
+
 def split_sums(program_class):
     def network(b, x):
         return b.to_channels_last(conv(b, b.to_channels_first(x), 16, 3))
@@ -153,6 +165,7 @@ def recurrences(program_class):
 
 SAMPLES = [
     warpgroup_products,
+    stores_from_registers,
     split_sums,
     attention,
     extreme_attention,

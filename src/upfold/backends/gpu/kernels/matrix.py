@@ -21,6 +21,7 @@ from upfold.support.types import Array
 
 # The depth of a block is padded to a multiple of this, so that any tiling can take whole steps.
 MOST_UNITS = 8
+QUAD = 4  # lanes of the tensor cores that share a row of sums
 # Tensor cores round toward zero, which makes a sum's error grow with its length. Rounded operands bear more.
 _LONGEST_SPLIT_SUM, LONGEST_ROUNDED_SUM = 192, 16384
 
@@ -49,6 +50,7 @@ class Matrix:
     run: int
     planar: bool  # then the phases along X are neighbours, as they are in the output
     shares: int = 1  # work-groups that each take a part of the depth
+    lane_run: int = 0  # neighbouring columns that a lane stores from its registers; 0 if it does not
 
     @property
     def split(self) -> bool:

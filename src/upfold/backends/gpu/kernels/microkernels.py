@@ -6,6 +6,7 @@ A step's inputs lie as `[row][unit]` and its weights as `[unit][tap in run][...]
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import ACCESS_BYTES, WORD, Memory
@@ -87,6 +88,15 @@ class Tiling:
         if matrix.for_tensor_cores and not self.turned:
             return self.columns + (8 if self.columns % 16 == 0 else 16)
         return self.columns + (4 if self.columns % 8 == 0 else 8)
+
+
+class Fragments(NamedTuple):
+    """The sums that a lane of the tensor cores has in each slab. They lie as `lane_places` says."""
+
+    first_row: Term  # the lane's own
+    first_column: Term  # the warp's
+    in_quad: Term  # its place among the four lanes that share its rows
+    slabs: list[list[Value]]
 
 
 def _input_below(tiling: Tiling, row: Term, below: int, unit: Term) -> Term:
@@ -185,6 +195,12 @@ class TensorCores:
         address = memory.pointer + unit * UNIT_WORDS
         return self._k.let(call(f"load_{count}_fragments", f"uint{count}", address))
 
+    def fragments(self) -> Fragments:
+        lane = as_value(self._lane)
+        return Fragments(
+            self._row + (lane >> 2), self._column, lane & 3, list(map(lanes_of, self._fragments))
+        )
+
     def write_slab(self, slab: int, memory: Memory) -> None:
         k, lane, pitch = self._k, as_value(self._lane), self._tiling.sum_pitch(self._matrix)
         fragments, rows = self._fragments[slab], memory.at(self._row * pitch)
@@ -228,6 +244,11 @@ class Warpgroups:
         """Only now may the sums be used."""
         self._k.run("await_product_groups", 0)
         pin(self._k, self.sums)
+
+    def fragments(self) -> Fragments:
+        thread = self._thread
+        first_row = thread // WARP * MMA_ROWS + (as_value(thread % WARP) >> 2)
+        return Fragments(first_row, 0, thread & 3, [sums for _, sums in self._slabs])
 
     def write_slab(self, slab: int, memory: Memory) -> None:
         thread, pitch = self._thread, self._tiling.sum_pitch(self._matrix)

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from upfold.backends.gpu.codegen.memory import bfloat16_bits, rounded_bits
-from upfold.backends.gpu.kernels.matrix import MOST_UNITS, Block, Matrix, tap_offsets
+from upfold.backends.gpu.kernels.matrix import MOST_UNITS, QUAD, Block, Matrix, tap_offsets
 from upfold.ir.ops.conv import by_group
 from upfold.support.types import Array
 
@@ -58,13 +58,21 @@ def pack_weights(matrix: Matrix, weight: Array, bias: Array | None = None) -> di
         if factors is not None:
             by_column.append(factors[:, channel])
             taps = taps - by_column[-1][:, None, None, :, None] if op.integer else taps
-        parts.append(_stored(matrix, taps))
+        parts.append(_stored(matrix, _by_lanes(matrix, taps)))
     weights = np.concatenate(parts, axis=1)
     if not matrix.for_tensor_cores:
         weights = weights.swapaxes(3, 4)
     if by_column:
         tables["factors"] = np.concatenate(by_column, axis=1)
     return tables | {"weights": weights, "bias": np.hstack(biases)}
+
+
+def _by_lanes(matrix: Matrix, taps: Array) -> Array:
+    """Gives each lane of the tensor cores, which takes two columns in turn, a run of neighbouring ones."""
+    if not matrix.lane_run:
+        return taps
+    columns = np.arange(matrix.block_columns).reshape(-1, QUAD, matrix.lane_run // 2, 2)
+    return taps.take(columns.swapaxes(1, 2).ravel(), axis=3)
 
 
 def _stored(matrix: Matrix, taps: Array) -> Array:

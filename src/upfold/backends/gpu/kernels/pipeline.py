@@ -60,12 +60,6 @@ class Pipeline:
         for total, part in zip(totals, microkernel.sums, strict=False):
             k.set(part, total + part)
 
-    def drain(self, microkernel: Microkernel) -> None:
-        """Afterwards the sums are there, and the memory is free."""
-        if isinstance(microkernel, Warpgroups):
-            microkernel.finish()
-        self._k.barrier()
-
     def _first_word(self, step: Term) -> Term:
         return step % self._tiling.stages * self._tiling.stage_words(self._matrix)
 

@@ -5,7 +5,6 @@ a halo of extra positions at its end, and a tile's last rows only serve as the h
 """
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 
 from upfold.backends.axes import SPATIAL, N
@@ -14,6 +13,7 @@ from upfold.backends.gpu.codegen.builder import Builder
 from upfold.backends.gpu.codegen.memory import WORD, Memory
 from upfold.backends.gpu.codegen.values import Term, Value, as_value, vector
 from upfold.backends.gpu.executable import Tables
+from upfold.backends.gpu.kernels.local_store import LocalStore
 from upfold.backends.gpu.kernels.matrix import Matrix
 from upfold.backends.gpu.kernels.microkernels import (
     UNIT_WORDS,
@@ -25,7 +25,8 @@ from upfold.backends.gpu.kernels.microkernels import (
 )
 from upfold.backends.gpu.kernels.packing import block_tables, pack_weights
 from upfold.backends.gpu.kernels.pipeline import Pipeline
-from upfold.backends.gpu.kernels.product_store import TileStore
+from upfold.backends.gpu.kernels.product_store import Tile, TileStore
+from upfold.backends.gpu.kernels.register_store import RegisterStore
 from upfold.backends.gpu.kernels.staging import (
     SIGNAL_WORDS,
     BulkWeightLoader,
@@ -52,7 +53,7 @@ def local_bytes(matrix: Matrix, tiling: Tiling, wide: bool) -> int:
 
 
 def _tile_words(matrix: Matrix, tiling: Tiling) -> int:
-    leaving = tiling.rows if matrix.shares > 1 else tiling.slab_rows(matrix)
+    leaving = tiling.rows if matrix.shares > 1 else 0 if matrix.lane_run else tiling.slab_rows(matrix)
     return max(tiling.held_stages(matrix) * tiling.stage_words(matrix), leaving * tiling.sum_pitch(matrix))
 
 
@@ -119,16 +120,20 @@ def product(matrix: Matrix, tiling: Tiling, conv: Filter, source: Tensor, finish
     depth = Depth(matrix, span, Memory.bound(k, (tables, "chunks"), k.index_dtype), own_unit)
     inputs = InputLoader(matrix, tiling, source, thread, corner, depth)
     microkernel = _microkernel(k, matrix, tiling, thread)
-    tile = (group, k.keep(block * tiling.columns), share)
-    make_store = partial(
-        TileStore, matrix, tiling, (source, finish, shift, packed), places, tile, thread, room
-    )
+    tile = Tile(matrix, tiling, source, finish, shift, packed, places, group, k.keep(block * tiling.columns))
+
+    def make_store() -> TileStore:
+        if matrix.lane_run and not isinstance(microkernel, MultiplyAdds):
+            return RegisterStore(tile, microkernel)
+        return LocalStore(tile, thread, share, memory, room)
+
     # It loads the biases. That takes no time while earlier kernels still run, but registers.
     store = make_store() if tiling.sums(matrix) <= _FEW_SUMS else None
     pipeline.multiply(inputs, microkernel)
     store = store or make_store()
-    pipeline.drain(microkernel)
-    store.write(microkernel, memory)
+    if isinstance(microkernel, Warpgroups):
+        microkernel.finish()
+    store.write(microkernel)
 
 
 def _block(k: Builder, matrix: Matrix, tables: Tables, block: Term) -> tuple[Term, Span, Sequence[Term]]:

@@ -7,6 +7,7 @@ from math import prod
 from typing import Literal
 
 from upfold.backends.axes import NCHW, NHWC, Order
+from upfold.backends.gpu.codegen.formula import instruction_count
 from upfold.backends.gpu.executable import Step
 from upfold.backends.gpu.kernels import (
     attention,
@@ -175,7 +176,8 @@ class Lowering:
         else:
             sizes = [_LARGE, _SMALL][: 1 + (target.compute_units >= _MANY_UNITS)]
         settled = (Geometry.of(conv, dtype), dtype, self._order == NCHW, self._floats(target, node, conv))
-        return [Problem(*settled, target, setting.wide, *size) for size in sizes]
+        epilogue = instruction_count(node.epilogue.expr, setting.is_narrow) if node.epilogue else 0
+        return [Problem(*settled, target, setting.wide, epilogue, *size) for size in sizes]
 
     def _floats(self, target: Target, node: Node, conv: Filter) -> Floats:
         numerics, dtype = self._numerics, node.inputs[0].dtype

@@ -23,6 +23,7 @@ class Problem:
     floats: Floats  # unless "whole", tensor cores may also round weights to the input's two bytes
     target: Target
     wide: bool
+    epilogue: int  # instructions for each output
     pixels: int  # of the output, in all pictures
     width: int  # of the output
 
@@ -33,7 +34,7 @@ class Problem:
         windows = [(window.kernel, window.stride, window.dilation) for window in op.windows]
         channels = (op.in_channels, op.out_channels, op.groups)
         kind, data = "transposed" if op.transposed else "plain", (self.dtype, self.floats, self.planar)
-        return f"{kind} {windows} {channels} {data} 2^{self.pixels.bit_length()}"
+        return f"{kind} {windows} {channels} {data} {self.epilogue} 2^{self.pixels.bit_length()}"
 
 
 class Method(Protocol):

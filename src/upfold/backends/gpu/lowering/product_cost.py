@@ -37,6 +37,9 @@ class _Cycles(NamedTuple):
     planar_store: float = 0.18
     byte: float = 0.018
     shared_total: float = 0.36
+    register_total: float = 0.02
+    register_store: float = 0.35
+    instruction: float = 0.008  # of an epilogue
     # Waits:
     launch: float = 2300
     start: float = 830
@@ -47,6 +50,8 @@ class _Cycles(NamedTuple):
     own_product: float = 7.5
     own_total: float = 2
     own_store: float = 41
+    own_register_store: float = 41
+    own_instruction: float = 1
     peer: float = 210
 
 
@@ -64,11 +69,11 @@ def cycles(problem: Problem, matrix: Matrix, tiling: Tiling) -> float:
     resident = resident_groups(matrix, tiling, problem.target)
     # Blocks of unequal depth even out only over several turns.
     longest = steps + (max(lengths) - steps) / -(-turns // resident)
-    return _on_tensor_cores(matrix, tiling, turns, resident, (steps, longest))
+    return _on_tensor_cores(matrix, tiling, problem.epilogue, turns, resident, (steps, longest))
 
 
 def _on_tensor_cores(
-    matrix: Matrix, tiling: Tiling, turns: float, resident: int, steps: tuple[float, float]
+    matrix: Matrix, tiling: Tiling, epilogue: int, turns: float, resident: int, steps: tuple[float, float]
 ) -> float:
     """`steps` are those of the usual work-group, and of the one that ends last."""
     c, rows, columns, units = _CYCLES, tiling.rows, tiling.columns, tiling.units
@@ -82,17 +87,25 @@ def _on_tensor_cores(
     step = _larger(products, local, fetched) + pieces + c.step
 
     outputs = rows * matrix.columns / len(matrix.blocks) / matrix.shares
-    stores = outputs / (1 if matrix.planar else matrix.store_lanes)
-    ends = rows * c.row + area * (c.shared_total if is_shared else c.total)
-    ends += stores * (c.planar_store if matrix.planar else c.store) + outputs * 16 / matrix.unit * c.byte
+    if matrix.lane_run:
+        stores = outputs / matrix.lane_run
+        leaving, own_leaving = (
+            area * c.register_total + stores * c.register_store,
+            stores * c.own_register_store,
+        )
+    else:
+        stores = outputs / (1 if matrix.planar else matrix.store_lanes)
+        leaving = area * (c.shared_total if is_shared else c.total)
+        leaving += stores * (c.planar_store if matrix.planar else c.store)
+        own_leaving = area * c.own_total + stores * c.own_store
+    ends = rows * c.row + leaving + outputs * (16 / matrix.unit * c.byte + epilogue * c.instruction)
 
     threads = tiling.threads(matrix)
     by_warps = c.warp_barrier + units * area * matrix.lines / threads / 64 * c.own_product
     fetch = c.staged_fetch + step if pieces else c.fetch / (tiling.stages - 1)
     own_step = _larger(step + (c.barrier if tiling.warpgroups else by_warps), fetch)
-    own_ends = (
-        c.start + (area * c.own_total + stores * c.own_store) / threads + c.peer * matrix.shares * is_shared
-    )
+    own_leaving += outputs * epilogue * c.own_instruction
+    own_ends = c.start + own_leaving / threads + c.peer * matrix.shares * is_shared
     waves = _LAST_WAVE * -(-turns // resident) + (1 - _LAST_WAVE) * max(turns / resident, 1)
     return c.launch + hypot(turns * (steps[0] * step + ends), waves * (steps[1] * own_step + own_ends))
 

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from math import prod
+from math import gcd, prod
 
 from upfold.backends.gpu.codegen.memory import HALVES
 from upfold.backends.gpu.executable import Kernel
-from upfold.backends.gpu.kernels.matrix import Matrix
+from upfold.backends.gpu.kernels.matrix import QUAD, Matrix
 from upfold.backends.gpu.kernels.microkernels import Tiling
 from upfold.backends.gpu.kernels.product import local_bytes, product
 from upfold.backends.gpu.kernels.tensors import Finish, Setting, Tensor
@@ -62,6 +62,7 @@ _FOR_FEW_REGISTERS: _Shapes = {
 # Split products take two registers for each sum.
 _MOST_SPLIT_PART, _MOST_SPLIT_TILE = 64 * 32, 128 * 80
 _MOST_STAGED = 32  # registers for the next step's inputs, beside the sums
+_MOST_UNROLLED = 4096  # instructions of epilogues, which a store from the registers repeats for each sum
 _NARROW_PART = 32  # columns; timings never favoured a warp with more over a warp group
 _FEW_CHANNELS = 128  # the widest tile
 _LONGEST_RUN, _LONGEST_HALO = 9, 18  # a run is unrolled, and a halo's rows make no output
@@ -76,7 +77,8 @@ class ProductMethod:
 
     @property
     def name(self) -> str:
-        return f"{self.tiling!r} run={self.matrix.run} shares={self.matrix.shares}"
+        matrix = self.matrix
+        return f"{self.tiling!r} run={matrix.run} shares={matrix.shares} lanes={matrix.lane_run}"
 
     def kernel(self, setting: Setting, node: Node, conv: Filter) -> Kernel:
         k, matrix = setting.builder(), self.matrix
@@ -94,18 +96,21 @@ def propose_products(problem: Problem) -> list[ProductMethod]:
     dtype = _product_dtype(problem)
     floats = problem.floats if problem.dtype == "float32" else "whole"
     matrix_for = cache(
-        lambda columns, run, shares: Matrix(problem.op, dtype, floats, columns, run, problem.planar, shares)
+        lambda columns, run, *rest: Matrix(problem.op, dtype, floats, columns, run, problem.planar, *rest)
     )
     methods: list[ProductMethod] = []
     for (part, rows, columns, warpgroups, turned), run in itertools.product(
-        _shapes(problem, matrix_for(8, 1, 1)), _runs(problem)
+        _shapes(problem, matrix_for(8, 1)), _runs(problem)
     ):
-        whole = matrix_for(columns, run, 1)
+        whole = matrix_for(columns, run)
         if 4 * whole.halo >= rows or (columns >= 2 * whole.columns + 8 and columns > 8):
             continue
         if methods and 16 * columns <= min(whole.columns, 128):
             continue
-        for matrix in (whole, *(matrix_for(columns, run, n) for n in _shares(problem, whole, rows))):
+        matrices = [whole, *(matrix_for(columns, run, n) for n in _shares(problem, whole, rows))]
+        if not turned and (lane_run := _lane_run(whole, part[1])):
+            matrices.append(matrix_for(columns, run, 1, lane_run))
+        for matrix in matrices:
             tilings = (
                 Tiling(rows, columns, part, *each, warpgroups, turned=turned)
                 for each in _pipelines(problem, matrix)
@@ -156,6 +161,14 @@ def _shares(problem: Problem, matrix: Matrix, rows: int) -> list[int]:
     ]
 
 
+def _lane_run(matrix: Matrix, columns: int) -> int:
+    """For parts of so many columns, or 0 if their sums cannot be stored from the registers."""
+    if not matrix.for_tensor_cores or matrix.planar or (matrix.op.integer and matrix.has_factors):
+        return 0
+    run = gcd(matrix.store_lanes, columns // QUAD)
+    return run if run > 1 else 0
+
+
 def _runs(problem: Problem) -> Iterator[int]:
     """A run must divide the taps, so that an ordinary convolution has none of zero."""
     yield 1
@@ -187,6 +200,8 @@ def _fits(problem: Problem, matrix: Matrix, tiling: Tiling) -> bool:
     if matrix.split and (
         prod(tiling.part) > _MOST_SPLIT_PART or tiling.rows * tiling.columns > _MOST_SPLIT_TILE
     ):
+        return False
+    if matrix.lane_run and tiling.sums(matrix) * problem.epilogue > _MOST_UNROLLED:
         return False
     return (
         tiling.columns <= tiling.threads(matrix) <= target.most_threads

@@ -31,7 +31,9 @@ class Pooled:
     """It comes and goes in the order of the device's own stream."""
 
     def __init__(self, device: Device, size: int) -> None:
-        self.address = device.allocate(driver.cuMemAllocFromPoolAsync, max(size, 1), device.pool, device.stream)
+        self.address = device.allocate(
+            driver.cuMemAllocFromPoolAsync, max(size, 1), device.pool, device.stream
+        )
         device.free_with(self, driver.cuMemFreeAsync, self.address, device.stream)
 
 
