@@ -103,7 +103,7 @@ def test_a_fully_connected_layer_may_have_int8_weights_with_a_zero_point():
     s.check()
 
 
-@pytest.mark.parametrize(("dtype", "weights"), [("float32", "uint8"), ("int8", "uint8"), ("uint8", "int8")])
+@pytest.mark.parametrize(("dtype", "weights"), [("int8", "uint8"), ("uint8", "int8")])
 def test_weights_of_the_other_8_bit_type_are_refused(dtype, weights):
     s = Sketch(dtype)
     s.apply("FULLY_CONNECTED", [s.input(3, 8), s.constant(s.values((5, 8), weights))], (3, 5))
@@ -115,6 +115,102 @@ def test_int8_weights_in_a_float_layer_are_expanded():
     weight = s.values((3, 8), "int8")
     s.apply("FULLY_CONNECTED", [s.input(2, 8), s.constant(weight, scale=scales, zero=0)], (2, 3))
     np.testing.assert_allclose(upfold.load(s.bytes())(*s.inputs), s.inputs[0] @ weight.T * scales, rtol=1e-5)
+
+
+def looked_up(s, weights):
+    s.apply("EMBEDDING_LOOKUP", [s.input(values=np.int32([2, 0])), weights(3, 4)], (2, 4))
+
+
+def one_hot_rows(s, *shape):
+    """LiteRT's quantization of the input loses nothing of these."""
+    return s.input(values=np.eye(4, dtype=np.float32)[: math.prod(shape) // 4].reshape(shape))
+
+
+def connected(s, weights):
+    s.apply("FULLY_CONNECTED", [one_hot_rows(s, 4, 4), weights(5, 4), None], (4, 5), ("FullyConnected", {}))
+
+
+def convolved(s, weights):
+    inputs = [one_hot_rows(s, 1, 2, 2, 4), weights(5, 2, 2, 4), s.values(5)]
+    s.apply("CONV_2D", inputs, (1, 2, 2, 5), ("Conv2D", {"strideH": 1, "strideW": 1}))
+
+
+def one_step_of_lstm(s, weights):
+    matrices = [weights(2, depth) for depth in (4, 2) for _ in range(4)]
+    biases, states = list(s.values((4, 2))), [s.tensor((1, 2)) for _ in "hc"]
+    for state in states:
+        s[state].isVariable = True
+    inputs = [one_hot_rows(s, 1, 1, 4), *matrices, None, None, None, *biases, None, None, *states]
+    options = ("UnidirectionalSequenceLSTM", {"fusedActivationFunction": schema.ActivationFunctionType.TANH})
+    s.apply("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, (1, 1, 2), options)
+
+
+@pytest.mark.parametrize("layer", [looked_up, connected, convolved, one_step_of_lstm])
+def test_uint8_weights_of_a_float_layer_hold_int8(layer):
+    def with_zero(zero):
+        layer(s := Sketch(), lambda *shape: s.constant(s.values(shape, "uint8"), scale=0.01, zero=zero - 128))
+        return s
+
+    with_zero(0).check(kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+    assert_refused(with_zero(128), "must have the zero point 0")
+
+
+def test_a_float_depthwise_layer_takes_no_uint8_weights():
+    s = Sketch()
+    weights = s.constant(s.values((1, 1, 1, 4), "uint8"), zero=-128)
+    options = ("DepthwiseConv2D", {"strideH": 1, "strideW": 1})
+    s.apply("DEPTHWISE_CONV_2D", [s.input(1, 3, 3, 4), weights], (1, 3, 3, 4), options)
+    assert_refused(s, "float32 input and uint8 weights")
+
+
+def test_a_prelu_of_16_bits_has_slopes_of_8():
+    s = Sketch("int16")
+    s.apply("PRELU", [s.input(6, 4), s.constant(np.int8([10, -30, 50, 99]), scale=0.01, zero=3)], (6, 4))
+    s.check()
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("int8", 0), ("uint8", 128)])
+def test_a_quantized_scatter_adds_to_the_zero_point(dtype, offset):
+    s = Sketch(dtype)
+    updates = s.input(values=(np.array([3, 4, 20]) + offset).astype(dtype), zero=-9)
+    s.apply("SCATTER_ND", [[[1], [1], [2]], updates, [4]], (4,))
+    s.check(steps=0)
+
+
+def test_quantized_zeros_are_the_zero_point():
+    s = Sketch("int8")
+    s.apply("ZEROS_LIKE", [s.input(3)], s.tensor((3,), zero=-9))
+    assert upfold.load(s.bytes())(*s.inputs).tolist() == [-9] * 3
+
+
+@pytest.mark.parametrize("name", ["MEAN", "SUM", "REDUCE_MAX"])
+def test_a_scalar_is_reduced_along_any_axis(name):
+    s = Sketch()
+    s.apply(name, [s.input(), [0]], (), ("Reducer", {}))
+    s.check()
+
+
+def test_a_squeeze_may_name_an_axis_twice():
+    s = Sketch()
+    s.apply("SQUEEZE", [s.input(1, 2, 1)], (2, 1), ("Squeeze", {"squeezeDims": [0, -3]}))
+    s.check()
+
+
+def test_a_squeeze_without_axes_does_not_keep_a_free_axis_of_1():
+    s = Sketch()
+    s.apply("SQUEEZE", [s.free(s.input(2, 3, 1), 0)], (2, 3), ("Squeeze", {}))
+    model = upfold.load(s.bytes())
+    assert model(s.values((5, 3, 1))).shape == (5, 3)
+    with pytest.raises(upfold.Error, match="whether an axis is dropped"):
+        model(s.values((1, 3, 1)))
+
+
+def test_a_sparse_constant_may_store_nothing():
+    s = Sketch()
+    sparse, levels = s.constant(np.float32([])), [sparse_level(2), sparse_level(2, [0, 0, 0], [])]
+    s[sparse].shape, s[sparse].sparsity = [2, 2], schema.SparsityParametersT([0, 1], [], levels)
+    s.apply("ADD", [s.input(2, 2), s.apply("DENSIFY", [sparse], (2, 2))], (2, 2))
+    s.check()
 
 
 def test_int4_weights_are_expanded():
@@ -246,6 +342,14 @@ def test_a_buffer_after_the_flatbuffer():
     np.testing.assert_array_equal(upfold.load(data)(*s.inputs), expected)
     with pytest.raises(upfold.Error, match="cut short"):
         upfold.load(data[:-1])
+
+
+def test_custom_options_after_the_flatbuffer():
+    s = sample_of("Convolution2DTransposeBias")
+    expected, [operator] = upfold.load(s.bytes())(*s.inputs), s.graph.operators
+    options, operator.customOptions = bytes(operator.customOptions), None
+    operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize = 4096, len(options)
+    np.testing.assert_array_equal(upfold.load(s.bytes().ljust(4096, b"\0") + options)(*s.inputs), expected)
 
 
 def test_a_buffers_own_data_comes_before_its_offset():

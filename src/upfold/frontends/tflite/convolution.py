@@ -113,7 +113,7 @@ def _bias(op: Operation, index: int) -> Array | None:
 def _weight(op: Operation, rank: int, output_axis: int) -> Array:
     """In float32, unless the layer is an 8-bit one."""
     tensor, layer = op.tensor(1), op.output
-    weight = op.array(1, "weights") if layer.eight_bit else op.reals(1, "weights")
+    weight = op.array(1, "weights") if layer.eight_bit else op.weights(1)
     if weight.ndim != rank or 0 in weight.shape:
         raise Error(f"its weights must have {rank} axes, none empty; got shape {weight.shape}")
     if tensor.quantization is None:
@@ -121,11 +121,12 @@ def _weight(op: Operation, rank: int, output_axis: int) -> Array:
     if tensor.scale_count > 1 and tensor.quantized_axis != output_axis:
         raise Unsupported("weights that are scaled along another axis than their outputs")
     # LiteRT reads the weights refused below as if they were int8 with no zero point, or like the input.
-    if tensor.dtype != (layer.dtype if layer.eight_bit else "int8"):
+    takes_either = layer.dtype == "float32" and tensor.eight_bit and op.name in ("CONV_2D", "FULLY_CONNECTED")
+    if tensor.dtype != (layer.dtype if layer.eight_bit else "int8") and not takes_either:
         raise Unsupported(f"{layer.dtype} input and {tensor.dtype} weights")
     takes_zero_point = op.name == "FULLY_CONNECTED" and layer.eight_bit and tensor.scale_count == 1
-    if tensor.dtype == "int8" and not takes_zero_point and tensor.scales_and_zeros()[1].any():
-        raise Error("its int8 weights must have the zero point 0")
+    if tensor.dtype == "int8" and not takes_zero_point:
+        tensor.require_symmetric()
     return weight
 
 

@@ -78,7 +78,8 @@ def binary(function: Function, b: Builder, op: Operation, exact: str = "") -> Va
     if op.output.quantization:
         _check_follows_scales(op)
     if not op.output.eight_bit:
-        x, y = op.term(0), op.term(1)
+        has_byte_slopes = op.name == "PRELU" and op.output.quantization and op.tensor(1).quantization
+        x, y = op.term(0), op.number(1) if has_byte_slopes else op.term(1)
         if op.name in _DIVISIONS and y.is_integer and y.is_constant and not y.array.all():
             raise Error("it divides integers by zero")
         return clamped(b, _apply(b, function, exact, x, y, dtype=x.dtype), bounds)

@@ -50,11 +50,12 @@ class _ModelFile:
     """A subgraph is read when it is first needed."""
 
     def __init__(self, data: memoryview) -> None:
+        self._data = data
         self._model = model = Table.root(data)
         if (version := model.integer(0, "I")) != schema.VERSION:
             raise Error(f"its schema has version {version}, not {schema.VERSION}")
         self._graphs = model.tables(2, "subgraphs")
-        self._buffers = [_read_buffer(data, buffer) for buffer in model.tables(4, "buffers")]
+        self._buffers = [_read_bytes(data, buffer, 0, 1) for buffer in model.tables(4, "buffers")]
         self._kinds = [_read_operator_name(code) for code in model.tables(1, "operator codes")]
         self._subgraphs: dict[int, Subgraph] = {}
 
@@ -88,7 +89,8 @@ class _ModelFile:
         if not options_type and (later := operator.integer(11, "B")):
             options_type, field = schema.LATER_OPTIONS + later, 12
         options = operator.table(field) if options_type and kind and kind.options_type else Table.empty()
-        return Operator(name, kind, inputs, outputs, options_type, options, operator.array(5, "u1"))
+        custom_options = _read_bytes(self._data, operator, 5, 9)
+        return Operator(name, kind, inputs, outputs, options_type, options, custom_options)
 
 
 def _named(indices: tuple[int, ...], names: list[str], least: int = 0) -> list[str]:
@@ -106,11 +108,11 @@ def _read_names(signature: Table, field: int, subgraph: Subgraph) -> Names:
     return list(zip(names, tensors, strict=True))
 
 
-def _read_buffer(data: memoryview, buffer: Table) -> Array:
-    # Large models keep their constants after the FlatBuffer.
-    if (own := buffer.array(0, "u1")).size or (start := buffer.integer(1, "Q")) <= 1:
+def _read_bytes(data: memoryview, table: Table, field: int, offset_field: int) -> Array:
+    """Large models keep constants and custom options after the FlatBuffer, and give an offset and a size."""
+    if (own := table.array(field, "u1")).size or (start := table.integer(offset_field, "Q")) <= 1:
         return own
-    check_range(data, start, size := buffer.integer(2, "Q"))
+    check_range(data, start, size := table.integer(offset_field + 1, "Q"))
     return np.frombuffer(data, np.uint8, size, start)
 
 

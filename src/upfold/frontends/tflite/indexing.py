@@ -47,13 +47,16 @@ def gather_nd(b: Builder, op: Operation) -> Value:
 
 def embedding_lookup(b: Builder, op: Operation) -> Value:
     """A quantized table may give floats."""
-    table = op.number(1) if op.output.dtype == "float32" else op.operand(1)
+    if op.output.dtype != "float32":
+        table = op.operand(1)
+    else:
+        table = constant(op.weights(1)) if op.tensor(1).dtype == "uint8" else op.number(1)
     return indexing.take(b, table, op.positions(0), positive_axis(0, table.rank), from_end=False)
 
 
 def scatter_nd(b: Builder, op: Operation) -> Value:
-    """It adds stored values to zeros."""
-    updates = op.stored(1)
+    """It adds the updates to zeros."""
+    updates = op.term(1)
     zeros = b.broadcast(constant(0, updates.dtype), op.sizes(2, "a shape"))
     reduction: Reduction = "maximum" if updates.dtype == "bool" else "add"
     return indexing.put_nd(b, zeros, op.positions(0), updates, reduction, from_end=False)

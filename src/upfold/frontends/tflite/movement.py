@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from upfold.frontends.axes import positive_axes, positive_axis
 from upfold.frontends.tflite.elementwise import check_same_scale
 from upfold.frontends.tflite.operation import Operation
@@ -13,7 +11,7 @@ from upfold.frontends.unsigned import held_offset
 from upfold.ir import quantized
 from upfold.ir.builder import Builder
 from upfold.ir.composites import shaping
-from upfold.ir.dims import Dims, Size, product
+from upfold.ir.dims import Dims, Size, equal, product
 from upfold.ir.ops.base import with_item
 from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.map import broadcast_shapes
@@ -79,8 +77,9 @@ def _repeated(b: Builder, x: Value, axis: int, factor: int) -> Value:
 
 def squeeze(b: Builder, op: Operation) -> Value:
     x = op.operand(0)
-    if not (axes := positive_axes(list(op.options.integers(0)), x.rank)):
-        axes = [axis for axis, size in enumerate(op.scope.stored_shape(x.shape)) if size == 1]
+    if not (axes := [positive_axis(axis, x.rank) for axis in op.options.integers(0)]):
+        role = "whether an axis is dropped"
+        axes = [axis for axis, size in enumerate(x.shape) if op.scope.fixed(equal(size, 1), role)]
     return shaping.squeeze(b, x, axes)
 
 
@@ -116,7 +115,8 @@ def fill(b: Builder, op: Operation) -> Value:
 
 
 def zeros_like(b: Builder, op: Operation) -> Value:
-    return b.broadcast(constant(np.zeros((), op.output.dtype)), op.value(0).shape)
+    dtype = "float32" if op.output.quantization else op.output.dtype
+    return b.broadcast(constant(0, dtype), op.value(0).shape)
 
 
 def concatenation(b: Builder, op: Operation) -> Value:

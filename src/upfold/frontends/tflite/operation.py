@@ -168,6 +168,14 @@ class Operation:
         """What a constant stands for, in float32."""
         return self.tensor(index).dequantized(self.array(index, role), role)
 
+    def weights(self, index: int) -> Array:
+        """The `reals` of a layer that runs in floats. Old converters wrote int8 weights there as uint8."""
+        tensor, values = self.tensor(index), self.array(index, "weights")
+        if tensor.eight_bit and tensor.quantization:
+            tensor.require_symmetric()
+            values = values.view("int8")
+        return tensor.dequantized(values, "weights")
+
     def sizes(self, index: int, role: str, count: int | None = None) -> list[Size]:
         """Integers that may depend on free sizes."""
         if not (x := self.stored(index)).is_known:

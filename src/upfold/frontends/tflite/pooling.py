@@ -37,7 +37,8 @@ def pool(statistic: Literal["max", "mean"], b: Builder, op: Operation) -> Value:
 
 def reduction(statistic: Statistic, b: Builder, op: Operation) -> Value:
     rank = op.value(0).rank
-    axes = sorted({positive_axis(axis, rank) for axis in op.integers(1, "axes")})
+    # LiteRT takes any axis for a scalar.
+    axes = sorted({positive_axis(axis, rank) for axis in op.integers(1, "axes") if rank})
     if (op.name in ("REDUCE_ANY", "REDUCE_ALL")) != (op.output.dtype == "bool"):
         raise Unsupported(f"type {op.output.dtype}")
     if axes and op.output.eight_bit and statistic in ("mean", "max", "min"):

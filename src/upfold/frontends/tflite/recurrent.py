@@ -37,7 +37,7 @@ def sequence_lstm(b: Builder, op: Operation) -> Value:
     coupled = not op.has(_INPUT_WEIGHTS)  # the input gate is then one less the forget gate
 
     def gates(first: int, count: int = 4) -> Array:
-        given = [op.reals(index, "weights") for index in range(first + coupled, first + count)]
+        given = [op.weights(index) for index in range(first + coupled, first + count)]
         if len({array.shape for array in given}) > 1 or not given[0].ndim:
             raise Error(f"its gates' weights must have one shape, got {[array.shape for array in given]}")
         return np.concatenate([-given[0]] * coupled + given)[None]

@@ -35,7 +35,7 @@ class Tensor:
     @property
     def stored(self) -> bool:
         """Whether it has a value without any operator making one."""
-        return bool(self.data.size) or self.variable or self.external or 0 in self.shape
+        return bool(self.data.size or self.sparsity) or self.variable or self.external or 0 in self.shape
 
     @property
     def free_shape(self) -> list[int | None]:
@@ -110,6 +110,10 @@ class Tensor:
     def require_real(self) -> None:
         if "float" not in self.dtype and self.quantization is None:
             raise Unsupported(f"{self.dtype} values that have no scale")
+
+    def require_symmetric(self) -> None:
+        if self.scales_and_zeros()[1].any():
+            raise Error(f"its {self.dtype} weights must have the zero point 0")
 
     def dequantized(self, values: Array, role: str) -> Array:
         """What its `values` stand for, in float32. Those of a bias may have any integer type."""
