@@ -57,7 +57,6 @@ _HARMLESS_BYTES = 1 << 24
 @dataclass(frozen=True)
 class ModelFile:
     model: ModelProto
-    opset: int  # 0 if the model names none for the standard operators
     contents: Contents
     small: Places = field(repr=False)  # see `lift`
     # External data is looked for and read once: its files may be replaced while the model is in use.
@@ -65,6 +64,13 @@ class ModelFile:
     like_onnxruntime: bool = False  # whether nodes mean what that makes of them, not what is specified
     _places: dict[Request, Stretch] = field(default_factory=dict, repr=False)
     _data: dict[Stretch, Array] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def opset(self) -> int:
+        """Of the standard operators, or 0. A model that only calls functions may leave it to them."""
+        if not (versions := _standard_opsets(self.model)):
+            return max((n for it in self.model.functions for n in _standard_opsets(it)), default=0)
+        return versions[-1] if self.like_onnxruntime else max(versions)
 
     @cached_property
     def folders(self) -> list[Path]:
@@ -117,6 +123,10 @@ class ModelFile:
             return array
         message = listing_message(tensor, self.contents.data, self.small)
         return array if message is None else derive(_listed_array, np.frombuffer(message, np.uint8))
+
+
+def _standard_opsets(body: Any) -> list[int]:
+    return [entry.version for entry in body.opset_import if entry.domain in STANDARD_DOMAINS]
 
 
 def numpy_type(code: int) -> np.dtype[Any]:
@@ -206,7 +216,6 @@ def read_model(source: Source, external: dict[Request, Array] | None = None) -> 
     except Exception:  # protobuf's implementations each raise their own
         raise Error(f"{what} is not an ONNX model, or is cut short") from None
     check_limit("nodes", len(model.graph.node), MOST_NODES)
-    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not model.graph.output or not model.opset_import:
         raise Error(f"{what} is not an ONNX model, or is cut short: it has no outputs or no operator set")
-    return ModelFile(model, max(versions, default=0), contents, small, {} if external is None else external)
+    return ModelFile(model, contents, small, {} if external is None else external)

@@ -33,6 +33,8 @@ def local_function(file: ModelFile, node: SourceNode) -> Operator | None:
 
 
 def _inline(node: Call, function: Any, defaults: Mapping[str, AttributeProto]) -> list[Value | None]:
+    if len(node.inputs) > len(node.proto.input):
+        raise Unsupported("a subgraph that reads outer tensors")
     given = {name: node.value(index) for index, name in enumerate(function.input) if node.has_input(index)}
     wanted = [name for index, name in enumerate(function.output) if node.wants(index)]
     graph = GraphProto(node=function.node)
@@ -53,8 +55,6 @@ def _definition(node: Call) -> tuple[Any, dict[str, AttributeProto]]:
         raise Unsupported(f"opset {opset}, in which the installed onnx package does not define it")
     schema = onnx.defs.get_schema(node.proto.op_type, version, domain)
     imports = [onnx.helper.make_opsetid(*pair) for pair in {"": opset, domain: version}.items()]
-    if len(node.inputs) > len(node.proto.input):
-        raise Unsupported("a subgraph that reads outer tensors")
     types = {name: _type(node.value(index)) for index, name in enumerate(node.inputs) if name}
     try:  # the functions' builders trust their nodes
         onnx.shape_inference.infer_node_outputs(schema, node.proto, types, opset_imports=imports)

@@ -51,7 +51,7 @@ def check_form(node: SourceNode, opset: int, most_inputs: int | None) -> None:
         most_inputs, misplaced = 2, [name for name in node.attributes if name != "mode"]
     if misplaced:
         raise Malformed(f"in opset {opset}, {node.op_type} has no attributes {misplaced}")
-    if most_inputs is not None and any(node.inputs[most_inputs:]):
+    if most_inputs is not None and any(node.proto.input[most_inputs:]):
         raise Malformed(
             f"in opset {opset}, {node.op_type} takes at most {most_inputs} inputs, got {len(node.inputs)}"
         )

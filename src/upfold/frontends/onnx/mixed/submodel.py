@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from upfold.frontends.onnx.cut import Cut
-from upfold.frontends.onnx.file import ModelFile, import_onnx
+from upfold.frontends.onnx.file import STANDARD_DOMAINS, ModelFile, import_onnx
 from upfold.frontends.onnx.mixed.randomness import seeding_places
 from upfold.frontends.onnx.schema import (
     AttributeProto,
@@ -28,7 +28,10 @@ def empty_model(file: ModelFile, functions: bool = True) -> ModelProto:
     whole = file.model
     return ModelProto(
         ir_version=max(whole.ir_version, WEIGHTS_APART),
-        opset_import=whole.opset_import,
+        opset_import=[
+            {"domain": it.domain, "version": file.opset if it.domain in STANDARD_DOMAINS else it.version}
+            for it in whole.opset_import
+        ],
         functions=whole.functions if functions else (),
         graph=GraphProto(name="part"),
     )
