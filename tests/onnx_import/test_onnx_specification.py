@@ -2,11 +2,12 @@
 
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, defs, helper
-from onnx_sketch import Sketch, assert_matches_onnxruntime, run_onnxruntime
+from onnx import TensorProto, defs, helper, numpy_helper
+from onnx_sketch import Sketch, assert_close, assert_matches_onnxruntime, run_onnxruntime
 from quantized_sketch import TypedSketch
 
 import upfold
@@ -18,7 +19,7 @@ from upfold.frontends.refusals import Malformed
 
 f32, u8 = np.float32, np.uint8
 KNOWN = range(opsets.OLDEST_OPSET, min(opsets.NEWEST_OPSET, defs.onnx_opset_version()) + 1)
-REFUSED = {"sparse_value", "value_string", "value_strings", "directions"}  # Constant's, and the first Scan's
+REFUSED = {"value_string", "value_strings", "directions"}  # Constant's, and the first Scan's
 
 
 def schemas(name):
@@ -122,6 +123,95 @@ def test_clip_s_default_bounds_are_finite(opset, dtype):
     s, x = TypedSketch(opset), dtype([-np.inf, 1, np.inf])
     largest = np.finfo(dtype).max
     assert upfold.load(s.model(s.node("Clip", s.typed_input(x))))(x).tolist() == [-largest, 1, largest]
+
+
+def run_node(opset, op_type, x, *constants, **attributes):
+    s = TypedSketch(opset)
+    names = [s.typed_input(x), *constants]
+    return upfold.load(s.model(s.node(op_type, *names, **attributes)), fallback=False)(x)
+
+
+def test_old_attributes_on_float64():
+    assert run_node(10, "Clip", np.float64([1e300])).tolist() == [float(np.finfo(f32).max)]
+    assert run_node(10, "Pad", np.zeros(1), pads=[1, 0], value=1.5).tolist() == [1.5, 0]
+
+
+@pytest.mark.parametrize(("axes", "shape"), [([], (1, 2, 1)), ([0, -3], (2, 1))])
+def test_squeeze_drops_only_the_axes_that_it_is_given(axes, shape):
+    assert run_node(13, "Squeeze", np.ones((1, 2, 1), f32), np.int64(axes)).shape == shape
+
+
+@pytest.mark.parametrize(("opset", "last"), [(9, 0), (11, 1)])
+def test_one_hot_counts_from_the_end_since_opset_11(opset, last):
+    assert run_node(opset, "OneHot", np.int64([-1, 0]), 2, [0.0, 1.0]).tolist() == [[0, last], [1, 0]]
+
+
+@pytest.mark.parametrize(("opset", "infinity"), [(23, np.nan), (24, 240)])
+def test_infinity_saturates_in_a_type_without_negative_zero_since_opset_24(opset, infinity):
+    y = run_node(opset, "Cast", f32([np.inf, -np.inf, 1e9]), to=TensorProto.FLOAT8E4M3FNUZ)
+    np.testing.assert_array_equal(y.astype(f32), [infinity, -infinity, 240])
+
+
+def test_gemm_transposes_for_any_number_but_zero():
+    x = f32([[1, 2], [3, 4]])
+    assert run_node(13, "Gemm", x, x, transA=-1, transB=2).tolist() == (x.T @ x.T).tolist()
+
+
+@pytest.mark.parametrize("stored", [np.int8, np.int16])
+@pytest.mark.parametrize(
+    ("opset", "given", "attributes", "precision"),
+    [
+        (21, np.float16, {}, f32),
+        (23, np.float16, {}, np.float16),
+        (23, np.float16, {"precision": TensorProto.FLOAT}, f32),
+        (23, f32, {"precision": TensorProto.FLOAT16}, np.float16),
+        (23, ml_dtypes.bfloat16, {}, ml_dtypes.bfloat16),
+    ],
+)
+def test_the_precision_of_a_quantizer_s_division(opset, given, attributes, precision, stored):
+    limits, scale = np.iinfo(stored), np.array(0.07, given)
+    x = (np.linspace(-0.08, 0.08, 2001) * limits.max).astype(given)
+    steps = (x.astype(precision) / scale.astype(precision)).astype(f32)
+    y = run_node(opset, "QuantizeLinear", x, scale, stored(3), **attributes)
+    np.testing.assert_array_equal(y, np.clip(np.rint(steps) + 3, limits.min, limits.max))
+
+
+@pytest.mark.parametrize(
+    ("opset", "mask", "added"),
+    [
+        (23, f32([[1], [2]]), [[1], [2]]),
+        (23, np.bool_([[1], [1]]), 0),
+        (24, f32([[1], [2]]), [0, -np.inf, -np.inf]),
+        (23, np.int32([[0, 1, -2]]), [0, 1, -2]),
+    ],
+)
+def test_attention_s_mask_broadcasts_until_opset_24_pads_it(opset, mask, added):
+    query, key, value = (Sketch(seed=seed).normal(1, 1, n, 4) for seed, n in enumerate((2, 3, 3)))
+    powers = np.exp(query @ key.swapaxes(2, 3) / 2 + f32(added))
+    y = run_node(opset, "Attention", query, key, value, mask)
+    assert_close(y, powers / powers.sum(-1, keepdims=True) @ value)
+
+
+def with_sparse_term(values, indices):
+    s = Sketch()
+    model = onnx.load_from_string(s.model(s.node("Add", s.input(2, 3), "w")))
+    parts = numpy_helper.from_array(f32(values), "w"), numpy_helper.from_array(np.int64(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
+    return upfold.load(model.SerializeToString(), fallback=False)
+
+
+@pytest.mark.parametrize(("values", "indices"), [([5, 7], [1, 3]), ([5, 7], [[0, 1], [1, 0]]), ([], [])])
+def test_a_sparse_initializer(values, indices):
+    expected = [[1, 6, 1], [8, 1, 1]] if values else [[1] * 3] * 2
+    assert with_sparse_term(values, indices)(np.ones((2, 3), f32)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("indices", "message"), [([6], "out of range"), ([[0, -1]], "out of range"), ([1, 2], "cannot have")]
+)
+def test_sparse_indices_must_fit(indices, message):
+    with pytest.raises(upfold.Error, match=message):
+        with_sparse_term([5], indices)
 
 
 def test_a_reduction_may_name_an_axis_twice():

@@ -89,9 +89,8 @@ def _masks(b: Builder, node: Call, scores: tuple[Size, ...], past: Size) -> list
     (batch, _, queries, keys), masks, offset = scores, [], constant(past)
     if node.has_input(3):
         mask = b.raise_rank(node.value(3), 4)
-        if mask.is_integer:
-            raise Malformed(f"its mask must hold booleans or floats, got {mask.dtype}")
-        if missing := keys - mask.shape[-1]:
+        mask = b.cast(mask, node.value().dtype) if mask.is_integer else mask
+        if (missing := keys - mask.shape[-1]) and node.file.opset >= 24:  # until then it only broadcasts
             b.require.at_least(missing, 0, "its mask of shape {} is longer than {} keys", mask.shape, keys)
             pads = (*[(0, 0)] * (mask.rank - 1), (0, missing))
             mask = b.add(Pad(pads, value=0 if mask.dtype == "bool" else -math.inf), mask)

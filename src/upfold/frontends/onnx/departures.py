@@ -12,8 +12,10 @@ from math import floor
 import numpy as np
 
 from upfold.frontends.onnx.call import Call
-from upfold.frontends.onnx.file import numpy_type
+from upfold.frontends.onnx.casts import target_type
 from upfold.frontends.onnx.operators import OPERATORS
+from upfold.frontends.onnx.quantization import division_type
+from upfold.frontends.onnx.recurrent import leaves_defaults
 from upfold.frontends.onnx.regions import Regions
 from upfold.frontends.onnx.resize import resize_op
 from upfold.frontends.onnx.slicing import ENDLESS, slice_bounds
@@ -33,7 +35,17 @@ from upfold.support.types import LARGEST_FLOAT32
 # Scales in such steps give the same sizes and ties in float32 as in exact arithmetic.
 _FINEST_STEP = 32
 _RESIZES, _POOLS = ("Resize", "Upsample"), ("AveragePool", "LpPool", "MaxPool")
-MAY_DEPART = frozenset({*_RESIZES, *_POOLS, *CONVOLUTIONS, "Slice"})
+# Forms of a node that it reads in its own way, and their descriptions.
+_FORMS: dict[str, tuple[Callable[[Call], bool], str]] = {
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (leaves_defaults, "an activation's default alpha or beta")),
+    "NonZero": (lambda node: not node.value().rank, "a scalar"),
+}
+# Forms for which the converter has its reading too.
+_FOLLOWED: dict[str, Callable[[Call], bool]] = {
+    "OneHot": lambda node: node.file.opset < 11,
+    "Squeeze": lambda node: node.has_input(1) and node.value(1).shape == (0,),
+}
+MAY_DEPART = frozenset({*_RESIZES, *_POOLS, *CONVOLUTIONS, *_FORMS, *_FOLLOWED, "Slice"})
 
 
 def may_depart(node: Call) -> bool:
@@ -43,6 +55,10 @@ def may_depart(node: Call) -> bool:
             return any(wanted and not _is_simple(_stored_scale(wanted, size)) for wanted, size in axes)
         if node.op_type in _POOLS:
             return _pool_op(node) != pool_op(node)
+        if node.op_type in _FORMS:
+            return _FORMS[node.op_type][0](node)
+        if node.op_type in _FOLLOWED:
+            return _FOLLOWED[node.op_type](node)
         if node.op_type in MAY_DEPART:
             _check_geometry(node)
     except Unsupported:
@@ -170,6 +186,7 @@ def _on_computed(node: Call, kind: str) -> bool:
 
 
 LIKE_ONNXRUNTIME: dict[str, Converter] = {
+    **{name: _unless(*form) for name, form in _FORMS.items()},
     **dict.fromkeys(
         ("ArgMax", "ArgMin", "Hardmax", "ReduceMin"),
         _unless(lambda node: _on_computed(node, "float"), "floats that may be NaN"),
@@ -190,13 +207,20 @@ LIKE_ONNXRUNTIME: dict[str, Converter] = {
     ),
     "AffineGrid": _unless(lambda node: node.flag("align_corners"), "align_corners and a size that may be 1"),
     "Attention": _unless(
-        lambda node: node.wants(3) or (node.has_input(3) and node.value(3).dtype != "bool"),
-        "its scores as an output, or a mask that may be the lowest float for all keys",
+        lambda node: (
+            node.wants(3)
+            or node.number("softcap", 0.0) < 0
+            or (node.has_input(3) and node.value(3).dtype != "bool")
+        ),
+        "its scores as an output, a negative softcap, or a mask that may be the lowest float for all keys",
     ),
-    "Cast": _unless(lambda node: numpy_type(node.integer("to")).name.startswith("float8"), "8-bit floats"),
+    **dict.fromkeys(
+        ("Cast", "CastLike"), _unless(lambda node: target_type(node).startswith("float8"), "8-bit floats")
+    ),
     "LpPool": _unless(may_depart, "this padding"),
     "MeanVarianceNormalization": _unless(lambda node: True, "a variance that may be 0"),
     "Pow": _unless(lambda node: _on_computed(node, "int"), "integers that may overflow"),
+    "QuantizeLinear": _unless(lambda node: division_type(node) != "float32", "a division in 16 bits"),
     "RoiAlign": _unless(
         lambda node: "mode" in node.attributes and node.text("mode") == "max", "extremes that may be NaN"
     ),

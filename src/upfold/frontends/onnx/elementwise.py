@@ -121,10 +121,11 @@ def celu(b: Builder, node: Call) -> Value:
 def clip(b: Builder, node: Call) -> Value:
     """A bound that is left out is the type's largest finite value, so that infinities are clipped."""
     (x,) = operands(node, _NUMBERS)
+    widest = "float32" if node.file.opset < 11 and x.dtype == "float64" else x.dtype  # attributes are float32
 
     def bound(index: int, name: str, sign: int) -> Value | None:
         if not node.has_input(index):
-            return None if x.is_integer else constant(node.number(name, sign * largest(x.dtype)), x.dtype)
+            return None if x.is_integer else constant(node.number(name, sign * largest(widest)), x.dtype)
         if (given := node.value(index)).dtype != x.dtype:
             raise Malformed(f"a bound of type {given.dtype} does not fit {x.dtype}")
         if given.rank > x.rank or any(size != 1 for size in given.shape):

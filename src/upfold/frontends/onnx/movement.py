@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from upfold.frontends.axes import check_size, positive_axes, positive_axis
-from upfold.frontends.onnx.call import FLOATS, Call
+from upfold.frontends.onnx.call import Call
 from upfold.frontends.onnx.table import Operator
 from upfold.frontends.refusals import Malformed
 from upfold.ir.builder import Builder
@@ -48,7 +48,7 @@ def pad(b: Builder, node: Call) -> Value:
             raise Malformed(f"its value must have its input's type, got {fill.dtype}")
         check_size(b, product(fill.shape), 1, "its value must be one number, got shape {}", fill.shape)
         value = fill.array.item() if fill.is_constant else 0
-    elif value and x.dtype not in FLOATS:
+    elif value and "float" not in x.dtype:
         raise Malformed("before opset 11 it only pads floats")
     axes = node.indices(3, "axes")
     axes = list(range(x.rank)) if axes is None else positive_axes(axes, x.rank)
@@ -98,9 +98,11 @@ def _blocks(node: Call) -> tuple[int, bool]:
 
 
 def squeeze(b: Builder, node: Call) -> Value:
-    x, axes = node.value(), node.indices(1, "axes")
-    axes = axes or [a for a, n in enumerate(x.shape) if node.decided(equal(n, 1), "axes")]
-    return shaping.squeeze(b, x, positive_axes(axes, x.rank))
+    """An empty input of axes drops none. ONNX Runtime takes it for one that is left out."""
+    x, axes = node.value(), node.indices(1, "axes") or []
+    if not axes and (not node.has_input(1) or node.file.like_onnxruntime):
+        axes = [a for a, n in enumerate(x.shape) if node.decided(equal(n, 1), "axes")]
+    return shaping.squeeze(b, x, [positive_axis(axis, x.rank) for axis in axes])
 
 
 def unsqueeze(b: Builder, node: Call) -> Value:

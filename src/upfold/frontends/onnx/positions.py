@@ -62,9 +62,9 @@ def one_hot(b: Builder, node: Call) -> Value:
     node.known(1, "a depth")
     depth = _one(b.cast(node.value(1), "int64").array, "the depth")
     b.require.at_least(depth, 1, "the depth must be positive, got {}", depth)
-    indices = b.map(
-        lambda i, n: where(i < 0, i + n, i), b.cast(node.value(), "int64"), constant(depth, "int64")
-    )
+    indices = b.cast(node.value(), "int64")
+    if node.file.opset >= 11 or node.file.like_onnxruntime:  # before, a negative index is out of range
+        indices = b.map(lambda i, n: where(i < 0, i + n, i), indices, constant(depth, "int64"))
     return positions.one_hot(b, indices, depth, axis, *(b.slice(values, 0, i, 1) for i in range(2)))
 
 

@@ -31,9 +31,9 @@ def gemm(b: Regions, node: Call) -> Value:
     x, y, *biases = _factors(b, node, 3 if node.has_input(2) and beta else 2)
     if y.rank != 2 or not x.rank or (x.rank != 2 and node.file.opset < 29):
         raise Malformed(f"it multiplies matrices, got shapes {x.shape} and {y.shape}")
-    if node.flag("transA") and x.rank > 1:
+    if node.integer("transA", 0) and x.rank > 1:
         x = products.transpose_matrices(b, x)
-    y = b.transpose(y, (1, 0)) if node.flag("transB") else y
+    y = b.transpose(y, (1, 0)) if node.integer("transB", 0) else y
     by_column = biases and biases[0].is_constant and biases[0].shape == y.shape[1:]
     if by_column and alpha == beta == 1 and not x.is_known and x.dtype in FLOATS:
         result = integer_layers.matmul(b, x, y, biases[0])

@@ -1,5 +1,6 @@
 """Converters for QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
 
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from upfold.ir.dims import product
 from upfold.ir.encoding import Encoding, Quantized, in_steps
 from upfold.ir.expr import casts
 from upfold.ir.expr.core import Expr, convert
-from upfold.ir.expr.functions import clamp
+from upfold.ir.expr.functions import clamp, nearest_float16
 from upfold.ir.ops.base import with_item
 from upfold.ir.quantization import Quantization, settled, to_steps
 from upfold.ir.values import Value, constant
@@ -28,19 +29,23 @@ from upfold.support.types import Array, DType
 
 _SMALL_FLOATS = ("float8_e4", "float8_e5", "float6", "float4")
 _INTEGERS = (*BYTES, "uint16", "int16", "uint4", "int4", "uint2", "int2")
-_FLOAT32 = 1  # its number in files
+_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
+    "float16": nearest_float16,
+    "bfloat16": lambda x: casts.decoded(casts.encoded(x, "bfloat16"), "bfloat16"),
+}
 
 
 def quantize_linear(b: Regions, node: Call) -> Value:
-    if (precision := node.integer("precision", 0)) not in (0, _FLOAT32):
-        raise Unsupported(f"precision={precision}")
-    saturates, x = node.flag("saturate", True), node.value()
+    saturates, precision, x = node.flag("saturate", True), division_type(node), node.value()
     dtype = _output_type(node, node.value(2).dtype if node.has_input(2) else "uint8")
     if dtype not in _INTEGERS and not dtype.startswith(_SMALL_FLOATS):
         raise Unsupported(f"type {dtype}")
     if x.dtype not in (*FLOATS, "bfloat16", "int32"):
         raise Unsupported(f"type {x.dtype}")
     scale, zero = _parameters(b, node, dtype)
+    if rounded := _ROUNDINGS.get(precision):
+        x = b.map(lambda x, y: rounded(rounded(x) / rounded(y)), b.cast(x, "float32"), scale, dtype="float32")
+        scale = constant(1, "float32")
     if dtype in _INTEGERS:
         return quantize(b, x, scale, zero)
     largest = casts.largest(dtype)
@@ -50,6 +55,16 @@ def quantize_linear(b: Regions, node: Call) -> Value:
         return clamp(steps, -largest, largest) if saturates else steps
 
     return b.map(nearest, x, scale, zero, dtype=dtype)
+
+
+def division_type(node: Call) -> str:
+    """Of QuantizeLinear. Before opset 23 it is not specified."""
+    if code := node.integer("precision", 0):
+        if (name := numpy_type(code).name) not in (*_ROUNDINGS, "float32"):
+            raise Unsupported(f"precision={code}")
+        return name
+    follows_scale = node.op_type == "QuantizeLinear" and node.file.opset >= 23
+    return node.value(1).dtype if follows_scale and node.value(1).dtype in _ROUNDINGS else "float32"
 
 
 def dequantize_linear(b: Regions, node: Call) -> Value:

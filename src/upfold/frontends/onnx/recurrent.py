@@ -44,7 +44,7 @@ _Activation = tuple[str, tuple[float, ...]]
 
 
 def convert(b: Regions, node: Call) -> list[Value]:
-    backwards = _BACKWARDS[node.choice("direction", "forward", _BACKWARDS)]
+    backwards = _directions(node)
     activations, batch_first = _activations(node, len(backwards)), node.flag("layout")
     x = _three_axes(b, node.real(_X), batch_first)
     states = [_three_axes(b, node.real(i), batch_first) if node.has_input(i) else None for i in (_H, _C)]
@@ -141,14 +141,28 @@ def _activations(node: Call, directions: int) -> list[list[_Activation]]:
     # An RNN's default lists two, whatever its direction.
     if len(names) not in (len(usual) * directions, 2 if node.op_type == "RNN" else None):
         raise Malformed(f"it needs {len(usual) * directions} activations, got {names}")
-    given = [
-        iter(node.numbers(name) if name in node.attributes else ())
-        for name in ("activation_alpha", "activation_beta")
-    ]
+    given = list(map(iter, _parameters(node)))
     return [
         [_activation(name, given) for name in names[d * len(usual) :][: len(usual)]]
         for d in range(directions)
     ]
+
+
+def leaves_defaults(node: Call) -> bool:
+    """Whether an activation's alpha or beta is left out."""
+    counts = [
+        len(parameters) for each in _activations(node, len(_directions(node))) for _, parameters in each
+    ]
+    return any(len(given) < sum(n > place for n in counts) for place, given in enumerate(_parameters(node)))
+
+
+def _directions(node: Call) -> tuple[bool, ...]:
+    return _BACKWARDS[node.choice("direction", "forward", _BACKWARDS)]
+
+
+def _parameters(node: Call) -> list[list[float]]:
+    names = ("activation_alpha", "activation_beta")
+    return [node.numbers(name) if name in node.attributes else [] for name in names]
 
 
 def _activation(name: str, given: Sequence[Iterator[float]]) -> _Activation:

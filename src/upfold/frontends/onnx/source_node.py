@@ -1,7 +1,7 @@
 """A node of the file, with checked access to its attributes."""
 
 from collections.abc import Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from upfold.frontends.onnx.file import STANDARD_DOMAINS, WITH_BODIES, subgraphs
 from upfold.frontends.onnx.schema import AttributeProto, GraphProto, NodeProto, TensorProto
@@ -18,6 +18,7 @@ _FIELDS: dict[int, str] = {
     AttributeProto.GRAPH: "g",
     AttributeProto.INT: "i",
     AttributeProto.INTS: "ints",
+    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
     AttributeProto.STRING: "s",
     AttributeProto.TENSOR: "t",
 }
@@ -83,6 +84,9 @@ class SourceNode:
 
     def tensor(self, name: str) -> TensorProto:
         return self._attribute(name, AttributeProto.TENSOR).t
+
+    def sparse_tensor(self, name: str) -> Any:
+        return self._attribute(name, AttributeProto.SPARSE_TENSOR).sparse_tensor
 
     def graph(self, name: str) -> GraphProto:
         return self._attribute(name, AttributeProto.GRAPH).g
