@@ -177,6 +177,34 @@ def test_a_quantized_scatter_adds_to_the_zero_point(dtype, offset):
     s.check(steps=0)
 
 
+def test_a_scatter_does_not_rescale():
+    s = Sketch("int8")
+    s.apply("SCATTER_ND", [[[1], [2]], s.input(2, scale=0.5), [3]], (3,))
+    assert_refused(s, "quantized alike")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, dtype) for name in ("MAXIMUM", "MINIMUM") for dtype in ("int8", "uint8")),
+        ("FLOOR_DIV", "int8"),
+        ("FLOOR_MOD", "int8"),
+        ("REDUCE_MAX", "int16"),
+        ("REDUCE_MIN", "int16"),
+    ],
+)
+def test_narrow_integers_without_a_scale(name, dtype):
+    s = Sketch(dtype)
+    x = s.input(4, 16)
+    if name.startswith("REDUCE"):
+        s.apply(name, [x, [0]], (16,), ("Reducer", {}))
+    else:
+        s.apply(name, [x, s.constant(np.array([2, -4, 3, -128] * 4).astype(dtype))], (4, 16))
+    for tensor in s.graph.tensors:
+        tensor.quantization = None
+    s.check(steps=0)
+
+
 def test_quantized_zeros_are_the_zero_point():
     s = Sketch("int8")
     s.apply("ZEROS_LIKE", [s.input(3)], s.tensor((3,), zero=-9))

@@ -22,6 +22,7 @@ Function = Callable[..., Expr]
 
 _FUSED_ACTIVATIONS: dict[int, Bounds] = {0: UNBOUNDED, 1: (0, None), 2: (-1, 1), 3: (0, 6)}
 _DIVISIONS = ("DIV", "FLOOR_DIV", "FLOOR_MOD")
+_ON_PLAIN_BYTES = ("FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM")  # LiteRT's others count on a scale
 
 
 def fused_bounds(op: Operation, field: int) -> Bounds:
@@ -77,7 +78,8 @@ def binary(function: Function, b: Builder, op: Operation, exact: str = "") -> Va
         raise Unsupported("type bool")
     if op.output.quantization:
         _check_follows_scales(op)
-    if not op.output.eight_bit:
+    unscaled = not any(x.quantization for x in (op.tensor(0), op.tensor(1), op.output))
+    if not op.output.eight_bit or (unscaled and op.name in _ON_PLAIN_BYTES):
         has_byte_slopes = op.name == "PRELU" and op.output.quantization and op.tensor(1).quantization
         x, y = op.term(0), op.number(1) if has_byte_slopes else op.term(1)
         if op.name in _DIVISIONS and y.is_integer and y.is_constant and not y.array.all():

@@ -7,6 +7,7 @@ import numpy as np
 
 from upfold.frontends.axes import positive_axis
 from upfold.frontends.tflite import schema
+from upfold.frontends.tflite.elementwise import check_same_scale
 from upfold.frontends.tflite.operation import Operation
 from upfold.ir.builder import Builder
 from upfold.ir.composites import indexing, positions, ranking
@@ -57,6 +58,7 @@ def embedding_lookup(b: Builder, op: Operation) -> Value:
 def scatter_nd(b: Builder, op: Operation) -> Value:
     """It adds the updates to zeros."""
     updates = op.term(1)
+    check_same_scale(op, 1)
     zeros = b.broadcast(constant(0, updates.dtype), op.sizes(2, "a shape"))
     reduction: Reduction = "maximum" if updates.dtype == "bool" else "add"
     return indexing.put_nd(b, zeros, op.positions(0), updates, reduction, from_end=False)

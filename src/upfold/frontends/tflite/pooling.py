@@ -44,8 +44,9 @@ def reduction(statistic: Statistic, b: Builder, op: Operation) -> Value:
     if axes and op.output.eight_bit and statistic in ("mean", "max", "min"):
         y = _sample(b, op, Reduce(statistic, tuple(axes)), op.operand(0))
     else:
-        narrow = op.output.eight_bit or op.output.dtype == "int16"  # LiteRT counts on their scales
-        y = statistics.reduce(b, statistic, op.real(0) if narrow else op.term(0), axes)
+        narrow = op.output.eight_bit or op.output.dtype == "int16"
+        needs_scale = narrow and (statistic not in ("max", "min") or op.output.quantization)  # in LiteRT
+        y = statistics.reduce(b, statistic, op.real(0) if needs_scale else op.term(0), axes)
     return y if op.options.integer(0, "B") else shaping.squeeze(b, y, axes)
 
 
