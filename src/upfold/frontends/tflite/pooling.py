@@ -37,14 +37,16 @@ def pool(statistic: Literal["max", "mean"], b: Builder, op: Operation) -> Value:
 
 def reduction(statistic: Statistic, b: Builder, op: Operation) -> Value:
     rank = op.value(0).rank
-    axes = sorted({positive_axis(axis, rank) for axis in op.integers(1, "axes")})
+    # LiteRT takes any axis for a scalar.
+    axes = sorted({positive_axis(axis, rank) for axis in op.integers(1, "axes") if rank})
     if (op.name in ("REDUCE_ANY", "REDUCE_ALL")) != (op.output.dtype == "bool"):
         raise Unsupported(f"type {op.output.dtype}")
     if axes and op.output.eight_bit and statistic in ("mean", "max", "min"):
         y = _sample(b, op, Reduce(statistic, tuple(axes)), op.operand(0))
     else:
-        narrow = op.output.eight_bit or op.output.dtype == "int16"  # LiteRT counts on their scales
-        y = statistics.reduce(b, statistic, op.real(0) if narrow else op.term(0), axes)
+        narrow = op.output.eight_bit or op.output.dtype == "int16"
+        needs_scale = narrow and (statistic not in ("max", "min") or op.output.quantization)  # in LiteRT
+        y = statistics.reduce(b, statistic, op.real(0) if needs_scale else op.term(0), axes)
     return y if op.options.integer(0, "B") else shaping.squeeze(b, y, axes)
 
 
