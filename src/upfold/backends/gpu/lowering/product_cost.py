@@ -17,7 +17,7 @@ _LAST_WAVE = 0.7  # of its time that a wave takes however few work-groups are le
 
 
 class _Cycles(NamedTuple):
-    """Fitted to timings of float16 and TF32 layers on one H200. A unit is 16 bytes of depth."""
+    """Fitted to timings of float16 and TF32 layers on an H200 and an H100. A unit is 16 bytes of depth."""
 
     # Work for each unit:
     warpgroup_product: float = 0.0021  # of a row and a column
@@ -37,8 +37,7 @@ class _Cycles(NamedTuple):
     planar_store: float = 0.18
     byte: float = 0.018
     shared_total: float = 0.36
-    register_total: float = 0.02
-    register_store: float = 0.35
+    register_store: float = 0.15
     instruction: float = 0.008  # of an epilogue
     # Waits:
     launch: float = 2300
@@ -50,8 +49,7 @@ class _Cycles(NamedTuple):
     own_product: float = 7.5
     own_total: float = 2
     own_store: float = 41
-    own_register_store: float = 41
-    own_instruction: float = 1
+    own_instruction: float = 0.8
     peer: float = 210
 
 
@@ -87,25 +85,18 @@ def _on_tensor_cores(
     step = _larger(products, local, fetched) + pieces + c.step
 
     outputs = rows * matrix.columns / len(matrix.blocks) / matrix.shares
-    if matrix.lane_run:
-        stores = outputs / matrix.lane_run
-        leaving, own_leaving = (
-            area * c.register_total + stores * c.register_store,
-            stores * c.own_register_store,
-        )
-    else:
-        stores = outputs / (1 if matrix.planar else matrix.store_lanes)
-        leaving = area * (c.shared_total if is_shared else c.total)
-        leaving += stores * (c.planar_store if matrix.planar else c.store)
-        own_leaving = area * c.own_total + stores * c.own_store
-    ends = rows * c.row + leaving + outputs * (16 / matrix.unit * c.byte + epilogue * c.instruction)
+    stores = outputs / (matrix.lane_run or (1 if matrix.planar else matrix.store_lanes))
+    totals = 0 if matrix.lane_run else area
+    store = c.register_store if matrix.lane_run else c.planar_store if matrix.planar else c.store
+    ends = rows * c.row + totals * (c.shared_total if is_shared else c.total) + stores * store
+    ends += outputs * (16 / matrix.unit * c.byte + epilogue * c.instruction)
 
     threads = tiling.threads(matrix)
     by_warps = c.warp_barrier + units * area * matrix.lines / threads / 64 * c.own_product
     fetch = c.staged_fetch + step if pieces else c.fetch / (tiling.stages - 1)
     own_step = _larger(step + (c.barrier if tiling.warpgroups else by_warps), fetch)
-    own_leaving += outputs * epilogue * c.own_instruction
-    own_ends = c.start + own_leaving / threads + c.peer * matrix.shares * is_shared
+    leaving = totals * c.own_total + stores * c.own_store + outputs * epilogue * c.own_instruction
+    own_ends = c.start + leaving / threads + c.peer * matrix.shares * is_shared
     waves = _LAST_WAVE * -(-turns // resident) + (1 - _LAST_WAVE) * max(turns / resident, 1)
     return c.launch + hypot(turns * (steps[0] * step + ends), waves * (steps[1] * own_step + own_ends))
 
