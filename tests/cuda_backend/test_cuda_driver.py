@@ -84,7 +84,9 @@ def stream(cuda):
         Device=mock.MagicMock(),
         memory=SimpleNamespace(OutOfMemoryError=MemoryError),
     )
-    with mock.patch.dict(sys.modules, cupy=SimpleNamespace(ndarray=Streamed, empty=empty, cuda=streams)):
+    # `patch.dict` would also forget the modules that are imported meanwhile.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Streamed, empty=empty, cuda=streams))
         yield handle
 
 
