@@ -12,6 +12,7 @@ from upfold.backends.gpu.drivers import program as shared
 from upfold.backends.gpu.drivers.opencl import program
 from upfold.ir.composites import norms
 from upfold.ir.interpreter import interpret
+from upfold.ir.ops.depth_to_space import DepthToSpace
 from upfold.ir.ops.pad import Pad
 from upfold.ir.ops.resize import Resize
 from upfold.ir.passes import optimize
@@ -29,6 +30,37 @@ def compilations(graph, shapes):
         for shape in shapes:
             check(compiled, graph, shape)
     return compiling.call_count
+
+
+def doubled(b, x):
+    return b.add(Resize.like_torch(2, "linear", None, (2 * x.shape[2], 2 * x.shape[3]), False), x)
+
+
+def shuffled(b, x, channel_major):
+    return b.add(DepthToSpace(2, channel_major), conv(b, x, 12))
+
+
+@pytest.mark.parametrize(
+    ("ending", "copies"),
+    [
+        (lambda b, x, y: doubled(b, conv(b, y, 5)), [(1, 5, 5, 6)]),
+        (lambda b, x, y: shuffled(b, y, False), []),
+        (lambda b, x, y: b.map(lambda p, q: p + q, shuffled(b, y, True), doubled(b, x)), []),
+        (
+            lambda b, x, y: b.map(
+                lambda p, q: p + q, doubled(b, x), conv(b, doubled(b, y), 3, 3, padding="same")
+            ),
+            [(1, 3, 10, 12)],
+        ),
+    ],
+)
+def test_an_enlarged_result_changes_its_order_while_it_is_small(ending, copies):
+    graph = built(
+        lambda b, x: ending(b, x, b.map(lambda y: y * y, conv(b, x, 8, 3, padding="same"))), (1, 3, 5, 6)
+    )
+    check(compiled := program.Program(optimize(graph)), graph, (1, 3, 5, 6))
+    steps = [step for step in compiled.explain([(1, 3, 5, 6)]) if step.methods[0].startswith("to N")]
+    assert [step.shape for step in steps[1:]] == copies
 
 
 def test_an_executable_runs_after_pickling_and_holds_no_weight():

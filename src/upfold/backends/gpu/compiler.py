@@ -9,7 +9,7 @@ from upfold.backends.faults import FAULT_WORDS
 from upfold.backends.gpu.executable import Executable
 from upfold.backends.gpu.kernels.attention import WIDEST_HEAD
 from upfold.backends.gpu.kernels.tensors import Setting
-from upfold.backends.gpu.lowering.nodes import HOSTS, Lowering
+from upfold.backends.gpu.lowering.nodes import HOSTS, Lowering, inner_tensors
 from upfold.backends.gpu.precision import half_type, keeps_float32, narrow_tensors
 from upfold.backends.gpu.prologues import attach_prologues
 from upfold.backends.gpu.target import Target
@@ -80,7 +80,7 @@ def _stays_whole(target: Target, node: Node) -> bool:
 def compile_graph(graph: Graph, sizes: Sizes, lowering: Lowering, target: Target) -> Executable:
     specializer = Specializer(sizes)
     fused = attach_epilogues(HOSTS, specializer.same_shape)(graph)
-    layouts = lay_out(fused, None, lowering.required_order)
+    layouts = lay_out(fused, None, partial(lowering.required_order, inner_tensors(fused)))
     if target.builds_on_demand:
         specializer.fact(_scale, *(x.shape for x in graph.inputs))
     # To other operators axis 1 is like any other, and may be a length that varies.

@@ -35,7 +35,7 @@ from upfold.backends.gpu.lowering.problem import Method, Problem
 from upfold.backends.gpu.precision import half_type, keeps_float32
 from upfold.backends.gpu.prologues import WithPrologue
 from upfold.backends.gpu.target import Target
-from upfold.backends.placement import Copy
+from upfold.backends.placement import Copy, tensors_of
 from upfold.backends.rows import Rowwise
 from upfold.backends.sensitivity import sensitivity
 from upfold.ir.dims import Dims, is_symbolic, less
@@ -59,6 +59,7 @@ from upfold.ir.ops.search import Search
 from upfold.ir.ops.sort import ArgSort
 from upfold.ir.ops.suppress import Suppress
 from upfold.ir.ops.view import Transpose
+from upfold.ir.values import Value
 from upfold.support.types import Numerics, compute_type
 
 # Each takes the operator, its `Finish` and its inputs. It emits the kernel, and returns what `explain` says.
@@ -93,6 +94,7 @@ _MOST_SENSITIVITY = {"cut": 2, "split": 4}
 _MANY_UNITS = 16
 # The pixels and the width of the outputs for which kernels are chosen, where they must serve all sizes.
 _LARGE, _SMALL = (1 << 22, 64), (1 << 11, 32)
+_COLOURS = (1, 2, 3, 4)  # with more channels, a strided read wastes most of each sector
 _MOST_CHOICES = 512  # that are remembered: more than a network has different layers
 
 
@@ -112,10 +114,15 @@ class Lowering:
     def is_narrow(self, target: Target) -> bool:
         return target.dialect.has_tensor_cores and bool(half_type(self._numerics))
 
-    def required_order(self, node: Node) -> Order | Literal["strided"] | None:
+    def required_order(self, inner: set[Value], node: Node) -> Order | Literal["strided"] | None:
         match node.op:
             case Conv():
                 return self._order
+            # The result is wanted in NCHW, and is larger than what it is made from.
+            case Resize() if node.output not in inner:
+                return NCHW
+            case DepthToSpace() if node.output not in inner and node.output.shape[1] in _COLOURS:
+                return "strided"
             case Attention() | Dot() | Iota() | Suppress():
                 return "strided"
             case Gather() | Scatter() if not node.inputs[1].is_known:
@@ -216,3 +223,12 @@ def _broadcast(node: Node, index: int) -> Dims:
         case Rowwise(axis):
             return with_item(shape, axis, own[axis])
     return ()
+
+
+def inner_tensors(graph: Graph) -> set[Value]:
+    """All but those that reach the outputs only through operators that keep any order."""
+    inner: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, DepthToSpace | Map | Resize) or node.output in inner:
+            inner.update(tensors_of(node))
+    return inner
