@@ -22,10 +22,13 @@ class LocalStore(TileStore):
     It may use `room` words of `memory`. `share` is this work-group's of the depth.
     """
 
-    def __init__(self, tile: Tile, thread: Value, share: Term, memory: Memory, room: int) -> None:
+    def __init__(
+        self, tile: Tile, microkernel: Microkernel, thread: Value, share: Term, memory: Memory, room: int
+    ) -> None:
         k, matrix, tiling = memory.k, tile.matrix, tile.tiling
         most = min(ACCESS_BYTES // tile.finish.output.memory.item, _MOST_LANES)
         super().__init__(tile, 1 if matrix.planar else gcd(matrix.channels, tiling.columns, most))
+        self._microkernel = microkernel
         self._sums, self._pitch = replace(memory, dtype=matrix.op.sum_dtype), tiling.sum_pitch(matrix)
         # As many slabs leave the registers at a time as there is room for.
         heights, threads = range(tiling.rows, 0, -tiling.slab_rows(matrix)), tiling.threads(matrix)
@@ -43,14 +46,14 @@ class LocalStore(TileStore):
         # Loaded before the sums are there, so that nothing waits for them.
         self._own = None if matrix.planar else self._columns(self._column * self._lanes)
 
-    def _write_sums(self, microkernel: Microkernel) -> None:
+    def _write_sums(self) -> None:
         k, slab = self.source.k, self.tiling.slab_rows(self.matrix)
         if self._own:
             self._hold_channels(self._own, self._busy)
         for first in range(0, self.tiling.rows, self._rows):
             k.barrier()
             for row in range(0, self._rows, slab):
-                microkernel.write_slab((first + row) // slab, self._sums.at(row * self._pitch))
+                self._microkernel.write_slab((first + row) // slab, self._sums.at(row * self._pitch))
             self._barrier()
             with self._outputs(first, BATCH) as outputs:
                 self._store(outputs, partial(self._biased, first))

@@ -124,8 +124,8 @@ def product(matrix: Matrix, tiling: Tiling, conv: Filter, source: Tensor, finish
 
     def make_store() -> TileStore:
         if matrix.lane_run and not isinstance(microkernel, MultiplyAdds):
-            return RegisterStore(tile, microkernel)
-        return LocalStore(tile, thread, share, memory, room)
+            return RegisterStore(tile, microkernel.fragments())
+        return LocalStore(tile, microkernel, thread, share, memory, room)
 
     # It loads the biases. That takes no time while earlier kernels still run, but registers.
     store = make_store() if tiling.sums(matrix) <= _FEW_SUMS else None
@@ -133,7 +133,7 @@ def product(matrix: Matrix, tiling: Tiling, conv: Filter, source: Tensor, finish
     store = store or make_store()
     if isinstance(microkernel, Warpgroups):
         microkernel.finish()
-    store.write(microkernel)
+    store.write()
 
 
 def _block(k: Builder, matrix: Matrix, tables: Tables, block: Term) -> tuple[Term, Span, Sequence[Term]]:

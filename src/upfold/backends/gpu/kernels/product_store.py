@@ -22,7 +22,7 @@ from upfold.backends.gpu.codegen.values import (
 )
 from upfold.backends.gpu.executable import Tables
 from upfold.backends.gpu.kernels.matrix import Matrix
-from upfold.backends.gpu.kernels.microkernels import Microkernel, Tiling
+from upfold.backends.gpu.kernels.microkernels import Tiling
 from upfold.backends.gpu.kernels.sums import CompensatedSum
 from upfold.backends.gpu.kernels.tensors import Finish, Position, Tensor, moved
 from upfold.backends.gpu.kernels.windows import Shifts
@@ -70,16 +70,16 @@ class TileStore(ABC):
         self.places, self.group, self.first_column = tile[6:]
         self._lanes = lanes
 
-    def write(self, microkernel: Microkernel) -> None:
+    def write(self) -> None:
         k = self.source.k
         self._finite = k.variable(Value("true", "bool"))
-        self._write_sums(microkernel)
+        self._write_sums()
         if self.matrix.spreads:
             with k.when(~self._finite), self._each_output() as (_, position, columns, exists), k.when(exists):
                 self.finish.store(position, self._with_bias(self._sums_directly(position, columns), columns))
 
     @abstractmethod
-    def _write_sums(self, microkernel: Microkernel) -> None: ...
+    def _write_sums(self) -> None: ...
 
     @abstractmethod
     def _each_output(self) -> AbstractContextManager[Output]:

@@ -11,25 +11,26 @@ from itertools import product
 
 from upfold.backends.gpu.codegen.values import Term, Value
 from upfold.backends.gpu.kernels.matrix import QUAD
-from upfold.backends.gpu.kernels.microkernels import Microkernel, TensorCores, Warpgroups
+from upfold.backends.gpu.kernels.microkernels import MMA_ROWS, Fragments
 from upfold.backends.gpu.kernels.product_store import BATCH, Columns, Output, Tile, TileStore
 
 _MOST_EARLY = 16  # biases that a lane loads before its sums are there
+_HALF = MMA_ROWS // 2  # between a lane's two rows in a slab
 
 
 class RegisterStore(TileStore):
-    def __init__(self, tile: Tile, microkernel: TensorCores | Warpgroups) -> None:
+    def __init__(self, tile: Tile, fragments: Fragments) -> None:
         super().__init__(tile, tile.matrix.lane_run)
-        self._fragments = microkernel.fragments()
+        self._fragments = fragments
         self._starts = range(0, tile.tiling.part[1], QUAD * self._lanes)
         early = self._starts[: _MOST_EARLY // self._lanes]
         self._early = {start: self._run_at(start) for start in early}
 
-    def _write_sums(self, microkernel: Microkernel) -> None:
+    def _write_sums(self) -> None:
         first_row, _, _, slabs = self._fragments
         slab_rows = self.tiling.slab_rows(self.matrix)
         rows = {
-            self.source.k.let(first_row + slab * slab_rows + 8 * half): [
+            self.source.k.let(first_row + slab * slab_rows + _HALF * half): [
                 total for i, total in enumerate(slabs[slab]) if i // 2 % 2 == half
             ]
             for slab, half in product(range(len(slabs)), (0, 1))
@@ -47,7 +48,7 @@ class RegisterStore(TileStore):
         k, starts = self.source.k, self._starts
         with (
             k.loop(0, self.tiling.rows, self.tiling.slab_rows(self.matrix)) as slab,
-            k.loop(0, 16, 8) as half,
+            k.loop(0, MMA_ROWS, _HALF) as half,
             k.loop(0, starts.stop, starts.step) as start,
         ):
             self._hold_channels(columns := self._run_at(start))

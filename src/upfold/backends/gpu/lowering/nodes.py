@@ -118,7 +118,7 @@ class Lowering:
         match node.op:
             case Conv():
                 return self._order
-            # The result is wanted in NCHW, and is larger than what it is made from.
+            # The result is wanted in NCHW, and is usually larger than what it is made from.
             case Resize() if node.output not in inner:
                 return NCHW
             case DepthToSpace() if node.output not in inner and node.output.shape[1] in _COLOURS:
